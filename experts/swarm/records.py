@@ -1,0 +1,23 @@
+"""What a server says about each of its replicas."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReplicaRecord:
+    """One replica, as its server last published it."""
+
+    uid: str  # the expert, such as "ffn.0"
+    id: str  # the server's id, new at each start; a server has at most one replica of an expert
+    address: tuple[str, int]  # host and port of the direct carrier
+    identity: str  # equal on replicas that give the same numbers
+    protocol: int  # the frame version that the server speaks
+    started: float  # wall-clock time, only ever compared with other servers'
+    state: str = "serving"  # only "serving" takes new calls
+    train: str = "frozen"
+    device: str = "cpu"  # the device's type
+    capacity: float | None = None  # forward rows per busy second; None until measured
+    backward_capacity: float | None = None
+    fixed_s: float = 0.0  # what a forward costs before its first row
+    load: float = 0.0  # the share of recent time that the device was busy
+    rowwise: bool = False
