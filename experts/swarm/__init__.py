@@ -1,0 +1,1 @@
+"""The DHT: joining it, announcing replicas in it, and discovering them."""

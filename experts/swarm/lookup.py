@@ -1,0 +1,207 @@
+"""Reads and writes that do not wait for a frozen node. Runs in the DHT's process.
+
+The requests and the stored form are hivemind's. Its own `get_many` and `store_many` give nothing until
+every node has answered or used up 3 s, and then shun even a recovered node for 5 s or more.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import math
+import random
+import time
+from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from experts.swarm import lifetime
+from experts.swarm.upstream import DHT, DHTID, DHTNode, DHTRecord, DictionaryDHTValue, Multiaddr, PeerID
+
+BEAM = 8  # nodes asked per key: the five that hold it, and three that may have held it before
+PATIENCE_S = 0.4  # how long a node is waited for once another has answered; a reply takes a few ms
+SURVEY_TIMEOUT_S = 4.0  # one of hivemind's 3 s waits, and time to go on after it
+KEYS_PER_REQUEST = 16  # hivemind's own chunk size
+ROLL_CALL_S = 2.0  # the period of announcements, so that a node that returns misses at most one
+ROLL_CALL_SIZE = 3  # pings a round beyond the entry points: a bucket of 20 is covered in about a minute
+REMEMBERED_PEERS = 20  # one of hivemind's buckets
+MAX_LIFETIME_S = 3600.0  # far beyond our own; a record that never expired could never be replaced
+
+
+class Entry(NamedTuple):
+    value: bytes
+    expires: float  # wall-clock time
+
+
+class Write(NamedTuple):
+    key: bytes
+    subkey: str
+    value: bytes
+    expires: float
+
+
+@dataclass
+class _Survey:
+    """What a walk towards some keys found. Nodes are named by their DHT ids."""
+
+    peers: dict[DHTID, PeerID] = field(default_factory=dict)
+    answered: set[DHTID] = field(default_factory=set)
+    failed: set[DHTID] = field(default_factory=set)
+    copies: list[tuple[DHTID, Any]] = field(default_factory=list)  # a key, and one node's value for it
+
+
+_background: set[asyncio.Task[Any]] = set()  # asyncio holds tasks weakly; hivemind's 3 s bounds these
+_tended = False
+
+
+async def tend(dht: DHT, node: DHTNode, *, owner_pid: int) -> None:
+    """Start the chores that hivemind leaves out. Only the first call does anything."""
+    global _tended
+    if not _tended:
+        _tended = True
+        lifetime.adopt(node, owner_pid)
+        _spawn(_keep_in_touch(dht, node))
+
+
+async def read(
+    dht: DHT, node: DHTNode, *, keys: Sequence[bytes], patience_s: float = PATIENCE_S
+) -> dict[bytes, dict[str, Entry]]:
+    """The latest entry under each subkey, over all copies. A key that no node answered for is left out."""
+    ids = {DHTID.generate(source=key): key for key in keys}
+    batches = _batches(list(ids))
+    found: dict[bytes, dict[str, Entry]] = {}
+    surveys = await asyncio.gather(*(_survey(node, batch, patience_s) for batch in batches))
+    for batch, survey in zip(batches, surveys, strict=True):
+        if survey.answered or not node.protocol.client_mode:
+            found.update({ids[key_id]: {} for key_id in batch})
+            for key_id, copy in survey.copies:
+                _merge(node, key_id, copy, found[ids[key_id]])
+    return found
+
+
+async def write(dht: DHT, node: DHTNode, *, writes: Sequence[Write]) -> set[tuple[bytes, str]]:
+    """Store each entry on the nodes nearest to its key. Returns the keys and subkeys that some node took."""
+    by_id: dict[DHTID, list[Write]] = {}
+    for item in writes:
+        key_id = DHTID.generate(source=item.key)
+        by_id.setdefault(key_id, []).append(item._replace(value=_seal(node, key_id, item)))
+    taken: set[tuple[bytes, str]] = set()
+
+    async def send(peer: PeerID, key_ids: list[DHTID]) -> None:
+        ids = [key_id for key_id in key_ids for _ in by_id[key_id]]
+        items = [item for key_id in key_ids for item in by_id[key_id]]
+        _, subkeys, values, expiries = zip(*items, strict=True)
+        results = await node.protocol.call_store(peer, ids, values, expiries, subkeys)
+        taken.update((item.key, item.subkey) for item, ok in zip(items, results or (), strict=False) if ok)
+
+    async def spread(batch: list[DHTID]) -> None:
+        survey = await _survey(node, batch, PATIENCE_S)
+        shares: dict[DHTID, list[DHTID]] = {}
+        for key_id in batch:
+            # A node that is merely late gets a copy too, but does not count as one of the holders.
+            late = _nearest(key_id, survey.peers.keys() - survey.failed, node.num_replicas)
+            for holder in {*late, *_nearest(key_id, survey.answered, node.num_replicas)}:
+                shares.setdefault(holder, []).append(key_id)
+        sends = {holder: _spawn(send(survey.peers[holder], share)) for holder, share in shares.items()}
+        if awaited := [task for holder, task in sends.items() if holder in survey.answered]:
+            await asyncio.wait(awaited, timeout=SURVEY_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(awaited, timeout=PATIENCE_S)
+
+    if not node.protocol.client_mode:
+        for key_id, items in by_id.items():
+            for item in items:
+                if node.protocol.storage.store(key_id, item.value, item.expires, subkey=item.subkey):
+                    taken.add((item.key, item.subkey))
+    await asyncio.gather(*map(spread, _batches(list(by_id))))
+    return set(taken)
+
+
+async def _survey(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> _Survey:
+    """Kademlia's walk, asking the whole beam at once and stepping around nodes that are late."""
+    protocol, survey = node.protocol, _Survey()
+    for key_id in key_ids:
+        survey.peers.update(protocol.routing_table.get_nearest_neighbors(key_id, protocol.bucket_size))
+        if local := protocol.storage.get(key_id):
+            survey.copies.append((key_id, local.value))
+    asked: dict[asyncio.Task[Any], tuple[DHTID, float]] = {}  # open requests: to whom, and when it is late
+    deadline = time.monotonic() + SURVEY_TIMEOUT_S
+    while (now := time.monotonic()) < deadline:
+        late = {node_id for node_id, late_at in asked.values() if late_at <= now}
+        candidates = survey.peers.keys() - survey.failed - late - {node.node_id}
+        beam = {node_id for key_id in key_ids for node_id in _nearest(key_id, candidates, BEAM)}
+        for node_id in beam - survey.answered - {node_id for node_id, _ in asked.values()}:
+            asked[_spawn(protocol.call_find(survey.peers[node_id], key_ids))] = node_id, now + patience_s
+        due = [late_at for _, late_at in asked.values() if late_at > now]
+        if not asked or (survey.answered and not due):
+            break
+        timeout_s = min(due, default=deadline) - now
+        done, _ = await asyncio.wait(asked, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            node_id, _ = asked.pop(task)
+            reply = task.result() or {}
+            (survey.answered if reply else survey.failed).add(node_id)
+            for key_id, (stored, neighbours) in reply.items():
+                survey.peers.update(neighbours)
+                if stored is not None:
+                    survey.copies.append((key_id, stored.value))
+    survey.peers.pop(node.node_id, None)
+    return survey
+
+
+async def _keep_in_touch(dht: DHT, node: DHTNode) -> None:
+    """Ping a few peers for ever.
+
+    hivemind drops a peer after one missed reply and never rejoins, so a pause would cut us off for good.
+    And a node that asks nothing of anyone would hand out the names of dead peers for ever.
+    """
+    entry_points = [PeerID.from_base58(Multiaddr(peer)["p2p"]) for peer in dht.initial_peers or ()]
+    remembered: list[PeerID] = []
+    while node.is_alive:
+        current = list(node.protocol.routing_table.peer_id_to_uid)
+        remembered = list(dict.fromkeys(current + remembered))[:REMEMBERED_PEERS]
+        everyone = list({*current, *remembered})
+        called = random.sample(everyone, min(len(everyone), ROLL_CALL_SIZE)) if current else everyone
+        for peer in {*entry_points, *called}:
+            _spawn(node.protocol.call_ping(peer))
+        await asyncio.sleep(ROLL_CALL_S)
+
+
+def _merge(node: DHTNode, key_id: DHTID, copy: Any, entries: dict[str, Entry]) -> None:
+    if not isinstance(copy, DictionaryDHTValue):
+        return
+    horizon = time.time() + MAX_LIFETIME_S
+    for subkey, (sealed, expires) in copy.items():
+        newest = entries[subkey].expires if subkey in entries else -math.inf
+        if isinstance(subkey, str) and newest < expires < horizon:
+            entries[subkey] = Entry(_unseal(node, key_id, subkey, sealed, expires), expires)
+
+
+def _seal(node: DHTNode, key_id: DHTID, item: Write) -> bytes:
+    """Serialize and sign a value as `DHT.store` does."""
+    dumps = node.protocol.serializer.dumps
+    record = DHTRecord(key_id.to_bytes(), dumps(item.subkey), dumps(item.value), item.expires)
+    return bytes(node.protocol.record_validator.sign_value(record))
+
+
+def _unseal(node: DHTNode, key_id: DHTID, subkey: str, sealed: bytes, expires: float) -> bytes:
+    """The bytes that were sealed, or none if something else was: the reader then reports it."""
+    serializer = node.protocol.serializer
+    with contextlib.suppress(Exception):  # anyone may have written anything
+        record = DHTRecord(key_id.to_bytes(), serializer.dumps(subkey), sealed, expires)
+        if isinstance(value := serializer.loads(node.protocol.record_validator.strip_value(record)), bytes):
+            return value
+    return b""
+
+
+def _nearest(key_id: DHTID, nodes: Iterable[DHTID], count: int) -> list[DHTID]:
+    return heapq.nsmallest(count, nodes, key=key_id.xor_distance)
+
+
+def _batches(key_ids: list[DHTID]) -> list[list[DHTID]]:
+    return [key_ids[start : start + KEYS_PER_REQUEST] for start in range(0, len(key_ids), KEYS_PER_REQUEST)]
+
+
+def _spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task

@@ -1,0 +1,89 @@
+"""Peer addresses: reading them, and finding which of them answer."""
+
+import contextlib
+import ipaddress
+import re
+import selectors
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from experts.errors import SwarmError, UsageError
+from experts.swarm.upstream import Multiaddr
+
+PROBE_TIMEOUT_S = 3.0  # as long as hivemind waits for any reply
+STRAGGLER_S = 0.3  # once one peer has answered, the rest are a convenience
+GREETING = b"/multistream/"  # every libp2p listener opens with this, unasked
+
+_FORM = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([0-9]{1,5})/p2p/([^/]+)")
+
+
+@dataclass(frozen=True)
+class Peer:
+    address: str
+    host: str
+    port: int
+    peer_id: str
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` is a loopback IP address. Names are never resolved."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def parse_peers(peers: str | Sequence[str]) -> list[Peer]:
+    """Read addresses separated by commas or white space. Raises UsageError for a bad or distant one."""
+    items = peers if isinstance(peers, Sequence) and not isinstance(peers, str | bytes) else [peers]
+    words = " ".join(map(str, items)).replace(",", " ").split()
+    return [_parse(word) for word in dict.fromkeys(words)]
+
+
+def _parse(address: str) -> Peer:
+    malformed = UsageError(
+        f"{address!r} is not a peer address: expected /ip4/127.0.0.1/tcp/PORT/p2p/PEER_ID, "
+        "as printed after 'ready peers='"
+    )
+    match = _FORM.fullmatch(address)
+    if match is None or not 0 < int(match[3]) < 65536:
+        raise malformed
+    if not match[1].startswith("ip") or not is_loopback(match[2]):
+        raise UsageError(f"{address} is not a loopback address: for now every peer must be on /ip4/127.0.0.1")
+    try:
+        Multiaddr(address)
+    except Exception:  # each of its codecs has errors of its own
+        raise malformed from None
+    return Peer(address, match[2], int(match[3]), match[4])
+
+
+def answering(peers: Sequence[Peer]) -> list[Peer]:
+    """The peers that greet us as libp2p nodes. Raises SwarmError if there are none.
+
+    Left to itself, p2pd waits out every frozen peer and does not say which address failed.
+    """
+    faults: dict[Peer, str | None] = dict.fromkeys(peers, f"no answer in {PROBE_TIMEOUT_S:g} s")
+    deadline = time.monotonic() + PROBE_TIMEOUT_S
+    with contextlib.ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        for peer in peers:
+            try:
+                probe = stack.enter_context(socket.create_connection((peer.host, peer.port), STRAGGLER_S))
+                selector.register(probe, selectors.EVENT_READ, (peer, probe))
+            except OSError as error:
+                faults[peer] = (error.strerror or str(error)).lower()
+        while selector.get_map() and (events := selector.select(max(0.0, deadline - time.monotonic()))):
+            for key, _ in events:
+                peer, probe = key.data
+                selector.unregister(probe)
+                faults[peer] = "not a DHT's port"
+                with contextlib.suppress(OSError):
+                    if GREETING in probe.recv(64):
+                        faults[peer] = None
+                        deadline = min(deadline, time.monotonic() + STRAGGLER_S)
+    if live := [peer for peer, fault in faults.items() if fault is None]:
+        return live
+    tried = ", ".join(f"{peer.address} ({fault})" for peer, fault in faults.items())
+    raise SwarmError(f"cannot reach {tried}: check that it is running, and copy its 'ready peers=' address")
