@@ -95,6 +95,7 @@ class Channel:
         try:
             self._unanswered = [future for future in self._unanswered if not future.done()]
             if len(self._unanswered) < MAX_UNANSWERED and (dht := self._dht()) is not None:
+                _make_reads_block(dht)
                 future = dht.run_coroutine(request, return_future=True)
                 self._unanswered.append(future)
                 future.add_done_callback(lambda done: reply.set_result(done.result()))
@@ -112,6 +113,15 @@ async def _serve(
         return await work(dht, node, **kwargs), None
     except Exception as error:  # hivemind would print its traceback
         return None, repr(error)
+
+
+def _make_reads_block(dht: DHT) -> None:
+    """uvloop leaves the pipe non-blocking, so a request that arrives in pieces (over 16 KiB) kills the DHT.
+
+    The flag is shared with our copy of the reading end. hivemind has no public way to that copy.
+    """
+    if (pipe := getattr(dht, "_inner_pipe", None)) is not None:
+        os.set_blocking(pipe.fileno(), True)
 
 
 def _is_our_child(dht: DHT) -> bool:

@@ -80,7 +80,7 @@ class _OwnedDHT(DHT):  # type: ignore[misc]
         self._owner_pid = os.getpid()
         self._daemon_socket: str | None = None
         self._stopping = threading.RLock()
-        self._at_exit: multiprocessing.util.Finalize[..., Any] | None = None
+        self._at_exit: multiprocessing.util.Finalize[None] | None = None
         super().__init__([peer.address for peer in peers], start=False, **options)
 
     def start(self) -> None:

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from experts.errors import SwarmError, UsageError
@@ -174,7 +174,8 @@ class Directory:
         """The shortest period asked for, or None once the thread has nothing left to do."""
         watches: list[Watch] = []  # outlives the lock: dropping a watch may run its owner's finalizer
         with self._lock:
-            watches += self._live_watches()
+            watches += _alive(self._watches)
+            self._watches = [weakref.ref(watch) for watch in watches]
             if watches and (self._unserved or not self._channel.ended):
                 return min(MAX_PERIOD_S, *(watch.period_s for watch in watches))
             self._thread = None
@@ -182,16 +183,11 @@ class Directory:
                 self._known = {}
             return None
 
-    def _live_watches(self) -> list[Watch]:
-        watches = [watch for ref in self._watches if (watch := ref()) is not None and not watch.closed]
-        self._watches = [weakref.ref(watch) for watch in watches]
-        return watches
-
     def _look(self) -> None:
         with self._lock:
             self._hurried = self._unserved = False
             refs = list(self._watches)
-        keys = self._keys({layout.prefix_of(w.uid) for ref in refs if (w := ref()) is not None})
+        keys = self._keys({layout.prefix_of(watch.uid) for watch in _alive(refs)})
         try:
             found = self._channel.call(lookup.read, LOOKUP_TIMEOUT_S, keys=list(keys))
         except SwarmError as error:
@@ -202,9 +198,9 @@ class Directory:
             known[keys[key]] = self._merge(keys[key], known[keys[key]], entries)
         self._known = known
         pools = {uid: pool for listings in known.values() for uid, pool in _by_uid(listings).items()}
-        for ref in refs:
-            if (watch := ref()) is not None:
-                watch._deliver(pools.get(watch.uid, []))
+        for watch in _alive(refs):
+            watch._deliver(pools.get(watch.uid, []))
+            del watch  # a logged traceback keeps this frame
 
     def _keys(self, prefixes: Iterable[str]) -> dict[bytes, str]:
         return {layout.prefix_key(self._channel.namespace, prefix): prefix for prefix in prefixes}
@@ -234,6 +230,10 @@ class Directory:
                 self._warned.clear()
             self._warned.add(server_id)
             logger.warning("ignoring a record of %.60r from server %.60r: %s", prefix, server_id, fault)
+
+
+def _alive(refs: Iterable[weakref.ref[Watch]]) -> Iterator[Watch]:
+    return (watch for ref in refs if (watch := ref()) is not None and not watch.closed)
 
 
 def _by_uid(listings: dict[str, _Listing]) -> dict[str, list[ReplicaRecord]]:
