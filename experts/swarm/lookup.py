@@ -21,6 +21,8 @@ BEAM = 8  # nodes asked per key: the five that hold it, and three that may have 
 PATIENCE_S = 0.4  # how long a node is waited for once another has answered; a reply takes a few ms
 SURVEY_TIMEOUT_S = 4.0  # one of hivemind's 3 s waits, and time to go on after it
 KEYS_PER_REQUEST = 16  # hivemind's own chunk size
+ROUTE_LIFETIME_S = 10.0  # a record's lifetime: readers look three nodes further, which covers the drift
+MAX_ROUTES = 256  # batches of keys: 4,096 prefixes on one server
 ROLL_CALL_S = 2.0  # the period of announcements, so that a node that returns misses at most one
 ROLL_CALL_SIZE = 3  # pings a round beyond the entry points: a bucket of 20 is covered in about a minute
 REMEMBERED_PEERS = 20  # one of hivemind's buckets
@@ -49,6 +51,17 @@ class _Survey:
     copies: list[tuple[DHTID, Any]] = field(default_factory=list)  # a key, and one node's value for it
 
 
+@dataclass
+class _Route:
+    """Where a batch of keys is stored."""
+
+    neighbours: frozenset[DHTID]  # our routing table when it was found
+    stale_at: float
+    shares: dict[PeerID, list[DHTID]] = field(default_factory=dict)
+    holders: set[PeerID] = field(default_factory=set)  # the peers in `shares` that answered
+
+
+_routes: dict[tuple[DHTID, ...], _Route] = {}
 _background: set[asyncio.Task[Any]] = set()  # asyncio holds tasks weakly; hivemind's 3 s bounds these
 _tended = False
 
@@ -86,33 +99,48 @@ async def write(dht: DHT, node: DHTNode, *, writes: Sequence[Write]) -> set[tupl
         by_id.setdefault(key_id, []).append(item._replace(value=_seal(node, key_id, item)))
     taken: set[tuple[bytes, str]] = set()
 
-    async def send(peer: PeerID, key_ids: list[DHTID]) -> None:
+    async def send(peer: PeerID, key_ids: list[DHTID]) -> bool:
         ids = [key_id for key_id in key_ids for _ in by_id[key_id]]
         items = [item for key_id in key_ids for item in by_id[key_id]]
         _, subkeys, values, expiries = zip(*items, strict=True)
         results = await node.protocol.call_store(peer, ids, values, expiries, subkeys)
         taken.update((item.key, item.subkey) for item, ok in zip(items, results or (), strict=False) if ok)
+        return results is not None
 
     async def spread(batch: list[DHTID]) -> None:
-        survey = await _survey(node, batch, PATIENCE_S)
-        shares: dict[DHTID, list[DHTID]] = {}
-        for key_id in batch:
-            # A node that is merely late gets a copy too, but does not count as one of the holders.
-            late = _nearest(key_id, survey.peers.keys() - survey.failed, node.num_replicas)
-            for holder in {*late, *_nearest(key_id, survey.answered, node.num_replicas)}:
-                shares.setdefault(holder, []).append(key_id)
-        sends = {holder: _spawn(send(survey.peers[holder], share)) for holder, share in shares.items()}
-        if awaited := [task for holder, task in sends.items() if holder in survey.answered]:
+        # A walk costs several times what a store does, so it is repeated only when something has changed.
+        neighbours = frozenset(node.protocol.routing_table.uid_to_peer_id)
+        route = _routes.pop(tuple(batch), None)
+        if route is None or route.neighbours != neighbours or route.stale_at < time.monotonic():
+            route = await _find_route(node, batch)
+        sends = {peer: _spawn(send(peer, share)) for peer, share in route.shares.items()}
+        if awaited := [sends[peer] for peer in route.holders]:
             await asyncio.wait(awaited, timeout=SURVEY_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(awaited, timeout=PATIENCE_S)
+            if all(task.done() and task.result() for task in awaited):
+                if len(_routes) >= MAX_ROUTES:
+                    _routes.clear()
+                _routes[tuple(batch)] = route
 
     if not node.protocol.client_mode:
         for key_id, items in by_id.items():
             for item in items:
                 if node.protocol.storage.store(key_id, item.value, item.expires, subkey=item.subkey):
                     taken.add((item.key, item.subkey))
-    await asyncio.gather(*map(spread, _batches(list(by_id))))
+    await asyncio.gather(*map(spread, _batches(sorted(by_id))))
     return set(taken)
+
+
+async def _find_route(node: DHTNode, key_ids: list[DHTID]) -> _Route:
+    survey = await _survey(node, key_ids, PATIENCE_S)
+    route = _Route(frozenset(node.protocol.routing_table.uid_to_peer_id), time.monotonic() + ROUTE_LIFETIME_S)
+    for key_id in key_ids:
+        holders = _nearest(key_id, survey.answered, node.num_replicas)
+        route.holders.update(survey.peers[holder] for holder in holders)
+        # A node that is merely late gets a copy too, but nobody waits for it.
+        for node_id in {*holders, *_nearest(key_id, survey.peers.keys() - survey.failed, node.num_replicas)}:
+            route.shares.setdefault(survey.peers[node_id], []).append(key_id)
+    return route
 
 
 async def _survey(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> _Survey:

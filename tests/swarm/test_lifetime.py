@@ -1,0 +1,90 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from experts.swarm.dht import addresses
+from experts.swarm.discover import Directory
+from tests.swarm.helpers import eventually
+
+
+def running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Owner:
+    """owner.py in a process group of its own."""
+
+    def __init__(self, nodes, *flags, until="ready"):
+        self.entry = nodes.full(namespace="owned")
+        command = [sys.executable, Path(__file__).with_name("owner.py"), *addresses(self.entry), *flags]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = nodes.stack.enter_context(
+            psutil.Popen(command, text=True, start_new_session=True, **pipes)
+        )
+        self.children, self.files = set(), set()
+        nodes.stack.callback(self.end)
+        assert f"{until}\n" in iter(self.process.stdout.readline, ""), self.process.stderr.read()
+        self.look()
+
+    def look(self):
+        """Note the children, and the socket files of the daemons among them."""
+        self.children.update(self.process.children(recursive=True))
+        for child in self.children:
+            with contextlib.suppress(psutil.Error):
+                self.files.update(arg.split("=/unix")[1] for arg in child.cmdline() if "-listen=" in arg)
+        return self.files
+
+    def left_nothing(self):
+        gone = eventually(lambda: not any(map(running, self.children)), 5)
+        return gone and not any(map(os.path.exists, self.files)) and self.process.stderr.read() == ""
+
+    def end(self):
+        for process in filter(running, [self.process, *self.children]):
+            process.kill()
+
+
+def test_exit_without_shutdown_leaves_nothing_and_a_forked_worker_harms_nothing(nodes):
+    owner = Owner(nodes, "workers")
+    assert list(Directory.of(owner.entry).pools()) == ["ffn.0"]
+    owner.process.stdin.close()
+    assert owner.process.wait(20) == 0
+    assert owner.left_nothing()
+    assert owner.process.stdout.read() == ""
+
+
+def test_sigterm_to_the_group_leaves_time_to_withdraw(nodes):
+    owner = Owner(nodes)
+    os.killpg(owner.process.pid, signal.SIGTERM)
+    assert owner.process.wait(20) == 0
+    assert Directory.of(owner.entry).pools() == {}
+    assert owner.left_nothing()
+
+
+def test_kill_9_leaves_nothing_even_with_workers_and_a_users_own_dht(nodes):
+    owner = Owner(nodes, "workers", "plain")
+    # The worker is torch's to end, and it looks for its parent only every 5 s.
+    (worker,) = (child for child in owner.process.children() if not child.children())
+    worker.suspend()
+    owner.process.kill()
+    try:
+        assert eventually(lambda: not any(map(running, owner.children - {worker})), 5)
+    finally:
+        worker.kill()
+    assert owner.left_nothing()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_to_the_group_during_start_up_leaves_nothing(nodes, number):
+    owner = Owner(nodes, until="starting")
+    assert eventually(owner.look)
+    os.killpg(owner.process.pid, number)
+    assert owner.process.wait(20) != 0
+    assert owner.left_nothing()
