@@ -42,6 +42,10 @@ class ConnectionLost(ConnectionFault):
     """The connection broke while the server had the request."""
 
 
+class TimedOut(ReplicaFault):
+    """The server is alive, but did not answer within the caller's timeout."""
+
+
 class FrameError(ReplicaFault):
     """The peer sent bytes that are not a valid frame."""
 

@@ -1,0 +1,1 @@
+"""The `experts` command: it parses, calls the library and prints."""

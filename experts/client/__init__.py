@@ -1,0 +1,1 @@
+"""The side that calls: modules, autograd and failover."""

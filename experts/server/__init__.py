@@ -1,0 +1,1 @@
+"""A process that hosts replicas on one device."""

@@ -1,0 +1,1 @@
+"""Frames of nested tensors, and the carriers that move them."""

@@ -1,0 +1,37 @@
+"""What the long-running commands share: their swarm flags, the ready line, and stopping on a signal."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+Peers = Annotated[
+    list[str] | None,
+    typer.Option(
+        envvar="EXPERTS_PEERS", metavar="ADDRESS", help="A member of the swarm, as its ready line gives it."
+    ),
+]
+Namespace = Annotated[str, typer.Option(help="Keeps teams that share a swarm apart.")]
+Host = Annotated[str, typer.Option(help="The address to listen on. Loopback only, for now.")]
+
+
+def exit_on_signal() -> None:
+    """Before the ready line there is nothing to drain, and our children follow us by themselves."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+
+
+def run_until_signal(addresses: Sequence[str]) -> None:
+    """Prints the ready line, and returns at SIGTERM or Ctrl-C. A second signal exits without draining."""
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: received.append(number))
+    logging.getLogger("experts").setLevel(logging.INFO)
+    print(f"ready peers={addresses[0]}", flush=True)
+    while not received:
+        time.sleep(0.05)
+    exit_on_signal()

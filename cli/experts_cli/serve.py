@@ -1,0 +1,102 @@
+"""`experts serve`."""
+
+import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from experts.errors import UsageError
+from experts.server.options import TRAIN_MODES, ServerOptions
+from experts_cli.running import Host, Namespace, Peers, exit_on_signal, run_until_signal
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_DEFAULTS = ServerOptions()
+
+
+def serve(
+    names: Annotated[
+        list[str], typer.Argument(help="Experts to host: ffn.0, or moe.0:8 for moe.0 to moe.7.")
+    ],
+    module: Annotated[
+        str, typer.Option(metavar="FILE.py:CALLABLE", help="Makes the nn.Module; or package.module:callable.")
+    ],
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for it: JSON, else text.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="With the expert's name, seeds the factory.")] = 0,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A safetensors or torch.save checkpoint.")
+    ] = None,
+    weights_prefix: Annotated[
+        str, typer.Option(help="Its keys' prefix, such as layers.3.experts.{index}.")
+    ] = "",
+    peers: Peers = None,
+    namespace: Namespace = "",
+    host: Host = _DEFAULTS.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port for calls; 0 picks a free one.")] = 0,
+    device: Annotated[str, typer.Option(help="auto tries CUDA, MPS, then CPU.")] = _DEFAULTS.device,
+    threads: Annotated[int | None, typer.Option(min=1, help="torch's CPU threads.")] = None,
+    train: Annotated[
+        str, typer.Option(metavar="|".join(TRAIN_MODES), help="How weights change.")
+    ] = _DEFAULTS.train,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="Calls taken at once; more are told 'busy'.")
+    ] = _DEFAULTS.max_queue,
+    queue_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Their inputs' budget. Default: RAM/8.")
+    ] = None,
+    graph_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Held graphs' budget. Default: memory/4.")
+    ] = None,
+) -> None:
+    """Host experts, and publish their capacity. Without --peers, start a new swarm."""
+    exit_on_signal()
+    options = ServerOptions(
+        host=host,
+        port=port,
+        device=device,
+        threads=threads,
+        train=train,
+        max_queue=max_queue,
+        queue_bytes=parse_size(queue_bytes, "--queue-bytes"),
+        graph_bytes=parse_size(graph_bytes, "--graph-bytes"),
+    )
+
+    from experts.server import identity, loading
+    from experts.server.server import Server
+    from experts.swarm.dht import addresses, start_node
+
+    uids = loading.expand_names(names)
+    arguments = loading.parse_arguments(arg or [], "--arg")
+
+    def make_experts() -> tuple[dict[str, "nn.Module"], str]:
+        factory = loading.find_callable(module, "--module")
+        modules = {uid: loading.build(factory, arguments, uid, seed) for uid in uids}
+        if weights:
+            loading.load_weights(modules, weights, weights_prefix)
+        return modules, identity.describe_factory(factory, arguments)
+
+    dht = start_node(peers or (), namespace=namespace)
+    try:
+        with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
+            server = Server(dht, make_experts, options)
+        with server:
+            run_until_signal(addresses(dht))
+    finally:
+        dht.shutdown()
+
+
+def parse_size(text: str | None, flag: str) -> int | None:
+    """Reads 512MiB, 1.5GB or a plain number of bytes."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{flag} {text!r} is not a size such as 512MiB or 2GB")
+    unit = (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1) if match[2] else 1
+    return int(float(match[1]) * unit)

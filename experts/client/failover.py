@@ -1,0 +1,116 @@
+"""Keeps trying a request on a pool's replicas until one serves it, or patience runs out."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from balancer.retry import MAX_CRASHES, Attempts
+from balancer.values import Work
+from experts.client.lease import Lease, Replica, outcome_of
+from experts.client.pool import Pool
+from experts.errors import Busy, NoReplicaError, ReplicaFault, SwarmError, UsageError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CEILING_S = 3600.0  # what a timeout of None means: a hung kernel still has a heartbeat
+_POLL_S = 0.05  # a server that answers pings again is noticed this soon
+_LISTING_S = 2.0  # spent naming the other pools in an error
+_MAX_NAMED = 12  # replicas or pools in one error message
+
+
+@dataclass(frozen=True)
+class Patience:
+    forward_s: float = CEILING_S  # for one attempt
+    backward_s: float = CEILING_S
+    wait_s: float = 60.0  # for all the searching and retrying, from the first setback
+    max_crashes: int = MAX_CRASHES
+
+
+def duration(name: str, value: object, *, zero: bool = False) -> float:
+    """Checks a timeout that a user gave."""
+    if value is None or value == math.inf:
+        return CEILING_S
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not (value > 0 or (zero and value == 0))
+    ):
+        raise UsageError(f"{name} should be a positive number of seconds or None, not {value!r}")
+    return min(float(value), 1e6)  # poll() takes at most 24 days
+
+
+class Search:
+    """One request's hunt for a replica."""
+
+    def __init__(self, pool: Pool, patience: Patience) -> None:
+        self._pool = pool
+        self._patience = patience
+        self._attempts: Attempts | None = None
+        self._stories: dict[str, str] = {}
+
+    def run(self, work: Work, attempt: Callable[[Lease], T], first: Lease | None = None) -> T:
+        """Raises NoReplicaError, or whatever `attempt` raises that is not the replica's doing."""
+        while True:
+            lease, first = first or self.lease(work), None
+            try:
+                with lease:
+                    return attempt(lease)
+            except (ReplicaFault, Busy) as error:
+                self.note(lease.replica, error)
+
+    def note(self, replica: Replica, error: ReplicaFault | Busy) -> None:
+        if not isinstance(error, Busy) and replica.id not in self._stories:
+            logger.info("replica %s of %s failed (%s); trying another", replica.id, self._pool.uid, error)
+        self._stories[replica.id] = str(error)
+        self._trouble().note(replica.id, outcome_of(error), time.monotonic())
+
+    def lease(self, work: Work) -> Lease:
+        if self._attempts is None and (lease := self._pool.pick(work)):
+            return lease
+        attempts = self._trouble()
+        while True:
+            if attempts.lethal:
+                raise self._give_up(
+                    f"{len(attempts.crashed)} servers died on this call, so it is not sent to more"
+                )
+            now, looked_up = time.monotonic(), not self._pool.awaits_first_lookup()
+            if lease := self._pool.pick(work, attempts.avoid(now)):
+                return lease
+            live = {replica.id for replica in self._pool.members() if not replica.link.down}
+            if live and live <= attempts.timed_out:
+                raise self._give_up("every replica ran past the timeout")
+            if now >= attempts.deadline and looked_up:
+                raise self._give_up(f"none took the call within {self._patience.wait_s:g} s")
+            if not live:
+                self._pool.directory.hurry()
+            self._pool.wait(min(_POLL_S, attempts.next_chance(now) - now) if looked_up else _POLL_S)
+
+    def _trouble(self) -> Attempts:
+        if self._attempts is None:
+            self._attempts = Attempts(self._patience.wait_s, time.monotonic(), self._patience.max_crashes)
+        return self._attempts
+
+    def _give_up(self, reason: str) -> NoReplicaError:
+        pool = self._pool
+        down = {replica.id: replica.link.down for replica in pool.members() if replica.link.down}
+        stories = [f"{key}: {story}" for key, story in {**down, **self._stories, **pool.left_out()}.items()]
+        message = f"no replica of {pool.uid}: {reason}."
+        if stories:
+            message += f" Replicas: {_few(stories, '; ')}."
+        if not any(not replica.link.down for replica in pool.members()):
+            try:
+                others = sorted(set(pool.directory.pools(_LISTING_S)) - {pool.uid})
+                message += f" Other pools in this swarm and namespace: {_few(others, ', ') or 'none'}."
+            except SwarmError as error:
+                message += f" The other pools cannot be listed: {error}."
+        return NoReplicaError(message)
+
+
+def _few(items: list[str], separator: str) -> str:
+    more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
+    return separator.join(items[:_MAX_NAMED]) + more

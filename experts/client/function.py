@@ -1,0 +1,108 @@
+"""Joins a remote call to the caller's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from experts.client.call import Grads, Request, Result, Tensors
+from experts.errors import ExpertsError
+from experts.wire.messages import Mode
+from experts.wire.nested import flatten, unflatten
+from experts.wire.tensors import DTYPE_NAMES
+
+_CPU = torch.device("cpu")
+
+
+class Differentiable(Protocol):
+    def forward(self, tensors: Tensors) -> Result: ...
+
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors]) -> Grads: ...
+
+
+def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Request, Tensors]:
+    """Captures the arguments, and the switches that are set in this thread right now."""
+    tree, tensors = flatten((args, kwargs))
+    grad = torch.is_grad_enabled()
+    wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if grad else []
+    return Request(tree, Mode(training, grad, _autocast(_home(tensors).type)), wanted), tensors
+
+
+def run_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:
+    """The expert's nested outputs, on the device of the first input."""
+    if not request.wanted:
+        result = call.forward(tensors)
+        return unflatten(result.tree, _bring_home(result, tensors))
+    trees: list[Any] = []
+    outputs = RemoteFunction.apply(call, request.wanted, trees.append, *tensors)
+    return unflatten(trees[0], outputs)
+
+
+class RemoteFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: Differentiable,
+        wanted: list[int],
+        keep_tree: Callable[[Any], None],
+        *tensors: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        result = call.forward(tensors)
+        keep_tree(result.tree)
+        outputs = _bring_home(result, tensors)
+        ctx.call, ctx.wanted = call, wanted
+        ctx.devices = [tensor.device for tensor in tensors]
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        if len(result.differentiable) < len(outputs):
+            differentiable = set(result.differentiable)
+            ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in differentiable))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        found: list[torch.Tensor | None] = [None] * len(ctx.devices)
+        dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
+        if any(grad is not None for grad in dense):
+            # Inputs are unpacked only for a replay: under checkpointing, that reruns the whole region.
+            for index, grad in zip(
+                ctx.wanted, ctx.call.backward(dense, lambda: ctx.saved_tensors), strict=True
+            ):
+                found[index] = None if grad is None else grad.to(ctx.devices[index])
+        if torch.is_grad_enabled():  # create_graph=True
+            found = list(_FirstOrderOnly.apply(found, *ctx.saved_tensors, *grads))
+        return None, None, None, *found
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Without this a gradient would pass for a constant, and a penalty on it would silently do nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: Grads, *sources: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return tuple(grads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
+        raise DoubleBackwardError(
+            "double backward through a remote expert is not supported: its gradients cannot be differentiated"
+        )
+
+
+class DoubleBackwardError(ExpertsError, RuntimeError):
+    """Also a RuntimeError, which is what torch's own layers raise."""
+
+
+def _home(tensors: Tensors) -> torch.device:
+    return tensors[0].device if tensors else _CPU
+
+
+def _bring_home(result: Result, inputs: Tensors) -> Sequence[torch.Tensor]:
+    device = _home(inputs)
+    return result.tensors if device == _CPU else [tensor.to(device) for tensor in result.tensors]
+
+
+def _autocast(device_type: str) -> str | None:
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        return DTYPE_NAMES[dtype] if dtype in (torch.float16, torch.bfloat16) else None
+    return None

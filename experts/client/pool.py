@@ -1,0 +1,237 @@
+"""The live replicas of one expert: who is in, who is left out and why, and who is booked."""
+
+import logging
+import os
+import random
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container
+from typing import NamedTuple
+
+from balancer.choose import Balancer, Ticket
+from balancer.values import Offer, Outcome, Work
+from experts.client.lease import Lease, Replica
+from experts.errors import ExpertsError
+from experts.swarm.discover import Directory
+from experts.swarm.records import ReplicaRecord
+from experts.swarm.upstream import DHT
+from experts.wire import frames
+from experts.wire.link import link_to
+
+logger = logging.getLogger(__name__)
+
+_FIRST_LOOKUP_S = 5.0  # granted even with no `wait_timeout`: above hivemind's 3 s for a silent node
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class ReplicaStats(NamedTuple):
+    id: str
+    capacity: float | None  # as published, in rows per second
+    state: str  # "serving", "resting" or "unreachable"
+    rows: float  # served for this client
+    calls: int
+    failures: int
+
+
+class Pool:
+    """Thread-safe. Nothing here does I/O: the directory's thread brings the news."""
+
+    def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
+        self.dht = dht
+        self.uid = uid
+        self.directory = Directory.of(dht)
+        self.identity: str | None = None
+        self.settled = False  # a call has succeeded, so the identity can no longer change
+        self.random_modes: set[bool] = set()  # the values of `training` in which the expert draws
+        self._settings = (update_period_s, backward_factor)
+        self._records: list[ReplicaRecord] = []
+        self._replicas: dict[str, Replica] = {}
+        self._down: set[Replica] = set()
+        self._warned: set[str] = set()
+        self._looked_up = self._closed = False
+        self._first_lookup_by = time.monotonic() + _FIRST_LOOKUP_S
+        self._reset()
+        _pools.add(self)
+        self._watch = self.directory.watch(uid, _weakly(self._on_records), update_period_s)
+
+    def copy(self) -> "Pool":
+        twin = Pool(self.dht, self.uid, *self._settings)
+        with twin._changed:
+            twin.identity, twin.settled = self.identity, self.settled
+            twin._admit()
+        return twin
+
+    def close(self) -> None:
+        self._watch.close()
+        with self._changed:
+            self._closed, self._records = True, []
+            self._admit()
+            self._changed.notify_all()
+
+    def pick(self, work: Work, avoid: Container[str] = ()) -> Lease | None:
+        """Books the best replica, or returns None if there is none right now."""
+        with self._changed:
+            now = self._review()
+            while ticket := self._balancer.pick(work, now, avoid):
+                replica = self._replicas[ticket.replica_id]
+                if not replica.link.down:
+                    return self._lease(replica, ticket, work)
+                # Another pool on the same server found it down.
+                self._balancer.finish(ticket, Outcome.ABANDONED, now)
+                self._set_down(replica, now)
+            return None
+
+    def book(self, replica: Replica, work: Work) -> Lease:
+        """Books a request that only this replica can serve, even if it has left the pool."""
+        with self._changed:
+            return self._lease(replica, self._balancer.book(replica.id, work, time.monotonic()), work)
+
+    def awaits_first_lookup(self) -> bool:
+        return not self._looked_up and time.monotonic() < self._first_lookup_by
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns when the pool's records change, or after `timeout_s`."""
+        with self._changed:
+            self._changed.wait(timeout_s)
+
+    def members(self) -> list[Replica]:
+        with self._changed:
+            return list(self._replicas.values())
+
+    def left_out(self) -> dict[str, str]:
+        """Why each replica that is published but not a member is not used."""
+        with self._changed:
+            return {record.id: why for record in self._records if (why := self._objection(record))}
+
+    def stats(self) -> list[ReplicaStats]:
+        with self._changed:
+            now = time.monotonic()
+            return [
+                ReplicaStats(r.id, r.capacity, self._state(r, now), r.rows, r.calls, r.failures)
+                for r in self._replicas.values()
+            ]
+
+    def _state(self, replica: Replica, now: float) -> str:
+        if replica.link.down:
+            return "unreachable"
+        return "resting" if self._balancer.resting(replica.id, now) else "serving"
+
+    def _lease(self, replica: Replica, ticket: Ticket | None, work: Work) -> Lease:
+        self._in_flight += 1
+        return Lease(replica, ticket, 0 if work.backward else work.rows, self._end)
+
+    def _end(self, lease: Lease, outcome: Outcome) -> None:
+        replica = lease.replica
+        with self._changed:
+            now = time.monotonic()
+            self._in_flight -= 1
+            if lease.ticket:
+                self._balancer.finish(lease.ticket, outcome, now, lease.report)
+            if outcome is Outcome.DONE:
+                self.settled = True
+                replica.rows += lease.rows
+                replica.calls += lease.rows > 0
+            elif outcome not in (Outcome.ABANDONED, Outcome.BUSY):
+                replica.failures += 1
+                if replica.link.down:
+                    self._set_down(replica, now)
+
+    def _set_down(self, replica: Replica, now: float) -> None:
+        self._down.add(replica)
+        self._balancer.set_reachable(replica.id, False, now)
+
+    def _review(self) -> float:
+        """Lets back the replicas that answer pings again. Returns the time."""
+        if self._closed:
+            raise ExpertsError(f"this client of {self.uid} has been closed")
+        now = time.monotonic()
+        if self._down:
+            for replica in [replica for replica in self._down if not replica.link.down]:
+                self._down.remove(replica)
+                self._balancer.set_reachable(replica.id, True, now)
+            if not self.settled:
+                self._admit()
+        return now
+
+    def _on_records(self, records: list[ReplicaRecord]) -> None:
+        with self._changed:
+            if not self._closed:
+                self._records, self._looked_up = records, True
+                self._admit()
+                self._changed.notify_all()
+
+    def _admit(self) -> None:
+        if not self.settled and not self._in_flight:
+            self.identity = self._most_common_identity()
+        members = {}
+        for record in self._records:
+            if not (why := self._objection(record)):
+                known = self._replicas.get(record.id)
+                if known and known.record.address == record.address:
+                    known.record = record
+                else:
+                    known = Replica(record, link_to(record.id, record.address))
+                members[record.id] = known
+            elif record.state == "serving" and record.id not in self._warned:
+                self._warned.add(record.id)
+                logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
+        self._replicas = members
+        self._down &= set(members.values())
+        self._warned &= {record.id for record in self._records}
+        self._dead &= {record.id for record in self._records}
+        self._balancer.update(
+            {key: _offer(replica.record) for key, replica in members.items()}, time.monotonic()
+        )
+
+    def _most_common_identity(self) -> str | None:
+        """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
+        self._dead |= {replica.id for replica in self._down}
+        usable = [record for record in self._records if record.protocol == frames.VERSION]
+        voters = [record for record in usable if record.id not in self._dead] or usable
+        votes = Counter(record.identity for record in sorted(voters, key=lambda record: record.started))
+        return votes.most_common(1)[0][0] if votes else None
+
+    def _objection(self, record: ReplicaRecord) -> str | None:
+        if record.protocol != frames.VERSION:
+            return f"it speaks protocol version {record.protocol}, and this client speaks {frames.VERSION}"
+        if record.identity != self.identity:
+            return (
+                f"its identity is {record.identity} and this client uses {self.identity}: "
+                "their weights, code or arguments differ"
+            )
+        return None if record.state == "serving" else f"it is {record.state}"
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._balancer = Balancer(random.Random(), self._settings[1])
+        self._in_flight = 0
+        self._down = set()
+        self._dead: set[str] = set()
+        self._admit()
+
+
+def _offer(record: ReplicaRecord) -> Offer:
+    return Offer(record.capacity, record.backward_capacity, record.fixed_s, record.load)
+
+
+def _weakly(method: Callable[[list[ReplicaRecord]], None]) -> Callable[[list[ReplicaRecord]], None]:
+    """So that a forgotten pool is freed at once, and not by some later garbage collection."""
+    reference = weakref.WeakMethod(method)
+
+    def call(records: list[ReplicaRecord]) -> None:
+        if live := reference():
+            live(records)
+
+    return call
+
+
+def _after_fork() -> None:
+    """A forked child goes on with the replicas that its parent knew."""
+    for pool in list(_pools):
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

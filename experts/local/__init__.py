@@ -1,0 +1,1 @@
+"""A swarm on this machine, for tests, notebooks and the demo."""

@@ -1,0 +1,55 @@
+"""The main program of a `local_swarm` server. Its arguments are two pipes from its owner, and the owner's pid."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+
+_WATCH_S = 0.2  # how soon we follow an owner that was killed
+
+
+def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
+    threading.Thread(target=_follow, args=[owner_pid], daemon=True).start()
+    logging.basicConfig(format="%(name)s: %(message)s")
+    # Both pickles come from the process that started us, never from a peer.
+    with open(orders_fd, "rb") as orders:
+        sys.path[:] = pickle.load(orders)
+        job = orders.read()
+    try:
+        _serve(job, news_fd)
+    except Exception as error:
+        known = type(error).__module__ == "experts.errors"
+        os.write(news_fd, (str(error) if known else traceback.format_exc()).encode()[-8000:])
+        sys.exit(1)
+
+
+def _serve(job: bytes, news_fd: int) -> None:
+    from experts.server.server import Server
+    from experts.swarm.dht import start_node
+
+    peers, options, pickled_modules = pickle.loads(job)
+    dht = start_node(peers)
+    try:
+        with Server(dht, lambda: (pickle.loads(pickled_modules), ""), options):
+            stop: list[int] = []
+            signal.signal(signal.SIGTERM, lambda number, frame: stop.append(number))
+            os.write(news_fd, b"\0")
+            while not stop:
+                time.sleep(_WATCH_S / 4)
+    finally:
+        dht.shutdown()
+
+
+def _follow(owner_pid: int) -> None:
+    # A pipe's end would not do: the owner's forked DataLoader workers keep it open.
+    while os.getppid() == owner_pid:
+        time.sleep(_WATCH_S)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,103 @@
+"""`local_swarm`: your own modules, served by child processes."""
+
+import dataclasses
+import itertools
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from experts.errors import UsageError
+from experts.local.process import LocalServer
+from experts.server.loading import expand_names
+from experts.server.options import ServerOptions
+from experts.swarm.dht import addresses, start_node
+
+
+class LocalSwarm:
+    """Has `dht`, `peers` (for `connect` and `--peers`) and `servers`. Ends with its `with`, or its process."""
+
+    def __init__(self, experts: Mapping[str, nn.Module], options: dict[str, Any]) -> None:
+        self._options = options
+        self._pickled, self._device = _pack(experts)
+        self._server_options(self._device, {})
+        self.dht = start_node()
+        self.peers = addresses(self.dht)
+        self.servers: list[LocalServer] = []
+        self._finalizer = weakref.finalize(self, _kill_all, self.servers, os.getpid())
+
+    def add_server(
+        self, experts: Mapping[str, nn.Module] | None = None, *, wait: bool = True, **options: Any
+    ) -> LocalServer:
+        """Starts one more server. By default it has the swarm's options, and its experts as they first were."""
+        pickled, device = (self._pickled, self._device) if experts is None else _pack(experts)
+        server = LocalServer(self.peers, self._server_options(device, options), pickled)
+        self.servers.append(server)
+        if wait:
+            server.wait_ready()
+        return server
+
+    def close(self) -> None:
+        self._finalizer()
+        self.dht.shutdown()
+
+    def __enter__(self) -> "LocalSwarm":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _server_options(self, device: str, overrides: dict[str, Any]) -> ServerOptions:
+        # The caller's device and thread count: both can change the last bits of a result.
+        options = {"device": device, "threads": torch.get_num_threads(), **self._options, **overrides}
+        known = [field.name for field in dataclasses.fields(ServerOptions) if field.name != "id"]
+        if unknown := sorted(options.keys() - known):
+            raise UsageError(f"unknown server option {unknown[0]!r}; the options are: {', '.join(known)}")
+        return ServerOptions(**options)
+
+
+def local_swarm(experts: Mapping[str, nn.Module], replicas: int = 1, **options: Any) -> LocalSwarm:
+    """Starts a new swarm of `replicas` servers that each host a copy of every module in `experts`.
+
+    Returns once they all take calls. `options` are the servers' settings, such as `train`, `device` and
+    `threads`. Raises ExpertsError, with nothing left running, if a server cannot start.
+    """
+    if not isinstance(replicas, int) or replicas < 0:
+        raise UsageError(f"replicas should be a count, not {replicas!r}")
+    swarm = LocalSwarm(experts, options)
+    try:
+        for server in [swarm.add_server(wait=False) for _ in range(replicas)]:
+            server.wait_ready()
+    except BaseException:
+        swarm.close()
+        raise
+    return swarm
+
+
+def _pack(experts: Mapping[str, nn.Module]) -> tuple[bytes, str]:
+    """The modules as bytes, and the device that they are on."""
+    if not isinstance(experts, Mapping):
+        raise UsageError(
+            f"experts should be a dict such as {{'ffn.0': module}}, not a {type(experts).__name__}"
+        )
+    for name, module in experts.items():
+        if expand_names([name]) != [name] or not isinstance(module, nn.Module):
+            raise UsageError(
+                f"experts should map one name to each nn.Module, not {name!r} to {type(module).__name__}"
+            )
+    weight = next(itertools.chain.from_iterable(module.parameters() for module in experts.values()), None)
+    try:
+        # cloudpickle also carries classes from a notebook or a script's __main__.
+        return cloudpickle.dumps(dict(experts)), "cpu" if weight is None else str(weight.device)
+    except Exception as error:
+        raise UsageError(f"the modules cannot be copied to a server process: {error}") from error
+
+
+def _kill_all(servers: list[LocalServer], owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
+        for server in servers:
+            server.kill()

@@ -1,0 +1,115 @@
+"""One client connection: read a request, wait for the device with a heartbeat, write the reply."""
+
+import logging
+import time
+from contextlib import suppress
+
+from experts.errors import Busy, ConnectionFault, ConnectionLost, ExpertsError, FrameError
+from experts.server.service import Service, Task
+from experts.server.worker import Job, Worker
+from experts.wire import frames, messages
+from experts.wire.frames import Encoded, Frame, Head, Op
+from experts.wire.tcp import HEARTBEAT_S, Channel
+
+logger = logging.getLogger(__name__)
+
+CLIENT_SILENCE_S = 60.0  # in mid-frame; long, since a client may sit in a debugger or a long collection
+_IDLE_S = 3600.0  # frees the thread and graphs of a host that vanished; a live client just dials again
+
+
+class Connection:
+    def __init__(self, channel: Channel, peer: str, service: Service, worker: Worker) -> None:
+        self.channel = channel
+        self._peer = peer
+        self._service = service
+        self._worker = worker
+        self._request_id = 0
+        self._spoke_at = 0.0
+        self._gone = False
+
+    def serve(self) -> None:
+        """Returns when the connection is over, with its graphs released."""
+        try:
+            while self.channel.readable(_IDLE_S) and not self.channel.ended():
+                self._request_id = 0
+                self._serve_one(self.channel.receive_head())
+        except FrameError as error:
+            logger.warning("dropped the connection from %s: %s", self._peer, error)
+            with suppress(ConnectionFault):
+                self.channel.send(self._error(error))
+        except ConnectionFault as error:
+            # Before its first full header, a peer that breaks off is a stranger and not a client that quit.
+            level = logging.DEBUG if self._spoke_at else logging.WARNING
+            logger.log(level, "dropped the connection from %s in mid-frame: %s", self._peer, error)
+        finally:
+            self._gone = True
+            self.channel.close()
+            self._service.graphs.drop_owned_by(self)
+
+    def _serve_one(self, head: Head) -> None:
+        self._request_id, self._spoke_at = head.request_id, time.monotonic()
+        unread = True
+        try:
+            self._service.greet(head.header)
+            with self._worker.place(head.payload_bytes, urgent=head.op is not Op.FORWARD):
+                try:
+                    request = self.channel.receive_body(head, on_tick=self._beat)
+                except MemoryError as error:
+                    raise Busy(f"it is out of memory: {error}") from None
+                unread = False
+                plan = self._service.plan(request, self)
+                reply = self._compute(plan, head.op is not Op.FORWARD) if isinstance(plan, Task) else plan
+                self.channel.send(_encode(reply))
+        except (ConnectionFault, FrameError):
+            raise
+        except ExpertsError as error:
+            if unread:
+                self.channel.skip_body(head, self._beat)
+            self.channel.send(self._error(error))
+
+    def _compute(self, task: Task, urgent: bool) -> Frame:
+        job = Job(lambda: self._run(task), task.cost_s, urgent, self._abandoned)
+        self._worker.submit(job)
+        while not job.wait(HEARTBEAT_S):
+            if self._abandoned():
+                raise ConnectionLost("the client cancelled")
+            self._beat()
+        if job.reply is None:
+            assert job.error
+            error, job.error = job.error, None  # its traceback leads back to the job, and holds tensors
+            try:
+                raise error
+            finally:
+                del error
+        job.reply.header.update(
+            queue_s=job.started_at - job.queued_at,
+            compute_s=job.finished_at - job.started_at,
+            backlog_s=self._worker.backlog_s(),
+        )
+        return job.reply
+
+    def _run(self, task: Task) -> Frame:
+        reply = task.run()
+        if self._gone:  # it closed while this ran, so nobody else will release the new graph
+            self._service.graphs.drop_owned_by(self)
+        return reply
+
+    def _abandoned(self) -> bool:
+        # A client sends nothing while it waits, so anything to read is the end of the connection.
+        return self._gone or self.channel.readable()
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._spoke_at >= HEARTBEAT_S / 2:
+            self._spoke_at = time.monotonic()
+            self.channel.send(frames.encode(Frame(Op.ALIVE, self._request_id, {})))
+
+    def _error(self, error: ExpertsError) -> Encoded:
+        header = {**messages.write_error(error), "backlog_s": self._worker.backlog_s()}
+        return frames.encode(Frame(Op.ERROR, self._request_id, header))
+
+
+def _encode(reply: Frame) -> Encoded:
+    try:
+        return frames.encode(reply)
+    except (TypeError, ValueError) as error:
+        raise messages.blame_module("sending the expert's result", error) from None

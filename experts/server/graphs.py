@@ -1,0 +1,100 @@
+"""Autograd graphs that wait for their backward, under a byte budget."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Handle = tuple[str, int]  # the client's id, and its forward's request id
+
+_NODE_BYTES = 4096  # counted for every graph, so that the number of empty ones is bounded too
+
+
+@dataclass
+class Graph:
+    uid: str
+    rows: int
+    inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
+    outputs: Sequence[torch.Tensor]
+    nbytes: int
+    owner: Hashable = field(default=None)  # the connection that its forward came on
+
+
+class Weigher(torch.autograd.graph.saved_tensors_hooks):
+    """Adds up the memory that a forward saves for its backward, less the module's own weights."""
+
+    def __init__(self, resident: Set[int]) -> None:
+        # The hooks are kept by the graph, so they must not refer to anything that refers to it.
+        sizes: dict[int, int] = {}
+
+        def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+            if tensor.layout is torch.strided and not tensor.is_nested:
+                storage = tensor.untyped_storage()
+                sizes[storage.data_ptr()] = storage.nbytes()
+            return tensor.detach(), tensor._version
+
+        super().__init__(pack, _unpack)
+        self._sizes, self._resident = sizes, resident
+
+    def total(self, also: Iterable[torch.Tensor]) -> int:
+        for tensor in also:
+            self.pack_hook(tensor)
+        return _NODE_BYTES + sum(size for at, size in self._sizes.items() if at not in self._resident)
+
+
+def _unpack(packed: Any) -> torch.Tensor:
+    # Hooks switch off torch's own check, and without it the gradient would be silently wrong.
+    tensor, version = packed
+    if tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a {tensor.dtype} tensor of shape {list(tensor.shape)}"
+        )
+    return tensor  # type: ignore[no-any-return]
+
+
+class HeldGraphs:
+    """Evicts the oldest and never blocks: a client whose graph is gone replays its forward."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.nbytes = 0
+        self._graphs: OrderedDict[Handle, Graph] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def hold(self, handle: Handle, graph: Graph) -> bool:
+        if graph.nbytes > self.budget_bytes:
+            return False
+        with self._lock:
+            self._remove(handle)
+            while self.nbytes + graph.nbytes > self.budget_bytes:
+                self._remove(next(iter(self._graphs)))
+            self._graphs[handle] = graph
+            self.nbytes += graph.nbytes
+        return True
+
+    def take(self, handle: Handle) -> Graph | None:
+        with self._lock:
+            return self._remove(handle)
+
+    def drop_owned_by(self, owner: Hashable) -> None:
+        with self._lock:
+            for handle in [handle for handle, graph in self._graphs.items() if graph.owner is owner]:
+                self._remove(handle)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._graphs.clear()
+            self.nbytes = 0
+
+    def _remove(self, handle: Handle) -> Graph | None:
+        graph = self._graphs.pop(handle, None)
+        if graph:
+            self.nbytes -= graph.nbytes
+        return graph

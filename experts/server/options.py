@@ -1,0 +1,35 @@
+"""A server's settings. No torch here: the command line reads its defaults from this file."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from experts.errors import UsageError
+
+TRAIN_MODES = ("frozen",)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    host: str = "127.0.0.1"
+    port: int = 0
+    device: str = "auto"
+    threads: int | None = None  # torch's own default
+    train: str = "frozen"
+    max_queue: int = 256  # calls: four clients with every lane in use
+    queue_bytes: int | None = None  # an eighth of the host's memory
+    graph_bytes: int | None = None  # a quarter of the device's memory
+    drain_timeout_s: float = 25.0  # under the 30 s that Kubernetes and Slurm allow before SIGKILL
+
+    def __post_init__(self) -> None:
+        require_loopback(self.host)
+        if self.train not in TRAIN_MODES:
+            raise UsageError(f"train is {self.train!r}, but must be one of: {', '.join(TRAIN_MODES)}")
+        for name, least in [("threads", 1), ("max_queue", 1), ("queue_bytes", 0), ("graph_bytes", 0)]:
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UsageError(f"{name} is {value}, but must be at least {least}")
+
+
+def require_loopback(host: str) -> None:
+    if host not in ("127.0.0.1", "localhost"):
+        raise UsageError(f"cannot listen on {host}: only loopback (127.0.0.1) is supported for now")

@@ -1,0 +1,138 @@
+"""Puts a server together: replicas, the worker, the data port and the announcements."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from experts.server import trials
+from experts.server.connection import Connection
+from experts.server.device import choose_device, memory_bytes
+from experts.server.graphs import HeldGraphs
+from experts.server.listener import Listener
+from experts.server.options import ServerOptions
+from experts.server.replica import Replica
+from experts.server.service import Service
+from experts.server.worker import Worker
+from experts.swarm.announce import Announcer
+from experts.swarm.records import ReplicaRecord
+from experts.swarm.upstream import DHT
+from experts.wire import frames
+
+logger = logging.getLogger(__name__)
+
+_BACKWARD_GRACE_S = 2.0  # a draining server waits this long for backwards; later ones are replayed elsewhere
+_JOIN_S = 2.0  # threads end at once unless a module is still computing
+
+
+class Server:
+    """Serves from construction until `close`.
+
+    `make_experts` runs once the port and the device are known to be good. It returns the modules by name,
+    and a description of their factory: the part of their identity that they cannot tell themselves.
+    """
+
+    def __init__(
+        self,
+        dht: DHT,
+        make_experts: Callable[[], tuple[Mapping[str, nn.Module], str]],
+        options: ServerOptions,
+    ) -> None:
+        self.options = options
+        self._started = time.time()
+        with ExitStack() as stack:
+            self._listener = Listener(options.host, options.port)
+            stack.callback(self._listener.close, _JOIN_S)
+            self.device = choose_device(options.device)
+            self._prepare_thread()
+            modules, factory = make_experts()
+            self.replicas = {
+                uid: Replica(uid, module, self.device, factory) for uid, module in modules.items()
+            }
+            self._measure()
+
+            graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
+            queue_bytes = _or(options.queue_bytes, memory_bytes(torch.device("cpu")) // 8)
+            self.graphs = HeldGraphs(graph_bytes)
+            self._worker = Worker(options.max_queue, queue_bytes, self._prepare_thread)
+            stack.callback(self._worker.stop, _JOIN_S)
+            service = Service(options.id, self.replicas, self.graphs)
+            self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
+
+            self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
+            self._announcer = Announcer(dht, self.records)
+            stack.callback(self._announcer.close)
+            self._announcer.start()
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Withdraws, finishes the calls that it has taken (up to the drain timeout), and stops."""
+        with self._stack:
+            start = time.monotonic()
+            self._worker.refuse("it is shutting down")
+            self._announcer.close()
+            quiet_at = time.monotonic() + _BACKWARD_GRACE_S
+            while (now := time.monotonic()) < start + self.options.drain_timeout_s:
+                if not self._worker.idle:
+                    quiet_at = now + _BACKWARD_GRACE_S
+                elif not self.graphs or now >= quiet_at:
+                    break
+                time.sleep(0.01)
+
+    def records(self) -> list[ReplicaRecord]:
+        load = self._recent_load()
+        return [
+            ReplicaRecord(
+                uid=uid,
+                id=self.options.id,
+                address=self._listener.address,
+                identity=replica.identity,
+                protocol=frames.VERSION,
+                started=self._started,
+                train=self.options.train,
+                device=self.device.type,
+                capacity=replica.speed.forward.rows_per_s,
+                backward_capacity=replica.speed.backward.rows_per_s,
+                fixed_s=replica.speed.forward.fixed_s,
+                load=load,
+            )
+            for uid, replica in self.replicas.items()
+        ]
+
+    def _measure(self) -> None:
+        """Times one replica of each architecture; its twins share the result."""
+        measured: dict[str, Replica] = {}
+        for replica in self.replicas.values():
+            first = measured.setdefault(replica.architecture, replica)
+            if first is replica:
+                trials.measure(replica)
+            replica.speed, replica.schemas = first.speed, first.schemas
+
+    def _prepare_thread(self) -> None:
+        if self.options.threads:
+            torch.set_num_threads(self.options.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def _recent_load(self) -> float:
+        now, busy_s = time.monotonic(), self._worker.busy_s()
+        then, busy_then_s = self._load_mark
+        if now - then >= 1.0:
+            self._load_mark, self._load = (
+                (now, busy_s),
+                min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then))),
+            )
+        return self._load
+
+
+def _or(value: int | None, default: int) -> int:
+    return default if value is None else value

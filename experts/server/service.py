@@ -1,0 +1,140 @@
+"""What each request means: from a frame to work on a replica, and from its result to a frame."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from experts.errors import Busy, ExpertsError, FrameError, GraphLost, RemoteExpertError, ReplicaFault
+from experts.server.graphs import Graph, HeldGraphs
+from experts.server.replica import Inputs, Replica
+from experts.wire import messages
+from experts.wire.frames import Frame, Header, Op
+from experts.wire.messages import field, indices, optional
+from experts.wire.schema import count_rows
+
+# torch names a device's own failures from 2.8 on.
+_DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
+
+
+class Task(NamedTuple):
+    """Work for the device."""
+
+    run: Callable[[], Frame]
+    cost_s: float
+
+
+class Service:
+    def __init__(self, server_id: str, replicas: Mapping[str, Replica], graphs: HeldGraphs) -> None:
+        self._server_id = server_id
+        self._replicas = replicas
+        self.graphs = graphs
+
+    def greet(self, header: Header) -> None:
+        """Acts on what every request carries."""
+        if (meant := field(header, "server", str)) != self._server_id:
+            raise ReplicaFault(f"this address now belongs to server {self._server_id}, not {meant:.40}")
+        client = field(header, "client", str)
+        for request_id in optional(header, "release", list) or ():
+            if type(request_id) is int:
+                self.graphs.take((client, request_id))
+
+    def plan(self, request: Frame, connection: Hashable) -> Frame | Task:
+        """Returns the reply itself if the request does not need the device."""
+        if request.op is Op.FORWARD:
+            return self._forward(request, connection)
+        if request.op is Op.BACKWARD:
+            return self._backward(request)
+        if request.op is Op.INFO:
+            return _ok(request, self._replica(request.header).info())
+        if request.op is Op.PING:
+            return _ok(request, {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes})
+        raise FrameError(f"{request.op.name} is not a request")
+
+    def _forward(self, request: Frame, connection: Hashable) -> Task:
+        replica = self._replica(request.header)
+        inputs = _read_inputs(request.header, list(request.tensors))
+
+        def run() -> Frame:
+            with self._blame(replica.uid):
+                outputs = replica.forward(inputs)
+            held = False
+            if outputs.graph:
+                outputs.graph.owner = connection
+                held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
+            header = {
+                "outputs": outputs.tree,
+                "differentiable": outputs.differentiable,
+                "held": held,
+                "random_state": outputs.random_state,
+            }
+            return Frame(Op.OK, request.request_id, header, outputs.tensors)
+
+        return Task(run, replica.speed.forward.predict_s(count_rows(inputs.tensors)))
+
+    def _backward(self, request: Frame) -> Task:
+        """Uses the held graph, or replays the forward if the request brings the inputs."""
+        header, replica = request.header, self._replica(request.header)
+        given = indices(header, "given", 2**31)
+        if len(given) > len(request.tensors):
+            raise FrameError(f"{len(given)} gradients are named, but {len(request.tensors)} tensors came")
+        grads, rest = request.tensors[: len(given)], list(request.tensors[len(given) :])
+        source: Graph | Inputs | None
+        if (request_id := optional(header, "graph", int)) is None:
+            source = _read_inputs(header, rest)
+            rows = count_rows(rest)
+            cost_s = replica.speed.forward.predict_s(rows) + replica.speed.backward.predict_s(rows)
+        elif (source := self.graphs.take((header["client"], request_id))) and source.uid == replica.uid:
+            cost_s = replica.speed.backward.predict_s(source.rows)
+        else:
+            raise GraphLost("it no longer holds the graph")
+
+        def run() -> Frame:
+            with self._blame(f"the backward of {replica.uid}"):
+                graph = replica.forward(source).graph if isinstance(source, Inputs) else source
+                if graph is None:
+                    raise RuntimeError("the replayed forward has no output that depends on its inputs")
+                found = replica.backward(graph, given, grads)
+            present = [index for index, grad in enumerate(found) if grad is not None]
+            sent = [grad for grad in found if grad is not None]
+            return Frame(Op.OK, request.request_id, {"present": present}, sent)
+
+        return Task(run, cost_s)
+
+    def _replica(self, header: Header) -> Replica:
+        parts = field(header, "parts", list)
+        if len(parts) != 1:
+            raise FrameError(f"a request names one expert, not {len(parts)}")
+        uid, identity = field(parts[0], "uid", str), field(parts[0], "identity", str)
+        replica = self._replicas.get(uid)
+        if replica is None:
+            raise ReplicaFault(f"it does not host {uid:.200}")
+        if replica.identity != identity:
+            raise ReplicaFault(f"its {uid} has identity {replica.identity}, not {identity:.40}")
+        return replica
+
+    @contextmanager
+    def _blame(self, where: str) -> Iterator[None]:
+        """Turns whatever a replica raises into an error that says whose fault it is."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError):
+            self.graphs.clear()
+            raise Busy("it is out of memory") from None
+        except _DEVICE_FAULTS as error:
+            raise ReplicaFault(f"its device failed: {error}") from None
+        except BaseException as error:
+            if isinstance(error, ExpertsError) and not isinstance(error, RemoteExpertError):
+                raise
+            raise messages.blame_module(where, error) from None
+
+
+def _ok(request: Frame, header: Header) -> Frame:
+    return Frame(Op.OK, request.request_id, header)
+
+
+def _read_inputs(header: Header, tensors: list[torch.Tensor]) -> Inputs:
+    wanted = indices(header, "wanted", len(tensors))
+    mode, state = messages.read_mode(header), optional(header, "random_state", bytes)
+    return Inputs(header.get("inputs"), tensors, mode, wanted, state)

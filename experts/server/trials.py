@@ -1,0 +1,85 @@
+"""Runs a replica on its module's `example_inputs`, to learn its schema and speed before any call."""
+
+import logging
+import math
+import time
+
+import torch
+
+from experts.errors import UsageError
+from experts.server.replica import Inputs, Outputs, Replica
+from experts.wire.messages import Mode
+from experts.wire.nested import flatten
+from experts.wire.schema import write_schema
+
+logger = logging.getLogger(__name__)
+
+_MAX_TRIAL_BYTES = 64 << 20  # of held graph: the next trial is four times as large, and must fit anywhere
+
+
+def example(replica: Replica, rows: int, training: bool = False) -> Inputs:
+    made = replica.module.example_inputs(rows)  # type: ignore[operator]
+    tree, tensors = flatten((tuple(made) if isinstance(made, tuple | list) else (made,), {}))
+    wanted = [index for index, tensor in enumerate(tensors) if tensor.is_floating_point()]
+    state = torch.get_rng_state().numpy().tobytes()
+    return Inputs(tree, [tensor.detach() for tensor in tensors], Mode(training, True, None), wanted, state)
+
+
+def measure(replica: Replica) -> None:
+    """Does nothing for a module without `example_inputs`. Raises UsageError if they do not run."""
+    if not hasattr(replica.module, "example_inputs"):
+        return
+    try:
+        _learn_schemas(replica)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise UsageError(
+            f"{replica.uid} fails on its example_inputs: {type(error).__name__}: {cause}"
+        ) from error
+    max_rows = math.inf
+
+    def trial(rows: int) -> tuple[float, float | None] | None:
+        nonlocal max_rows
+        if rows > max_rows:
+            return None
+        try:
+            outputs = replica.forward(example(replica, rows))
+        except Exception as error:  # a module may have a largest batch, and a device has a size
+            logger.debug("%s stops at %d rows: %s", replica.uid, rows, error)
+            return None
+        if (
+            outputs.graph.nbytes if outputs.graph else sum(t.nbytes for t in outputs.tensors)
+        ) > _MAX_TRIAL_BYTES:
+            max_rows = rows
+        return outputs.compute_s, _time_backward(replica, outputs)
+
+    replica.speed.calibrate(trial)
+
+
+def _learn_schemas(replica: Replica) -> None:
+    """A tensor is per-row if its first dimension follows the rows at two sizes."""
+    one, two = example(replica, 1), example(replica, 2)
+    from_one, from_two = replica.forward(one), replica.forward(two)
+
+    def schema(small: Inputs | Outputs, large: Inputs | Outputs) -> list[object]:
+        if len(small.tensors) != len(large.tensors):
+            return write_schema(large.tree, large.tensors, [False] * len(large.tensors))
+        pairs = zip(small.tensors, large.tensors, strict=True)
+        return write_schema(
+            large.tree, large.tensors, [a.shape[:1] + b.shape[:1] == (1, 2) for a, b in pairs]
+        )
+
+    replica.schemas = (schema(one, two), schema(from_one, from_two))
+
+
+def _time_backward(replica: Replica, outputs: Outputs) -> float | None:
+    if not outputs.graph:
+        return None
+    grads = [torch.ones_like(outputs.tensors[index]) for index in outputs.differentiable]
+    started = time.perf_counter()
+    try:
+        replica.backward(outputs.graph, outputs.differentiable, grads)
+    except Exception as error:  # it may be meant for inference alone
+        logger.debug("%s has no backward: %s", replica.uid, error)
+        return None
+    return time.perf_counter() - started

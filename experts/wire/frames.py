@@ -1,0 +1,126 @@
+"""Frames as bytes: a fixed prefix, a msgpack header, then raw tensor memory. No I/O here."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import msgpack
+import torch
+
+from experts.errors import FrameError
+from experts.wire import tensors
+from experts.wire.tensors import MAX_BYTES, Spec
+
+MAGIC = b"BEXP"
+VERSION = 1
+MAX_HEADER_BYTES = 4 << 20  # a call's header is a few hundred bytes; bulk data belongs in tensors
+MAX_TENSORS = 1 << 16  # above the weights and optimizer state of any one expert
+
+# magic, version, operation, request id, header bytes, payload bytes
+PREFIX = struct.Struct("<4sBBxxQIQ")
+
+Header = dict[str, Any]
+
+
+class Op(IntEnum):
+    OK = 0
+    ERROR = 1
+    ALIVE = 2  # the heartbeat of a server that is still working on the request
+    PING = 3
+    INFO = 4
+    FORWARD = 5
+    BACKWARD = 6
+
+
+_OPS = {int(op): op for op in Op}
+
+
+class Frame(NamedTuple):
+    op: Op
+    request_id: int
+    header: Header
+    tensors: Sequence[torch.Tensor] = ()
+
+
+class Prefix(NamedTuple):
+    op: Op
+    request_id: int
+    header_bytes: int
+    payload_bytes: int
+
+
+class Head(NamedTuple):
+    """All of a frame but its tensors' bytes: enough to admit or refuse it before allocating."""
+
+    op: Op
+    request_id: int
+    header: Header
+    specs: list[Spec]
+    payload_bytes: int
+
+
+class Encoded(NamedTuple):
+    buffers: list[memoryview]
+    owners: list[torch.Tensor]  # the buffers point into these
+
+
+def encode(frame: Frame) -> Encoded:
+    """Raises TypeError or ValueError for what cannot travel or is over a limit."""
+    descriptions, owners, buffers, payload_bytes = [], [], [], 0
+    for tensor in frame.tensors:
+        description, owner, nbytes = tensors.describe(tensor)
+        descriptions.append(description)
+        if nbytes:
+            owners.append(owner)
+            buffers.append(tensors.memory(owner, nbytes))
+            payload_bytes += nbytes
+    header = msgpack.packb([frame.header, descriptions], unicode_errors="surrogatepass")
+    if problem := _over_limit(len(header), payload_bytes, len(descriptions)):
+        raise ValueError(problem)
+    prefix = PREFIX.pack(MAGIC, VERSION, frame.op, frame.request_id, len(header), payload_bytes)
+    return Encoded([memoryview(prefix + header), *buffers], owners)
+
+
+def check_magic(start: bytes) -> None:
+    """Refuses a stranger from its first bytes, however few."""
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        raise FrameError(f"not a balanced-experts frame: it starts with {start[:16]!r}")
+
+
+def decode_prefix(data: bytes) -> Prefix:
+    check_magic(data)
+    _, version, op, request_id, header_bytes, payload_bytes = PREFIX.unpack(data)
+    if version != VERSION:
+        raise FrameError(f"the peer speaks protocol version {version}, and this side speaks {VERSION}")
+    if op not in _OPS:
+        raise FrameError(f"unknown operation {op}")
+    if problem := _over_limit(header_bytes, payload_bytes, 0):
+        raise FrameError(problem)
+    return Prefix(_OPS[op], request_id, header_bytes, payload_bytes)
+
+
+def decode_head(prefix: Prefix, data: bytes | bytearray) -> Head:
+    try:
+        header, descriptions = msgpack.unpackb(data, unicode_errors="surrogatepass")
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise FrameError(f"unreadable header: {error!r:.100}") from None
+    if type(header) is not dict or type(descriptions) is not list:
+        raise FrameError("the header is not a map followed by a list of tensors")
+    if problem := _over_limit(0, 0, len(descriptions)):
+        raise FrameError(problem)
+    specs = [tensors.check(description) for description in descriptions]
+    needed = sum(spec.nbytes for spec in specs)
+    if needed != prefix.payload_bytes:
+        raise FrameError(f"the tensors need {needed} bytes, but the frame carries {prefix.payload_bytes}")
+    return Head(prefix.op, prefix.request_id, header, specs, needed)
+
+
+def _over_limit(header_bytes: int, payload_bytes: int, count: int) -> str | None:
+    if header_bytes > MAX_HEADER_BYTES:
+        return f"{header_bytes} bytes of non-tensor values are over the limit of {MAX_HEADER_BYTES}"
+    if payload_bytes > MAX_BYTES:
+        return f"{payload_bytes} bytes of tensors are over the limit of {MAX_BYTES}"
+    if count > MAX_TENSORS:
+        return f"{count} tensors are over the limit of {MAX_TENSORS}"
+    return None

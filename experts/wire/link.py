@@ -1,0 +1,216 @@
+"""A process's connections to one server, shared by everything that calls it.
+
+A link is a stack of lanes. A request has a lane to itself until its reply, so the calling thread does
+its own I/O, a small call never waits behind a large one, and closing the lane cancels the request.
+"""
+
+import itertools
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
+from experts.wire import frames, messages
+from experts.wire.frames import Frame, Header, Op
+from experts.wire.tcp import SILENCE_S, Address, Channel
+
+MAX_LANES = 64  # requests in flight to one server: enough to fill a batch, and far below `ulimit -n`
+_MAX_RELEASES = 1 << 16  # past this the server's graph budget does the freeing
+_TEND_S = 0.1  # how long a freed graph outlives its client's when no request carries the news
+_PROBE_S = (0.1, 2.0)  # first and longest pause between pings of a server that is down
+
+
+class Exchange:
+    """A request that has been sent. Use it in a `with`: leaving before the reply cancels it."""
+
+    def __init__(self, link: "Link", lane: Channel, request_id: int, deadline: float) -> None:
+        self.request_id = request_id
+        self.lane = lane
+        self._link = link
+        self._deadline = deadline
+        self._heard = time.monotonic()
+        self._answered = False
+
+    def __enter__(self) -> "Exchange":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._link.put_back(self.lane, reusable=self._answered)
+        if isinstance(error, ConnectionFault):
+            self._link.mark_down(error)
+
+    def result(self) -> Frame:
+        """Waits for the reply. Raises what the server or the connection did."""
+        while True:
+            self.lane.readable(min(self._deadline, self._heard + SILENCE_S) - time.monotonic())
+            if reply := self.poll():
+                return reply
+
+    def poll(self) -> Frame | None:
+        """Like `result`, but returns None if the reply has not begun to arrive."""
+        while self.lane.readable():
+            head = self.lane.receive_head(self._deadline)
+            reply = self.lane.receive_body(head, self._deadline)
+            self._heard = time.monotonic()
+            if reply.op is Op.ERROR:
+                self._answered = reply.request_id == self.request_id
+                raise messages.read_error(reply.header)
+            if reply.request_id != self.request_id or reply.op not in (Op.OK, Op.ALIVE):
+                raise FrameError(f"got {reply.op.name} {reply.request_id} for request {self.request_id}")
+            if reply.op is Op.OK:
+                self._answered = True
+                return reply
+        self.lane.check_time(self._heard, self._deadline)
+        return None
+
+
+class Link:
+    """Get one from `link_to`. Its lanes close when the last reference goes."""
+
+    def __init__(self, server_id: str, address: Address) -> None:
+        self.server_id = server_id
+        self.address = address
+        self.down: str | None = None  # why the server is unreachable, until it answers a ping
+        self._idle: list[Channel] = []
+        weakref.finalize(self, _close_all, self._idle)
+        self.reset()
+
+    def reset(self) -> None:
+        self._client_id = secrets.token_hex(8)
+        self._request_ids = itertools.count(1)
+        self._idle.clear()
+        self._free_lanes = threading.Semaphore(MAX_LANES)
+        self._releases: deque[int] = deque(maxlen=_MAX_RELEASES)
+        self._errand: threading.Thread | None = None
+        self._probe_at, self._probe_pause_s = 0.0, _PROBE_S[0]
+
+    def request(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Frame:
+        with self.send(op, header, tensors, deadline) as exchange:
+            return exchange.result()
+
+    def send(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Exchange:
+        """Raises at once if the server is known to be down, and Busy if no lane frees up in time."""
+        if self.down and op is not Op.PING:
+            raise ConnectionFault(self.down)
+        header = {**header, "server": self.server_id, "client": self._client_id}
+        if self._releases:
+            header["release"] = self._take_releases()
+        request_id = next(self._request_ids)
+        encoded = frames.encode(Frame(op, request_id, header, tensors))
+        lane = None
+        try:
+            lane = self._take_lane(deadline)
+            lane.send(encoded, deadline)
+        except BaseException as error:
+            if lane:
+                self.put_back(lane, reusable=False)
+            if isinstance(error, ConnectionFault):
+                self.mark_down(error)
+            raise
+        return Exchange(self, lane, request_id, deadline)
+
+    def release(self, request_id: int) -> None:
+        """Lets the server drop that request's graph. Takes no lock, so finalizers may call it."""
+        self._releases.append(request_id)
+
+    def put_back(self, lane: Channel, reusable: bool) -> None:
+        if reusable:
+            self._idle.append(lane)
+        else:
+            lane.close()
+        self._free_lanes.release()
+
+    def mark_down(self, error: ConnectionFault) -> None:
+        self._probe_at = time.monotonic() + self._probe_pause_s
+        self._probe_pause_s = min(2 * self._probe_pause_s, _PROBE_S[1])
+        self.down = str(error)
+
+    def tend(self) -> None:
+        """Probes a server that is down, or delivers releases, without ever blocking the caller."""
+        due = time.monotonic() >= self._probe_at if self.down else bool(self._releases)
+        if due and not (self._errand and self._errand.is_alive()):
+            self._errand = threading.Thread(target=self._ping, name="experts-ping", daemon=True)
+            self._errand.start()
+
+    def _ping(self) -> None:
+        try:
+            self.request(Op.PING, {}, (), time.monotonic() + 2 * SILENCE_S)
+        except ExpertsError:
+            self._probe_at = time.monotonic() + self._probe_pause_s
+        else:
+            self.down, self._probe_pause_s = None, _PROBE_S[0]
+
+    def _take_releases(self) -> list[int]:
+        taken = []
+        with suppress(IndexError):
+            while True:
+                taken.append(self._releases.popleft())
+        return taken
+
+    def _take_lane(self, deadline: float) -> Channel:
+        if not self._free_lanes.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            raise Busy(f"all {MAX_LANES} connections to it stayed in use")
+        try:
+            with suppress(IndexError):
+                # An idle lane with something to read has been closed by the server.
+                while (lane := self._idle.pop()).readable():
+                    lane.close()
+                return lane
+            return Channel.dial(self.address, deadline)
+        except BaseException:
+            self._free_lanes.release()
+            raise
+
+
+def _close_all(lanes: list[Channel]) -> None:
+    while lanes:
+        lanes.pop().close()
+
+
+class _Registry:
+    """Every live link, and the one thread that tends them while there are any."""
+
+    def __init__(self) -> None:
+        self._links: weakref.WeakValueDictionary[tuple[str, Address], Link] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+        self._tending = False
+
+    def link_to(self, server_id: str, address: Address) -> Link:
+        with self._lock:
+            link = self._links.get((server_id, address))
+            if link is None:
+                link = self._links[server_id, address] = Link(server_id, address)
+            if not self._tending:
+                self._tending = True
+                threading.Thread(target=self._run, name="experts-links", daemon=True).start()
+            return link
+
+    def after_fork(self) -> None:
+        self._lock, self._tending = threading.Lock(), False
+        for link in list(self._links.values()):
+            link.reset()
+
+    def _run(self) -> None:
+        with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
+            while self._tend():
+                time.sleep(_TEND_S)
+
+    def _tend(self) -> bool:
+        with self._lock:
+            links = list(self._links.values())
+            self._tending = bool(links)
+        for link in links:
+            link.tend()
+        return bool(links)
+
+
+_registry = _Registry()
+link_to = _registry.link_to
+os.register_at_fork(after_in_child=_registry.after_fork)

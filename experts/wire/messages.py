@@ -1,0 +1,96 @@
+"""What the headers of requests and replies hold. docs/protocol.md has the table."""
+
+import math
+import traceback
+from typing import Any, NamedTuple, TypeVar
+
+from experts.errors import (
+    Busy,
+    ExpertsError,
+    FrameError,
+    GraphLost,
+    NeedsRandomness,
+    RemoteExpertError,
+    ReplicaFault,
+)
+from experts.wire.frames import Header
+
+T = TypeVar("T")
+
+MAX_ERROR_CHARS = 20_000  # a deep traceback is about 5,000
+
+_KINDS: dict[str, type[ExpertsError]] = {
+    "busy": Busy,
+    "lost": GraphLost,
+    "random": NeedsRandomness,
+    "fault": ReplicaFault,
+}
+
+
+class Mode(NamedTuple):
+    """The caller's switches, which change what a module computes."""
+
+    training: bool
+    grad: bool
+    autocast: str | None  # a dtype's name
+
+
+def field(header: Any, name: str, kind: type[T]) -> T:
+    """Reads one field of a peer's header. Raises FrameError if it is missing or of another type."""
+    value = header.get(name) if type(header) is dict else None
+    if type(value) is not kind:
+        raise FrameError(f"header field {name!r} should be a {kind.__name__}, not {value!r:.80}")
+    return value
+
+
+def optional(header: Any, name: str, kind: type[T]) -> T | None:
+    return None if type(header) is dict and header.get(name) is None else field(header, name, kind)
+
+
+def indices(header: Header, name: str, count: int) -> list[int]:
+    """Reads a list of positions among `count` tensors."""
+    values = field(header, name, list)
+    if not all(type(value) is int and 0 <= value < count for value in values):
+        raise FrameError(f"header field {name!r} should index {count} tensors, not be {values!r:.80}")
+    return values
+
+
+def seconds(header: Header, name: str) -> float:
+    value = field(header, name, float)
+    if not 0 <= value < math.inf:
+        raise FrameError(f"header field {name!r} should be a duration, not {value}")
+    return value
+
+
+def read_mode(header: Header) -> Mode:
+    match header.get("mode"):
+        case [bool(training), bool(grad), None | "float16" | "bfloat16" as autocast]:
+            return Mode(training, grad, autocast)
+    raise FrameError(f"malformed mode {header.get('mode')!r:.80}")
+
+
+def blame_module(where: str, error: BaseException) -> RemoteExpertError:
+    """Wraps what a hosted module raised."""
+    name = type(error).__name__
+    trace = "".join(traceback.format_exception(error))[-MAX_ERROR_CHARS:]
+    return RemoteExpertError(f"{where} raised {name}: {error}", name, trace)
+
+
+def write_error(error: ExpertsError) -> Header:
+    message = str(error.args[0])[:MAX_ERROR_CHARS]
+    if isinstance(error, RemoteExpertError):
+        return {
+            "kind": "module",
+            "message": message,
+            "type": error.remote_type,
+            "trace": error.remote_traceback,
+        }
+    kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "fault")
+    return {"kind": kind, "message": message}
+
+
+def read_error(header: Header) -> ExpertsError:
+    kind, message = field(header, "kind", str), field(header, "message", str)
+    if kind == "module":
+        return RemoteExpertError(message, field(header, "type", str), field(header, "trace", str))
+    return _KINDS.get(kind, ReplicaFault)(message)

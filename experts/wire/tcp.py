@@ -1,0 +1,171 @@
+"""The direct carrier: frames over one TCP connection, written from and read into tensor memory."""
+
+import math
+import os
+import select
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from experts.errors import ConnectionFault, ConnectionLost, TimedOut
+from experts.wire import frames, tensors
+from experts.wire.frames import Encoded, Frame, Head
+
+Address = tuple[str, int]
+
+HEARTBEAT_S = 1.0  # how often a server says that it is still working
+SILENCE_S = 8.0  # eight missed heartbeats: a frozen host then costs well under 15 s
+_TICK = struct.pack("ll", 0, 250_000)  # a blocked transfer looks at its deadline four times a second
+_MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
+_MAX_READ = 1 << 30  # macOS refuses a single transfer of 2 GiB
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def close_on_fork(sock: socket.socket) -> socket.socket:
+    """A forked child that kept our sockets open would hide our death from the peer."""
+    _sockets.add(sock)
+    return sock
+
+
+def _close_inherited() -> None:
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class Channel:
+    """One connection, used by one thread at a time. Only `interrupt` may come from another.
+
+    Transfers raise ConnectionLost if it breaks, ConnectionFault after `silence_s` without progress,
+    TimedOut at their deadline (monotonic seconds), and FrameError for bad bytes.
+    """
+
+    def __init__(self, sock: socket.socket, silence_s: float = SILENCE_S) -> None:
+        self._sock = close_on_fork(sock)
+        self._silence_s = silence_s
+        # Kernel timeouts let one call move a whole tensor. Python's would retake the GIL per packet burst.
+        sock.settimeout(None)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+
+    @classmethod
+    def dial(cls, address: Address, deadline: float) -> "Channel":
+        timeout_s = max(0.001, min(SILENCE_S, deadline - time.monotonic()))
+        try:
+            return cls(socket.create_connection(address, timeout_s))
+        except OSError as error:
+            raise ConnectionFault(f"cannot connect to {address[0]}:{address[1]}: {error}") from None
+
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
+    def readable(self, timeout_s: float = 0.0) -> bool:
+        """Whether bytes, or the end of the connection, arrive within `timeout_s`."""
+        return bool(self._poll.poll(max(0.0, timeout_s) * 1000))
+
+    def ended(self) -> bool:
+        """Whether the peer has hung up with nothing left to read. Call it when `readable`."""
+        try:
+            return not self._sock.recv(1, socket.MSG_PEEK)
+        except OSError:
+            return True
+
+    def send(self, encoded: Encoded, deadline: float = math.inf) -> None:
+        pending = encoded.buffers[::-1]
+        progress = time.monotonic()
+        while True:
+            try:
+                sent = self._sock.sendmsg(_next_write(pending))
+                progress = time.monotonic()
+            except BlockingIOError:
+                sent = 0
+            except OSError as error:
+                raise ConnectionLost(f"connection lost while sending: {error}") from None
+            while pending and sent >= len(pending[-1]):
+                sent -= len(pending.pop())
+            if not pending:
+                return
+            pending[-1] = pending[-1][sent:]
+            self.check_time(progress, deadline)
+
+    def receive_head(self, deadline: float = math.inf) -> Head:
+        start = bytearray(frames.PREFIX.size)
+        got = self._read(memoryview(start), 0)
+        if got < len(start):
+            frames.check_magic(bytes(start[:got]))
+            self._fill(memoryview(start)[got:], deadline)
+        prefix = frames.decode_prefix(bytes(start))
+        header = bytearray(prefix.header_bytes)
+        self._fill(memoryview(header), deadline)
+        return frames.decode_head(prefix, header)
+
+    def receive_body(
+        self, head: Head, deadline: float = math.inf, on_tick: Callable[[], None] | None = None
+    ) -> Frame:
+        """Raises MemoryError before reading anything, so that `skip_body` can follow."""
+        received = [tensors.allocate(spec) for spec in head.specs]
+        for tensor, spec in zip(received, head.specs, strict=True):
+            if spec.nbytes:
+                self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)
+        return Frame(head.op, head.request_id, head.header, received)
+
+    def skip_body(self, head: Head, on_tick: Callable[[], None] | None = None) -> None:
+        scratch = memoryview(bytearray(min(head.payload_bytes, 1 << 18)))
+        for done in range(0, head.payload_bytes, len(scratch) or 1):
+            self._fill(scratch[: head.payload_bytes - done], math.inf, on_tick)
+
+    def check_time(self, progress: float, deadline: float) -> None:
+        now = time.monotonic()
+        if now - progress >= self._silence_s:
+            raise ConnectionFault(f"silent for {self._silence_s:g} s")
+        if now >= deadline:
+            raise TimedOut("did not answer within the timeout")
+
+    def interrupt(self) -> None:
+        """Ends the connection, and wakes the thread that is using it."""
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def _fill(self, view: memoryview, deadline: float, on_tick: Callable[[], None] | None = None) -> None:
+        progress = time.monotonic()
+        while view:
+            if got := self._read(view[:_MAX_READ], socket.MSG_WAITALL):
+                view, progress = view[got:], time.monotonic()
+            if on_tick:
+                on_tick()
+            if view:
+                self.check_time(progress, deadline)
+
+    def _read(self, view: memoryview, flags: int) -> int:
+        try:
+            got = self._sock.recv_into(view, 0, flags)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise ConnectionLost(f"connection lost: {error}") from None
+        if not got:
+            raise ConnectionLost("connection closed by the peer")
+        return got
+
+
+def _next_write(pending: list[memoryview]) -> list[memoryview]:
+    """The next buffers to write, from a list kept in reverse."""
+    batch, room = [], _MAX_READ
+    for buffer in pending[: -_MAX_BUFFERS - 1 : -1]:
+        batch.append(buffer[:room])
+        room -= len(buffer)
+        if room <= 0:
+            break
+    return batch

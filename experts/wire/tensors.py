@@ -1,0 +1,133 @@
+"""A tensor <-> a small description plus its own memory."""
+
+import ctypes
+import math
+import mmap
+from typing import Any, NamedTuple
+
+import torch
+
+from experts.errors import FrameError
+
+MAX_DIMS = 64  # torch's own limit for most operations
+MAX_BYTES = 64 << 30  # per tensor and per frame: about all that the largest single GPU could take
+RAW = 0  # the only codec so far: the tensor's memory as it is
+
+_HUGE_PAGE = 2 << 20  # x86-64 and most arm64 kernels
+_ADDRESS_SPACE = ctypes.c_char * (MAX_BYTES + 1)
+_libc = ctypes.CDLL(None)
+
+# Quantized dtypes are left out: their bytes mean nothing without a quantizer.
+DTYPE_NAMES = {
+    dtype: name
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not (name := str(dtype).removeprefix("torch.")).startswith("q")
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class Spec(NamedTuple):
+    """A checked description of a tensor that a peer is about to send."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    strides: list[int] | None  # None when contiguous
+    nbytes: int
+
+
+def describe(tensor: torch.Tensor) -> tuple[list[Any], torch.Tensor, int]:
+    """Returns the description, a CPU tensor whose memory is to be sent, and that memory's length.
+
+    Permuted and expanded tensors keep their strides, so that they need no copy and meet the same
+    kernels as they would locally. Raises TypeError or ValueError for a tensor that cannot travel.
+    """
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
+        kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}"
+        raise TypeError(f"only dense, unquantized tensors can be sent, and this one is {kind}")
+    if tensor.is_meta:
+        raise TypeError("a tensor on the meta device has no data to send")
+    if tensor.nbytes > MAX_BYTES or tensor.ndim > MAX_DIMS:
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} and {tensor.nbytes} bytes is over the limit "
+            f"of {MAX_DIMS} dimensions and {MAX_BYTES} bytes"
+        )
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    shape, strides, count = list(tensor.shape), None, tensor.numel()
+    if not tensor.is_contiguous():
+        stored = _stored_elements(shape, list(tensor.stride()))
+        if stored is None:
+            tensor = tensor.detach().clone()  # closes the gaps, and keeps the order of dimensions
+        else:
+            count = stored
+        strides = list(tensor.stride())
+    if count and not tensor.data_ptr():
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own to send")
+    return [DTYPE_NAMES[tensor.dtype], shape, strides, RAW], tensor, count * tensor.element_size()
+
+
+def check(description: Any) -> Spec:
+    """Checks a peer's description without allocating. Raises FrameError."""
+    if type(description) is not list or len(description) != 4:
+        raise FrameError(f"malformed tensor description {description!r:.80}")
+    name, shape, strides, codec = description
+    if type(name) is not str or name not in DTYPES:
+        raise FrameError(f"unknown dtype {name!r:.40}")
+    if codec != RAW:
+        raise FrameError(f"unknown codec {codec!r:.40}")
+    dtype = DTYPES[name]
+    if not _are_sizes(shape) or math.prod(size or 1 for size in shape) >= 2**62:
+        raise FrameError(f"impossible shape {shape!r:.80}")
+    count: int | None = math.prod(shape)
+    if math.prod(shape) * dtype.itemsize > MAX_BYTES:
+        raise FrameError(f"a {name} tensor of shape {shape} is over the limit of {MAX_BYTES} bytes")
+    if strides is not None:
+        fits = count and _are_sizes(strides) and len(strides) == len(shape)
+        count = _stored_elements(shape, strides) if fits else None
+    if count is None:
+        raise FrameError(f"strides {strides!r:.80} do not fit shape {shape}")
+    return Spec(dtype, shape, strides, count * dtype.itemsize)
+
+
+def allocate(spec: Spec) -> torch.Tensor:
+    """An uninitialised CPU tensor to receive into. Raises MemoryError."""
+    try:
+        if spec.strides is None:
+            tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+        else:
+            tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
+    except RuntimeError:
+        raise MemoryError(f"cannot allocate {spec.nbytes} bytes") from None
+    if spec.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Faulting in fresh 4 KiB pages costs more than the transfer that fills them.
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(spec.nbytes - skip)
+        _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
+    """The tensor's own bytes, valid while the tensor lives.
+
+    Not through numpy, which lacks many dtypes and would leave the caller's storage unresizable.
+    """
+    return memoryview(_ADDRESS_SPACE.from_address(tensor.data_ptr())).cast("B")[:nbytes]
+
+
+def _are_sizes(values: Any) -> bool:
+    return (
+        type(values) is list
+        and len(values) <= MAX_DIMS
+        and all(type(value) is int and 0 <= value < 2**62 for value in values)
+    )
+
+
+def _stored_elements(shape: list[int], strides: list[int]) -> int | None:
+    """How many elements the strides cover, or None if they leave gaps or overlap other than by expansion."""
+    count = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride:
+            if stride != count:
+                return None
+            count *= size
+    return count
