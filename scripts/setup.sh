@@ -1,0 +1,26 @@
+# Sourced by the scripts beside it, and by CI. `setup [EXTRA]` makes .venv if it is missing, and installs
+# this checkout into it unless nothing has changed since the last time. PYTHON picks the interpreter.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+bin=$root/.venv/bin
+
+setup() {
+    local extra=${1:-} python=${PYTHON:-python3}
+    local stamp=$root/.venv/installed${extra:+-$extra} wanted
+    # With the path, since an editable install points at it.
+    wanted="$root $(cat "$root/pyproject.toml" "$root/scripts/constraints.txt" | cksum)"
+    if [[ -x $bin/python && -f $stamp && $(<"$stamp") == "$wanted" ]]; then
+        return
+    fi
+    if ! "$bin/python" -m pip --version >/dev/null 2>&1; then
+        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+            echo "error: $python is not Python 3.10 or newer: set PYTHON to one that is" >&2
+            exit 1
+        fi
+        "$python" -m venv "$root/.venv" >&2
+    fi
+    echo "Installing into $root/.venv. The first time takes a few minutes." >&2
+    (cd "$root" && "$bin/python" -m pip install --quiet --constraint scripts/constraints.txt \
+        --editable ".${extra:+[$extra]}" >&2)
+    echo "$wanted" >"$stamp"
+}
