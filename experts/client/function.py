@@ -34,7 +34,7 @@ def run_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:
         result = call.forward(tensors)
         return unflatten(result.tree, _bring_home(result, tensors))
     trees: list[Any] = []
-    outputs = RemoteFunction.apply(call, request.wanted, trees.append, *tensors)
+    outputs = _apply(RemoteFunction)(call, request.wanted, trees.append, *tensors)
     return unflatten(trees[0], outputs)
 
 
@@ -70,7 +70,7 @@ class RemoteFunction(torch.autograd.Function):
             ):
                 found[index] = None if grad is None else grad.to(ctx.devices[index])
         if torch.is_grad_enabled():  # create_graph=True
-            found = list(_FirstOrderOnly.apply(found, *ctx.saved_tensors, *grads))
+            found = list(_apply(_FirstOrderOnly)(found, *ctx.saved_tensors, *grads))
         return None, None, None, *found
 
 
@@ -90,6 +90,10 @@ class _FirstOrderOnly(torch.autograd.Function):
 
 class DoubleBackwardError(ExpertsError, RuntimeError):
     """Also a RuntimeError, which is what torch's own layers raise."""
+
+
+def _apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    return function.apply  # which has no annotations
 
 
 def _home(tensors: Tensors) -> torch.device:

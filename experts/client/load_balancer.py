@@ -64,7 +64,7 @@ class LoadBalancer:
             lease.end(blame)
 
     def stats(self) -> list[ReplicaStats]:
-        """Each replica's `id`, `capacity` and `state`, and this client's `rows`, `calls` and `failures` on it."""
+        """Each replica's `id`, `capacity` and `state`, and our `rows`, `calls` and `failures` on it."""
         return self._pool.stats()
 
     def close(self) -> None:

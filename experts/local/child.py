@@ -1,4 +1,4 @@
-"""The main program of a `local_swarm` server. Its arguments are two pipes from its owner, and the owner's pid."""
+"""The main program of a `local_swarm` server. Arguments: two descriptors from its owner, and its pid."""
 
 import logging
 import os

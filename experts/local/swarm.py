@@ -19,7 +19,7 @@ from experts.swarm.dht import addresses, start_node
 
 
 class LocalSwarm:
-    """Has `dht`, `peers` (for `connect` and `--peers`) and `servers`. Ends with its `with`, or its process."""
+    """Has `dht`, `peers` (for `connect` and `--peers`) and `servers`. Ends with its `with` or process."""
 
     def __init__(self, experts: Mapping[str, nn.Module], options: dict[str, Any]) -> None:
         self._options = options
@@ -33,7 +33,7 @@ class LocalSwarm:
     def add_server(
         self, experts: Mapping[str, nn.Module] | None = None, *, wait: bool = True, **options: Any
     ) -> LocalServer:
-        """Starts one more server. By default it has the swarm's options, and its experts as they first were."""
+        """Starts one more server. By default with the swarm's options, and its experts as they began."""
         pickled, device = (self._pickled, self._device) if experts is None else _pack(experts)
         server = LocalServer(self.peers, self._server_options(device, options), pickled)
         self.servers.append(server)

@@ -57,7 +57,7 @@ class Speed:
     backward: Meter = field(default_factory=Meter)
 
     def calibrate(self, trial: Callable[[int], tuple[float, float | None] | None]) -> None:
-        """`trial(rows)` returns the seconds of a forward and of its backward, or None if that is too large."""
+        """`trial(rows)` gives the seconds of a forward and of its backward, or None if too large."""
         first = last = _best(trial, 1)
         if not first or not last:
             return

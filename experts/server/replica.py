@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -53,6 +53,9 @@ class _Enter(torch.autograd.Function):
         return grads
 
 
+_enter: Callable[..., tuple[torch.Tensor, ...]] = _Enter.apply
+
+
 class Replica:
     """Only the server's worker thread may run it."""
 
@@ -84,7 +87,7 @@ class Replica:
             self.module.train(mode.training)
         with torch.set_grad_enabled(mode.grad):
             if leaves:
-                for index, entered in zip(inputs.wanted, _Enter.apply(*leaves), strict=True):
+                for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
                     tensors[index] = entered
             args, kwargs = _arguments(inputs.tree, tensors)
             with (
@@ -110,7 +113,7 @@ class Replica:
 
     def backward(
         self, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor | None]:
+    ) -> Sequence[torch.Tensor | None]:
         """The gradient of each wanted input, from those of the `given` outputs. Uses up the graph."""
         started = time.perf_counter()
         outputs = [graph.outputs[index] for index in given]

@@ -1,0 +1,314 @@
+"""A remote expert behaves as the local module does."""
+
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from experts import ExpertsError, RemoteExpertError, local_swarm
+from tests.helpers import assert_same, eventually, held_graphs, output_and_grad, remote
+from tests.modules import DIM, Apply, Ffn, Masked, Pair, seeded
+
+LOCAL = {
+    "ffn.0": seeded(Ffn),
+    "dropout.0": seeded(Ffn, dropout=0.5),
+    "masked.0": seeded(Masked),
+    "echo.0": Apply(lambda *args, **kwargs: (args, kwargs)),
+    "product.0": Apply(lambda x, weight, unused=None: x @ weight),
+    "inplace.0": seeded(lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(DIM, DIM))),
+    "spoiler.0": Apply(lambda x: x.exp().add_(1)),
+    "norm.0": nn.BatchNorm1d(DIM),
+    "attention.0": seeded(nn.MultiheadAttention, DIM, 2, batch_first=True),
+    "conv.0": seeded(nn.Conv2d, 3, 4, 3),
+    "grow.0": Apply(lambda x: x.repeat(5 << 20)),
+    "sometimes.0": Apply(lambda x, noisy: x * torch.rand_like(x) if noisy else x * 2),
+    "object.0": Apply(lambda x: object()),
+    "exit.0": Apply(lambda x: __import__("sys").exit(3)),
+}
+
+
+@pytest.fixture(scope="module")
+def swarm():
+    with local_swarm(LOCAL, replicas=2) as swarm:
+        yield swarm
+
+
+@pytest.fixture
+def pair(swarm):
+    """The remote expert of a prefix, and a copy of its local module."""
+    return lambda name: (remote(swarm, f"{name}."), copy.deepcopy(LOCAL[f"{name}.0"]))
+
+
+@pytest.fixture
+def x():
+    return torch.randn(6, DIM, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda x: x, lambda x: x[:0], lambda x: x[0], lambda x: x.view(2, 3, DIM).transpose(0, 1)]
+)
+def test_outputs_and_gradients_are_the_local_ones(pair, x, shape):
+    ffn, local = pair("ffn")
+    assert_same(output_and_grad(ffn, shape(x)), output_and_grad(local, shape(x)))
+
+
+def test_channels_last_stays_channels_last(pair):
+    conv, local = pair("conv")
+    images = torch.randn(2, 3, 8, 8).to(memory_format=torch.channels_last)
+    assert_same(conv(images), local(images))
+    assert conv(images).stride() == local(images).stride()
+
+
+def test_dropout_draws_what_the_local_module_draws(pair, x):
+    ffn, local = pair("dropout")
+    results = [(output_and_grad(nn.Sequential(m, m), x), torch.rand(3)) for m in (ffn, local)]
+    assert_same(*results)
+
+
+def test_eval_switches_dropout_off_and_leaves_the_random_stream_alone(pair, x):
+    ffn, local = pair("dropout")
+    ffn(x)
+    before = torch.get_rng_state()
+    assert_same(ffn.eval()(x), local.eval()(x))
+    assert_same(torch.get_rng_state(), before)
+    assert not torch.equal(ffn.train()(x), local(x))
+
+
+def test_a_module_that_draws_only_sometimes_matches_each_time(pair, x):
+    def run(module):
+        torch.manual_seed(3)
+        return [module(x, noisy) for noisy in (False, True, False, True)], torch.rand(2)
+
+    assert_same(*map(run, pair("sometimes")))
+
+
+def test_threads_never_share_a_dropout_mask(pair, x):
+    ffn, _ = pair("dropout")
+    with ThreadPoolExecutor(8) as threads:
+        sums = list(threads.map(lambda _: tuple(ffn(x).flatten().tolist()), range(64)))
+    assert len(set(sums)) == 64
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_no_graph_is_held_without_gradients(pair, x, context):
+    ffn, local = pair("ffn")
+    with context():
+        y = ffn(x.requires_grad_())
+        assert_same(y, local(x))
+    assert not y.requires_grad
+    eventually(lambda: not any(held_graphs(ffn).values()))
+
+
+def test_autocast_applies_on_the_server(pair, x):
+    def run(module):
+        return output_and_grad(torch.autocast("cpu", torch.bfloat16)(module.forward), x)
+
+    actual, expected = map(run, pair("ffn"))
+    assert actual[0].dtype == torch.bfloat16
+    assert_same(actual, expected)
+
+
+def test_retain_graph_allows_a_second_backward_and_only_then(pair, x):
+    def run(module):
+        torch.manual_seed(0)
+        leaf = x.clone().requires_grad_()
+        y = module(leaf)
+        y.sum().backward(retain_graph=True)
+        y.square().sum().backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            y.sum().backward()
+        return leaf.grad
+
+    assert_same(*map(run, pair("dropout")))
+
+
+def test_several_forwards_may_come_before_their_backwards(pair, x):
+    def run(module):
+        torch.manual_seed(0)
+        leaves = [(x * scale).requires_grad_() for scale in range(1, 6)]
+        for y in [module(leaf) for leaf in leaves][::-1]:
+            y.square().sum().backward()
+        return [leaf.grad for leaf in leaves]
+
+    assert_same(*map(run, pair("dropout")))
+
+
+def test_nested_values_with_integer_inputs_and_unused_outputs(pair, x):
+    def run(module):
+        leaf = x.clone().requires_grad_()
+        out = module(leaf, torch.arange(6), mask=x > 0, scale=0.5)
+        out["pair"].left.sum().backward()
+        assert type(out["pair"]) is Pair
+        assert out["pair"].right[1:] == [None, "text"]
+        assert not out["pair"].right[0].requires_grad
+        return out["y"], out["pair"].right[0], leaf.grad
+
+    assert_same(*map(run, pair("masked")))
+
+
+def test_a_parameter_passed_as_an_argument_gets_its_gradient(pair, x):
+    def run(module):
+        first, second, unused = (nn.Parameter(torch.full((DIM, 2), value)) for value in (1.0, 2.0, 3.0))
+        (module(x, first) * module(x, weight=second, unused=unused)).sum().backward()
+        assert unused.grad is None
+        return first.grad, second.grad
+
+    assert_same(*map(run, pair("product")))
+
+
+def test_one_tensor_passed_three_times_stays_one(pair, x):
+    batch = x.view(2, 3, DIM)
+    assert_same(*(output_and_grad(lambda t, m=m: m(t, t, t)[0], batch) for m in pair("attention")))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.bool, torch.complex64, torch.float8_e4m3fn, torch.int16]
+)
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 3)])
+def test_tensors_come_back_as_they_went(pair, dtype, shape):
+    sent = torch.randn(shape).to(dtype)
+    (got,), _ = pair("echo")[0](sent)
+    assert got.dtype == dtype
+    assert_same(got.to(torch.complex128), sent.to(torch.complex128))
+
+
+def test_a_tiny_input_may_have_a_large_output(pair):
+    grow, local = pair("grow")
+    assert_same(output_and_grad(grow, torch.ones(1)), output_and_grad(local, torch.ones(1)))
+
+
+def test_inputs_and_outputs_may_be_changed_in_place(pair, x):
+    assert_same(*(output_and_grad(lambda t, m=m: m(t * 2).mul_(3), x) for m in pair("inplace")))
+
+
+def test_a_module_that_spoils_what_it_saved_fails_as_it_does_locally(pair, x):
+    with pytest.raises(RemoteExpertError, match="modified by an inplace operation"):
+        output_and_grad(pair("spoiler")[0], x)
+
+
+def test_frozen_running_statistics_never_change(pair, x):
+    norm, local = pair("norm")
+    for _ in range(4):
+        assert_same(output_and_grad(norm, x), output_and_grad(copy.deepcopy(local), x))
+    assert_same(norm.eval()(x), local.eval()(x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_replays_the_same_dropout(pair, x, reentrant):
+    def run(module):
+        return output_and_grad(
+            lambda t: checkpoint(lambda u: module(u.sin()).cos(), t, use_reentrant=reentrant), x
+        )
+
+    ffn, local = pair("dropout")
+    assert_same(run(ffn), run(local))
+    eventually(lambda: not any(held_graphs(ffn).values()))
+
+
+def test_a_deep_copy_works_after_the_original_is_closed(pair, x):
+    ffn, local = pair("ffn")
+    twin = copy.deepcopy(nn.Sequential(ffn))
+    ffn.close()
+    assert_same(twin(x), local(x))
+    with pytest.raises(ExpertsError, match="closed"):
+        ffn(x)
+
+
+def test_state_dict_round_trips_and_pickling_says_to_use_it(pair):
+    model = nn.Sequential(nn.Linear(2, DIM), pair("ffn")[0])
+    assert list(model.state_dict()) == ["0.weight", "0.bias"]
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(TypeError, match="state_dict"):
+        torch.save(model, io.BytesIO())
+
+
+def test_a_parent_may_be_compiled(pair, x):
+    def run(module):
+        parent = seeded(lambda: nn.Sequential(nn.Linear(DIM, DIM), module, nn.Tanh()))
+        compiled = torch.compile(parent, backend="aot_eager")
+        return [output_and_grad(compiled, x[:rows]) for rows in (6, 6, 3)]
+
+    torch.testing.assert_close(*map(run, pair("ffn")))
+
+
+def test_many_threads_each_get_their_own_numbers(pair, x):
+    ffn, local = pair("ffn")
+
+    def run(module, scale):
+        leaf = (x * scale).requires_grad_()
+        return torch.autograd.grad(module(leaf).square().sum(), leaf)
+
+    with ThreadPoolExecutor(80) as threads:
+        assert_same(
+            list(threads.map(run, [ffn] * 400, range(400))), [run(local, scale) for scale in range(400)]
+        )
+
+
+def test_data_loader_workers_run_beside_it_and_may_call_it(pair, x):
+    ffn, local = pair("ffn")
+    ffn(x)
+    loader = DataLoader(
+        list(x),
+        2,
+        num_workers=2,
+        collate_fn=lambda rows: ffn(torch.stack(rows)),
+        multiprocessing_context="fork",
+    )
+    for _ in range(2):
+        for batch, rows in zip(loader, x.split(2), strict=True):
+            assert_same(ffn(batch), local(local(rows)))
+
+
+def test_double_backward_is_refused_by_name(pair, x):
+    ffn, local = pair("ffn")
+    x.requires_grad_()
+    (grad,) = torch.autograd.grad(ffn(x).sum(), x, create_graph=True)
+    assert_same(grad, torch.autograd.grad(local(x).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="double backward"):
+        (x.sum() + grad.square().sum()).backward()
+
+
+def test_a_wrong_shape_raises_the_modules_message_and_blames_no_replica(pair, x):
+    ffn, local = pair("ffn")
+    with pytest.raises(RemoteExpertError, match=r"shapes cannot be multiplied \(6x3") as raised:
+        ffn(x[:, :3])
+    assert raised.value.remote_type == "RuntimeError"
+    assert "linear.py" in raised.value.remote_traceback
+    assert {(stats.state, stats.failures) for stats in ffn.expert_balancer.stats()} == {("serving", 0)}
+    assert_same(ffn(x), local(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("object", "builtins.object cannot be sent"), ("exit", "SystemExit")]
+)
+def test_a_misbehaving_module_does_not_take_its_server_down(swarm, pair, x, name, cause):
+    with pytest.raises(RemoteExpertError, match=cause):
+        pair(name)[0](x)
+    assert all(server.alive for server in swarm.servers)
+
+
+def test_an_argument_that_cannot_travel_is_named(pair, x):
+    with pytest.raises(TypeError, match=r"builtins\.set"):
+        pair("echo")[0](x, {1})
+
+
+def test_info_comes_from_example_inputs_or_from_the_first_call(swarm, pair, x):
+    info = pair("ffn")[0].info
+    assert info.forward_schema == (((torch.float32, (None, DIM)),), {})
+    assert info["outputs_schema"].per_row
+    assert info.keyword_names == ()
+    masked = pair("masked")[0]
+    assert masked.info.keyword_names[-2:] == ("mask", "scale")
+
+
+def test_dropped_outputs_release_their_graphs(pair, x):
+    ffn, _ = pair("ffn")
+    kept = [ffn(x.requires_grad_()) for _ in range(5)]
+    assert sum(held_graphs(ffn).values()) >= 5
+    del kept
+    eventually(lambda: not any(held_graphs(ffn).values()))

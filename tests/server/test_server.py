@@ -1,0 +1,121 @@
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from experts import BalancedRemoteExpert
+from experts.errors import FrameError, ReplicaFault, UsageError
+from experts.server.options import ServerOptions
+from experts.server.server import Server
+from experts.swarm.dht import start_node
+from experts.wire import frames, messages
+from experts.wire.frames import Frame, Op
+from experts.wire.tcp import Channel
+from tests.helpers import assert_same, eventually
+from tests.modules import DIM, Apply, Ffn, Paced, seeded
+
+LOCAL = seeded(Ffn)
+X = torch.ones(2, DIM)
+
+
+@pytest.fixture(scope="module")
+def dht():
+    node = start_node()
+    yield node
+    node.shutdown()
+
+
+def start(dht, module, uid="ffn.0", **options):
+    return Server(dht, lambda: ({uid: module}, ""), ServerOptions(device="cpu", **options))
+
+
+def ask(server, changes, tensors=(X,)):
+    """Sends one forward with a doctored header, on a connection of its own."""
+    (record,) = server.records()
+    header = {
+        "server": record.id,
+        "client": "test",
+        "parts": [{"uid": record.uid, "identity": record.identity}],
+        "inputs": [1, [1, [0, 0]], [3]],
+        "mode": [False, True, None],
+        "wanted": [0],
+    }
+    channel = Channel.dial(record.address, time.monotonic() + 5)
+    channel.send(frames.encode(Frame(Op.FORWARD, 1, header | changes, tensors)))
+    return channel, channel.receive_body(channel.receive_head())
+
+
+def test_twenty_starts_and_stops_leave_nothing_behind(dht):
+    def footprint():
+        threads = [thread for thread in threading.enumerate() if thread.name.startswith("experts-")]
+        return len(threads), len(psutil.Process().net_connections("tcp"))
+
+    before = footprint()
+    for index in range(20):
+        with start(dht, Apply(torch.neg), f"cycle.{index}"):
+            with BalancedRemoteExpert(dht=dht, uid_prefix="cycle.", index=index) as expert:
+                assert_same(expert(X), -X)
+    eventually(lambda: footprint() <= before)
+
+
+def test_graphs_go_when_their_connection_closes(dht):
+    with start(dht, LOCAL) as server:
+        channel, reply = ask(server, {})
+        assert reply.header["held"]
+        assert server.graphs.nbytes > X.nbytes
+        channel.close()
+        eventually(lambda: server.graphs.nbytes == 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"parts": [{"uid": "ffn.0", "identity": "other"}]}, "not other"),
+        ({"parts": [{"uid": "ffn.9", "identity": ""}]}, "does not host ffn.9"),
+        ({"server": "earlier"}, "not earlier"),
+        ({"wanted": [7]}, "should index 1 tensors"),
+        ({"mode": "fast"}, "malformed mode"),
+        ({"inputs": [99]}, "malformed value tree"),
+    ],
+)
+def test_a_request_that_is_not_for_it_or_makes_no_sense_is_refused(dht, changes, said):
+    with start(dht, LOCAL) as server:
+        for change, op in [(changes, Op.ERROR), ({}, Op.OK)]:
+            channel, reply = ask(server, change)
+            channel.close()
+            assert reply.op is op
+            if op is Op.ERROR:
+                error = messages.read_error(reply.header)
+                assert isinstance(error, ReplicaFault | FrameError)
+                assert said in str(error)
+
+
+def test_capacity_follows_a_slowdown_under_load(dht):
+    module = Paced(LOCAL, 400)
+    with (
+        start(dht, module, "paced.0") as server,
+        BalancedRemoteExpert(dht=dht, uid_prefix="paced.") as expert,
+    ):
+        assert server.records()[0].backward_capacity == pytest.approx(400, rel=0.1)
+        module.rows_per_s = 100
+        eventually(lambda: len(expert(X.repeat(10, 1))) and expert.expert_balancer.stats()[0].capacity < 110)
+
+
+def test_without_example_inputs_capacity_and_schema_come_from_calls(dht):
+    with (
+        start(dht, Apply(torch.neg), "bare.0") as server,
+        BalancedRemoteExpert(dht=dht, uid_prefix="bare.") as expert,
+    ):
+        assert (server.records()[0].capacity, expert.info.forward_schema) == (None, None)
+        expert(X)
+        assert server.records()[0].capacity > 0
+        assert expert.info.outputs_schema.shape == (None, DIM)
+
+
+def test_example_inputs_that_do_not_run_are_named(dht):
+    module = seeded(Ffn)
+    module.dim = 3
+    with pytest.raises(UsageError, match=r"ffn\.0 fails on its example_inputs.*shapes"):
+        start(dht, module)
