@@ -1,0 +1,19 @@
+"""The contenders of calls.py. Each is a module whose `connect()` starts a server and yields a client."""
+
+from dataclasses import dataclass
+
+OURS = "balanced-experts"
+CONTENDERS = {OURS: "ours", "hivemind": "hivemind_expert", "torch-rpc": "torch_rpc", "socket": "raw_socket"}
+
+WIDTH = 1024
+ROW_BYTES = WIDTH * 4
+START_TIMEOUT_S = 120.0  # importing torch on a busy machine
+
+
+@dataclass(frozen=True)
+class Cell:
+    contender: str
+    operation: str
+    payload_bytes: int
+    median_ms: float
+    calls: int

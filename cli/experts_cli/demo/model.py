@@ -1,0 +1,63 @@
+"""A small character-level transformer whose first feed-forward block may be anywhere.
+
+Shapes: B sequences of T characters, D features, H heads, V characters in the alphabet.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+DIM = 64
+HEADS = 4
+CONTEXT = 32
+
+
+def feed_forward() -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(DIM), nn.Linear(DIM, 4 * DIM), nn.GELU(), nn.Linear(4 * DIM, DIM))
+
+
+class Attention(nn.Module):
+    """Causal attention with ALiBi: heads begin by looking nearby, which a short run has no time to learn."""
+
+    bias: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(DIM)
+        self.qkv = nn.Linear(DIM, 3 * DIM)
+        self.out = nn.Linear(DIM, DIM)
+        distance = torch.arange(CONTEXT)[:, None] - torch.arange(CONTEXT)
+        slopes = 2.0 ** (1 - torch.arange(HEADS))[:, None, None]
+        self.register_buffer("bias", (-slopes * distance).masked_fill(distance < 0, -torch.inf)[None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        length = x.shape[1]
+        q, k, v = (
+            self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )  # [B, H, T, D/H]
+        mixed = functional.scaled_dot_product_attention(q, k, v, self.bias[..., :length, :length])
+        y: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return y
+
+
+class Block(nn.Module):
+    def __init__(self, ffn: nn.Module) -> None:
+        super().__init__()
+        self.attention = Attention()
+        self.ffn = ffn
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(x)
+        y: Tensor = x + self.ffn(x.flatten(0, 1)).view_as(x)  # as [B * T, D]: each character is a row
+        return y
+
+
+def char_transformer(alphabet_size: int, first_ffn: nn.Module) -> nn.Module:
+    """[B, T] characters in, [B, T, V] logits out."""
+    return nn.Sequential(
+        nn.Embedding(alphabet_size, DIM),
+        Block(first_ffn),
+        Block(feed_forward()),
+        nn.LayerNorm(DIM),
+        nn.Linear(DIM, alphabet_size),
+    )

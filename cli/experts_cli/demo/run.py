@@ -1,0 +1,94 @@
+"""The demo's story, from the first server to the verdict."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from experts import BalancedRemoteExpert, local_swarm
+from experts.errors import ExpertsError, UsageError
+from experts_cli.demo.display import Display, open_display
+from experts_cli.demo.fleet import Fleet
+from experts_cli.demo.model import feed_forward
+from experts_cli.demo.paced import Paced
+from experts_cli.demo.text import python_documentation, read_text
+from experts_cli.demo.training import SEED, Corpus, Trainer, largest_difference
+
+DEFAULT_STEPS = 400  # about half a minute
+# A batch then takes 13 to 51 ms, against 2 ms of arithmetic, so a busy machine barely changes the speeds.
+FIRST_ROWS_PER_S = (20_000, 40_000, 80_000)
+NEWCOMER_ROWS_PER_S = 60_000
+KILL_AT = 0.4  # of the run
+NEWCOMER_DUE_AT = 0.7  # training waits here if the newcomer is late, so that any run shows it at work
+SAMPLE_CHARACTERS = 300
+TOLERANCE = 1e-5  # on one CPU the difference should be exactly 0
+LOCAL_STEP_TIMEOUT_S = 60.0
+
+
+def run_demo(text: Path | None = None, steps: int | None = None) -> None:
+    """Trains on the file `text`, or on Python's documentation, and prints what happens.
+
+    Raises `UsageError` before starting anything if the file or `steps` will not do, and `ExpertsError`
+    if the run ends with other numbers than the same run done locally.
+    """
+    steps = DEFAULT_STEPS if steps is None else steps
+    if steps < 1:
+        raise UsageError(f"the demo needs at least 1 step, not {steps}")
+    corpus = Corpus(python_documentation() if text is None else read_text(text))
+    source = "Python's documentation" if text is None else text.name
+
+    torch.set_num_threads(1)  # like the servers: the number of threads can change a sum's last bit
+    torch.manual_seed(SEED)
+    ffn = feed_forward().requires_grad_(False)  # as the servers hold it
+
+    with (
+        local_swarm({"ffn.0": ffn}, replicas=0, threads=1) as swarm,
+        BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.") as remote_ffn,
+    ):
+        fleet = Fleet(remote_ffn, lambda rate: swarm.add_server({"ffn.0": Paced(ffn, rate)}, wait=False))
+        replicas = [fleet.start(rate) for rate in FIRST_ROWS_PER_S]
+        with open_display(fleet, steps, f"{len(corpus.codes):,} characters of {source}") as display:
+            remote, local = Trainer(corpus, remote_ffn, steps), Trainer(corpus, ffn, steps)
+            for replica in replicas:
+                fleet.wait_for(replica)
+                display.progress(remote.losses)
+            _train(remote, local, steps, fleet, display)
+        display.shares()
+        display.sample(remote.write(SAMPLE_CHARACTERS))
+
+    difference = largest_difference(remote, local)
+    display.verdict(difference, passed=difference <= TOLERANCE)
+    if not difference <= TOLERANCE:  # NaN fails too
+        raise ExpertsError(
+            f"the run differs from the local one by {difference:.3g}; {TOLERANCE:g} is allowed"
+        )
+
+
+def _train(remote: Trainer, local: Trainer, steps: int, fleet: Fleet, display: Display) -> None:
+    kill_step = math.ceil(steps * KILL_AT)
+    due_step = math.ceil(steps * NEWCOMER_DUE_AT)
+    awaited = None  # the newcomer, until it first takes work
+
+    # The local run costs no time: it steps while the remote one waits for its replica.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as background:
+        for step in range(1, steps + 1):
+            local_step = background.submit(local.step)
+            loss = remote.forward()
+            if step == kill_step:
+                victim = fleet.kill_latest_worker()
+                awaited = fleet.start(NEWCOMER_ROWS_PER_S)
+                display.event(
+                    step, f"kill -9 replica {victim.name}, between its forward and its backward", "red"
+                )
+                display.event(step, f"start replica {awaited.name}", "yellow")
+            remote.learn(loss)
+            local_step.result(LOCAL_STEP_TIMEOUT_S)
+
+            fleet.count(step)
+            display.progress(remote.losses)
+            if awaited is not None and awaited.rows:
+                display.event(step, f"replica {awaited.name} has joined and is taking work", "green")
+                awaited = None
+            elif awaited is not None and step == due_step:
+                fleet.wait_for(awaited)
