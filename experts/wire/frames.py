@@ -16,6 +16,7 @@ MAGIC = b"BEXP"
 VERSION = 1
 MAX_HEADER_BYTES = 4 << 20  # a call's header is a few hundred bytes; bulk data belongs in tensors
 MAX_TENSORS = 1 << 16  # above the weights and optimizer state of any one expert
+MAX_NESTING = 500  # msgpack allows 1024, which is past what `repr` survives in an error message
 
 # magic, version, operation, request id, header bytes, payload bytes
 PREFIX = struct.Struct("<4sBBxxQIQ")
@@ -107,6 +108,8 @@ def decode_head(prefix: Prefix, data: bytes | bytearray) -> Head:
         raise FrameError(f"unreadable header: {error!r:.100}") from None
     if type(header) is not dict or type(descriptions) is not list:
         raise FrameError("the header is not a map followed by a list of tensors")
+    if len(data) > MAX_NESTING and _too_deep([header, descriptions]):  # each level takes a byte
+        raise FrameError(f"the header is nested more than {MAX_NESTING} deep")
     if problem := _over_limit(0, 0, len(descriptions)):
         raise FrameError(problem)
     specs = [tensors.check(description) for description in descriptions]
@@ -114,6 +117,15 @@ def decode_head(prefix: Prefix, data: bytes | bytearray) -> Head:
     if needed != prefix.payload_bytes:
         raise FrameError(f"the tensors need {needed} bytes, but the frame carries {prefix.payload_bytes}")
     return Head(prefix.op, prefix.request_id, header, specs, needed)
+
+
+def _too_deep(level: list[Any]) -> bool:
+    for _ in range(MAX_NESTING):
+        groups = [item.values() if type(item) is dict else item for item in level]
+        level = [item for group in groups for item in group if type(item) in (list, dict)]
+        if not level:
+            return False
+    return True
 
 
 def _over_limit(header_bytes: int, payload_bytes: int, count: int) -> str | None:

@@ -36,7 +36,7 @@ def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     """Rebuilds a value with `leaves` in its tensors' places. Raises FrameError for a malformed tree."""
     try:
         return _unflatten(tree, leaves, 0)
-    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, OverflowError, TypeError, ValueError, RuntimeError) as error:
         raise FrameError(f"malformed value tree: {error!r:.200}") from None
 
 
@@ -76,6 +76,8 @@ def _unflatten(tree: Tree, leaves: Sequence[Any], depth: int) -> Any:
         return tree
     tag = tree[0]
     if tag == _TENSOR:
+        if tree[1] < 0:
+            raise IndexError(f"no tensor {tree[1]}")
         return leaves[tree[1]]
     if depth >= MAX_DEPTH:
         raise ValueError(f"nested more than {MAX_DEPTH} deep")

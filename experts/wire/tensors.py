@@ -54,10 +54,11 @@ def describe(tensor: torch.Tensor) -> tuple[list[Any], torch.Tensor, int]:
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     shape, strides, count = list(tensor.shape), None, tensor.numel()
-    if not tensor.is_contiguous():
+    # A batch of one-channel images is contiguous in both formats: only its strides say channels_last.
+    if not tensor.is_contiguous() or (count and len(shape) > 3 and 1 in shape):
         stored = _stored_elements(shape, list(tensor.stride()))
         if stored is None:
-            tensor = tensor.detach().clone()  # closes the gaps, and keeps the order of dimensions
+            tensor = _without_gaps(tensor.detach())
         else:
             count = stored
         strides = list(tensor.stride())
@@ -112,6 +113,11 @@ def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
     Not through numpy, which lacks many dtypes and would leave the caller's storage unresizable.
     """
     return memoryview(_ADDRESS_SPACE.from_address(tensor.data_ptr())).cast("B")[:nbytes]
+
+
+def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that keeps the order of dimensions. As bytes if narrow: torch cannot copy int4 and its kin."""
+    return tensor.view(torch.uint8).clone().view(tensor.dtype) if tensor.itemsize == 1 else tensor.clone()
 
 
 def _are_sizes(values: Any) -> bool:
