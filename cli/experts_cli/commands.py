@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from experts.errors import UsageError
 from experts.server.options import require_loopback
 from experts_cli.running import Host, Namespace, Peers, exit_on_signal, run_until_signal
 
@@ -49,6 +50,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """List the pools of a swarm, as their servers publish them."""
+    if not peers:
+        raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -1,6 +1,7 @@
 """The entry point: runs a command, and turns its failure into one line and an exit status."""
 
 import logging
+import os
 import sys
 
 import typer
@@ -10,7 +11,6 @@ from experts_cli import commands, serve
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -24,7 +24,20 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.getLogger("experts").addHandler(handler)
     try:
-        app(prog_name="experts")
-    except ExpertsError as error:
-        print("error:", *str(error.args[0]).split(), file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="experts", standalone_mode=False))
+    except Exception as error:
+        if os.environ.get("EXPERTS_TRACEBACK"):
+            raise
+        message, status = _explain(error)
+        print("error:", *message.split(), file=sys.stderr)
+        sys.exit(status)
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, ExpertsError):
+        return str(error.args[0]), 2 if isinstance(error, UsageError) else 1
+    # The parser's errors, told by shape: their class is click's or private, depending on typer's version.
+    if hasattr(error, "format_message"):
+        command = getattr(getattr(error, "ctx", None), "command_path", "experts")
+        return f"{error.format_message()} (see '{command} --help')", 2
+    return f"{type(error).__name__}: {error} (set EXPERTS_TRACEBACK=1 to see where)", 1

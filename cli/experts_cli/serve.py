@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from experts.errors import UsageError
+from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli.running import Host, Namespace, Peers, exit_on_signal, run_until_signal
 
@@ -30,7 +31,7 @@ def serve(
     ] = None,
     seed: Annotated[int, typer.Option(help="With the expert's name, seeds the factory.")] = 0,
     weights: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A safetensors or torch.save checkpoint.")
+        str | None, typer.Option(metavar="FILE[:PREFIX]", help="A safetensors or torch.save checkpoint.")
     ] = None,
     weights_prefix: Annotated[
         str, typer.Option(help="Its keys' prefix, such as layers.3.experts.{index}.")
@@ -66,19 +67,21 @@ def serve(
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),
         graph_bytes=parse_size(graph_bytes, "--graph-bytes"),
     )
-
-    from experts.server import identity, loading
-    from experts.server.server import Server
-    from experts.swarm.dht import addresses, start_node
-
     uids = loading.expand_names(names)
     arguments = loading.parse_arguments(arg or [], "--arg")
+    loading.split_spec(module, "--module")
+    checkpoint = find_weights(weights, weights_prefix)
+
+    from experts.server import identity
+    from experts.server.server import Server
+    from experts.server.weights import load_weights
+    from experts.swarm.dht import addresses, start_node
 
     def make_experts() -> tuple[dict[str, "nn.Module"], str]:
         factory = loading.find_callable(module, "--module")
         modules = {uid: loading.build(factory, arguments, uid, seed) for uid in uids}
-        if weights:
-            loading.load_weights(modules, weights, weights_prefix)
+        if checkpoint:
+            load_weights(modules, *checkpoint)
         return modules, identity.describe_factory(factory, arguments)
 
     dht = start_node(peers or (), namespace=namespace)
@@ -89,6 +92,22 @@ def serve(
             run_until_signal(addresses(dht))
     finally:
         dht.shutdown()
+
+
+def find_weights(text: str | None, prefix: str) -> tuple[Path, str] | None:
+    """The file and the key prefix, from FILE or FILE:PREFIX."""
+    if text is None:
+        if prefix:
+            raise UsageError("--weights-prefix needs --weights FILE")
+        return None
+    if ":" in text and not prefix and not Path(text).expanduser().exists():
+        text, _, prefix = text.rpartition(":")
+    path = Path(text).expanduser()
+    if path.is_dir():
+        raise UsageError(f"--weights: {path.absolute()} is a folder: name one checkpoint file in it")
+    if not path.is_file():
+        raise UsageError(f"--weights: there is no file {path.absolute()}")
+    return path, prefix
 
 
 def parse_size(text: str | None, flag: str) -> int | None:

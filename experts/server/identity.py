@@ -4,8 +4,9 @@ import ast
 import hashlib
 import inspect
 import json
+import os
 import re
-import textwrap
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
@@ -29,7 +30,7 @@ def describe_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) 
 def architecture(module: nn.Module, factory: str = "") -> str:
     """A digest of everything but the weights' values.
 
-    Plain attributes are left out, since they often hold paths, ranks or counters. A setting that
+    Plain attributes and globals are left out, since they often hold paths, ranks or counters. A setting that
     changes the numbers belongs in the factory's arguments or in `extra_repr`.
     """
     lines = [factory]
@@ -39,8 +40,8 @@ def architecture(module: nn.Module, factory: str = "") -> str:
         for kind in type(part).__mro__:
             lines.extend(_code(kind, seen))
         for attribute, value in sorted(vars(part).items()):
-            if inspect.isroutine(value) or isinstance(value, partial):
-                lines.extend([attribute, *_code(value, seen)])
+            for function in _callables(value):
+                lines.extend([attribute, *_code(function, seen)])
     lines.extend(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in weights(module).items())
     return hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
 
@@ -68,26 +69,62 @@ def _code(thing: Any, seen: set[object]) -> Iterator[str]:
     if isinstance(thing, partial):
         yield _without_addresses(repr((thing.args, sorted(thing.keywords.items()))))
         thing = thing.func
+    if isinstance(owner := getattr(thing, "__self__", None), type):  # as in SomeFunction.apply
+        yield from _code(owner, seen)
     thing = inspect.unwrap(getattr(thing, "__func__", thing))
-    yield getattr(thing, "__name__", type(thing).__name__)
-    home = getattr(thing, "__module__", None) or "builtins"
-    if home.partition(".")[0] in _LIBRARIES or id(thing) in seen:
+    if not hasattr(thing, "__name__"):  # an object with __call__
+        thing = type(thing)
+    yield thing.__name__
+    if _package(thing) in _LIBRARIES or id(thing) in seen:
         return
     seen.add(id(thing))
     if isinstance(thing, type):
         for name, member in sorted(vars(thing).items()):
-            if (
-                isinstance(member, types.FunctionType | staticmethod | classmethod)
-                and name != "example_inputs"
-            ):
-                yield from _code(member, seen)
+            if isinstance(member, property | classmethod):
+                member = member.fget if isinstance(member, property) else member.__func__
+            if name != "example_inputs":
+                for function in _callables(member):
+                    yield from _code(function, seen)
     elif isinstance(thing, types.FunctionType):
-        yield _source(thing.__code__)
-        used = [thing.__globals__.get(name) for name in _names(thing.__code__)]
-        for helper in [*used, *_enclosed(thing)]:
-            if inspect.isroutine(helper) or isinstance(helper, type):
-                near = getattr(helper, "__module__", None) == home
-                yield from _code(helper, seen) if near else [getattr(helper, "__name__", "")]
+        yield _source(thing.__code__, thing.__code__.co_filename)
+        for helper in _helpers(thing):
+            if isinstance(helper, partial) or _is_near(helper, thing):
+                yield from _code(helper, seen)
+            else:
+                yield getattr(helper, "__name__", type(helper).__name__)
+
+
+def _callables(value: Any) -> list[Any]:
+    """`value` or its items, such as hooks, if they can be called. Submodules are counted on their own."""
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
+    return [item for item in items if callable(item) and not isinstance(item, nn.Module)]
+
+
+def _helpers(function: types.FunctionType) -> list[Any]:
+    """What it can call by name. Not the contents of containers, which other imports may add to."""
+    names = _names(function.__code__)
+    used = [*map(function.__globals__.get, names), *_enclosed(function), *(function.__defaults__ or ())]
+    modules = [value for value in used if isinstance(value, types.ModuleType) and _is_near(value, function)]
+    used += [vars(module).get(name) for module in modules for name in names]
+    return [value for value in used if callable(value)]
+
+
+def _is_near(thing: Any, function: types.FunctionType) -> bool:
+    """Whether it is from the function's package or folder, and so moves from host to host with it."""
+    file = getattr(sys.modules.get(_home(thing)), "__file__", None)
+    beside = file is not None and os.path.dirname(file) == os.path.dirname(function.__code__.co_filename)
+    return beside or _package(thing) == _package(function)
+
+
+def _home(thing: Any) -> str:
+    name = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", None)
+    return name or "builtins"
+
+
+def _package(thing: Any) -> str:
+    return _home(thing).partition(".")[0]
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -104,12 +141,23 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _source(code: types.CodeType) -> str:
-    """Source without comments or layout. Bytecode, which varies with Python, only when there is none."""
+def _source(code: types.CodeType, file: str) -> str:
+    """Source without comments or layout. Bytecode, which varies with Python, only when there is none.
+
+    `file` is for the cache: code objects from two files can be equal while their sources differ.
+    """
     try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
+        # An `if` and not dedent, which a comment or a string at the margin defeats.
+        text = inspect.getsource(code)
+        tree = ast.parse(f"if 1:\n{text}" if text[:1].isspace() else text)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:
+                del node.body[0]
+        return ast.unparse(tree)
     except (OSError, SyntaxError):
-        constants = [_source(c) if isinstance(c, types.CodeType) else _stable(c) for c in code.co_consts]
+        constants = [
+            _source(c, file) if isinstance(c, types.CodeType) else _stable(c) for c in code.co_consts
+        ]
         return f"{code.co_code.hex()} {code.co_names} {constants}"
 
 

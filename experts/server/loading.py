@@ -1,4 +1,7 @@
-"""From an operator's words to modules: expert names, factories, their arguments and weight files."""
+"""From an operator's words to modules: expert names, factories and their arguments.
+
+Importing this does not import torch, so that a mistyped command fails at once.
+"""
 
 import hashlib
 import importlib
@@ -9,21 +12,20 @@ import os
 import random
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy
-import safetensors
-import torch
-from torch import nn
+from experts.errors import UsageError
 
-from experts.errors import ExpertsError, UsageError
+if TYPE_CHECKING:
+    from torch import nn
 
 MAX_EXPERTS = 65_536  # per server; the largest open MoE models have about 23,000 in all
 
-_NAMES = re.compile(r"([A-Za-z_][\w./-]{0,199}?)(0|[1-9][0-9]{0,8})(?::([0-9]{1,9}))?", re.ASCII)
+_CONSTANTS = {"True": True, "False": False, "None": None}  # as text, bias=False would be true
+_NAMES = re.compile(r"([A-Za-z_][\w./-]{0,199}?)(?<![0-9])(0|[1-9][0-9]{0,8})(?::([0-9]{1,9}))?", re.ASCII)
 
 
 def expand_names(words: Sequence[str]) -> list[str]:
@@ -61,33 +63,53 @@ def parse_arguments(pairs: Sequence[str], flag: str) -> dict[str, Any]:
         try:
             arguments[key] = json.loads(text)
         except (ValueError, RecursionError):
-            arguments[key] = text
+            arguments[key] = _CONSTANTS.get(text, text)
     return arguments
 
 
-def find_callable(spec: str, flag: str) -> Callable[..., Any]:
-    """Imports `file.py:callable` or `package.module:callable`."""
+def split_spec(spec: str, flag: str) -> tuple[str, str]:
+    """Checks as much of `file.py:callable` or `package.module:callable` as it can without importing."""
     source, _, path = spec.rpartition(":")
     if not source or not path:
         raise UsageError(f"{flag} {spec!r} should be file.py:callable or package.module:callable")
-    if source.endswith(".py") and not Path(source).expanduser().is_file():
-        raise UsageError(f"{flag} {spec}: there is no file {Path(source).absolute()}")
+    if source.endswith(".py"):
+        if not (file := Path(source).expanduser()).is_file():
+            raise UsageError(f"{flag} {spec}: there is no file {file.absolute()}")
+    elif "/" in source:
+        raise UsageError(f"{flag} {spec}: a file's name must end in .py")
+    return source, path
+
+
+def find_callable(spec: str, flag: str) -> Callable[..., Any]:
+    """Imports `file.py:callable` or `package.module:callable`. Raises UsageError."""
+    from torch import nn
+
+    source, path = split_spec(spec, flag)
     try:
         found: Any = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source)
+    except SystemExit as error:  # as a training script that reads its own flags does
+        raise UsageError(
+            f"{flag} {spec}: {source} exits when imported: put its script under if __name__ == '__main__'"
+        ) from error
     except Exception as error:
         raise UsageError(f"{flag} {spec}: importing {source} raised {_one_line(error)}") from error
+    members = vars(found).items()
+    own = [name for name, value in members if getattr(value, "__module__", None) == found.__name__]
     for attribute in path.split("."):
         if not hasattr(found, attribute):
-            own = [k for k, v in vars(found).items() if getattr(v, "__module__", None) == found.__name__]
-            raise UsageError(f"{flag} {spec}: {source} has no {path!r}; it defines: {', '.join(own[:20])}")
+            listed = f"; it defines: {', '.join(own[:20])}" if own else ""
+            raise UsageError(f"{flag} {spec}: {source} has no {path!r}{listed}")
         found = getattr(found, attribute)
     if not callable(found) or isinstance(found, nn.Module):
         raise UsageError(f"{flag} {spec}: {path} is a {type(found).__name__}, not a function or a class")
     return found  # type: ignore[no-any-return]
 
 
-def build(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str, seed: int) -> nn.Module:
+def build(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str, seed: int) -> "nn.Module":
     """Calls the factory under a seed that depends on `seed` and `name` alone, so replicas start equal."""
+    import numpy
+    import torch
+
     label = getattr(factory, "__name__", "the factory")
     try:
         parameters = set(inspect.signature(factory).parameters)
@@ -103,69 +125,9 @@ def build(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str, 
     except Exception as error:
         shown = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
         raise UsageError(f"--module: {label}({shown}) raised {_one_line(error)}") from error
-    if not isinstance(module, nn.Module):
+    if not isinstance(module, torch.nn.Module):
         raise UsageError(f"--module: {label} returned a {type(module).__name__}, not a torch.nn.Module")
     return module
-
-
-def load_weights(modules: Mapping[str, nn.Module], path: Path, prefix: str) -> None:
-    """Loads each module from the keys under `prefix`, in which {name} and {index} stand for its own.
-
-    Reads safetensors, or a torch.save file with `weights_only`. Every key must match.
-    """
-    with _open_weights(path) as (keys, read):
-        for name, module in modules.items():
-            start = prefix.replace("{index}", str(index_of(name))).replace("{name}", name)
-            start += "." if start and not start.endswith(".") else ""
-            state = {key.removeprefix(start): read(key) for key in keys if key.startswith(start)}
-            try:
-                result = module.load_state_dict(state, strict=False)
-            except RuntimeError as error:
-                raise ExpertsError(f"--weights {path} does not fit {name}: {_one_line(error)}") from None
-            own = module.state_dict(keep_vars=True)
-            loaded = {id(own[key]) for key in state if key in own}
-            # safetensors stores one name of tied weights.
-            missing = [start + key for key in result.missing_keys if id(own[key]) not in loaded]
-            if missing or result.unexpected_keys:
-                problem = f"lacks {_few(missing)}" if missing else f"also has {_few(result.unexpected_keys)}"
-                raise ExpertsError(
-                    f"--weights {path} does not fit {name}: it {problem}; "
-                    f"its keys are {_few(keys)}, so check --weights-prefix (now {prefix!r})"
-                )
-
-
-@contextmanager
-def _open_weights(path: Path) -> Iterator[tuple[list[str], Callable[[str], torch.Tensor]]]:
-    if not path.is_file():
-        raise UsageError(f"--weights: there is no file {path.absolute()}")
-    try:
-        with path.open("rb") as file:
-            start = file.read(9)
-        # Told by content, since people name both kinds .bin, .pt and .ckpt.
-        lazy = safetensors.safe_open(path, "pt") if start[8:] == b"{" else None
-        state = None if lazy else torch.load(path, "cpu", weights_only=True, mmap=start.startswith(b"PK"))
-    except Exception as error:
-        raise ExpertsError(
-            f"--weights {path} cannot be read as safetensors or as a torch.save of a state_dict "
-            f"({type(error).__name__}); it starts with {start!r}"
-            if not isinstance(error, PermissionError)
-            else f"--weights {path} cannot be read: {error.strerror}"
-        ) from error
-    if lazy:
-        with lazy:
-            yield list(lazy.keys()), lazy.get_tensor
-    else:
-        flat = dict(_leaves(state, ""))
-        yield list(flat), flat.__getitem__
-
-
-def _leaves(state: Any, key: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Training scripts save {"model": state_dict, ...}: that reads as keys under "model."."""
-    if isinstance(state, torch.Tensor):
-        yield key.removesuffix("."), state
-    elif isinstance(state, Mapping):
-        for name, value in state.items():
-            yield from _leaves(value, f"{key}{name}.")
 
 
 def _import(name: str) -> Any:
@@ -186,13 +148,17 @@ def _import_file(path: Path) -> Any:
     assert spec and spec.loader  # any path that ends in .py has both
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as `python file.py` does, so that it finds its neighbours
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 
 def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
-
-
-def _few(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "") or "none"
+    """With the line of the user's code that we called, since no traceback is shown."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if frame.filename != __file__ and "importlib" not in frame.filename]
+    where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}{where}"
