@@ -1,0 +1,26 @@
+"""The wheel holds what an install needs, and nothing else."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PACKAGES = [ROOT / "balancer", ROOT / "experts", ROOT / "cli" / "experts_cli"]
+
+
+def test_the_wheel_has_three_typed_packages_the_command_and_the_licence(tmp_path):
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT]
+    subprocess.run(build, check=True, timeout=150)
+    (path,) = tmp_path.glob("balanced_experts-*-py3-none-any.whl")
+    with zipfile.ZipFile(path) as wheel:
+        names = set(wheel.namelist())
+        metadata = {name.partition("/")[2]: wheel.read(name) for name in names if ".dist-info/" in name}
+
+    sources = {
+        str(file.relative_to(package.parent)) for package in PACKAGES for file in package.rglob("*.py")
+    }
+    markers = {f"{package.name}/py.typed" for package in PACKAGES}
+    assert {name for name in names if ".dist-info/" not in name} == sources | markers
+    assert b"experts = experts_cli.main:main" in metadata["entry_points.txt"]
+    assert "licenses/LICENSE" in metadata
