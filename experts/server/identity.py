@@ -15,10 +15,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts.errors import UsageError
 from experts.wire import tensors
 
 # Their layers count by name, so that upgrading a library host by host does not split a pool.
 _LIBRARIES = frozenset({"torch", "transformers", "builtins", "typing", "abc"})
+# torch's attention layers leave these out of `extra_repr`, and they change the numbers.
+_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_ATTENTION_SETTINGS = ("num_heads", "batch_first", "norm_first", "dropout", "add_zero_attn")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -33,10 +37,14 @@ def architecture(module: nn.Module, factory: str = "") -> str:
     Plain attributes and globals are left out, since they often hold paths, ranks or counters. A setting that
     changes the numbers belongs in the factory's arguments or in `extra_repr`.
     """
+    if lazy := [name for name, tensor in weights(module).items() if nn.parameter.is_lazy(tensor)]:
+        raise UsageError(f"{lazy[0]} is lazy and has no values yet: call the module once before serving it")
     lines = [factory]
     seen: set[object] = set()
     for name, part in module.named_modules(remove_duplicate=False):
         lines.append(f"{name} {type(part).__name__} {_without_addresses(part.extra_repr())}")
+        if isinstance(part, _ATTENTION):
+            lines.extend(repr(vars(part).get(setting)) for setting in _ATTENTION_SETTINGS)
         for kind in type(part).__mro__:
             lines.extend(_code(kind, seen))
         for attribute, value in sorted(vars(part).items()):
@@ -47,7 +55,16 @@ def architecture(module: nn.Module, factory: str = "") -> str:
 
 
 def identify(module: nn.Module, architecture_digest: str) -> str:
-    return checksum(weights(module).values(), architecture_digest)
+    return checksum([*weights(module).values(), *_packed_weights(module)], architecture_digest)
+
+
+def _packed_weights(module: nn.Module) -> Iterator[torch.Tensor]:
+    """torch's quantized layers keep theirs behind methods, and not as parameters."""
+    for part in module.modules():
+        if _home(part).startswith("torch.ao."):
+            for getter in (getattr(part, name, None) for name in ("weight", "bias")):
+                if inspect.ismethod(getter) and (tensor := getter()) is not None:
+                    yield tensor.dequantize()
 
 
 def weights(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from experts.errors import UsageError
 from experts.server import identity, loading
 
 TEMPLATE = """
@@ -141,3 +142,26 @@ def test_buffers_settings_dtypes_and_hooks_count_without_a_factory():
     modules[6].steps = [torch.tanh]
     assert len(set(map(of_module, modules))) == len(modules)
     assert of_module(modules[0]) == of_module(nn.BatchNorm1d(2).eval())
+
+
+def test_attention_layers_with_equal_weights_differ_by_their_settings():
+    def of_layer(heads=2, **settings):
+        torch.manual_seed(0)
+        return of_module(nn.TransformerEncoderLayer(8, heads, 8, **settings))
+
+    assert of_layer() == of_layer()
+    assert len({of_layer(), of_layer(4), of_layer(norm_first=True), of_layer(batch_first=True)}) == 4
+
+
+@pytest.mark.filterwarnings("ignore")  # torch is moving quantization to another package
+def test_quantized_weights_count():
+    def of_quantized(seed):
+        torch.manual_seed(seed)
+        return of_module(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4, bias=False))))
+
+    assert of_quantized(0) == of_quantized(0) != of_quantized(1)
+
+
+def test_a_lazy_module_is_refused_with_the_fix():
+    with pytest.raises(UsageError, match="call the module once"):
+        of_module(nn.LazyLinear(3))
