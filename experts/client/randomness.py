@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from experts.wire.tensors import to_bytes
+
 _lent = threading.Lock()
 
 
@@ -25,11 +27,10 @@ def lend_stream() -> Iterator[Loan]:
         yield Loan(branch())
         return
     try:
-        before = torch.get_rng_state()
-        loan = Loan(before.numpy().tobytes())
+        loan = Loan(to_bytes(torch.get_rng_state()))
         yield loan
         # If another thread drew meanwhile, moving the stream could make it repeat those numbers.
-        if loan.returned and torch.equal(before, torch.get_rng_state()):
+        if loan.returned and loan.state == to_bytes(torch.get_rng_state()):
             torch.set_rng_state(torch.frombuffer(bytearray(loan.returned), dtype=torch.uint8))
     finally:
         lock.release()
@@ -38,7 +39,7 @@ def lend_stream() -> Iterator[Loan]:
 def branch() -> bytes:
     """The state of a new generator, seeded by one draw from the caller's."""
     seed = int(torch.randint(2**62, (), device="cpu"))
-    return torch.Generator().manual_seed(seed).get_state().numpy().tobytes()
+    return to_bytes(torch.Generator().manual_seed(seed).get_state())
 
 
 def _after_fork() -> None:

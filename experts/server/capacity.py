@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 _MEMORY_S = 1.0  # of busy time: a slowdown shows within a couple of announcements
 _MAX_SURPRISE = 4.0  # one stalled call (a page-in, a debugger) must not wreck the estimate
 _MAX_ROWS = 4096  # enough to hide the fixed cost of any layer worth hosting
+_FIXED_TRIALS = 30  # one row takes less than a scheduler's slice, so most trials on a busy host are noise
 _STEADY_S = 0.03  # a timing this long is well above timer and scheduler noise
 _LONG_S = 0.25  # past this, start-up time matters more than precision
 
@@ -58,12 +59,12 @@ class Speed:
 
     def calibrate(self, trial: Callable[[int], tuple[float, float | None] | None]) -> None:
         """`trial(rows)` gives the seconds of a forward and of its backward, or None if too large."""
-        first = last = _best(trial, 1)
+        first = last = _best(trial, 1, _FIXED_TRIALS)
         if not first or not last:
             return
         rows = 1
         while rows < _MAX_ROWS and not _enough(first[0], last[0]):
-            if not (larger := _best(trial, rows * 4)):
+            if not (larger := _best(trial, rows * 4, 3)):
                 break
             rows, last = rows * 4, larger
         self.forward.calibrate(first[0], rows, last[0])
@@ -78,12 +79,12 @@ def _enough(first_s: float, last_s: float) -> bool:
 
 
 def _best(
-    trial: Callable[[int], tuple[float, float | None] | None], rows: int
+    trial: Callable[[int], tuple[float, float | None] | None], rows: int, most: int
 ) -> tuple[float, float | None] | None:
     """The fastest of a few trials: noise only ever adds time."""
     timings: list[tuple[float, float | None]] = []
     stop = time.monotonic() + _LONG_S
-    while not timings or (len(timings) < 3 and time.monotonic() < stop):
+    while len(timings) < 2 or (len(timings) < most and time.monotonic() < stop):
         if not (timing := trial(rows)):
             return None
         timings.append(timing)

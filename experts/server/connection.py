@@ -4,7 +4,7 @@ import logging
 import time
 from contextlib import suppress
 
-from experts.errors import Busy, ConnectionFault, ConnectionLost, ExpertsError, FrameError
+from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
 from experts.server.service import Service, Task
 from experts.server.worker import Job, Worker
 from experts.wire import frames, messages
@@ -25,7 +25,6 @@ class Connection:
         self._worker = worker
         self._request_id = 0
         self._spoke_at = 0.0
-        self._gone = False
 
     def serve(self) -> None:
         """Returns when the connection is over, with its graphs released."""
@@ -42,38 +41,49 @@ class Connection:
             level = logging.DEBUG if self._spoke_at else logging.WARNING
             logger.log(level, "dropped the connection from %s in mid-frame: %s", self._peer, error)
         finally:
-            self._gone = True
             self.channel.close()
             self._service.graphs.drop_owned_by(self)
 
+    def abandoned(self) -> bool:
+        # A client sends nothing while it waits, so anything to read is the end of the connection.
+        return self.channel.readable()
+
+    def beat(self) -> None:
+        if time.monotonic() - self._spoke_at >= HEARTBEAT_S / 2:
+            self._spoke_at = time.monotonic()
+            self.channel.nudge(frames.encode(Frame(Op.ALIVE, self._request_id, {})))
+
     def _serve_one(self, head: Head) -> None:
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
-        unread = True
+        urgent, unread = head.op is not Op.FORWARD, True
         try:
             self._service.greet(head.header)
-            with self._worker.place(head.payload_bytes, urgent=head.op is not Op.FORWARD):
-                try:
-                    request = self.channel.receive_body(head, on_tick=self._beat)
-                except MemoryError as error:
-                    raise Busy(f"it is out of memory: {error}") from None
+            self._worker.admit(head.payload_bytes, urgent)
+            try:
+                request = self._receive(head)
                 unread = False
                 plan = self._service.plan(request, self)
-                reply = self._compute(plan, head.op is not Op.FORWARD) if isinstance(plan, Task) else plan
-                self.channel.send(_encode(reply))
+                self.channel.send(_encode(self._compute(plan, urgent) if isinstance(plan, Task) else plan))
+            finally:
+                self._worker.leave(head.payload_bytes)
         except (ConnectionFault, FrameError):
             raise
         except ExpertsError as error:
             if unread:
-                self.channel.skip_body(head, self._beat)
+                self.channel.skip_body(head, self.beat)
             self.channel.send(self._error(error))
 
+    def _receive(self, head: Head) -> Frame:
+        try:
+            return self.channel.receive_body(head, on_tick=self.beat)
+        except MemoryError as error:
+            raise Busy(f"it is out of memory: {error}") from None
+
     def _compute(self, task: Task, urgent: bool) -> Frame:
-        job = Job(lambda: self._run(task), task.cost_s, urgent, self._abandoned)
+        job = Job(task.run, task.cost_s, urgent, self)
         self._worker.submit(job)
         while not job.wait(HEARTBEAT_S):
-            if self._abandoned():
-                raise ConnectionLost("the client cancelled")
-            self._beat()
+            self.beat()
         if job.reply is None:
             assert job.error
             error, job.error = job.error, None  # its traceback leads back to the job, and holds tensors
@@ -87,21 +97,6 @@ class Connection:
             backlog_s=self._worker.backlog_s(),
         )
         return job.reply
-
-    def _run(self, task: Task) -> Frame:
-        reply = task.run()
-        if self._gone:  # it closed while this ran, so nobody else will release the new graph
-            self._service.graphs.drop_owned_by(self)
-        return reply
-
-    def _abandoned(self) -> bool:
-        # A client sends nothing while it waits, so anything to read is the end of the connection.
-        return self._gone or self.channel.readable()
-
-    def _beat(self) -> None:
-        if time.monotonic() - self._spoke_at >= HEARTBEAT_S / 2:
-            self._spoke_at = time.monotonic()
-            self.channel.send(frames.encode(Frame(Op.ALIVE, self._request_id, {})))
 
     def _error(self, error: ExpertsError) -> Encoded:
         header = {**messages.write_error(error), "backlog_s": self._worker.backlog_s()}

@@ -1,14 +1,12 @@
 """The one device that a server computes on: choosing it, sizing it, and its random generator."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from experts.errors import UsageError
+from experts.wire.tensors import to_bytes
 
 
 def choose_device(name: str) -> torch.device:
@@ -29,30 +27,22 @@ def memory_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-@dataclass
-class Draws:
-    """What a forward did to the generators. Filled in when the block ends."""
+class Generators:
+    """The process's random generators, as one device uses them."""
 
-    drew: bool = False
-    state: bytes | None = None  # where the caller's stream now stands, if it lent one and we drew
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
 
-
-@contextmanager
-def random_stream(device: torch.device, lent: bytes | None) -> Iterator[Draws]:
-    """Runs a block on the caller's CPU generator, so that it draws what a local module would."""
-    accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
-
-    def states() -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *([accelerator.get_rng_state(device)] if accelerator else [])]
-
-    if lent is not None:
+    def adopt(self, lent: bytes) -> None:
+        """Takes on the caller's CPU stream, so that a module draws what it would locally."""
         torch.set_rng_state(torch.frombuffer(bytearray(lent), dtype=torch.uint8))
-        if accelerator:
+        if self._accelerator:
             seed = int(torch.randint(2**62, (), device="cpu"))
-            accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-    draws, before = Draws(), states()
-    yield draws
-    after = states()
-    draws.drew = not all(map(torch.equal, before, after))
-    if draws.drew and lent is not None:
-        draws.state = after[0].numpy().tobytes()
+            state = torch.Generator(self._device).manual_seed(seed).get_state()
+            self._accelerator.set_rng_state(state, self._device)
+
+    def states(self) -> tuple[bytes, bytes]:
+        """Of the CPU's generator, and of the accelerator's."""
+        own = to_bytes(self._accelerator.get_rng_state(self._device)) if self._accelerator else b""
+        return to_bytes(torch.default_generator.get_state()), own

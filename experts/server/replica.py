@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,15 @@ from torch import nn
 from experts.errors import FrameError, NeedsRandomness
 from experts.server import identity
 from experts.server.capacity import Speed
-from experts.server.device import random_stream
+from experts.server.device import Generators
 from experts.server.graphs import Graph, Weigher
 from experts.wire.frames import Header
 from experts.wire.messages import Mode
 from experts.wire.nested import Tree, flatten, unflatten
 from experts.wire.schema import count_rows, write_schema
 from experts.wire.tensors import DTYPES
+
+_NOTHING = nullcontext()
 
 
 class Inputs(NamedTuple):
@@ -57,7 +59,7 @@ _enter: Callable[..., tuple[torch.Tensor, ...]] = _Enter.apply
 
 
 class Replica:
-    """Only the server's worker thread may run it."""
+    """Only the thread whose turn it is on the device may run it."""
 
     def __init__(self, uid: str, module: nn.Module, device: torch.device, factory: str = "") -> None:
         self.uid = uid
@@ -65,6 +67,8 @@ class Replica:
         self.identity = identity.identify(module, self.architecture)
         self.module = module.to(device)
         self.device = device
+        self._on_cpu = device.type == "cpu"
+        self._generators = Generators(device)
         self.speed = Speed()
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
         self._resident = {
@@ -80,36 +84,40 @@ class Replica:
         """Raises NeedsRandomness, FrameError, or whatever the module does."""
         started = time.perf_counter()
         mode, rows = inputs.mode, count_rows(inputs.tensors)
-        tensors = [tensor.to(self.device) for tensor in inputs.tensors]
+        tensors = [tensor if self._on_cpu else tensor.to(self.device) for tensor in inputs.tensors]
         leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
         weigher = Weigher(self._resident) if leaves else None
         if self.module.training != mode.training:
             self.module.train(mode.training)
-        with torch.set_grad_enabled(mode.grad):
-            if leaves:
-                for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
-                    tensors[index] = entered
-            args, kwargs = _arguments(inputs.tree, tensors)
-            with (
-                self._autocast(mode),
-                self._scratch_buffers() if mode.training and self._buffers else nullcontext(),
-                random_stream(self.device, inputs.random_state) as draws,
-                weigher or nullcontext(),
-            ):
-                tree, outputs = flatten(self.module(*args, **kwargs))
-        if draws.drew and inputs.random_state is None:
+        if torch.is_grad_enabled() != mode.grad:  # left as it is after: every forward sets it
+            torch.set_grad_enabled(mode.grad)
+        if leaves:
+            for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
+                tensors[index] = entered
+        args, kwargs = _arguments(inputs.tree, tensors)
+        if inputs.random_state:
+            self._generators.adopt(inputs.random_state)
+        before = self._generators.states()
+        with (
+            torch.autocast(self.device.type, DTYPES[mode.autocast]) if mode.autocast else _NOTHING,
+            self._scratch_buffers() if mode.training and self._buffers else _NOTHING,
+            weigher or _NOTHING,
+        ):
+            tree, outputs = flatten(self.module(*args, **kwargs))
+        after = self._generators.states()
+        if after != before and not inputs.random_state:
             raise NeedsRandomness(f"{self.uid} draws random numbers")
 
         differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
         graph = None
         if weigher and differentiable:
             graph = Graph(self.uid, rows, leaves, outputs, weigher.total([*leaves, *outputs]))
-        sent = [output.detach().cpu() for output in outputs]
+        sent = outputs if self._on_cpu else [output.detach().cpu() for output in outputs]
         if self.schemas is None:
             self.schemas = (_guess_schema(inputs.tree, tensors, rows), _guess_schema(tree, sent, rows))
         compute_s = time.perf_counter() - started
         self.speed.forward.observe(rows, compute_s)
-        return Outputs(tree, sent, differentiable, graph, draws.state, compute_s)
+        return Outputs(tree, sent, differentiable, graph, after[0] if after != before else None, compute_s)
 
     def backward(
         self, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
@@ -117,7 +125,8 @@ class Replica:
         """The gradient of each wanted input, from those of the `given` outputs. Uses up the graph."""
         started = time.perf_counter()
         outputs = [graph.outputs[index] for index in given]
-        grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
+        if not self._on_cpu:
+            grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
         # The weights keep requires_grad, which some kernels choose by; `grad` leaves them alone.
         found = torch.autograd.grad(outputs, graph.inputs, grads, allow_unused=True)
         sent = [None if grad is None else grad.to_dense().cpu() for grad in found]
@@ -134,9 +143,6 @@ class Replica:
             or (parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position >= positional)
         ]
         return {"keyword_names": keyword_names, "inputs": inputs, "outputs": outputs}
-
-    def _autocast(self, mode: Mode) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, DTYPES[mode.autocast]) if mode.autocast else nullcontext()
 
     @contextmanager
     def _scratch_buffers(self) -> Iterator[None]:

@@ -110,6 +110,7 @@ class Server:
 
     def _measure(self) -> None:
         """Times one replica of each architecture; its twins share the result."""
+        trials.warm_up()
         measured: dict[str, Replica] = {}
         for replica in self.replicas.values():
             first = measured.setdefault(replica.architecture, replica)

@@ -1,12 +1,11 @@
 """What each request means: from a frame to work on a replica, and from its result to a frame."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import torch
 
-from experts.errors import Busy, ExpertsError, FrameError, GraphLost, RemoteExpertError, ReplicaFault
+from experts.errors import Busy, ExpertsError, FrameError, GraphLost, NeedsRandomness, ReplicaFault
 from experts.server.graphs import Graph, HeldGraphs
 from experts.server.replica import Inputs, Replica
 from experts.wire import messages
@@ -57,8 +56,10 @@ class Service:
         inputs = _read_inputs(request.header, list(request.tensors))
 
         def run() -> Frame:
-            with self._blame(replica.uid):
+            try:
                 outputs = replica.forward(inputs)
+            except BaseException as error:
+                raise self._blame(replica.uid, error) from None
             held = False
             if outputs.graph:
                 outputs.graph.owner = connection
@@ -91,11 +92,13 @@ class Service:
             raise GraphLost("it no longer holds the graph")
 
         def run() -> Frame:
-            with self._blame(f"the backward of {replica.uid}"):
+            try:
                 graph = replica.forward(source).graph if isinstance(source, Inputs) else source
                 if graph is None:
                     raise RuntimeError("the replayed forward has no output that depends on its inputs")
                 found = replica.backward(graph, given, grads)
+            except BaseException as error:
+                raise self._blame(f"the backward of {replica.uid}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
             sent = [grad for grad in found if grad is not None]
             return Frame(Op.OK, request.request_id, {"present": present}, sent)
@@ -114,20 +117,16 @@ class Service:
             raise ReplicaFault(f"its {uid} has identity {replica.identity}, not {identity:.40}")
         return replica
 
-    @contextmanager
-    def _blame(self, where: str) -> Iterator[None]:
-        """Turns whatever a replica raises into an error that says whose fault it is."""
-        try:
-            yield
-        except (torch.OutOfMemoryError, MemoryError):
+    def _blame(self, where: str, error: BaseException) -> ExpertsError:
+        """Turns whatever a replica raised into an error that says whose fault it is."""
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
             self.graphs.clear()
-            raise Busy("it is out of memory") from None
-        except _DEVICE_FAULTS as error:
-            raise ReplicaFault(f"its device failed: {error}") from None
-        except BaseException as error:
-            if isinstance(error, ExpertsError) and not isinstance(error, RemoteExpertError):
-                raise
-            raise messages.blame_module(where, error) from None
+            return Busy("it is out of memory")
+        if isinstance(error, _DEVICE_FAULTS):
+            return ReplicaFault(f"its device failed: {error}")
+        if isinstance(error, NeedsRandomness | FrameError):
+            return type(error)(*error.args)
+        return messages.blame_module(where, error)
 
 
 def _ok(request: Frame, header: Header) -> Frame:

@@ -11,6 +11,7 @@ from experts.server.replica import Inputs, Outputs, Replica
 from experts.wire.messages import Mode
 from experts.wire.nested import flatten
 from experts.wire.schema import write_schema
+from experts.wire.tensors import to_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +22,15 @@ def example(replica: Replica, rows: int, training: bool = False) -> Inputs:
     made = replica.module.example_inputs(rows)  # type: ignore[operator]
     tree, tensors = flatten((tuple(made) if isinstance(made, tuple | list) else (made,), {}))
     wanted = [index for index, tensor in enumerate(tensors) if tensor.is_floating_point()]
-    state = torch.get_rng_state().numpy().tobytes()
+    state = to_bytes(torch.get_rng_state())
     return Inputs(tree, [tensor.detach() for tensor in tensors], Mode(training, True, None), wanted, state)
+
+
+def warm_up() -> None:
+    """The first backward imports half a second of torch, which no call or timing should pay for."""
+    leaf = torch.ones(1, requires_grad=True)
+    with torch.enable_grad():
+        torch.autograd.grad(leaf * 2, leaf, torch.ones(1))
 
 
 def measure(replica: Replica) -> None:

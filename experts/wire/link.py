@@ -49,13 +49,13 @@ class Exchange:
     def result(self) -> Frame:
         """Waits for the reply. Raises what the server or the connection did."""
         while True:
-            self.lane.readable(min(self._deadline, self._heard + SILENCE_S) - time.monotonic())
-            if reply := self.poll():
+            if reply := self.poll(SILENCE_S):
                 return reply
 
-    def poll(self) -> Frame | None:
-        """Like `result`, but returns None if the reply has not begun to arrive."""
-        while self.lane.readable():
+    def poll(self, timeout_s: float) -> Frame | None:
+        """Like `result`, but returns None if the reply does not begin to arrive within `timeout_s`."""
+        until = min(time.monotonic() + timeout_s, self._deadline)
+        while self.lane.readable(min(until, self._heard + SILENCE_S) - time.monotonic()):
             head = self.lane.receive_head(self._deadline)
             reply = self.lane.receive_body(head, self._deadline)
             self._heard = time.monotonic()

@@ -19,6 +19,8 @@ Address = tuple[str, int]
 HEARTBEAT_S = 1.0  # how often a server says that it is still working
 SILENCE_S = 8.0  # eight missed heartbeats: a frozen host then costs well under 15 s
 _TICK = struct.pack("ll", 0, 250_000)  # a blocked transfer looks at its deadline four times a second
+# Waking a sleeping core doubles a small call's time, so a wait that was this short last time is spun.
+_SPIN_S = 0.001
 _MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
 _MAX_READ = 1 << 30  # macOS refuses a single transfer of 2 GiB
 
@@ -54,6 +56,7 @@ class Channel:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._brisk = False
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
@@ -70,7 +73,16 @@ class Channel:
 
     def readable(self, timeout_s: float = 0.0) -> bool:
         """Whether bytes, or the end of the connection, arrive within `timeout_s`."""
-        return bool(self._poll.poll(max(0.0, timeout_s) * 1000))
+        if timeout_s <= 0:
+            return bool(self._poll.poll(0))
+        started = time.monotonic()
+        while self._brisk and time.monotonic() < started + _SPIN_S:
+            if self._poll.poll(0):
+                return True
+            os.sched_yield()
+        ready = bool(self._poll.poll(timeout_s * 1000))
+        self._brisk = time.monotonic() < started + _SPIN_S
+        return ready
 
     def ended(self) -> bool:
         """Whether the peer has hung up with nothing left to read. Call it when `readable`."""
@@ -96,6 +108,13 @@ class Channel:
                 return
             pending[-1] = pending[-1][sent:]
             self.check_time(progress, deadline)
+
+    def nudge(self, encoded: Encoded) -> None:
+        """Sends a few bytes without blocking. A peer that has left no room for them is cut off."""
+        with suppress(OSError):
+            if self._sock.sendmsg(encoded.buffers, (), socket.MSG_DONTWAIT) == sum(map(len, encoded.buffers)):
+                return
+        self.interrupt()
 
     def receive_head(self, deadline: float = math.inf) -> Head:
         start = bytearray(frames.PREFIX.size)

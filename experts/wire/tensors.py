@@ -120,6 +120,11 @@ def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8).clone().view(tensor.dtype) if tensor.itemsize == 1 else tensor.clone()
 
 
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """A copy of a small, contiguous CPU tensor."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def _are_sizes(values: Any) -> bool:
     return (
         type(values) is list

@@ -54,9 +54,11 @@ def test_twenty_starts_and_stops_leave_nothing_behind(dht):
 
     before = footprint()
     for index in range(20):
-        with start(dht, Apply(torch.neg), f"cycle.{index}"):
-            with BalancedRemoteExpert(dht=dht, uid_prefix="cycle.", index=index) as expert:
-                assert_same(expert(X), -X)
+        with (
+            start(dht, Apply(torch.neg), f"cycle.{index}"),
+            BalancedRemoteExpert(dht=dht, uid_prefix="cycle.", index=index) as expert,
+        ):
+            assert_same(expert(X), -X)
     eventually(lambda: footprint() <= before)
 
 
