@@ -1,97 +1,308 @@
-"""Chooses the replica for each request."""
+"""Chooses the replica for each request, and books it there."""
 
 import math
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from itertools import accumulate
 from random import Random
 
+from balancer.budget import Budget
+from balancer.crowd import Crowd
+from balancer.devices import Devices
+from balancer.measure import Replica
+from balancer.split import MAX_PARTS, Lane, divide
 from balancer.values import Offer, Outcome, Report, Work
 
-_REST_S = (0.5, 30.0)  # after the first failure, and at most; Envoy's base is 30 s
+_SCANNED = 16  # a pool up to this size is read whole, and a larger one is sampled
+_SAMPLED = 12  # the best of 12 is nearly always idle at 80% load: 0.8 ** 12 is 7%
+_CROWD_DRAWS = 3  # more would trust stale news enough to herd
+_CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one's latency
+_TIE = 0.97  # replicas this close take turns, which keeps their estimates fresh
+_OWED_WEIGHT = 0.5  # an owed backward may come before this request, or long after it
+_PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
+_PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
+_PART_S = 0.0005  # the client's CPU time for one more part in one pass, measured on loopback
+_BUSY_PRICE = 20.0  # a part on a busy replica must gain this many fixed costs, so under 5% is wasted
+_HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
+_REWEIGH_S = 1.0  # gRPC's period for recomputing weights
 
 
-@dataclass
-class _Replica:
-    offer: Offer
-    served_s: float  # all the work that it was given, in its own seconds
-    in_flight_s: float = 0.0
-    failures_in_a_row: int = 0
-    rests_until: float = -math.inf
-    reachable: bool = True
-
-
-@dataclass(frozen=True)
 class Ticket:
     """A request that is booked on a replica. Each must be passed to `Balancer.finish` once."""
 
-    replica_id: str
-    cost_s: float
-    state: _Replica
+    __slots__ = ("booked_at", "due_at", "owed_s", "replica", "replica_id", "rows", "work")
+
+    def __init__(self, replica: Replica, work: Work, booked_at: float, due_at: float, owed_s: float) -> None:
+        self.replica = replica
+        self.replica_id = replica.id
+        self.work = work
+        self.rows = work.rows
+        self.booked_at = booked_at
+        self.due_at = due_at
+        self.owed_s = owed_s
 
 
 class Balancer:
-    """One client's view of one pool. Not thread-safe."""
+    """One client's view of one pool. Not thread-safe, nor are two that share `devices`."""
 
-    def __init__(self, rng: Random, backward_factor: float = 2.5) -> None:
+    def __init__(self, rng: Random, backward_factor: float = 2.5, devices: Devices | None = None) -> None:
         self._rng = rng
         self._backward_factor = backward_factor
-        self._replicas: dict[str, _Replica] = {}
-        self._mean_capacity = 1.0
+        self._devices = Devices() if devices is None else devices
+        self._replicas: dict[str, Replica] = {}
+        self._order: list[Replica] = []  # in a small pool, the last used comes last
+        self._crowd = Crowd()
+        self._budget = Budget()
+        self._informed = False  # the latest request that was served came with a report
+        self._dealt_s = 0.0
+        self._picks = 0
+        self._updated_at = self._reweigh_at = -math.inf
+        self._weighed: list[Replica] = []
+        self._weights: list[float] = []  # cumulative
 
     def update(self, offers: Mapping[str, Offer], now: float) -> None:
         """Replaces the pool's members and what they publish."""
-        level_s = min((replica.served_s for replica in self._replicas.values()), default=0.0)
-        self._replicas = {
-            key: self._replicas.get(key) or _Replica(offer, level_s) for key, offer in offers.items()
-        }
+        known = {key: c for key, offer in offers.items() if (c := offer.capacity) and 0 < c < math.inf}
+        mean_capacity = sum(known.values()) / len(known) if known else 1000.0  # a guess; replies correct it
+        members = {}
         for key, offer in offers.items():
-            self._replicas[key].offer = offer
-        known = [offer.capacity for offer in offers.values() if offer.capacity]
-        self._mean_capacity = sum(known) / len(known) if known else 1.0
+            if (replica := self._replicas.get(key)) is None:
+                replica = Replica(key, self._devices.get(key))
+                if self._informed:
+                    replica.start_slowly()
+            elif replica.tried_at < self._updated_at:
+                replica.fade(now - self._updated_at)
+            replica.publish(offer, known.get(key, mean_capacity), self._backward_factor)
+            members[key] = replica
+        if members.keys() != self._replicas.keys():
+            self._order = list(members.values())
+            self._rng.shuffle(self._order)  # or all clients would break ties alike
+        self._replicas, self._updated_at = members, now
+        self._crowd.publish(self._order)
+        self._weighed, self._reweigh_at = [], -math.inf
 
     def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None:
         """An unreachable replica is never picked."""
         if replica := self._replicas.get(replica_id):
-            replica.reachable = reachable
+            replica.set_reachable(reachable)
+            self._reweigh_at = -math.inf
 
     def resting(self, replica_id: str, now: float) -> bool:
         return now < self._replicas[replica_id].rests_until
 
     def pick(self, work: Work, now: float, avoid: Container[str] = ()) -> Ticket | None:
         """Books the best replica outside `avoid`. A resting one is used only if there is no other."""
-        usable = [(key, r) for key, r in self._replicas.items() if r.reachable and key not in avoid]
-        if not usable:
-            return None
-
-        def rank(entry: tuple[str, _Replica]) -> tuple[bool, float]:
-            replica = entry[1]
-            phase_s = self._rng.random() * self._cost_s(replica, work)
-            return now < replica.rests_until, replica.served_s + replica.in_flight_s + phase_s
-
-        key, chosen = min(usable, key=rank)
-        for replica in self._replicas.values():
-            if not replica.reachable or now < replica.rests_until:  # time off earns no credit
-                replica.served_s = max(replica.served_s, chosen.served_s)
-        return self.book(key, work, now)
+        replica = self._choose(work, now, avoid) or self._last_resort(work, now, avoid)
+        return self._book(replica, work, now) if replica else None
 
     def book(self, replica_id: str, work: Work, now: float) -> Ticket | None:
         """Books a request that must go to this replica. None if it has left the pool."""
-        if not (replica := self._replicas.get(replica_id)):
-            return None
-        cost_s = self._cost_s(replica, work)
-        replica.served_s += cost_s
-        replica.in_flight_s += cost_s
-        return Ticket(replica_id, cost_s, replica)
+        replica = self._replicas.get(replica_id)
+        return self._book(replica, work, now) if replica else None
+
+    def split(self, work: Work, now: float) -> list[Ticket]:
+        """Books parts that should finish together: one if more would not pay, none if nobody is usable."""
+        if not (first := self._choose(work, now, ()) or self._last_resort(work, now, ())):
+            return []
+        rows = int(work.rows)
+        # Half of what the rows cost on the best replica is the most that a second part can gain.
+        if rows < 2 or rows * (first.row_s + work.nbytes / rows * first.device.byte_s) < _PART_S:
+            return [self._book(first, work, now)]
+        replicas = self._order
+        if len(replicas) > 2 * MAX_PARTS:
+            replicas = list(dict.fromkeys([first, *self._draw(2 * MAX_PARTS, now)]))
+        replicas = [r for r in replicas if r.out_until <= now]
+        counts = divide(rows, [self._lane(r, work, now) for r in replicas]) if replicas else {}
+        if len(counts) < 2:
+            return [self._book(first, work, now)]
+        return [
+            self._book(replicas[at], work._replace(rows=count, nbytes=work.nbytes * count // rows), now)
+            for at, count in counts.items()
+        ]
 
     def finish(self, ticket: Ticket, outcome: Outcome, now: float, report: Report | None = None) -> None:
-        replica = ticket.state
-        replica.in_flight_s -= ticket.cost_s
-        if outcome is Outcome.DONE:
-            replica.failures_in_a_row, replica.rests_until = 0, -math.inf
-        elif outcome not in (Outcome.ABANDONED, Outcome.BUSY):
-            replica.rests_until = now + min(_REST_S[0] * 2 ** min(replica.failures_in_a_row, 16), _REST_S[1])
-            replica.failures_in_a_row += 1
+        replica, work = ticket.replica, ticket.work
+        if outcome is not Outcome.DONE:
+            self._unserved(ticket, outcome, now)
+            replica.leave(work, now)
+            return
+        self._budget.served += 1
+        if replica.failures_in_a_row and replica.succeed(ticket.booked_at):
+            replica.start_slowly()
+            self._reweigh_at = -math.inf
+        if work.rows:
+            self._informed = report is not None
+        if report is None:
+            replica.leave(work, now)
+            return
+        batch = work._replace(rows=work.rows / report.share) if 0 < report.share < 1 else work
+        if replica.observe(batch, report.compute_s):
+            self._reweigh_soon()
+        link_s = now - ticket.booked_at - report.queue_s - report.compute_s
+        replica.device.observe_link(work.nbytes, link_s)
+        replica.leave(work, now)
+        self._crowd.observe(replica, work.rows, report, now)
 
-    def _cost_s(self, replica: _Replica, work: Work) -> float:
-        passes = work.forward + work.backward * self._backward_factor
-        return passes * work.rows / (replica.offer.capacity or self._mean_capacity)
+    def forgive(self, ticket: Ticket, now: float) -> None:
+        """The backward that was owed since this forward is about to be booked, or will never come."""
+        device = ticket.replica.device
+        device.owed_s, ticket.owed_s = max(0.0, device.owed_s - ticket.owed_s), 0.0
+
+    def hedge_after_s(self, ticket: Ticket) -> float | None:
+        """How long after booking a request is late enough to hedge. None if it should never be."""
+        if len(self._order) < 2 or not self._informed:
+            return None
+        expected_s = ticket.due_at - ticket.booked_at
+        if self._crowd.present:
+            expected_s += self._crowd.latency_s(ticket.replica, 0.0, ticket.booked_at)
+        return _HEDGE[0] * expected_s + _HEDGE[1]
+
+    def hedge(self, work: Work, now: float, avoid: Container[str]) -> Ticket | None:
+        """Books a second copy of a late request, if the budget allows and a healthy replica is left."""
+        if not self._budget.can_hedge() or not (replica := self._choose(work, now, avoid)):
+            return None
+        self._budget.spend_hedge()
+        return self._book(replica, work, now)
+
+    def retry_delay_s(self, now: float) -> float:
+        """Spends one retry, and returns how long it must wait: zero while the budget lasts."""
+        return self._budget.retry_delay_s(now)
+
+    def _choose(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+        """The best healthy replica."""
+        order = self._order
+        small = len(order) <= _SCANNED
+        if not self._informed:
+            return self._in_turn(order if small else self._draw(1, now), work, now, avoid)
+        self._picks += 1
+        if self._picks % _PROBE_EVERY == 0 and small and (stale := self._stalest(work, now, avoid)):
+            return stale
+        if self._crowd.present:
+            return self._among_others(work, now, avoid)
+        best = _soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid)
+        if best and small and best is not order[-1]:
+            order.remove(best)
+            order.append(best)
+        return best
+
+    def _in_turn(
+        self, replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str]
+    ) -> Replica | None:
+        """With no reports to go by, deals work in proportion to capacity, from a random phase."""
+        rows = work.rows or 1
+        best, best_s = None, math.inf
+        for replica in replicas:
+            if replica.out_until <= now and replica.id not in avoid:
+                replica.dealt_s = max(replica.dealt_s, self._dealt_s)  # time off earns no credit
+                score_s = replica.dealt_s + replica.device.wait_s(now)
+                score_s += self._rng.expovariate(1.0) * rows * replica.row_s
+                if score_s < best_s:
+                    best, best_s = replica, score_s
+        if best:
+            best.dealt_s += rows * best.row_s
+            self._dealt_s = min(r.dealt_s for r in replicas if r.out_until <= now and r.id not in avoid)
+        return best
+
+    def _among_others(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+        best, best_s = None, math.inf
+        for replica in self._draw(_CROWD_DRAWS, now):
+            if replica.out_until <= now and replica is not best and replica.id not in avoid:
+                score_s = self._crowd.latency_s(replica, replica.cost_s(work), now)
+                if score_s < best_s:
+                    best, best_s = replica, score_s * _CROWD_MARGIN
+        return best
+
+    def _stalest(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+        """A replica that is never picked could never show that it has got better."""
+        idle = [
+            r
+            for r in self._order
+            if r.out_until <= now
+            and r.id not in avoid
+            and not r.device.calls
+            and now - r.tried_at > _PROBE_PATIENCE * (r.cost_s(work) + r.device.latency_s)
+        ]
+        return min(idle, key=lambda r: r.tried_at, default=None)
+
+    def _last_resort(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+        """The draws missed, or no healthy replica is left. A pool is never ejected whole."""
+        if best := _soonest(self._order, work, now, avoid):
+            return best
+        usable = [r for r in self._order if r.reachable and r.id not in avoid]
+        return min(usable, key=lambda r: (r.failures_in_a_row, r.device.wait_s(now)), default=None)
+
+    def _draw(self, count: int, now: float) -> list[Replica]:
+        if now >= self._reweigh_at:
+            self._reweigh_at = now + _REWEIGH_S
+            self._weighed = [r for r in self._order if r.reachable and r.rests_until <= now]
+            crowded = self._weighed and self._crowd.present and self._informed
+            shares = self._crowd.shares(self._weighed) if crowded else [1 / r.row_s for r in self._weighed]
+            self._weights = list(accumulate(shares))
+        return self._rng.choices(self._weighed, cum_weights=self._weights, k=count) if self._weighed else []
+
+    def _reweigh_soon(self) -> None:
+        """A large pool waits for the period: weighing it is dear, and one replica matters little."""
+        if len(self._order) <= _SCANNED:
+            self._reweigh_at = -math.inf
+
+    def _lane(self, replica: Replica, work: Work, now: float) -> Lane:
+        device = replica.device
+        backward = work.backward or work.owes_backward
+        passes, trips = work.forward + backward, 1 + work.owes_backward
+        others_s = device.others_s if self._crowd.present else 0.0
+        wait_s = device.wait_s(now) * replica.caution + others_s + device.owed_s
+        start_s = wait_s + passes * replica.fixed_s + (trips - 1) * device.latency_s
+        row_s = replica.row_s * (work.forward + backward * replica.backward_ratio)
+        price_s = passes * _PART_S
+        if device.calls or self._crowd.present:
+            price_s = _BUSY_PRICE * passes * (_PART_S + replica.fixed_s) + wait_s - device.latency_s
+        return Lane(start_s, row_s + trips * work.nbytes / work.rows * device.byte_s, price_s)
+
+    def _book(self, replica: Replica, work: Work, now: float) -> Ticket:
+        if replica.failures_in_a_row:
+            replica.probe(now)
+        owed_s = 0.0
+        if work.owes_backward:
+            owed_s = _OWED_WEIGHT * (replica.fixed_s + work.rows * replica.row_s * replica.backward_ratio)
+            replica.device.owed_s += owed_s
+        return Ticket(replica, work, now, replica.enter(work, replica.cost_s(work), now), owed_s)
+
+    def _unserved(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+        replica = ticket.replica
+        self.forgive(ticket, now)
+        if outcome is Outcome.BUSY:
+            replica.refuse(now)
+        elif outcome is not Outcome.ABANDONED:
+            replica.fail(ticket.booked_at, now)
+            self._reweigh_soon()
+        elif self._informed and (late_s := now - ticket.due_at) > (cost_s := replica.cost_s(ticket.work)):
+            # It would have taken at least this long: in a crowd, probably in the queue.
+            if self._crowd.present:
+                replica.device.others_s, replica.device.heard_at = late_s, now
+            else:
+                replica.observe(ticket.work, cost_s + late_s)
+
+
+def _soonest(replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str]) -> Replica | None:
+    """The healthy replica that would finish first. Every call passes here, so `Device.wait_s` is inlined."""
+    rows, nbytes, forward, backward, owes_backward = work
+    backward = backward or owes_backward
+    best, best_s = None, math.inf
+    for replica in replicas:
+        score_s = replica.fixed_s + rows * replica.row_s
+        if backward:
+            score_s = score_s * forward + replica.fixed_s + rows * replica.row_s * replica.backward_ratio
+        if score_s >= best_s:
+            continue
+        device = replica.device
+        wait_s = device.latency_s
+        if device.calls:
+            queue_s = device.due_at - now
+            if queue_s < 0:
+                wait_s -= queue_s
+            elif queue_s > wait_s:
+                wait_s = queue_s
+            wait_s *= replica.caution
+        score_s += wait_s + device.owed_s + nbytes * device.byte_s
+        if score_s < best_s and replica.out_until <= now and replica.id not in avoid:
+            best, best_s = replica, score_s * _TIE
+    return best

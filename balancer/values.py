@@ -29,11 +29,12 @@ class Report(NamedTuple):
     queue_s: float  # this request's wait for the device
     compute_s: float  # its time on the device
     backlog_s: float  # the work, from all clients, that was still waiting when the reply left
+    share: float = 1.0  # this request's fraction of the rows in the batch that `compute_s` timed
 
 
 class Outcome(Enum):
     DONE = auto()
-    ABANDONED = auto()  # cancelled, or the inputs were bad: says nothing about the replica
+    ABANDONED = auto()  # cancelled, or the inputs were bad: no fault of the replica
     BUSY = auto()
     FAILED = auto()  # a fault that it survived
     TIMED_OUT = auto()
