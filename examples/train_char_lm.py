@@ -75,13 +75,14 @@ def generate(model: nn.Module, text: str, length: int) -> str:
 
 
 def main(steps: int) -> None:
-    torch.set_num_threads(1)  # like the servers: the number of threads can change a sum's last bit
+    torch.set_num_threads(1)  # the servers share these cores
+    torch.set_default_dtype(torch.float64)  # splitting a call reorders sums; this keeps that unseen
     torch.manual_seed(0)
     ffn = feed_forward().requires_grad_(False)  # servers keep it frozen, and gradients pass through it
 
     losses = []
     with (
-        local_swarm({"ffn.0": ffn}, replicas=2, threads=1) as swarm,
+        local_swarm({"ffn.0": ffn}, replicas=2, rowwise=True) as swarm,
         BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.") as remote_ffn,
     ):
         model = transformer(remote_ffn)

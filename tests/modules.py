@@ -107,3 +107,27 @@ def seeded(make, *args, seed=0, **kwargs):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return make(*args, **kwargs)
+
+
+class Table(nn.Module):
+    """Takes one argument that all rows share."""
+
+    def forward(self, x, table):
+        time.sleep(len(x) / 2000)
+        return {"y": (x @ table).tanh(), "top": x.argmax(-1)}
+
+    def example_inputs(self, rows):
+        return torch.randn(rows, DIM), torch.randn(DIM, DIM)
+
+
+class Counting(nn.Module):
+    """Says how many rows ran together, past eight: the check at start uses no more. Refuses NaN."""
+
+    def forward(self, x):
+        time.sleep(0.02)
+        if x.isnan().any():
+            raise ValueError("not a number")
+        return x * 2, torch.full((len(x),), len(x) if len(x) > 8 else 0)
+
+    def example_inputs(self, rows):
+        return (torch.randn(rows, DIM),)

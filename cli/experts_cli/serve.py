@@ -45,6 +45,9 @@ def serve(
     train: Annotated[
         str, typer.Option(metavar="|".join(TRAIN_MODES), help="How weights change.")
     ] = _DEFAULTS.train,
+    rowwise: Annotated[
+        bool, typer.Option("--rowwise", help="Rows are independent: calls may be split and batched.")
+    ] = False,
     max_queue: Annotated[
         int, typer.Option(min=1, help="Calls taken at once; more are told 'busy'.")
     ] = _DEFAULTS.max_queue,
@@ -63,6 +66,7 @@ def serve(
         device=device,
         threads=threads,
         train=train,
+        rowwise=rowwise,
         max_queue=max_queue,
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),
         graph_bytes=parse_size(graph_bytes, "--graph-bytes"),

@@ -1,32 +1,24 @@
 """`BalancedRemoteExpert`: a pool of replicas that looks like one `nn.Module`."""
 
+import dataclasses
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from balancer.retry import MAX_CRASHES
-from balancer.values import Work
-from experts.client.call import Call
-from experts.client.failover import Patience, Search, duration
+from experts.client.background import Background
+from experts.client.failover import Patience, duration
 from experts.client.function import describe_call, run_call
-from experts.client.lease import Lease
+from experts.client.info import ExpertInfo, describe
 from experts.client.load_balancer import LoadBalancer
-from experts.errors import UsageError
+from experts.client.pool import Pool
+from experts.client.pool_call import PoolCall
+from experts.client.randomness import branch
+from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
-from experts.wire.frames import Op
-from experts.wire.messages import field
-from experts.wire.schema import read_schema
-
-
-class ExpertInfo(dict[str, Any]):
-    """Reads as a dict, like hivemind's, or by attribute."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(name) from None
 
 
 class BalancedRemoteExpert(nn.Module):
@@ -77,7 +69,7 @@ class BalancedRemoteExpert(nn.Module):
             wait_timeout=wait_timeout,
             backward_task_size_multiplier=backward_task_size_multiplier,
         )
-        self._info: ExpertInfo | None = None
+        self._background = Background()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # asked here, since the decorator would import the compiler
@@ -86,7 +78,28 @@ class BalancedRemoteExpert(nn.Module):
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         request, tensors = describe_call(args, kwargs, self.training)
-        return run_call(Call(self.expert_balancer._pool, self._patience, request), request, tensors)
+        return run_call(PoolCall(self._pool, self._patience, request), request, tensors)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """Starts a call, and returns a future of its outputs or its error. Gradients work as usual.
+
+        Leave the inputs unchanged until it is done. An expert that draws random numbers is seeded by one
+        draw from the caller's stream. Module hooks do not run.
+        """
+        pool, patience = self._pool, self._patience
+        request, tensors = describe_call(args, kwargs, self.training)
+        if not pool.description and (pool.members() or pool.awaits_first_lookup()):
+            with suppress(NoReplicaError):  # the call itself will wait, and say so
+                describe(pool, dataclasses.replace(patience, wait_s=0.0))
+        pool.check_open()
+        if self.training in pool.random_modes:
+            request = request._replace(random_state=branch())
+        call = PoolCall(pool, patience, request)
+        return self._background.submit(lambda: run_call(call, request, tensors), patience.forward_s)
+
+    @property
+    def _pool(self) -> Pool:
+        return self.expert_balancer._pool
 
     @property
     def info(self) -> ExpertInfo:
@@ -94,20 +107,12 @@ class BalancedRemoteExpert(nn.Module):
 
         The schemas are None until the first call if the module has no `example_inputs`.
         """
-        if self._info is None or self._info.forward_schema is None:
-            self._info = Search(self.expert_balancer._pool, self._patience).run(Work(0), self._ask_info)
-        return self._info
-
-    def _ask_info(self, lease: Lease) -> ExpertInfo:
-        header = lease.request(Op.INFO, {}, (), self._patience.forward_s).header
-        return ExpertInfo(
-            keyword_names=tuple(field(header, "keyword_names", list)),
-            forward_schema=read_schema(header.get("inputs")),
-            outputs_schema=read_schema(header.get("outputs")),
-        )
+        pool = self._pool
+        return ExpertInfo(describe(pool, self._patience, fresh=not pool.description.get("inputs")))
 
     def close(self) -> None:
         """Stops watching the pool and drops its connections. Forgetting the module does the same."""
+        self._background.close()
         self.expert_balancer.close()
 
     def __enter__(self) -> "BalancedRemoteExpert":

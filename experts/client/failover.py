@@ -5,13 +5,14 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from balancer.retry import MAX_CRASHES, Attempts
 from balancer.values import Work
-from experts.client.lease import Lease, Replica, outcome_of
+from experts.client.flight import Flight, fly_hedged
+from experts.client.lease import Lease, outcome_of
 from experts.client.pool import Pool
-from experts.errors import Busy, NoReplicaError, ReplicaFault, SwarmError, UsageError
+from experts.errors import GraphLost, NoReplicaError, ReplicaFault, SwarmError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -45,29 +46,49 @@ def duration(name: str, value: object, *, zero: bool = False) -> float:
 
 
 class Search:
-    """One request's hunt for a replica."""
+    """One request's hunt for a replica. `tried` is an attempt that has already met a setback."""
 
-    def __init__(self, pool: Pool, patience: Patience) -> None:
+    def __init__(self, pool: Pool, patience: Patience, tried: Flight[Any] | None = None) -> None:
         self._pool = pool
         self._patience = patience
         self._attempts: Attempts | None = None
         self._stories: dict[str, str] = {}
+        if tried:
+            self.note(tried)
 
-    def run(self, work: Work, attempt: Callable[[Lease], T], first: Lease | None = None) -> T:
-        """Raises NoReplicaError, or whatever `attempt` raises that is not the replica's doing."""
+    def run(
+        self,
+        work: Work,
+        attempt: Callable[[Lease], Flight[T]],
+        first: Lease | None = None,
+        hedge: bool = False,
+    ) -> T:
+        """Raises NoReplicaError, or whatever a flight raises that is not the replica's doing."""
         while True:
             lease, first = first or self.lease(work), None
-            try:
-                with lease:
-                    return attempt(lease)
-            except (ReplicaFault, Busy) as error:
-                self.note(lease.replica, error)
 
-    def note(self, replica: Replica, error: ReplicaFault | Busy) -> None:
-        if not isinstance(error, Busy) and replica.id not in self._stories:
+            def second(taken: str = lease.replica.id) -> Flight[T] | None:
+                avoid = {taken, *self._stories}
+                return attempt(spare) if (spare := self._pool.hedge(work, avoid)) else None
+
+            for flight in fly_hedged(
+                attempt(lease), self._pool.hedge_after_s(lease) if hedge else None, second
+            ):
+                if not flight.setback:
+                    return flight.value
+                self.note(flight)
+
+    def note(self, flight: Flight[Any]) -> None:
+        replica, error = flight.lease.replica, flight.setback
+        if isinstance(error, GraphLost):  # an eviction: nobody's fault, and no reason to go elsewhere
+            return
+        if isinstance(error, ReplicaFault) and replica.id not in self._stories:
             logger.info("replica %s of %s failed (%s); trying another", replica.id, self._pool.uid, error)
         self._stories[replica.id] = str(error)
-        self._trouble().note(replica.id, outcome_of(error), time.monotonic())
+        attempts = self._trouble()
+        attempts.note(replica.id, outcome_of(error), time.monotonic())
+        if delay_s := self._pool.retry_delay_s():
+            time.sleep(max(0.0, min(delay_s, attempts.deadline - time.monotonic())))
 
     def lease(self, work: Work) -> Lease:
         if self._attempts is None and (lease := self._pool.pick(work)):

@@ -1,18 +1,19 @@
 """A replica as a client sees it, and the scope in which one request is booked on it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from balancer.choose import Ticket
-from balancer.values import Outcome, Report
+from balancer.values import Outcome, Report, Work
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.records import ReplicaRecord
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.link import Exchange, Link
-from experts.wire.messages import seconds
+from experts.wire.messages import amount
 
 
 @dataclass(eq=False)
@@ -55,37 +56,41 @@ def outcome_of(error: BaseException | None) -> Outcome:
     return Outcome.FAILED if isinstance(error, ReplicaFault) else Outcome.ABANDONED
 
 
-class Lease:
-    """Use it in a `with`: leaving tells the balancer how the request went."""
+class Books(Protocol):
+    def end(self, lease: "Lease", outcome: Outcome) -> None: ...
 
-    def __init__(
-        self, replica: Replica, ticket: Ticket | None, rows: float, end: Callable[["Lease", Outcome], None]
-    ) -> None:
+    def forgive(self, ticket: Ticket) -> None: ...
+
+
+class Lease:
+    """One request's booking. It must be ended, which tells the balancer how the request went."""
+
+    def __init__(self, books: Books, replica: Replica, ticket: Ticket | None, work: Work) -> None:
         self.replica = replica
         self.ticket = ticket
-        self.rows = rows  # of forward work
+        self.work = work
+        self.rows = ticket.rows if ticket else work.rows
         self.report: Report | None = None
-        self._end = end
-
-    def __enter__(self) -> "Lease":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.end(error)
+        self.owes = False  # its graph is held, and the balancer expects a backward until `forgive`
+        self._books = books
 
     def end(self, error: BaseException | None) -> None:
-        self._end(self, outcome_of(error))
+        self._books.end(self, outcome_of(error))
 
-    def send(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], timeout_s: float) -> Exchange:
-        header = {**header, "parts": [self.replica.part]}
-        return self.replica.link.send(op, header, tensors, time.monotonic() + timeout_s)
+    def forgive(self) -> None:
+        """Safe to repeat, and from a finalizer."""
+        if self.owes and self.ticket:
+            self.owes = False
+            self._books.forgive(self.ticket)
 
-    def request(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], timeout_s: float) -> Frame:
-        with self.send(op, header, tensors, timeout_s) as exchange:
-            return self.note(exchange.result())
+    def send(
+        self, op: Op, header: Header, tensors: Sequence[torch.Tensor], timeout_s: float, wait_for_lane: bool
+    ) -> Exchange:
+        header = {"parts": [self.replica.part], **header}
+        return self.replica.link.send(op, header, tensors, time.monotonic() + timeout_s, wait_for_lane)
 
     def note(self, reply: Frame) -> Frame:
         """Keeps what the reply says about the server's load."""
         if "compute_s" in reply.header:
-            self.report = Report(*(seconds(reply.header, name) for name in Report._fields))
+            self.report = Report(*(amount(reply.header, name) for name in Report._fields))
         return reply

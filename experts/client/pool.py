@@ -6,11 +6,12 @@ import random
 import threading
 import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from balancer.choose import Balancer, Ticket
+from balancer.devices import Devices
 from balancer.values import Offer, Outcome, Work
 from experts.client.lease import Lease, Replica
 from experts.errors import ExpertsError
@@ -18,12 +19,24 @@ from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
+from experts.wire.frames import Header
 from experts.wire.link import link_to
 
 logger = logging.getLogger(__name__)
 
 _FIRST_LOOKUP_S = 5.0  # granted even with no `wait_timeout`: above hivemind's 3 s for a silent node
 
+
+class _Shared:
+    """Pools on one server share its device, so a process's balancers keep one account, under one lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.devices = Devices()
+        self.rng = random.Random()
+
+
+_shared = _Shared()
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -46,6 +59,8 @@ class Pool:
         self.identity: str | None = None
         self.settled = False  # a call has succeeded, so the identity can no longer change
         self.random_modes: set[bool] = set()  # the values of `training` in which the expert draws
+        self.description: Header = {}  # a replica's reply to INFO
+        self.splittable = False  # there are several replicas, and all say that rows are independent
         self._settings = (update_period_s, backward_factor)
         self._records: list[ReplicaRecord] = []
         self._replicas: dict[str, Replica] = {}
@@ -71,23 +86,50 @@ class Pool:
             self._admit()
             self._changed.notify_all()
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise ExpertsError(f"this client of {self.uid} has been closed")
+
     def pick(self, work: Work, avoid: Container[str] = ()) -> Lease | None:
         """Books the best replica, or returns None if there is none right now."""
         with self._changed:
             now = self._review()
             while ticket := self._balancer.pick(work, now, avoid):
-                replica = self._replicas[ticket.replica_id]
-                if not replica.link.down:
-                    return self._lease(replica, ticket, work)
-                # Another pool on the same server found it down.
-                self._balancer.finish(ticket, Outcome.ABANDONED, now)
-                self._set_down(replica, now)
+                if leases := self._lease_all([ticket], work, now):
+                    return leases[0]
             return None
+
+    def split(self, work: Work) -> list[Lease]:
+        """Books the rows on as many replicas as pays: possibly one, or none if there is none right now."""
+        with self._changed:
+            now = self._review()
+            while tickets := self._balancer.split(work, now):
+                if leases := self._lease_all(tickets, work, now):
+                    return leases
+            return []
+
+    def hedge_after_s(self, lease: Lease) -> float | None:
+        if len(self._replicas) < 2 or not lease.ticket:
+            return None
+        with self._changed:
+            return self._balancer.hedge_after_s(lease.ticket)
+
+    def hedge(self, work: Work, avoid: Container[str]) -> Lease | None:
+        """Books a second copy of a request, if the budget allows."""
+        with self._changed:
+            now = self._review()
+            ticket = self._balancer.hedge(work, now, avoid)
+            return next(iter(self._lease_all([ticket], work, now)), None) if ticket else None
+
+    def retry_delay_s(self) -> float:
+        with self._changed:
+            return self._balancer.retry_delay_s(time.monotonic())
 
     def book(self, replica: Replica, work: Work) -> Lease:
         """Books a request that only this replica can serve, even if it has left the pool."""
         with self._changed:
-            return self._lease(replica, self._balancer.book(replica.id, work, time.monotonic()), work)
+            now = self._settle_debts()
+            return self._lease(replica, self._balancer.book(replica.id, work, now), work)
 
     def awaits_first_lookup(self) -> bool:
         return not self._looked_up and time.monotonic() < self._first_lookup_by
@@ -119,11 +161,28 @@ class Pool:
             return "unreachable"
         return "resting" if self._balancer.resting(replica.id, now) else "serving"
 
+    def _lease_all(self, tickets: list[Ticket], work: Work, now: float) -> list[Lease]:
+        """Nothing, if another pool has found one of their servers to be down."""
+        replicas = [self._replicas[ticket.replica_id] for ticket in tickets]
+        down = [replica for replica in replicas if replica.link.down]
+        if not down:
+            return [
+                self._lease(replica, ticket, work) for replica, ticket in zip(replicas, tickets, strict=True)
+            ]
+        for ticket in tickets:
+            self._balancer.finish(ticket, Outcome.ABANDONED, now)
+        for replica in down:
+            self._set_down(replica, now)
+        return []
+
     def _lease(self, replica: Replica, ticket: Ticket | None, work: Work) -> Lease:
         self._in_flight += 1
-        return Lease(replica, ticket, 0 if work.backward else work.rows, self._end)
+        return Lease(self, replica, ticket, work)
 
-    def _end(self, lease: Lease, outcome: Outcome) -> None:
+    def forgive(self, ticket: Ticket) -> None:
+        self._forgiven.append(ticket)  # no lock: a finalizer may call this while its thread holds it
+
+    def end(self, lease: Lease, outcome: Outcome) -> None:
         replica = lease.replica
         with self._changed:
             now = time.monotonic()
@@ -132,8 +191,11 @@ class Pool:
                 self._balancer.finish(lease.ticket, outcome, now, lease.report)
             if outcome is Outcome.DONE:
                 self.settled = True
-                replica.rows += lease.rows
-                replica.calls += lease.rows > 0
+                if lease.rows and not lease.work.backward:
+                    replica.rows += lease.rows
+                    replica.calls += 1
+                if lease.ticket and lease.work.owes_backward and not lease.owes:
+                    self._balancer.forgive(lease.ticket, now)
             elif outcome not in (Outcome.ABANDONED, Outcome.BUSY):
                 replica.failures += 1
                 if replica.link.down:
@@ -145,9 +207,8 @@ class Pool:
 
     def _review(self) -> float:
         """Lets back the replicas that answer pings again. Returns the time."""
-        if self._closed:
-            raise ExpertsError(f"this client of {self.uid} has been closed")
-        now = time.monotonic()
+        self.check_open()
+        now = self._settle_debts()
         if self._down:
             for replica in [replica for replica in self._down if not replica.link.down]:
                 self._down.remove(replica)
@@ -156,10 +217,17 @@ class Pool:
                 self._admit()
         return now
 
+    def _settle_debts(self) -> float:
+        now = time.monotonic()
+        while self._forgiven:
+            self._balancer.forgive(self._forgiven.popleft(), now)
+        return now
+
     def _on_records(self, records: list[ReplicaRecord]) -> None:
         with self._changed:
             if not self._closed:
                 self._records, self._looked_up = records, True
+                self._settle_debts()
                 self._admit()
                 self._changed.notify_all()
 
@@ -179,6 +247,7 @@ class Pool:
                 self._warned.add(record.id)
                 logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
         self._replicas = members
+        self.splittable = len(members) > 1 and all(replica.record.rowwise for replica in members.values())
         self._down &= set(members.values())
         self._warned &= {record.id for record in self._records}
         self._dead &= {record.id for record in self._records}
@@ -205,8 +274,9 @@ class Pool:
         return None if record.state == "serving" else f"it is {record.state}"
 
     def _reset(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._balancer = Balancer(random.Random(), self._settings[1])
+        self._changed = threading.Condition(_shared.lock)
+        self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)
+        self._forgiven: deque[Ticket] = deque()  # as many as there were held graphs
         self._in_flight = 0
         self._down = set()
         self._dead: set[str] = set()
@@ -230,6 +300,8 @@ def _weakly(method: Callable[[list[ReplicaRecord]], None]) -> Callable[[list[Rep
 
 def _after_fork() -> None:
     """A forked child goes on with the replicas that its parent knew."""
+    global _shared
+    _shared = _Shared()
     for pool in list(_pools):
         pool._reset()
 

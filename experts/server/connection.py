@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 
 from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
-from experts.server.service import Service, Task
-from experts.server.worker import Job, Worker
+from experts.server.service import Service
+from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
 from experts.wire.frames import Encoded, Frame, Head, Op
 from experts.wire.tcp import HEARTBEAT_S, Channel
@@ -55,17 +55,17 @@ class Connection:
 
     def _serve_one(self, head: Head) -> None:
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
-        urgent, unread = head.op is not Op.FORWARD, True
+        unread = True
         try:
-            self._service.greet(head.header)
-            self._worker.admit(head.payload_bytes, urgent)
+            client = self._service.greet(head.header)
+            self._worker.admit(client, head.payload_bytes, always=head.op is not Op.FORWARD)
             try:
                 request = self._receive(head)
                 unread = False
                 plan = self._service.plan(request, self)
-                self.channel.send(_encode(self._compute(plan, urgent) if isinstance(plan, Task) else plan))
+                self.channel.send(_encode(self._compute(plan, client) if isinstance(plan, Task) else plan))
             finally:
-                self._worker.leave(head.payload_bytes)
+                self._worker.leave(client, head.payload_bytes)
         except (ConnectionFault, FrameError):
             raise
         except ExpertsError as error:
@@ -79,8 +79,8 @@ class Connection:
         except MemoryError as error:
             raise Busy(f"it is out of memory: {error}") from None
 
-    def _compute(self, task: Task, urgent: bool) -> Frame:
-        job = Job(task.run, task.cost_s, urgent, self)
+    def _compute(self, task: Task, client: str) -> Frame:
+        job = Job(task, client, self)
         self._worker.submit(job)
         while not job.wait(HEARTBEAT_S):
             self.beat()
@@ -95,12 +95,12 @@ class Connection:
             queue_s=job.started_at - job.queued_at,
             compute_s=job.finished_at - job.started_at,
             backlog_s=self._worker.backlog_s(),
+            share=job.share,
         )
         return job.reply
 
     def _error(self, error: ExpertsError) -> Encoded:
-        header = {**messages.write_error(error), "backlog_s": self._worker.backlog_s()}
-        return frames.encode(Frame(Op.ERROR, self._request_id, header))
+        return frames.encode(Frame(Op.ERROR, self._request_id, messages.write_error(error)))
 
 
 def _encode(reply: Frame) -> Encoded:

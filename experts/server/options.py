@@ -16,6 +16,7 @@ class ServerOptions:
     device: str = "auto"
     threads: int | None = None  # torch's own default
     train: str = "frozen"
+    rowwise: bool = False  # rows are independent, so calls may be split and batched
     max_queue: int = 256  # calls: four clients with every lane in use
     queue_bytes: int | None = None  # an eighth of the host's memory
     graph_bytes: int | None = None  # a quarter of the device's memory

@@ -71,6 +71,9 @@ class Replica:
         self._generators = Generators(device)
         self.speed = Speed()
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
+        self.random_modes: set[bool] = set()  # the values of `training` in which it has drawn
+        self.rowwise = False
+        self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
         self._resident = {
             weight.untyped_storage().data_ptr()
             for weight in identity.weights(module).values()
@@ -105,8 +108,10 @@ class Replica:
         ):
             tree, outputs = flatten(self.module(*args, **kwargs))
         after = self._generators.states()
-        if after != before and not inputs.random_state:
-            raise NeedsRandomness(f"{self.uid} draws random numbers")
+        if after != before:
+            self.random_modes.add(mode.training)
+            if not inputs.random_state:
+                raise NeedsRandomness(f"{self.uid} draws random numbers")
 
         differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
         graph = None
@@ -133,6 +138,11 @@ class Replica:
         self.speed.backward.observe(graph.rows, time.perf_counter() - started)
         return sent
 
+    def learn_from(self, twin: "Replica") -> None:
+        """Shares what is known about a replica of the same architecture."""
+        self.speed, self.schemas, self.random_modes = twin.speed, twin.schemas, twin.random_modes
+        self.rowwise = twin.rowwise
+
     def info(self) -> Header:
         inputs, outputs = self.schemas or (None, None)
         positional = len(unflatten(inputs[0], inputs[1])[0]) if inputs else 1
@@ -142,7 +152,12 @@ class Replica:
             if parameter.kind is parameter.KEYWORD_ONLY
             or (parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position >= positional)
         ]
-        return {"keyword_names": keyword_names, "inputs": inputs, "outputs": outputs}
+        return {
+            "keyword_names": keyword_names,
+            "inputs": inputs,
+            "outputs": outputs,
+            "random_modes": list(self.random_modes),
+        }
 
     @contextmanager
     def _scratch_buffers(self) -> Iterator[None]:

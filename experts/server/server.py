@@ -8,12 +8,13 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from experts.server import trials
+from experts.server import rowwise, trials
 from experts.server.connection import Connection
 from experts.server.device import choose_device, memory_bytes
 from experts.server.graphs import HeldGraphs
 from experts.server.listener import Listener
 from experts.server.options import ServerOptions
+from experts.server.queue import Room
 from experts.server.replica import Replica
 from experts.server.service import Service
 from experts.server.worker import Worker
@@ -57,7 +58,7 @@ class Server:
             graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
             queue_bytes = _or(options.queue_bytes, memory_bytes(torch.device("cpu")) // 8)
             self.graphs = HeldGraphs(graph_bytes)
-            self._worker = Worker(options.max_queue, queue_bytes, self._prepare_thread)
+            self._worker = Worker(Room(options.max_queue, queue_bytes), self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
             service = Service(options.id, self.replicas, self.graphs)
             self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
@@ -104,6 +105,7 @@ class Server:
                 backward_capacity=replica.speed.backward.rows_per_s,
                 fixed_s=replica.speed.forward.fixed_s,
                 load=load,
+                rowwise=replica.rowwise,
             )
             for uid, replica in self.replicas.items()
         ]
@@ -114,9 +116,15 @@ class Server:
         measured: dict[str, Replica] = {}
         for replica in self.replicas.values():
             first = measured.setdefault(replica.architecture, replica)
-            if first is replica:
+            if first is not replica:
+                replica.learn_from(first)
+            elif self.options.rowwise:
+                trials.guess_example_inputs(replica)
                 trials.measure(replica)
-            replica.speed, replica.schemas = first.speed, first.schemas
+                rowwise.verify(replica)
+                replica.rowwise = True
+            else:
+                trials.measure(replica)
 
     def _prepare_thread(self) -> None:
         if self.options.threads:

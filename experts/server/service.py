@@ -1,13 +1,14 @@
 """What each request means: from a frame to work on a replica, and from its result to a frame."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
 
 import torch
 
 from experts.errors import Busy, ExpertsError, FrameError, GraphLost, NeedsRandomness, ReplicaFault
+from experts.server import rowwise
 from experts.server.graphs import Graph, HeldGraphs
-from experts.server.replica import Inputs, Replica
+from experts.server.replica import Inputs, Outputs, Replica
+from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import field, indices, optional
@@ -17,27 +18,21 @@ from experts.wire.schema import count_rows
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
 
 
-class Task(NamedTuple):
-    """Work for the device."""
-
-    run: Callable[[], Frame]
-    cost_s: float
-
-
 class Service:
     def __init__(self, server_id: str, replicas: Mapping[str, Replica], graphs: HeldGraphs) -> None:
         self._server_id = server_id
         self._replicas = replicas
         self.graphs = graphs
 
-    def greet(self, header: Header) -> None:
-        """Acts on what every request carries."""
+    def greet(self, header: Header) -> str:
+        """Acts on what every request carries. Returns the client's id."""
         if (meant := field(header, "server", str)) != self._server_id:
             raise ReplicaFault(f"this address now belongs to server {self._server_id}, not {meant:.40}")
         client = field(header, "client", str)
         for request_id in optional(header, "release", list) or ():
             if type(request_id) is int:
                 self.graphs.take((client, request_id))
+        return client
 
     def plan(self, request: Frame, connection: Hashable) -> Frame | Task:
         """Returns the reply itself if the request does not need the device."""
@@ -64,15 +59,21 @@ class Service:
             if outputs.graph:
                 outputs.graph.owner = connection
                 held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
-            header = {
-                "outputs": outputs.tree,
-                "differentiable": outputs.differentiable,
-                "held": held,
-                "random_state": outputs.random_state,
-            }
-            return Frame(Op.OK, request.request_id, header, outputs.tensors)
+            return _forward_reply(request, outputs, held)
 
-        return Task(run, replica.speed.forward.predict_s(count_rows(inputs.tensors)))
+        def run_all(calls: list[tuple[Frame, Inputs]]) -> list[Frame] | None:
+            results = rowwise.forward_together(replica, [inputs for _, inputs in calls])
+            if results is None:
+                return None
+            return [_forward_reply(call[0], out, False) for call, out in zip(calls, results, strict=True)]
+
+        rows, meter, key = (
+            count_rows(inputs.tensors),
+            replica.speed.forward,
+            rowwise.batch_key(replica, inputs),
+        )
+        batchable = Batchable(key, rows, rows * meter.row_s, (request, inputs), run_all) if key else None
+        return Task(run, meter.predict_s(rows), batchable)
 
     def _backward(self, request: Frame) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
@@ -131,6 +132,16 @@ class Service:
 
 def _ok(request: Frame, header: Header) -> Frame:
     return Frame(Op.OK, request.request_id, header)
+
+
+def _forward_reply(request: Frame, outputs: Outputs, held: bool) -> Frame:
+    header = {
+        "outputs": outputs.tree,
+        "differentiable": outputs.differentiable,
+        "held": held,
+        "random_state": outputs.random_state,
+    }
+    return Frame(Op.OK, request.request_id, header, outputs.tensors)
 
 
 def _read_inputs(header: Header, tensors: list[torch.Tensor]) -> Inputs:

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import suppress
 
 import torch
 
@@ -19,11 +20,23 @@ _MAX_TRIAL_BYTES = 64 << 20  # of held graph: the next trial is four times as la
 
 
 def example(replica: Replica, rows: int, training: bool = False) -> Inputs:
-    made = replica.module.example_inputs(rows)  # type: ignore[operator]
+    assert replica.example_inputs
+    made = replica.example_inputs(rows)
     tree, tensors = flatten((tuple(made) if isinstance(made, tuple | list) else (made,), {}))
     wanted = [index for index, tensor in enumerate(tensors) if tensor.is_floating_point()]
     state = to_bytes(torch.get_rng_state())
     return Inputs(tree, [tensor.detach() for tensor in tensors], Mode(training, True, None), wanted, state)
+
+
+def guess_example_inputs(replica: Replica) -> None:
+    """A feed-forward module that starts with a Linear tells its input's width by itself."""
+    first = next((part for part in replica.module.modules() if isinstance(part, torch.nn.Linear)), None)
+    if first and not replica.example_inputs:
+        replica.example_inputs = lambda rows: torch.randn(rows, first.in_features, dtype=first.weight.dtype)
+        try:
+            replica.forward(example(replica, 2))
+        except Exception:
+            replica.example_inputs = None
 
 
 def warm_up() -> None:
@@ -35,7 +48,7 @@ def warm_up() -> None:
 
 def measure(replica: Replica) -> None:
     """Does nothing for a module without `example_inputs`. Raises UsageError if they do not run."""
-    if not hasattr(replica.module, "example_inputs"):
+    if not replica.example_inputs:
         return
     try:
         _learn_schemas(replica)
@@ -44,6 +57,8 @@ def measure(replica: Replica) -> None:
         raise UsageError(
             f"{replica.uid} fails on its example_inputs: {type(error).__name__}: {cause}"
         ) from error
+    with suppress(Exception):  # only to see whether it draws; it may be meant for inference alone
+        replica.forward(example(replica, 2, training=True))
     max_rows = math.inf
 
     def trial(rows: int) -> tuple[float, float | None] | None:
@@ -55,9 +70,8 @@ def measure(replica: Replica) -> None:
         except Exception as error:  # a module may have a largest batch, and a device has a size
             logger.debug("%s stops at %d rows: %s", replica.uid, rows, error)
             return None
-        if (
-            outputs.graph.nbytes if outputs.graph else sum(t.nbytes for t in outputs.tensors)
-        ) > _MAX_TRIAL_BYTES:
+        nbytes = outputs.graph.nbytes if outputs.graph else sum(t.nbytes for t in outputs.tensors)
+        if nbytes > _MAX_TRIAL_BYTES:
             max_rows = rows
         return outputs.compute_s, _time_backward(replica, outputs)
 

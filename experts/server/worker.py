@@ -1,17 +1,17 @@
-"""The bounded queue in front of the device, and whose turn it is.
+"""Whose turn it is on the device.
 
-One job runs at a time, because random generators belong to the process. A job that finds the device idle
-runs on the thread that brought it, which saves two hand-offs; the worker's own thread runs the rest.
+One job or batch runs at a time, because random generators belong to the process. A job that finds the device
+idle runs on the thread that brought it, which saves two hand-offs; the worker's own thread runs the rest.
 """
 
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from experts.errors import Busy
+from experts.server.queue import FairQueue, Room
 from experts.wire.frames import Frame
 
 _MAX_GUESTS = 4  # each thread that computes keeps an OpenMP team and CUDA workspaces of its own
@@ -25,15 +25,34 @@ class Caller(Protocol):
         """Tells the client that its request is still being worked on. Never blocks or raises."""
 
 
-class Job:
-    """One request's turn on the device."""
+class Batchable(NamedTuple):
+    key: Hashable
+    rows: int
+    extra_s: float  # what it adds to a batch's time
+    item: Any
+    run_all: Callable[[list[Any]], list[Frame] | None]  # from the items; None if they must run one by one
 
-    def __init__(self, run: Callable[[], Frame], cost_s: float, urgent: bool, caller: Caller) -> None:
-        self.run = run
-        self.cost_s = cost_s  # predicted
-        self.urgent = urgent  # backward frees memory, so it goes first
+
+class Task(NamedTuple):
+    """Work for the device."""
+
+    run: Callable[[], Frame]
+    cost_s: float  # predicted
+    batchable: Batchable | None = None
+
+
+class Job:
+    """One request's turn."""
+
+    def __init__(self, task: Task, client: str, caller: Caller) -> None:
+        self.task = task
+        self.client = client
         self.caller = caller
+        self.cost_s = task.cost_s
+        self.batch_key = task.batchable.key if task.batchable else None
+        self.extra_s = task.batchable.extra_s if task.batchable else 0.0
         self.queued_at = self.started_at = self.finished_at = time.monotonic()
+        self.share = 1.0  # of its batch's rows
         self.reply: Frame | None = None
         self.error: BaseException | None = None
         self._pending = threading.Lock()  # a bare lock wakes its waiter sooner than an Event does
@@ -42,20 +61,32 @@ class Job:
     def wait(self, timeout_s: float) -> bool:
         return self._pending.acquire(timeout=timeout_s)
 
+    def run(self) -> None:
+        self.started_at = time.monotonic()
+        try:
+            self.reply = self.task.run()
+        except BaseException as error:  # even SystemExit from a module must not end the thread
+            self.error = error
+        self.finished_at = time.monotonic()
+
     def finish(self) -> None:
         self._pending.release()
+
+
+class _Turn(NamedTuple):
+    started_at: float
+    cost_s: float
+    caller: Caller
 
 
 class Worker:
     """`prepare` is called once on each thread, before it first computes."""
 
-    def __init__(self, max_calls: int, max_bytes: int, prepare: Callable[[], None]) -> None:
-        self._max_calls, self._max_bytes = max_calls, max_bytes
+    def __init__(self, room: Room, prepare: Callable[[], None]) -> None:
+        self._room = room
         self._prepare = prepare
-        self._calls = self._bytes = 0
-        self._jobs: deque[Job] = deque()
-        self._queued_s = 0.0
-        self._running: Job | None = None
+        self._queue: FairQueue[Job] = FairQueue()
+        self._turn: _Turn | None = None
         self._guests: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._busy_s = 0.0
         self._refusal: str | None = None
@@ -67,34 +98,29 @@ class Worker:
 
     @property
     def idle(self) -> bool:
-        return not self._calls
+        return not self._room.calls
 
     def busy_s(self) -> float:
         """Time spent computing since the start."""
         with self._lock:
-            return self._busy_s + (time.monotonic() - self._running.started_at if self._running else 0.0)
+            return self._busy_s + (time.monotonic() - self._turn.started_at if self._turn else 0.0)
 
     def backlog_s(self) -> float:
-        """How long a request that came now would wait."""
-        running = self._running
-        left_s = running.started_at + running.cost_s - time.monotonic() if running else 0.0
-        return max(0.0, self._queued_s) + max(0.0, left_s)
+        """The predicted time of all the work that is waiting or running."""
+        turn = self._turn
+        left_s = turn.started_at + turn.cost_s - time.monotonic() if turn else 0.0
+        return max(0.0, self._queue.cost_s) + max(0.0, left_s)
 
-    def admit(self, nbytes: int, urgent: bool) -> None:
+    def admit(self, client: str, nbytes: int, always: bool) -> None:
         """Holds room for a request, from before its tensors are read until `leave`. Raises Busy."""
+        if self._refusal and not always:
+            raise Busy(self._refusal)
         with self._lock:
-            if not urgent:
-                if self._refusal:
-                    raise Busy(self._refusal)
-                if self._calls >= self._max_calls or (self._calls and self._bytes + nbytes > self._max_bytes):
-                    raise Busy(f"its queue is full ({self._calls} calls, {self._bytes} bytes)")
-            self._calls += 1
-            self._bytes += nbytes
+            self._room.enter(client, nbytes, always)
 
-    def leave(self, nbytes: int) -> None:
+    def leave(self, client: str, nbytes: int) -> None:
         with self._lock:
-            self._calls -= 1
-            self._bytes -= nbytes
+            self._room.leave(client, nbytes)
 
     def submit(self, job: Job) -> None:
         """Queues the job, or runs it before returning."""
@@ -103,18 +129,18 @@ class Worker:
             if self._stopped:
                 raise Busy("it is shutting down")
             known = thread in self._guests
-            if self._running or self._jobs or not (known or len(self._guests) < _MAX_GUESTS):
-                self._jobs.append(job)
-                self._queued_s += job.cost_s
-                if not self._running:
+            if self._turn or self._queue or not (known or len(self._guests) < _MAX_GUESTS):
+                self._queue.push(job)
+                if not self._turn:
                     self._changed.notify()
                 return
-            self._running = job
+            self._turn = _Turn(job.queued_at, job.cost_s, job.caller)
             if not known:
                 self._guests.add(thread)
         if not known:
             self._prepare()
-        self._run(job)
+        job.run()
+        self._end_turn([job])
 
     def refuse(self, reason: str) -> None:
         self._refusal = reason
@@ -127,34 +153,57 @@ class Worker:
 
     def _serve(self) -> None:
         self._prepare()
-        while job := self._next():
-            self._run(job, cancelled=self._stopped or job.caller.abandoned())
-            del job  # or its tensors would stay until the next one
+        while jobs := self._next():
+            self._run(jobs)
+            self._end_turn(jobs)
+            del jobs  # or their tensors would stay until the next ones
 
-    def _next(self) -> Job | None:
+    def _next(self) -> list[Job]:
         with self._lock:
-            while self._running or not self._jobs:
-                if self._stopped and not self._jobs:
-                    return None
-                if not self._changed.wait(_PULSE_S) and self._running:
-                    self._running.caller.beat()
-            job = self._running = next((job for job in self._jobs if job.urgent), self._jobs[0])
-            self._jobs.remove(job)
-            self._queued_s = self._queued_s - job.cost_s if self._jobs else 0.0
-            job.started_at = time.monotonic()
-            return job
+            while self._turn or not self._queue:
+                if self._stopped and not self._queue:
+                    return []
+                if not self._changed.wait(_PULSE_S) and self._turn:
+                    self._turn.caller.beat()
+            first, *mates = jobs = self._queue.pop()
+            cost_s = first.cost_s + sum(job.extra_s for job in mates)
+            self._turn = _Turn(time.monotonic(), cost_s, first.caller)
+            return jobs
 
-    def _run(self, job: Job, cancelled: bool = False) -> None:
-        try:
-            if cancelled:
-                raise Busy("the call was cancelled")
-            job.reply = job.run()
-        except BaseException as error:  # even SystemExit from a module must not end the thread
-            job.error = error
+    def _run(self, jobs: Sequence[Job]) -> None:
+        # Asking costs a system call and the GIL, which only a call that has waited long is worth.
+        stale_before = time.monotonic() - _PULSE_S / 10
+        for job in jobs:
+            if self._stopped or (job.queued_at < stale_before and job.caller.abandoned()):
+                job.error = Busy("the call was cancelled")
+        live = [job for job in jobs if not job.error]
+        if len(live) < 2 or not _run_together(live):
+            for job in live:
+                job.run()
+
+    def _end_turn(self, jobs: Sequence[Job]) -> None:
         with self._lock:
-            job.finished_at = time.monotonic()
-            self._busy_s += job.finished_at - job.started_at
-            self._running = None
-            if self._jobs:
+            assert self._turn
+            self._busy_s += time.monotonic() - self._turn.started_at
+            self._turn = None
+            if self._queue:
                 self._changed.notify()
-        job.finish()
+        for job in jobs:
+            job.finish()
+
+
+def _run_together(jobs: Sequence[Job]) -> bool:
+    parts = [job.task.batchable for job in jobs if job.task.batchable]
+    started_at = time.monotonic()
+    replies = parts[0].run_all([part.item for part in parts])
+    if replies is None:
+        return False
+    finished_at, rows = time.monotonic(), sum(part.rows for part in parts)
+    for job, part, reply in zip(jobs, parts, replies, strict=True):
+        job.reply, job.share, job.started_at, job.finished_at = (
+            reply,
+            part.rows / rows,
+            started_at,
+            finished_at,
+        )
+    return True

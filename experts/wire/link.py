@@ -28,7 +28,7 @@ _PROBE_S = (0.1, 2.0)  # first and longest pause between pings of a server that 
 
 
 class Exchange:
-    """A request that has been sent. Use it in a `with`: leaving before the reply cancels it."""
+    """A request that has been sent. It must be ended, and ending it before the reply cancels it."""
 
     def __init__(self, link: "Link", lane: Channel, request_id: int, deadline: float) -> None:
         self.request_id = request_id
@@ -38,22 +38,13 @@ class Exchange:
         self._heard = time.monotonic()
         self._answered = False
 
-    def __enter__(self) -> "Exchange":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def end(self, error: BaseException | None) -> None:
         self._link.put_back(self.lane, reusable=self._answered)
         if isinstance(error, ConnectionFault):
             self._link.mark_down(error)
 
-    def result(self) -> Frame:
-        """Waits for the reply. Raises what the server or the connection did."""
-        while True:
-            if reply := self.poll(SILENCE_S):
-                return reply
-
     def poll(self, timeout_s: float) -> Frame | None:
-        """Like `result`, but returns None if the reply does not begin to arrive within `timeout_s`."""
+        """The reply, if it begins to arrive within `timeout_s`. Raises what the server or connection did."""
         until = min(time.monotonic() + timeout_s, self._deadline)
         while self.lane.readable(min(until, self._heard + SILENCE_S) - time.monotonic()):
             head = self.lane.receive_head(self._deadline)
@@ -92,10 +83,24 @@ class Link:
         self._probe_at, self._probe_pause_s = 0.0, _PROBE_S[0]
 
     def request(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Frame:
-        with self.send(op, header, tensors, deadline) as exchange:
-            return exchange.result()
+        exchange = self.send(op, header, tensors, deadline)
+        try:
+            while not (reply := exchange.poll(SILENCE_S)):
+                pass
+        except BaseException as error:
+            exchange.end(error)
+            raise
+        exchange.end(None)
+        return reply
 
-    def send(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Exchange:
+    def send(
+        self,
+        op: Op,
+        header: Header,
+        tensors: Sequence[torch.Tensor],
+        deadline: float,
+        wait_for_lane: bool = True,
+    ) -> Exchange:
         """Raises at once if the server is known to be down, and Busy if no lane frees up in time."""
         if self.down and op is not Op.PING:
             raise ConnectionFault(self.down)
@@ -106,7 +111,7 @@ class Link:
         encoded = frames.encode(Frame(op, request_id, header, tensors))
         lane = None
         try:
-            lane = self._take_lane(deadline)
+            lane = self._take_lane(deadline, wait_for_lane)
             lane.send(encoded, deadline)
         except BaseException as error:
             if lane:
@@ -154,8 +159,8 @@ class Link:
                 taken.append(self._releases.popleft())
         return taken
 
-    def _take_lane(self, deadline: float) -> Channel:
-        if not self._free_lanes.acquire(timeout=max(0.0, deadline - time.monotonic())):
+    def _take_lane(self, deadline: float, wait: bool) -> Channel:
+        if not self._free_lanes.acquire(timeout=max(0.0, deadline - time.monotonic()) if wait else 0):
             raise Busy(f"all {MAX_LANES} connections to it stayed in use")
         try:
             with suppress(IndexError):

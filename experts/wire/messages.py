@@ -55,10 +55,10 @@ def indices(header: Header, name: str, count: int) -> list[int]:
     return values
 
 
-def seconds(header: Header, name: str) -> float:
+def amount(header: Header, name: str) -> float:
     value = field(header, name, float)
     if not 0 <= value < math.inf:
-        raise FrameError(f"header field {name!r} should be a duration, not {value}")
+        raise FrameError(f"header field {name!r} should be finite and not negative, not {value}")
     return value
 
 

@@ -1,6 +1,6 @@
 """What an expert takes and returns: dtypes, shapes, and which tensors have one entry per row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,3 +41,41 @@ def read_schema(schema: Any) -> Any:
         return unflatten(tree, [TensorSchema(DTYPES[name], tuple(shape)) for name, shape in leaves])
     except (KeyError, TypeError, ValueError):
         raise FrameError(f"malformed schema {schema!r:.80}") from None
+
+
+def per_row_inputs(schema: Any, tree: Tree, tensors: Sequence[torch.Tensor]) -> list[bool] | None:
+    """Which of a call's tensors have one entry per row. None unless certain, and true of the first."""
+    if schema is None or not tensors:
+        return None
+    known_tree, leaves = schema
+    shapes: dict[int, list[int | None]] = {index: shape for index, (_, shape) in enumerate(leaves)}
+    if tree != known_tree or len(leaves) != len(tensors):
+        known = {path: shapes[index] for path, index in _paths(known_tree, len(leaves))}
+        shapes = {index: known[path] for path, index in _paths(tree, len(tensors)) if path in known}
+    rows, found = count_rows(tensors), []
+    for index, tensor in enumerate(tensors):
+        fits = tensor.ndim > 0 and tensor.shape[0] == rows
+        shape = shapes.get(index)
+        rowed = shape is not None and shape[:1] == [None]
+        if shape is None and fits:  # a mask for each row, or a shared table that happens to be as long
+            return None
+        # With fewer dimensions than the example it is one unbatched row, and those are its features.
+        if shape and rowed and not (fits and tensor.ndim >= len(shape)):
+            return None
+        found.append(rowed)
+    return found if found[0] else None
+
+
+class _Slot(int):
+    """A tensor's position, as told from an int among the arguments."""
+
+
+def _paths(tree: Tree, count: int) -> Iterator[tuple[tuple[Any, ...], int]]:
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), unflatten(tree, [_Slot(i) for i in range(count)]))]
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, _Slot):
+            yield path, int(value)
+        elif isinstance(value, dict | tuple | list):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            pending.extend(((*path, key), item) for key, item in items)

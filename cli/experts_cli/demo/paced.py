@@ -28,7 +28,7 @@ class Paced(nn.Module):
         return y
 
     def example_inputs(self, rows: int) -> tuple[Tensor]:
-        return (torch.zeros(rows, DIM),)
+        return (torch.zeros(rows, DIM, dtype=torch.float64),)
 
 
 class _Pace:

@@ -16,13 +16,13 @@ from experts_cli.demo.text import python_documentation, read_text
 from experts_cli.demo.training import SEED, Corpus, Trainer, largest_difference
 
 DEFAULT_STEPS = 400  # about half a minute
-# A batch then takes 13 to 51 ms, against 2 ms of arithmetic, so a busy machine barely changes the speeds.
-FIRST_ROWS_PER_S = (20_000, 40_000, 80_000)
-NEWCOMER_ROWS_PER_S = 60_000
+# Split among them a batch takes 18 ms, against 2 ms of arithmetic, so a busy machine barely changes speeds.
+FIRST_ROWS_PER_S = (8_000, 16_000, 32_000)
+NEWCOMER_ROWS_PER_S = 24_000
 KILL_AT = 0.4  # of the run
 NEWCOMER_DUE_AT = 0.7  # training waits here if the newcomer is late, so that any run shows it at work
 SAMPLE_CHARACTERS = 300
-TOLERANCE = 1e-5  # on one CPU the difference should be exactly 0
+TOLERANCE = 1e-6  # splitting a call reorders sums, and training amplifies their last bits
 LOCAL_STEP_TIMEOUT_S = 60.0
 
 
@@ -38,12 +38,12 @@ def run_demo(text: Path | None = None, steps: int | None = None) -> None:
     corpus = Corpus(python_documentation() if text is None else read_text(text))
     source = "Python's documentation" if text is None else text.name
 
-    torch.set_num_threads(1)  # like the servers: the number of threads can change a sum's last bit
+    torch.set_num_threads(1)  # four processes share the cores
     torch.manual_seed(SEED)
-    ffn = feed_forward().requires_grad_(False)  # as the servers hold it
+    ffn = feed_forward().double().requires_grad_(False)  # as the servers hold it
 
     with (
-        local_swarm({"ffn.0": ffn}, replicas=0, threads=1) as swarm,
+        local_swarm({"ffn.0": ffn}, replicas=0, rowwise=True) as swarm,
         BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.") as remote_ffn,
     ):
         fleet = Fleet(remote_ffn, lambda rate: swarm.add_server({"ffn.0": Paced(ffn, rate)}, wait=False))

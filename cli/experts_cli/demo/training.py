@@ -35,7 +35,7 @@ class Trainer:
     def __init__(self, corpus: Corpus, ffn: nn.Module, steps: int) -> None:
         torch.manual_seed(SEED)
         self.corpus = corpus
-        self.model = char_transformer(len(corpus.alphabet), ffn)
+        self.model = char_transformer(len(corpus.alphabet), ffn).double()  # so that rounding stays unseen
         self.losses: list[float] = []
         self._generator = torch.Generator().manual_seed(SEED)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
@@ -72,6 +72,8 @@ class Trainer:
 def largest_difference(remote: Trainer, local: Trainer) -> float:
     """Over every step's loss and every weight that the remote run holds here. NaN if either has one."""
     local_weights = dict(local.model.named_parameters())
-    pairs = [(torch.tensor(remote.losses), torch.tensor(local.losses))]
+    pairs = [
+        (torch.tensor(remote.losses, dtype=torch.float64), torch.tensor(local.losses, dtype=torch.float64))
+    ]
     pairs += [(w.detach(), local_weights[name].detach()) for name, w in remote.model.named_parameters()]
     return float(torch.stack([(ours - theirs).abs().max() for ours, theirs in pairs]).max())

@@ -1,0 +1,44 @@
+"""What an expert says about itself."""
+
+from typing import Any
+
+from balancer.values import Work
+from experts.client.failover import Patience, Search
+from experts.client.flight import Errand, Flight
+from experts.client.lease import Lease
+from experts.client.pool import Pool
+from experts.wire.frames import Frame, Header, Op
+from experts.wire.messages import field
+from experts.wire.schema import read_schema
+
+
+class ExpertInfo(dict[str, Any]):
+    """Reads as a dict, like hivemind's, or by attribute."""
+
+    def __init__(self, description: Header) -> None:
+        super().__init__(
+            keyword_names=tuple(field(description, "keyword_names", list)),
+            forward_schema=read_schema(description.get("inputs")),
+            outputs_schema=read_schema(description.get("outputs")),
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def describe(pool: Pool, patience: Patience, fresh: bool = False) -> Header:
+    """A replica's reply to INFO, asked for once. Raises NoReplicaError."""
+    if fresh or not pool.description:
+        errand = Errand(Op.INFO, {}, (), patience.forward_s)
+        pool.description = Search(pool, patience).run(Work(0), lambda lease: Flight(lease, errand, _read))
+        pool.random_modes.update(map(bool, pool.description["random_modes"]))
+    return pool.description
+
+
+def _read(lease: Lease, reply: Frame) -> Header:
+    ExpertInfo(reply.header)  # refuses a malformed one
+    field(reply.header, "random_modes", list)
+    return {"inputs": None, **reply.header}
