@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from itertools import accumulate
 from random import Random
 
 from balancer.budget import Budget
 from balancer.crowd import Crowd
 from balancer.devices import Devices
+from balancer.lottery import Lottery
 from balancer.measure import Replica
 from balancer.split import MAX_PARTS, Lane, divide
 from balancer.values import Offer, Outcome, Report, Work
@@ -56,8 +56,7 @@ class Balancer:
         self._dealt_s = 0.0
         self._picks = 0
         self._updated_at = self._reweigh_at = -math.inf
-        self._weighed: list[Replica] = []
-        self._weights: list[float] = []  # cumulative
+        self._lottery = Lottery(rng)
 
     def update(self, offers: Mapping[str, Offer], now: float) -> None:
         """Replaces the pool's members and what they publish."""
@@ -69,8 +68,8 @@ class Balancer:
                 replica = Replica(key, self._devices.get(key))
                 if self._informed:
                     replica.start_slowly()
-            elif replica.tried_at < self._updated_at:
-                replica.fade(now - self._updated_at)
+            else:
+                replica.fade(now - self._updated_at, now)
             replica.publish(offer, known.get(key, mean_capacity), self._backward_factor)
             members[key] = replica
         if members.keys() != self._replicas.keys():
@@ -78,7 +77,8 @@ class Balancer:
             self._rng.shuffle(self._order)  # or all clients would break ties alike
         self._replicas, self._updated_at = members, now
         self._crowd.publish(self._order)
-        self._weighed, self._reweigh_at = [], -math.inf
+        self._lottery.weigh([], [])  # lets go of those that left
+        self._reweigh_at = -math.inf
 
     def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None:
         """An unreachable replica is never picked."""
@@ -203,6 +203,7 @@ class Balancer:
         return best
 
     def _among_others(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+        """The replica whose turn it is by the crowd's shares, unless news says that another is better."""
         best, best_s = None, math.inf
         for replica in self._draw(_CROWD_DRAWS, now):
             if replica.out_until <= now and replica is not best and replica.id not in avoid:
@@ -233,11 +234,11 @@ class Balancer:
     def _draw(self, count: int, now: float) -> list[Replica]:
         if now >= self._reweigh_at:
             self._reweigh_at = now + _REWEIGH_S
-            self._weighed = [r for r in self._order if r.reachable and r.rests_until <= now]
-            crowded = self._weighed and self._crowd.present and self._informed
-            shares = self._crowd.shares(self._weighed) if crowded else [1 / r.row_s for r in self._weighed]
-            self._weights = list(accumulate(shares))
-        return self._rng.choices(self._weighed, cum_weights=self._weights, k=count) if self._weighed else []
+            healthy = [r for r in self._order if r.reachable and r.rests_until <= now]
+            crowded = healthy and self._crowd.present and self._informed
+            shares = self._crowd.shares(healthy) if crowded else [1 / r.row_s for r in healthy]
+            self._lottery.weigh(healthy, shares)
+        return self._lottery.draw(count)
 
     def _reweigh_soon(self) -> None:
         """A large pool waits for the period: weighing it is dear, and one replica matters little."""

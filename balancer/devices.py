@@ -21,6 +21,7 @@ class Device:
         self.latency_s = 0.0  # there and back
         self.byte_s = 0.0  # per byte of request, its reply included
         self._link_samples = 0
+        self._faded_at = -math.inf
 
     def wait_s(self, now: float) -> float:
         """What a request sent now would spend on latency, and behind our own requests."""
@@ -37,6 +38,11 @@ class Device:
             self.due_at = max(now + self.in_flight_s, self.newest_due_at)
         else:
             self.in_flight_s, self.due_at = 0.0, now
+
+    def fade(self, kept: float, since: float, now: float) -> None:
+        """Forgets some of a slow link, unless another pool has used it or has done so since `since`."""
+        if max(self.heard_at, self._faded_at) <= since:
+            self.latency_s, self.byte_s, self._faded_at = self.latency_s * kept, self.byte_s * kept, now
 
     def observe_link(self, nbytes: int, seconds: float) -> None:
         self._link_samples += 1

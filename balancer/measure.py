@@ -9,7 +9,8 @@ from balancer.values import Offer, Work
 _SURPRISE = 2.0  # beyond this ratio a timing is a change of speed, and not noise
 _WEIGHT, _SURPRISE_WEIGHT = 0.2, 0.8  # of one timing, on a log scale: a tenfold change is learned in two
 _MAX_RATIO = 30.0  # the most that one timing is believed
-_HALF_LIFE_S = 30.0  # of a correction that no reply renews; shorter, and a crowd swamps an overstater
+_HOLD_S = (5.0, 60.0)  # a correction stands this long a timing, and at most: less swamps an overstater
+_HALF_LIFE_S = 15.0  # of the correction after that, so that one stall is forgotten in a minute
 _SLOW_START = (4.0, 0.7)  # a newcomer's queue counts four times, and less with each reply: gone after four
 
 
@@ -27,6 +28,7 @@ class Replica(Health):
         self.tried_at = -math.inf
         self.dealt_s = 0.0  # the work that it was dealt in turn, in its own seconds
         self._published = (0.0, 0.0, 1.0)
+        self._timings = 0  # since the last surprise
         self._in_flight_passes = 0
         self._in_flight_rows = [0.0, 0.0]  # forward, backward
         self._in_flight_s = 0.0
@@ -48,14 +50,15 @@ class Replica(Health):
         self._published = (offer.fixed_s, 1 / capacity, ratio)
         self.load = offer.load
 
-    def fade(self, seconds: float) -> None:
-        """Time passed with no reply, so what the replies taught counts for less."""
+    def fade(self, seconds: float, now: float) -> None:
+        """When a replica has long had no request, what its replies taught counts for less."""
+        if self.device.calls or now - self.tried_at < min(_HOLD_S[0] * (1 + self._timings), _HOLD_S[1]):
+            return
         kept = 0.5 ** (seconds / _HALF_LIFE_S)
         fixed_s, row_s, _ = self._published
         self.row_s = row_s * (self.row_s / row_s) ** kept
         self.fixed_s = fixed_s * (self.fixed_s / fixed_s) ** kept if fixed_s else 0.0
-        self.device.latency_s *= kept
-        self.device.byte_s *= kept
+        self.device.fade(kept, now - seconds, now)
 
     def start_slowly(self) -> None:
         self.caution = _SLOW_START[0]
@@ -69,7 +72,9 @@ class Replica(Health):
             return False
         ratio = min(max(compute_s / predicted_s, 1 / _MAX_RATIO), _MAX_RATIO)
         surprise = not 1 / _SURPRISE < ratio < _SURPRISE
-        step = ratio ** (_SURPRISE_WEIGHT if surprise else _WEIGHT)
+        weight = _SURPRISE_WEIGHT if surprise and self._timings else max(_WEIGHT, 1 / (self._timings + 1))
+        self._timings = 1 if surprise else self._timings + 1
+        step = ratio**weight
         # Each term takes the blame in proportion to its share, so tiny calls say little about rows.
         fixed_share = (work.forward + work.backward) * self.fixed_s / predicted_s
         self.fixed_s *= step**fixed_share

@@ -1,0 +1,1 @@
+"""The parts of `balance.py`: scenarios, a simulator, rival policies, and runs on real processes."""

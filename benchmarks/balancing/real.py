@@ -1,0 +1,99 @@
+"""Runs scenarios on real server processes, whose module sleeps to keep a set rate."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import torch
+from torch import Tensor, nn
+
+from balancing.results import Served
+from balancing.scenarios import MIXED, Machine, Scenario
+from experts import BalancedRemoteExpert, local_swarm
+
+# Slow enough that three servers and the client fit in one core.
+_MACHINES = (Machine(200), Machine(400), Machine(800))
+_STEADY = Scenario("1:2:4", _MACHINES, callers=16, sizes=(16,), warm_s=1.5, measured_s=8.0)
+RUNS = (  # and whether at saturation
+    (_STEADY, True),
+    (_STEADY, False),
+    (replace(_STEADY, name="mixed sizes", sizes=tuple(2 * rows for rows in MIXED)), True),
+    (
+        replace(
+            _STEADY,
+            name="slows tenfold, recovers",
+            machines=(*_MACHINES[:2], Machine(800, slows=True)),
+            measured_s=12.0,
+            slow_s=(3.0, 8.0),
+        ),
+        True,
+    ),
+)
+
+
+def run_all(seed: int) -> Iterator[list[Served]]:
+    """The calls of each of `RUNS`, each from a new client."""
+
+    class Paced(nn.Module):  # local, so that it travels by value
+        def __init__(self, at: int, pace: Path) -> None:
+            super().__init__()
+            self.at, self.pace = at, pace
+
+        def forward(self, x: Tensor) -> Tensor:
+            time.sleep(len(x) / float(self.pace.read_text()))
+            return torch.full_like(x, self.at)
+
+        def example_inputs(self, rows: int) -> tuple[Tensor]:
+            return (torch.zeros(rows, 16),)
+
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, local_swarm({}, replicas=0) as swarm:
+        _set_rates(Path(folder), _STEADY, 0.0)
+        for at in range(len(_MACHINES)):
+            swarm.add_server({"paced.0": Paced(at, Path(folder, str(at)))}, wait=False)
+        for server in swarm.servers:
+            server.wait_ready()
+        for scenario, saturated in RUNS:
+            with BalancedRemoteExpert(dht=swarm.dht, uid_prefix="paced.") as expert:
+                while len(expert.expert_balancer.stats()) < len(_MACHINES):
+                    time.sleep(0.05)
+                yield _drive(expert, Path(folder), scenario, saturated, seed)
+
+
+def _set_rates(folder: Path, scenario: Scenario, now: float) -> None:
+    for at, machine in enumerate(scenario.machines):
+        (folder / "draft").write_text(str(scenario.rate(machine, now)))
+        (folder / "draft").rename(folder / str(at))
+
+
+def _drive(expert: nn.Module, folder: Path, scenario: Scenario, saturated: bool, seed: int) -> list[Served]:
+    served: list[Served] = []
+    rng, start = Random(seed), time.monotonic()
+
+    def call(started_at: float, rows: int) -> None:
+        machine = int(expert(torch.zeros(rows, 16))[0, 0])
+        served.append(Served(started_at, time.monotonic() - start, rows, machine))
+
+    def keep_calling() -> None:
+        while (now := time.monotonic() - start) < scenario.end_s:
+            call(now, rng.choice(scenario.sizes))
+
+    for at in scenario.slow_s:
+        if at < scenario.end_s:
+            threading.Timer(at, _set_rates, (folder, scenario, at)).start()
+    with ThreadPoolExecutor(64) as threads:
+        if saturated:
+            futures = [threads.submit(keep_calling) for _ in range(scenario.callers)]
+        else:
+            futures = []
+            for at, _, rows in scenario.arrivals(seed):
+                time.sleep(max(0.0, start + at - time.monotonic()))
+                futures.append(threads.submit(call, at, rows))
+    for future in futures:
+        future.result()
+    return served
