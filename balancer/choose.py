@@ -16,6 +16,7 @@ _SCANNED = 16  # a pool up to this size is read whole, and a larger one is sampl
 _SAMPLED = 12  # the best of 12 is nearly always idle at 80% load: 0.8 ** 12 is 7%
 _CROWD_DRAWS = 3  # more would trust stale news enough to herd
 _CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one's latency
+_MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
 _TIE = 0.97  # replicas this close take turns, which keeps their estimates fresh
 _OWED_WEIGHT = 0.5  # an owed backward may come before this request, or long after it
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
@@ -55,6 +56,7 @@ class Balancer:
         self._informed = False  # the latest request that was served came with a report
         self._dealt_s = 0.0
         self._picks = 0
+        self._pressure = 1.0
         self._updated_at = self._reweigh_at = -math.inf
         self._lottery = Lottery(rng)
 
@@ -77,6 +79,8 @@ class Balancer:
             self._rng.shuffle(self._order)  # or all clients would break ties alike
         self._replicas, self._updated_at = members, now
         self._crowd.publish(self._order)
+        # Joining a queue also delays the calls that will come before it empties.
+        self._pressure = 1 / max(1 - self._crowd.load, 1 / _MAX_PRESSURE)
         self._lottery.weigh([], [])  # lets go of those that left
         self._reweigh_at = -math.inf
 
@@ -178,7 +182,7 @@ class Balancer:
             return stale
         if self._crowd.present:
             return self._among_others(work, now, avoid)
-        best = _soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid)
+        best = _soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid, self._pressure)
         if best and small and best is not order[-1]:
             order.remove(best)
             order.append(best)
@@ -226,7 +230,7 @@ class Balancer:
 
     def _last_resort(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
         """The draws missed, or no healthy replica is left. A pool is never ejected whole."""
-        if best := _soonest(self._order, work, now, avoid):
+        if best := _soonest(self._order, work, now, avoid, self._pressure):
             return best
         usable = [r for r in self._order if r.reachable and r.id not in avoid]
         return min(usable, key=lambda r: (r.failures_in_a_row, r.device.wait_s(now)), default=None)
@@ -283,7 +287,9 @@ class Balancer:
                 replica.observe(ticket.work, cost_s + late_s)
 
 
-def _soonest(replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str]) -> Replica | None:
+def _soonest(
+    replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str], pressure: float
+) -> Replica | None:
     """The healthy replica that would finish first. Every call passes here, so `Device.wait_s` is inlined."""
     rows, nbytes, forward, backward, owes_backward = work
     backward = backward or owes_backward
@@ -301,7 +307,7 @@ def _soonest(replicas: Sequence[Replica], work: Work, now: float, avoid: Contain
             if queue_s < 0:
                 wait_s -= queue_s
             elif queue_s > wait_s:
-                wait_s = queue_s
+                wait_s += (queue_s - wait_s) * pressure
             wait_s *= replica.caution
         score_s += wait_s + device.owed_s + nbytes * device.byte_s
         if score_s < best_s and replica.out_until <= now and replica.id not in avoid:

@@ -25,7 +25,7 @@ class Crowd:
         self._seen = 0.0  # the share of replies that showed other clients' work
         self._rows = 1.0  # of a typical request
         self._latency_s = 0.0  # of a typical request, had we nothing else in flight
-        self._load = 0.0
+        self.load = 0.0  # of the whole pool, as published
 
     def observe(self, replica: Replica, rows: float, report: Report, now: float) -> None:
         """Called once the request no longer counts as in flight."""
@@ -42,7 +42,7 @@ class Crowd:
     def publish(self, replicas: Sequence[Replica]) -> None:
         if replicas:
             load = sum(r.load / r.row_s for r in replicas) / sum(1 / r.row_s for r in replicas)
-            self._load = (self._load + load) / 2 if self._load else load
+            self.load = (self.load + load) / 2 if self.load else load
 
     def latency_s(self, replica: Replica, cost_s: float, now: float) -> float:
         """The last report while it is fresh, and then the latency that the shares give everyone."""
@@ -60,7 +60,7 @@ class Crowd:
         lanes = [(1 / (r.fixed_s + rows * r.row_s), r.device.latency_s) for r in replicas]
         total = sum(rate for rate, _ in lanes)
         # Published load lags a burst by seconds, and the replies do not.
-        demand = total * min(max(self._load, 0.85 * self._seen), _MAX_DEMAND)
+        demand = total * min(max(self.load, 0.85 * self._seen), _MAX_DEMAND)
 
         def taken(latency_s: float) -> list[float]:
             return [

@@ -68,7 +68,7 @@ class Replica(Health):
         if self.caution > 1:
             self.caution = max(1.0, self.caution * _SLOW_START[1])
         predicted_s = self.cost_s(work)
-        if work.rows <= 0 or compute_s <= 0:
+        if work.rows <= 0 or compute_s <= 0 or predicted_s <= 0:
             return False
         ratio = min(max(compute_s / predicted_s, 1 / _MAX_RATIO), _MAX_RATIO)
         surprise = not 1 / _SURPRISE < ratio < _SURPRISE
