@@ -19,7 +19,7 @@ from experts_cli.demo.paced import Paced
 RATES = (1000, 2000, 4000)  # rows per second, forward and backward alike
 LARGE_ROWS = 1024
 CALLERS = 64
-WIDTH = 1024
+WIDTHS = (1024, 2048)  # the feed-forward blocks of GPT-2 medium, and of a 1B model
 
 
 def calls_per_s(call: Callable[[], object], seconds: float, callers: int = 1) -> float:
@@ -55,9 +55,9 @@ def one_caller(rowwise: bool, seconds: float) -> str:
     return f"{forward:.1%} forward, {both:.1%} forward+backward"
 
 
-def many_callers(rowwise: bool, seconds: float) -> float:
-    ffn = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
-    x = torch.randn(1, WIDTH)
+def many_callers(width: int, rowwise: bool, seconds: float) -> float:
+    ffn = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+    x = torch.randn(1, width)
     expected = ffn(x).detach()
     with local_swarm({"ffn.0": ffn}, rowwise=rowwise) as swarm:
         remote = BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.")
@@ -72,9 +72,10 @@ def main(seconds: float) -> None:
     print("| | without `--rowwise` | with |\n| --- | --- | --- |")
     whole, split = (one_caller(rowwise, seconds) for rowwise in (False, True))
     print(f"| one caller of {LARGE_ROWS} rows: share of a 1:2:4 pool's set rates | {whole} | {split} |")
-    alone, batched = (many_callers(rowwise, seconds) for rowwise in (False, True))
-    gain = f"{batched:.0f} ({batched / alone:.1f}x)"
-    print(f"| {CALLERS} callers of one row: calls per second | {alone:.0f} | {gain} |")
+    for width in WIDTHS:
+        alone, batched = (many_callers(width, rowwise, seconds) for rowwise in (False, True))
+        gain = f"{batched:.0f} ({batched / alone:.1f}x)"
+        print(f"| {CALLERS} callers of one row, width {width}: calls per second | {alone:.0f} | {gain} |")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ SILENCE_S = 8.0  # eight missed heartbeats: a frozen host then costs well under 
 _TICK = struct.pack("ll", 0, 250_000)  # a blocked transfer looks at its deadline four times a second
 # Waking a sleeping core doubles a small call's time, so a wait that was this short last time is spun.
 _SPIN_S = 0.001
+_AHEAD_BYTES = 8 << 10  # a small frame takes one read: each read hands the GIL to another thread
 _MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
 _MAX_READ = 1 << 30  # macOS refuses a single transfer of 2 GiB
 
@@ -57,6 +58,8 @@ class Channel:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._brisk = False
+        self._buffer = memoryview(bytearray(_AHEAD_BYTES))
+        self._ahead = self._buffer[:0]  # read, and not yet taken
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
@@ -73,6 +76,8 @@ class Channel:
 
     def readable(self, timeout_s: float = 0.0) -> bool:
         """Whether bytes, or the end of the connection, arrive within `timeout_s`."""
+        if self._ahead:
+            return True
         if timeout_s <= 0:
             return bool(self._poll.poll(0))
         started = time.monotonic()
@@ -87,9 +92,10 @@ class Channel:
     def ended(self) -> bool:
         """Whether the peer has hung up with nothing left to read. Call it when `readable`."""
         try:
-            return not self._sock.recv(1, socket.MSG_PEEK)
-        except OSError:
+            self._read_ahead()
+        except ConnectionLost:
             return True
+        return False
 
     def send(self, encoded: Encoded, deadline: float = math.inf) -> None:
         pending = encoded.buffers[::-1]
@@ -118,10 +124,10 @@ class Channel:
 
     def receive_head(self, deadline: float = math.inf) -> Head:
         start = bytearray(frames.PREFIX.size)
-        got = self._read(memoryview(start), 0)
-        if got < len(start):
-            frames.check_magic(bytes(start[:got]))
-            self._fill(memoryview(start)[got:], deadline)
+        self._read_ahead()
+        if len(self._ahead) < len(start):
+            frames.check_magic(bytes(self._ahead))
+        self._fill(memoryview(start), deadline)
         prefix = frames.decode_prefix(bytes(start))
         header = bytearray(prefix.header_bytes)
         self._fill(memoryview(header), deadline)
@@ -158,6 +164,9 @@ class Channel:
         self._sock.close()
 
     def _fill(self, view: memoryview, deadline: float, on_tick: Callable[[], None] | None = None) -> None:
+        if taken := min(len(view), len(self._ahead)):
+            view[:taken] = self._ahead[:taken]
+            view, self._ahead = view[taken:], self._ahead[taken:]
         progress = time.monotonic()
         while view:
             if got := self._read(view[:_MAX_READ], socket.MSG_WAITALL):
@@ -166,6 +175,10 @@ class Channel:
                 on_tick()
             if view:
                 self.check_time(progress, deadline)
+
+    def _read_ahead(self) -> None:
+        if not self._ahead:
+            self._ahead = self._buffer[: self._read(self._buffer, 0)]
 
     def _read(self, view: memoryview, flags: int) -> int:
         try:
