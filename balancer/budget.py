@@ -1,4 +1,4 @@
-"""Bounds the extra requests, retries and hedges, that a client adds to a pool in trouble."""
+"""Bounds what a client does for a pool in trouble: retries, hedges, and spills onto slow replicas."""
 
 import math
 
@@ -7,6 +7,8 @@ _RETRIES_SAVED = 100.0  # Finagle's 10 s window at the base rate
 _MAX_DELAY_S = 2.0  # the debt is bounded, so that a storm is not paid for long after it
 _HEDGE_SHARE = 0.05  # "The Tail at Scale" hedges at the 95th percentile
 _HEDGES_SAVED = 10.0  # gRPC's example of throttling
+_SPILL_SHARE = 0.002  # with the probes, well under the 1% that would set the 99th percentile
+_SPILLS_SAVED = 4.0  # enough for one long burst
 
 
 class Budget:
@@ -14,9 +16,9 @@ class Budget:
 
     def __init__(self) -> None:
         self.served = 0
-        self._retries, self._hedges = _RETRIES_SAVED, 1.0
+        self._retries, self._hedges, self._spills = _RETRIES_SAVED, 1.0, 0.0
         self._retried_at = -math.inf
-        self._served_at_retry = self._served_at_hedge = 0
+        self._served_at_retry = self._served_at_hedge = self._served_at_spill = 0
 
     def retry_delay_s(self, now: float) -> float:
         earned = (self.served - self._served_at_retry) * _RETRY_SHARE
@@ -32,3 +34,11 @@ class Budget:
 
     def spend_hedge(self) -> None:
         self._hedges -= 1
+
+    def can_spill(self) -> bool:
+        earned = (self.served - self._served_at_spill) * _SPILL_SHARE
+        self._served_at_spill, self._spills = self.served, min(self._spills + earned, _SPILLS_SAVED)
+        return self._spills >= 1
+
+    def spend_spill(self) -> None:
+        self._spills -= 1

@@ -8,7 +8,7 @@ from balancer.budget import Budget
 from balancer.crowd import Crowd
 from balancer.devices import Devices
 from balancer.lottery import Lottery
-from balancer.measure import Replica
+from balancer.measure import Replica, believable
 from balancer.split import MAX_PARTS, Lane, divide
 from balancer.values import Offer, Outcome, Report, Work
 
@@ -17,6 +17,8 @@ _SAMPLED = 12  # the best of 12 is nearly always idle at 80% load: 0.8 ** 12 is 
 _CROWD_DRAWS = 3  # more would trust stale news enough to herd
 _CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one's latency
 _MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
+_USUAL_DEPTH = 4.0  # calls in a queue at 80% load: 0.8 / (1 - 0.8)
+_FAR_SLOWER = 50.0  # times: ordinary picks reach any faster replica before a queue is ten deep
 _TIE = 0.97  # replicas this close take turns, which keeps their estimates fresh
 _OWED_WEIGHT = 0.5  # an owed backward may come before this request, or long after it
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
@@ -62,7 +64,7 @@ class Balancer:
 
     def update(self, offers: Mapping[str, Offer], now: float) -> None:
         """Replaces the pool's members and what they publish."""
-        known = {key: c for key, offer in offers.items() if (c := offer.capacity) and 0 < c < math.inf}
+        known = {key: rate for key, offer in offers.items() if (rate := believable(offer.capacity))}
         mean_capacity = sum(known.values()) / len(known) if known else 1000.0  # a guess; replies correct it
         members = {}
         for key, offer in offers.items():
@@ -91,7 +93,7 @@ class Balancer:
             self._reweigh_at = -math.inf
 
     def resting(self, replica_id: str, now: float) -> bool:
-        return now < self._replicas[replica_id].rests_until
+        return (replica := self._replicas.get(replica_id)) is not None and now < replica.rests_until
 
     def pick(self, work: Work, now: float, avoid: Container[str] = ()) -> Ticket | None:
         """Books the best replica outside `avoid`. A resting one is used only if there is no other."""
@@ -183,10 +185,25 @@ class Balancer:
         if self._crowd.present:
             return self._among_others(work, now, avoid)
         best = _soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid, self._pressure)
+        if best and small and best.device.calls > _USUAL_DEPTH and self._budget.can_spill():
+            best = self._spill(best, work, now, avoid)
         if best and small and best is not order[-1]:
             order.remove(best)
             order.append(best)
         return best
+
+    def _spill(self, best: Replica, work: Work, now: float, avoid: Container[str]) -> Replica:
+        """A deep queue shows a burst that published load does not, so a far slower replica may help.
+
+        The call that is spilled pays for all those behind it, which is why spills are rationed.
+        """
+        row_s = _FAR_SLOWER * best.row_s
+        idle = [r for r in self._order if r.row_s > row_s and not r.device.calls]
+        pressure = 1 + (self._pressure - 1) * best.device.calls / _USUAL_DEPTH
+        if (helper := _soonest([best, *idle], work, now, avoid, pressure)) is None or helper is best:
+            return best
+        self._budget.spend_spill()
+        return helper
 
     def _in_turn(
         self, replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str]

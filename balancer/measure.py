@@ -12,6 +12,12 @@ _MAX_RATIO = 30.0  # the most that one timing is believed
 _HOLD_S = (5.0, 60.0)  # a correction stands this long a timing, and at most: less swamps an overstater
 _HALF_LIFE_S = 15.0  # of the correction after that, so that one stall is forgotten in a minute
 _SLOW_START = (4.0, 0.7)  # a newcomer's queue counts four times, and less with each reply: gone after four
+_RANGE = (1e-12, 1e12)  # of any rate, time or ratio: wild figures must not end as zero or infinity
+
+
+def believable(figure: float | None) -> float | None:
+    """None for a figure that is missing, zero or absurd."""
+    return figure if figure and _RANGE[0] <= figure <= _RANGE[1] else None
 
 
 class Replica(Health):
@@ -41,14 +47,15 @@ class Replica(Health):
 
     def publish(self, offer: Offer, capacity: float, backward_factor: float) -> None:
         """`capacity` is the offer's, or a stand-in."""
-        known = offer.capacity and offer.backward_capacity
-        ratio = capacity / offer.backward_capacity if known and offer.backward_capacity else backward_factor
+        backward_capacity = believable(offer.capacity) and believable(offer.backward_capacity)
+        ratio = capacity / backward_capacity if backward_capacity else backward_factor
+        new_fixed_s = believable(offer.fixed_s) or 0.0
         fixed_s, row_s, old_ratio = self._published
-        self.fixed_s = _rebase(self.fixed_s, fixed_s, offer.fixed_s)
+        self.fixed_s = _rebase(self.fixed_s, fixed_s, new_fixed_s)
         self.row_s = _rebase(self.row_s, row_s, 1 / capacity)
         self.backward_ratio = _rebase(self.backward_ratio, old_ratio, ratio)
-        self._published = (offer.fixed_s, 1 / capacity, ratio)
-        self.load = offer.load
+        self._published = (new_fixed_s, 1 / capacity, ratio)
+        self.load = min(believable(offer.load) or 0.0, 1.0)
 
     def fade(self, seconds: float, now: float) -> None:
         """When a replica has long had no request, what its replies taught counts for less."""
@@ -68,7 +75,7 @@ class Replica(Health):
         if self.caution > 1:
             self.caution = max(1.0, self.caution * _SLOW_START[1])
         predicted_s = self.cost_s(work)
-        if work.rows <= 0 or compute_s <= 0 or predicted_s <= 0:
+        if work.rows <= 0 or not believable(compute_s) or predicted_s <= 0:
             return False
         ratio = min(max(compute_s / predicted_s, 1 / _MAX_RATIO), _MAX_RATIO)
         surprise = not 1 / _SURPRISE < ratio < _SURPRISE
@@ -79,9 +86,9 @@ class Replica(Health):
         fixed_share = (work.forward + work.backward) * self.fixed_s / predicted_s
         self.fixed_s *= step**fixed_share
         if work.forward:
-            self.row_s *= step ** (1 - fixed_share)
+            self.row_s = _bounded(self.row_s * step ** (1 - fixed_share))
         else:
-            self.backward_ratio *= step ** (1 - fixed_share)
+            self.backward_ratio = _bounded(self.backward_ratio * step ** (1 - fixed_share))
         return surprise
 
     def enter(self, work: Work, cost_s: float, now: float) -> float:
@@ -121,10 +128,14 @@ class Replica(Health):
         self._in_flight_s = left_s
 
 
+def _bounded(figure: float) -> float:
+    return min(max(figure, _RANGE[0]), _RANGE[1])
+
+
 def _rebase(ours: float, old: float, new: float) -> float:
     """A published figure that moves towards ours tells us nothing new; any other move is followed."""
     if not (ours and old and new):
         return new
     if (new - old) * (ours - old) <= 0:
-        return ours * new / old
+        return _bounded(ours * new / old)
     return max(ours, new) if new > old else min(ours, new)

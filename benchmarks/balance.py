@@ -1,13 +1,14 @@
 """Our balancing policy against five others and the ideal, as Markdown tables.
 
 python benchmarks/balance.py [--plot docs/img/balancing.png]    simulated: about two minutes
-python benchmarks/balance.py --real                             real processes beside the simulator
+python benchmarks/balance.py --real [--hedge]                   real processes beside the simulator
 python benchmarks/balance.py --pick-cost
 """
 
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import mean
 
 from balancing.baselines import BASELINES
 from balancing.pick_cost import pick_cost_us
@@ -62,15 +63,21 @@ def figures(scenario: Scenario, saturated: bool, calls: list[Served]) -> dict[st
     return found if scenario.steady else found | {"excess share lost, s": shed_s(scenario, calls)}
 
 
-def real(seed: int) -> None:
+def real(seed: int, hedge: bool) -> None:
     from balancing.real import RUNS, run_all  # only this needs torch
 
+    overhead, runs = run_all(seed, hedge)
+    device_ms, link_ms = (1000 * seconds for seconds in overhead)
+    print(f"A lone call's overhead: {device_ms:.2f} ms on the device and {link_ms:.2f} ms outside it.")
     heading("Real processes:", "scenario", "figure", "real", "simulated", "difference")
-    for calls, (scenario, saturated) in zip(run_all(seed), RUNS, strict=True):
-        expected = figures(scenario, saturated, simulate(scenario, OURS, saturated, seed))
-        for name, value in figures(scenario, saturated, calls).items():
-            gap = expected[name] / value - 1
-            row([scenario.name, name, f"{value:.2f}", f"{expected[name]:.2f}", f"{gap:+.1%}"])
+    for repeats, (scenario, saturated, count) in zip(runs, RUNS, strict=True):
+        twins = [simulate(overhead.charge(scenario), OURS, saturated, seed + n) for n in range(count)]
+        found, modelled = (
+            [figures(scenario, saturated, calls) for calls in side] for side in (repeats, twins)
+        )
+        for name in found[0]:
+            value, expected = (mean(run[name] for run in side) for side in (found, modelled))
+            row([scenario.name, name, f"{value:.2f}", f"{expected:.2f}", f"{expected / value - 1:+.1%}"])
 
 
 def pick_cost() -> None:
@@ -87,10 +94,11 @@ if __name__ == "__main__":
     mode.add_argument("--real", action="store_true")
     mode.add_argument("--pick-cost", action="store_true")
     mode.add_argument("--plot", type=Path, metavar="FILE")
+    parser.add_argument("--hedge", action="store_true", help="real calls hedge, though simulated ones cannot")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.real:
-        real(options.seed)
+        real(options.seed, options.hedge)
     elif options.pick_cost:
         pick_cost()
     else:

@@ -1,17 +1,22 @@
 """Runs scenarios on real server processes, whose module sleeps to keep a set rate."""
 
+import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
+from balancer.choose import Balancer
 from balancing.results import Served
 from balancing.scenarios import MIXED, Machine, Scenario
 from experts import BalancedRemoteExpert, local_swarm
@@ -19,10 +24,11 @@ from experts import BalancedRemoteExpert, local_swarm
 # Slow enough that three servers and the client fit in one core.
 _MACHINES = (Machine(200), Machine(400), Machine(800))
 _STEADY = Scenario("1:2:4", _MACHINES, callers=16, sizes=(16,), warm_s=1.5, measured_s=8.0)
-RUNS = (  # and whether at saturation
-    (_STEADY, True),
-    (_STEADY, False),
-    (replace(_STEADY, name="mixed sizes", sizes=tuple(2 * rows for rows in MIXED)), True),
+_LONE_CALLS = 100
+RUNS = (  # whether at saturation, and how many times
+    (_STEADY, True, 1),
+    (replace(_STEADY, measured_s=12.0), False, 3),
+    (replace(_STEADY, name="mixed sizes", sizes=tuple(2 * rows for rows in MIXED)), True, 1),
     (
         replace(
             _STEADY,
@@ -32,12 +38,24 @@ RUNS = (  # and whether at saturation
             slow_s=(3.0, 8.0),
         ),
         True,
+        4,
     ),
 )
 
 
-def run_all(seed: int) -> Iterator[list[Served]]:
-    """The calls of each of `RUNS`, each from a new client."""
+class Overhead(NamedTuple):
+    """What a lone call to an idle pool takes beyond its set time."""
+
+    device_s: float
+    link_s: float  # the rest: client, sockets and the server's threads
+
+    def charge(self, scenario: Scenario) -> Scenario:
+        machines = (replace(m, overhead_s=self.device_s, latency_s=self.link_s) for m in scenario.machines)
+        return replace(scenario, machines=tuple(machines))
+
+
+def run_all(seed: int, hedge: bool) -> tuple[Overhead, list[list[list[Served]]]]:
+    """The overhead, and the calls of each repeat of each of `RUNS`. Repeats count up from `seed`."""
 
     class Paced(nn.Module):  # local, so that it travels by value
         def __init__(self, at: int, pace: Path) -> None:
@@ -58,11 +76,40 @@ def run_all(seed: int) -> Iterator[list[Served]]:
             swarm.add_server({"paced.0": Paced(at, Path(folder, str(at)))}, wait=False)
         for server in swarm.servers:
             server.wait_ready()
-        for scenario, saturated in RUNS:
+
+        @contextmanager
+        def new_client() -> Iterator[nn.Module]:
             with BalancedRemoteExpert(dht=swarm.dht, uid_prefix="paced.") as expert:
                 while len(expert.expert_balancer.stats()) < len(_MACHINES):
                     time.sleep(0.05)
-                yield _drive(expert, Path(folder), scenario, saturated, seed)
+                yield expert
+
+        def run(scenario: Scenario, saturated: bool, seed: int) -> list[Served]:
+            hedging = nullcontext() if hedge else patch.object(Balancer, "hedge_after_s", lambda *_: None)
+            with new_client() as expert, hedging:
+                return _drive(expert, Path(folder), scenario, saturated, seed)
+
+        with new_client() as expert:
+            overhead = _overhead(expert)
+        return overhead, [[run(s, full, seed + n) for n in range(repeats)] for s, full, repeats in RUNS]
+
+
+def _overhead(expert: nn.Module) -> Overhead:
+    """Means, since a queue adds up the slow calls too."""
+    (rows,) = _STEADY.sizes
+    device_s, link_s = [], []
+    with patch.object(Balancer, "finish", autospec=True, side_effect=Balancer.finish) as finish:
+        for _ in range(_LONE_CALLS):
+            finish.reset_mock()
+            start = time.monotonic()
+            machine = _MACHINES[int(expert(torch.zeros(rows, 16))[0, 0])]
+            elapsed_s = time.monotonic() - start
+            if finish.call_count == 1:  # not hedged
+                compute_s = finish.call_args.args[-1].compute_s
+                device_s.append(compute_s - rows / machine.rows_per_s)
+                link_s.append(elapsed_s - compute_s)
+    warm = _LONE_CALLS // 10  # the first calls dial
+    return Overhead(statistics.mean(device_s[warm:]), statistics.mean(link_s[warm:]))
 
 
 def _set_rates(folder: Path, scenario: Scenario, now: float) -> None:

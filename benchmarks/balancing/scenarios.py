@@ -11,6 +11,7 @@ LOAD = 0.8  # of the capacity at each moment, in the runs that measure latency
 class Machine:
     rows_per_s: float
     latency_s: float = 0.0005  # there and back
+    overhead_s: float = 0.0  # of each call, on the device
     overstates: float = 1.0
     fails: bool = False  # every call, at once
     slows: bool = False  # tenfold, during the scenario's `slow_s`

@@ -122,6 +122,7 @@ class _Run:
     def _start(self, server: Server) -> None:
         if call := server.start_next():
             seconds = call.rows / self.scenario.rate(server.machine, self.now) * self._rng.uniform(0.9, 1.1)
+            seconds += server.machine.overhead_s
             server.occupy(seconds, self.now)
             self._after(seconds, self._complete, server, call, seconds)
 

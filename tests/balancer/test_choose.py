@@ -226,3 +226,47 @@ def test_an_empty_retry_budget_delays_and_then_refills():
     delays_s = [balancer.retry_delay_s(0.0) for _ in range(1000)]
     assert delays_s[99] == 0 < delays_s[100] and max(delays_s) <= 2
     assert balancer.retry_delay_s(3.0) == 0
+
+
+def test_a_burst_in_a_busy_pool_spills_onto_a_far_slower_replica_within_a_ration():
+    def spilled(load):
+        pool, count = Pool({"slow": 1, "fast": 100}, load=load), 0
+        pool.calls(2000)
+        for _ in range(100):
+            burst = [pool.balancer.pick(Work(1), pool.now) for _ in range(15)]
+            for ticket in burst:
+                count += ticket.replica_id == "slow"
+                report = Report(0.0, 1 / pool.rates[ticket.replica_id], 0.0)
+                pool.balancer.finish(ticket, Outcome.DONE, pool.now, report)
+        return count
+
+    assert spilled(load=0.0) == 0
+    assert 6 <= spilled(load=0.8) <= 7  # four saved, and three earned
+
+
+@pytest.mark.parametrize("wild", [0.0, -1.0, 1e-320, 1e308, float("inf"), float("nan")])
+def test_wild_published_figures_break_no_pick(wild):
+    for field in Offer._fields:
+        pool = Pool({str(at): 100 for at in range(20)})
+        for offer in (Offer(100, 50)._replace(**{field: wild}), Offer(100, 50)):
+            pool.balancer.update(dict.fromkeys(pool.rates, offer), pool.now)
+            assert pool.calls(20).total() == 20
+            assert sum(pool.parts(Work(1000, owes_backward=True)).values()) == 1000
+
+
+@pytest.mark.parametrize("report", [Report(0, 1e-320, 0), Report(0, 1e308, 0), Report(0, 1, 0, 1e-320)])
+def test_wild_timings_break_no_pick(report):
+    pool = Pool({"only": 100})
+    for _ in range(500):
+        pool.balancer.finish(pool.balancer.pick(Work(1), 0.0), Outcome.DONE, 0.0, report)
+    pool.balancer.update(pool.offers, 0.0)
+    assert pool.calls(1) == {"only": 1}
+
+
+def test_a_ticket_outlives_its_replica():
+    pool = warm()
+    tickets = [pool.balancer.book("fast", Work(rows), pool.now) for rows in (0, 8)]
+    pool.balancer.update({"slow": Offer(100)}, pool.now)
+    assert [pool.serve(ticket) for ticket in tickets] == ["fast", "fast"]
+    assert not pool.balancer.resting("fast", pool.now)
+    assert pool.calls(5) == {"slow": 5}
