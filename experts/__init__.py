@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from experts.errors import ExpertsError, NoReplicaError, RemoteExpertError
+from experts.errors import ExpertsError, NonFiniteGradientError, NoReplicaError, RemoteExpertError
 
 if TYPE_CHECKING:
     from experts.client.expert import BalancedRemoteExpert
     from experts.client.load_balancer import LoadBalancer
+    from experts.client.optimizer import RemoteOptimizer
     from experts.local.swarm import local_swarm
     from experts.swarm.dht import connect
 
@@ -16,7 +17,9 @@ __all__ = [
     "ExpertsError",
     "LoadBalancer",
     "NoReplicaError",
+    "NonFiniteGradientError",
     "RemoteExpertError",
+    "RemoteOptimizer",
     "connect",
     "local_swarm",
 ]
@@ -25,6 +28,7 @@ __all__ = [
 _HOMES = {
     "BalancedRemoteExpert": "experts.client.expert",
     "LoadBalancer": "experts.client.load_balancer",
+    "RemoteOptimizer": "experts.client.optimizer",
     "connect": "experts.swarm.dht",
     "local_swarm": "experts.local.swarm",
 }

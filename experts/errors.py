@@ -64,3 +64,39 @@ class GraphLost(Refusal):
 
 class NeedsRandomness(Refusal):
     """The module drew random numbers, and the call brought no generator state to draw them from."""
+
+
+class Behind(Busy):
+    """The replica's weights are older than its pool's."""
+
+
+class WeightsChanged(ExpertsError, RuntimeError):
+    """A backward came after a commit had changed the weights that its forward used."""
+
+
+class TrainerConflict(ExpertsError):
+    """Another trainer has the expert."""
+
+
+class NonFiniteGradientError(ExpertsError):
+    """A replica's gradient holds inf or NaN. Nothing was committed."""
+
+
+class OutOfStepError(NoReplicaError):
+    """A pool's weights are behind or ahead of its trainer's."""
+
+    @classmethod
+    def behind(cls, uid: str, pool_step: int, trainer_step: int) -> "OutOfStepError":
+        return cls(
+            f"{uid} is behind: its replicas are at step {pool_step}, and this client has seen step "
+            f"{trainer_step}. Bring back a server or --checkpoint-dir that has that step, or resume the job "
+            "from your own checkpoint with the model's and the RemoteOptimizer's load_state_dict"
+        )
+
+    @classmethod
+    def ahead(cls, uid: str, replica_id: str, replica_step: int, trainer_step: int) -> "OutOfStepError":
+        return cls(
+            f"{uid} is ahead: replica {replica_id} has step {replica_step} of an earlier run, and this "
+            f"trainer is at step {trainer_step}. To keep that run, stop the other replicas and restart the "
+            "trainer; to drop it, stop that server, or resume from your own checkpoint with load_state_dict"
+        )

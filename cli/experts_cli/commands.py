@@ -58,18 +58,27 @@ def status(
 
     from experts.swarm.dht import connect
     from experts.swarm.discover import Directory
+    from experts.swarm.records import ReplicaRecord
 
     node = connect(peers, namespace=namespace)
     try:
         pools = dict(sorted(Directory.of(node).pools().items()))
     finally:
         node.shutdown()
+
+    def describe(record: ReplicaRecord) -> dict[str, object]:
+        return {**vars(record), "step": record.version[-1]}
+
     if as_json:
-        print(json.dumps({"pools": {uid: [vars(record) for record in pool] for uid, pool in pools.items()}}))
+        print(
+            json.dumps({"pools": {uid: [describe(record) for record in pool] for uid, pool in pools.items()}})
+        )
         return
     table = Table("expert", "replica", "state", "rows/s", "load", "device", "train", "identity", box=None)
     for record in (record for pool in pools.values() for record in pool):
         capacity = f"{record.capacity:,.0f}" if record.capacity else "?"
-        cells = [record.uid, record.id, record.state, capacity, f"{record.load:.0%}", record.device]
-        table.add_row(*map(Text, [*cells, record.train, record.identity[:8]]))
+        state = f"{record.state}: {record.note}" if record.note else record.state
+        train = record.train if record.train == "frozen" else f"{record.train}, step {record.version[-1]}"
+        cells = [record.uid, record.id, state, capacity, f"{record.load:.0%}", record.device, train]
+        table.add_row(*map(Text, [*cells, record.identity[:8]]))
     Console().print(table if pools else "No experts are served in this swarm and namespace.")

@@ -45,6 +45,13 @@ def serve(
     train: Annotated[
         str, typer.Option(metavar="|".join(TRAIN_MODES), help="How weights change.")
     ] = _DEFAULTS.train,
+    optimizer: Annotated[
+        str, typer.Option(metavar="NAME", help="Any in torch.optim, or module:callable.")
+    ] = str(_DEFAULTS.optimizer),
+    lr: Annotated[float | None, typer.Option(min=0, help="Default: the optimizer's own.")] = None,
+    optimizer_arg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as weight_decay=0.1.")
+    ] = None,
     rowwise: Annotated[
         bool, typer.Option("--rowwise", help="Rows are independent: calls may be split and batched.")
     ] = False,
@@ -66,6 +73,9 @@ def serve(
         device=device,
         threads=threads,
         train=train,
+        optimizer=optimizer,
+        lr=lr,
+        optimizer_args=loading.parse_arguments(optimizer_arg or [], "--optimizer-arg"),
         rowwise=rowwise,
         max_queue=max_queue,
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),

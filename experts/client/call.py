@@ -9,12 +9,14 @@ from balancer.values import Work
 from experts.client.failover import Patience, Search
 from experts.client.flight import Errand, Flight, fly_all
 from experts.client.lease import Lease
+from experts.client.ledger import Entry
 from experts.client.pool import Pool
 from experts.errors import FrameError
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import Mode, field, indices, optional
+from experts.wire.messages import Mode, field, indices, optional, version
 from experts.wire.nested import Tree, unflatten
 from experts.wire.schema import count_rows
+from experts.wire.version import Version
 
 Tensors = Sequence[torch.Tensor]
 Grads = Sequence[torch.Tensor | None]
@@ -27,6 +29,11 @@ class Request(NamedTuple):
     mode: Mode
     wanted: list[int]  # the tensors that need a gradient
     random_state: bytes | None = None
+    trains: bool = False  # a backward may follow for the remote weights' sake
+
+    @property
+    def differentiated(self) -> bool:
+        return self.trains or bool(self.wanted)
 
 
 class Result(NamedTuple):
@@ -34,6 +41,7 @@ class Result(NamedTuple):
     tensors: Tensors
     differentiable: list[int]
     random_state: bytes | None = None  # where the expert left the generator, if it drew
+    version: Version | None = None  # of a trained expert's weights
 
 
 class HeldGraph:
@@ -58,13 +66,18 @@ class Call:
         self._request = request
         self._held: HeldGraph | None = None
         self._rows = 0
+        self._version: Version | None = None
+        self._credit: Header | None = None  # of the backward that is under way
+        self._holder = ""  # the replica that ran it
 
     def work(self, tensors: Tensors) -> Work:
-        return Work(count_rows(tensors), _nbytes(tensors), owes_backward=bool(self._request.wanted))
+        return Work(count_rows(tensors), _nbytes(tensors), owes_backward=self._request.differentiated)
 
     def forward_flight(self, lease: Lease, tensors: Tensors) -> Flight[Result]:
         self._rows = count_rows(tensors)
-        errand = Errand(Op.FORWARD, self._header(), tensors, self._patience.forward_s)
+        errand = Errand(
+            Op.FORWARD, {**self._header(), "floor": self._pool.floor}, tensors, self._patience.forward_s
+        )
         return Flight(lease, errand, self._read_forward)
 
     def forward(
@@ -77,8 +90,12 @@ class Call:
             self.work(tensors),
             lambda lease: self.forward_flight(lease, tensors),
             lease,
-            hedge=not self._request.wanted,
+            hedge=not self._request.differentiated,
         )
+
+    def open_credit(self, train: bool) -> None:
+        """Begins a backward. Each that trains has an id of its own, under which it counts once."""
+        self._credit = self._pool.credit() if train else None
 
     def backward_flight(self, grads: Grads) -> Flight[Grads] | None:
         """To the replica that holds the graph, if one does. Any later backward is a replay."""
@@ -95,22 +112,42 @@ class Call:
             held.request_id = None  # the backward used it up
             return self._read_backward(lease, reply)
 
-        header = {"graph": held.request_id, "given": given}
+        header = {"graph": held.request_id, "given": given, "version": self._version, "credit": self._credit}
         return Flight(lease, Errand(Op.BACKWARD, header, sent, self._patience.backward_s), read)
 
     def backward(
-        self, grads: Grads, inputs: Callable[[], Tensors], tried: Flight[Grads] | None = None
+        self, grads: Grads, inputs: Callable[[], Tensors], train: bool, tried: Flight[Grads] | None = None
     ) -> Grads:
-        """The gradient of each wanted input. `inputs` is called only if the forward must be replayed."""
-        if not tried and (tried := self.backward_flight(grads)):
-            fly_all([tried])
-        if tried and not tried.setback:
-            return tried.value
+        """The gradient of each wanted input. `inputs` is called only for the sake of a replay."""
+        if not tried:
+            self.open_credit(train)
+            if tried := self.backward_flight(grads):
+                fly_all([tried])
         given, sent = _present(grads)
-        sent += inputs()
-        errand = Errand(Op.BACKWARD, {**self._header(), "given": given}, sent, self._patience.backward_s)
+        credit, ledger = self._credit, self._pool.ledger
+        found = (
+            tried.value
+            if tried and not tried.setback
+            else self._replay(given, [*sent, *inputs()], credit, tried)
+        )
+        if credit and ledger:
+            # Copies, since the caller may refill its buffers before the commit.
+            kept = [tensor.detach().to("cpu", copy=True) for tensor in (*sent, *inputs())]
+
+            def replay() -> str:
+                self._replay(given, kept, credit, None)
+                return self._holder
+
+            ledger.keep(Entry(credit, self._holder, self._rows, replay), _nbytes(kept))
+        return found
+
+    def _replay(
+        self, given: list[int], tensors: Tensors, credit: Header | None, tried: Flight[Grads] | None
+    ) -> Grads:
+        header = {**self._header(), "given": given, "version": self._version, "credit": credit}
+        errand = Errand(Op.BACKWARD, header, tensors, self._patience.backward_s)
         return Search(self._pool, self._patience, tried).run(
-            Work(self._rows, _nbytes(sent), backward=True),
+            Work(self._rows, _nbytes(tensors), backward=True),
             lambda lease: Flight(lease, errand, self._read_backward),
         )
 
@@ -118,7 +155,11 @@ class Call:
         header, tree = reply.header, reply.header.get("outputs")
         unflatten(tree, reply.tensors)  # a bad tree is the replica's fault only if it is found here
         differentiable = indices(header, "differentiable", len(reply.tensors))
-        result = Result(tree, reply.tensors, differentiable, optional(header, "random_state", bytes))
+        self._version = version(header, "version")
+        self._pool.saw(self._version)
+        result = Result(
+            tree, reply.tensors, differentiable, optional(header, "random_state", bytes), self._version
+        )
         if field(header, "held", bool):
             lease.owes = True
             self._held = HeldGraph(lease, reply.request_id)
@@ -129,12 +170,19 @@ class Call:
         present = indices(reply.header, "present", count)
         if len(present) != len(reply.tensors):
             raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
+        self._holder = lease.replica.id
         found = dict(zip(present, reply.tensors, strict=True))
         return [found.get(index) for index in range(count)]
 
     def _header(self) -> Header:
-        tree, mode, wanted, random_state = self._request
-        return {"inputs": tree, "mode": mode, "wanted": wanted, "random_state": random_state}
+        tree, mode, wanted, random_state, trains = self._request
+        return {
+            "inputs": tree,
+            "mode": mode,
+            "wanted": wanted,
+            "random_state": random_state,
+            "trains": trains,
+        }
 
 
 def _present(grads: Grads) -> tuple[list[int], list[torch.Tensor]]:

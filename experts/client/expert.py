@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from balancer.retry import MAX_CRASHES
+from experts.client.anchored import run_trained_call
 from experts.client.background import Background
+from experts.client.call import Request, Tensors
 from experts.client.failover import Patience, duration
 from experts.client.function import describe_call, run_call
 from experts.client.info import ExpertInfo, describe
@@ -17,6 +19,7 @@ from experts.client.load_balancer import LoadBalancer
 from experts.client.pool import Pool
 from experts.client.pool_call import PoolCall
 from experts.client.randomness import branch
+from experts.client.training import state
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
 
@@ -77,8 +80,15 @@ class BalancedRemoteExpert(nn.Module):
         return self._forward(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        request, tensors = describe_call(args, kwargs, self.training)
-        return run_call(PoolCall(self._pool, self._patience, request), request, tensors)
+        return self._run(*describe_call(args, kwargs, self.training, self._pool.train != "frozen"))
+
+    def _run(self, request: Request, tensors: Tensors) -> Any:
+        if request.trains:  # whether it does decides what autograd must record
+            if self._pool.train is None:
+                describe(self._pool, self._patience)
+            request = request._replace(trains=self._pool.train != "frozen")
+        call = PoolCall(self._pool, self._patience, request)
+        return (run_trained_call if request.trains else run_call)(call, request, tensors)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Starts a call, and returns a future of its outputs or its error. Gradients work as usual.
@@ -87,15 +97,14 @@ class BalancedRemoteExpert(nn.Module):
         draw from the caller's stream. Module hooks do not run.
         """
         pool, patience = self._pool, self._patience
-        request, tensors = describe_call(args, kwargs, self.training)
+        request, tensors = describe_call(args, kwargs, self.training, pool.train != "frozen")
         if not pool.description and (pool.members() or pool.awaits_first_lookup()):
             with suppress(NoReplicaError):  # the call itself will wait, and say so
                 describe(pool, dataclasses.replace(patience, wait_s=0.0))
         pool.check_open()
         if self.training in pool.random_modes:
             request = request._replace(random_state=branch())
-        call = PoolCall(pool, patience, request)
-        return self._background.submit(lambda: run_call(call, request, tensors), patience.forward_s)
+        return self._background.submit(lambda: self._run(request, tensors), patience.forward_s)
 
     @property
     def _pool(self) -> Pool:
@@ -110,8 +119,44 @@ class BalancedRemoteExpert(nn.Module):
         pool = self._pool
         return ExpertInfo(describe(pool, self._patience, fresh=not pool.description.get("inputs")))
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """A `sync` expert's weights stand under the local module's own keys."""
+        if self._is_sync(wait=False):
+            weights = state.fetch(self._pool, self._patience, "weights")["weights"]
+            destination.update({prefix + key: value for key, value in weights.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        given = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        keys = describe(self._pool, self._patience)["state_keys"] if self._is_sync(wait=bool(given)) else []
+        missing_keys += [prefix + key for key in keys if key not in given]
+        unexpected_keys += [prefix + key for key in given if key not in keys]
+        if weights := {key: given[key] for key in keys if key in given}:
+            state.load_weights(self._pool, self._patience, weights)
+
+    def _is_sync(self, wait: bool) -> bool:
+        """Unless told to `wait`, a pool in which no replica was ever seen counts as having no state."""
+        if self._pool.train is None:
+            with suppress(*([] if wait else [NoReplicaError])):
+                describe(
+                    self._pool, self._patience if wait else dataclasses.replace(self._patience, wait_s=0.0)
+                )
+        return self._pool.train == "sync"
+
     def close(self) -> None:
         """Stops watching the pool and drops its connections. Forgetting the module does the same."""
+        if self._pool.trainer:
+            self._pool.trainer.close(f"the client of {self.uid} has been closed")
         self._background.close()
         self.expert_balancer.close()
 

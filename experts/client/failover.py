@@ -12,7 +12,16 @@ from balancer.values import Work
 from experts.client.flight import Flight, fly_hedged
 from experts.client.lease import Lease, outcome_of
 from experts.client.pool import Pool
-from experts.errors import GraphLost, NoReplicaError, ReplicaFault, SwarmError, UsageError
+from experts.errors import (
+    Behind,
+    GraphLost,
+    NoReplicaError,
+    OutOfStepError,
+    ReplicaFault,
+    SwarmError,
+    UsageError,
+)
+from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +62,7 @@ class Search:
         self._patience = patience
         self._attempts: Attempts | None = None
         self._stories: dict[str, str] = {}
+        self._behind: set[str] = set()
         if tried:
             self.note(tried)
 
@@ -85,6 +95,8 @@ class Search:
         if isinstance(error, ReplicaFault) and replica.id not in self._stories:
             logger.info("replica %s of %s failed (%s); trying another", replica.id, self._pool.uid, error)
         self._stories[replica.id] = str(error)
+        if isinstance(error, Behind):
+            self._behind.add(replica.id)
         attempts = self._trouble()
         attempts.note(replica.id, outcome_of(error), time.monotonic())
         if delay_s := self._pool.retry_delay_s():
@@ -116,8 +128,16 @@ class Search:
             self._attempts = Attempts(self._patience.wait_s, time.monotonic(), self._patience.max_crashes)
         return self._attempts
 
+    def _all_behind(self) -> bool:
+        return all(replica.link.down or replica.id in self._behind for replica in self._pool.members())
+
     def _give_up(self, reason: str) -> NoReplicaError:
         pool = self._pool
+        versions = [
+            Version(*replica.record.version) for replica in pool.published().values() if not replica.link.down
+        ]
+        if pool.floor and versions and max(versions) < pool.floor and self._all_behind():
+            return OutOfStepError.behind(pool.uid, max(versions).step, pool.floor.step)
         down = {replica.id: replica.link.down for replica in pool.members() if replica.link.down}
         stories = [f"{key}: {story}" for key, story in {**down, **self._stories, **pool.left_out()}.items()]
         message = f"no replica of {pool.uid}: {reason}."

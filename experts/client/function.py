@@ -17,24 +17,28 @@ _CPU = torch.device("cpu")
 class Differentiable(Protocol):
     def forward(self, tensors: Tensors) -> Result: ...
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors]) -> Grads: ...
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads: ...
 
 
-def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Request, Tensors]:
+def describe_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], training: bool, trained: bool
+) -> tuple[Request, Tensors]:
     """Captures the arguments, and the switches that are set in this thread right now."""
     tree, tensors = flatten((args, kwargs))
     grad = torch.is_grad_enabled()
     wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if grad else []
-    return Request(tree, Mode(training, grad, _autocast(_home(tensors).type)), wanted), tensors
+    return Request(
+        tree, Mode(training, grad, _autocast(_home(tensors).type)), wanted, trains=grad and trained
+    ), tensors
 
 
 def run_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:
     """The expert's nested outputs, on the device of the first input."""
     if not request.wanted:
         result = call.forward(tensors)
-        return unflatten(result.tree, _bring_home(result, tensors))
+        return unflatten(result.tree, bring_home(result, tensors))
     trees: list[Any] = []
-    outputs = _apply(RemoteFunction)(call, request.wanted, trees.append, *tensors)
+    outputs = applier(RemoteFunction)(call, request.wanted, trees.append, *tensors)
     return unflatten(trees[0], outputs)
 
 
@@ -49,29 +53,52 @@ class RemoteFunction(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         result = call.forward(tensors)
         keep_tree(result.tree)
-        outputs = _bring_home(result, tensors)
+        outputs = bring_home(result, tensors)
         ctx.call, ctx.wanted = call, wanted
         ctx.devices = [tensor.device for tensor in tensors]
         ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        if len(result.differentiable) < len(outputs):
-            differentiable = set(result.differentiable)
-            ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in differentiable))
+        mark_constant(ctx, result, outputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        found: list[torch.Tensor | None] = [None] * len(ctx.devices)
-        dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
-        if any(grad is not None for grad in dense):
-            # Inputs are unpacked only for a replay: under checkpointing, that reruns the whole region.
-            for index, grad in zip(
-                ctx.wanted, ctx.call.backward(dense, lambda: ctx.saved_tensors), strict=True
-            ):
-                found[index] = None if grad is None else grad.to(ctx.devices[index])
-        if torch.is_grad_enabled():  # create_graph=True
-            found = list(_apply(_FirstOrderOnly)(found, *ctx.saved_tensors, *grads))
-        return None, None, None, *found
+        # Inputs are unpacked only for a replay: under checkpointing, that reruns the whole region.
+        unpacked: list[Tensors] = []
+
+        def inputs() -> Tensors:
+            if not unpacked:  # and it allows that only once
+                unpacked.append(ctx.saved_tensors)
+            return unpacked[0]
+
+        return None, None, None, *input_gradients(ctx.call, ctx.wanted, ctx.devices, grads, inputs, False)
+
+
+def mark_constant(ctx: Any, result: Result, outputs: Tensors) -> None:
+    """Leaves outputs that are constant or unused without a gradient."""
+    ctx.set_materialize_grads(False)
+    if len(result.differentiable) < len(outputs):
+        differentiable = set(result.differentiable)
+        ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in differentiable))
+
+
+def input_gradients(
+    call: Differentiable,
+    wanted: Sequence[int],
+    devices: Sequence[torch.device],
+    grads: Grads,
+    inputs: Callable[[], Tensors],
+    train: bool,
+) -> Grads:
+    """Runs the backward, and returns a gradient or None for each input, on its device."""
+    found: list[torch.Tensor | None] = [None] * len(devices)
+    dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
+    if any(grad is not None for grad in dense):
+        with torch.no_grad():
+            for index, grad in zip(wanted, call.backward(dense, inputs, train), strict=True):
+                found[index] = None if grad is None else grad.to(devices[index])
+    if torch.is_grad_enabled() and wanted:  # create_graph=True
+        return list(applier(_FirstOrderOnly)(found, *inputs(), *grads))
+    return found
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -92,7 +119,7 @@ class DoubleBackwardError(ExpertsError, RuntimeError):
     """Also a RuntimeError, which is what torch's own layers raise."""
 
 
-def _apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return function.apply  # which has no annotations
 
 
@@ -100,7 +127,7 @@ def _home(tensors: Tensors) -> torch.device:
     return tensors[0].device if tensors else _CPU
 
 
-def _bring_home(result: Result, inputs: Tensors) -> Sequence[torch.Tensor]:
+def bring_home(result: Result, inputs: Tensors) -> Sequence[torch.Tensor]:
     device = _home(inputs)
     return result.tensors if device == _CPU else [tensor.to(device) for tensor in result.tensors]
 

@@ -65,7 +65,7 @@ class Books(Protocol):
 class Lease:
     """One request's booking. It must be ended, which tells the balancer how the request went."""
 
-    def __init__(self, books: Books, replica: Replica, ticket: Ticket | None, work: Work) -> None:
+    def __init__(self, books: Books | None, replica: Replica, ticket: Ticket | None, work: Work) -> None:
         self.replica = replica
         self.ticket = ticket
         self.work = work
@@ -75,11 +75,12 @@ class Lease:
         self._books = books
 
     def end(self, error: BaseException | None) -> None:
-        self._books.end(self, outcome_of(error))
+        if self._books:
+            self._books.end(self, outcome_of(error))
 
     def forgive(self) -> None:
         """Safe to repeat, and from a finalizer."""
-        if self.owes and self.ticket:
+        if self.owes and self.ticket and self._books:
             self.owes = False
             self._books.forgive(self.ticket)
 

@@ -3,17 +3,19 @@
 import logging
 import os
 import random
+import secrets
 import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Container
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Container
+from typing import Any, NamedTuple
 
 from balancer.choose import Balancer, Ticket
 from balancer.devices import Devices
 from balancer.values import Offer, Outcome, Work
 from experts.client.lease import Lease, Replica
+from experts.client.ledger import Ledger
 from experts.errors import ExpertsError
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
@@ -21,6 +23,7 @@ from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.frames import Header
 from experts.wire.link import link_to
+from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +64,13 @@ class Pool:
         self.random_modes: set[bool] = set()  # the values of `training` in which the expert draws
         self.description: Header = {}  # a replica's reply to INFO
         self.splittable = False  # there are several replicas, and all say that rows are independent
+        self.train: str | None = None  # the servers' mode, once one has been seen
+        self.trainer: Any = None  # while a RemoteOptimizer has this pool
+        self.ledger: Ledger | None = None
+        self.missed_backward = self.weights_loaded = False
+        self._seen = self._newest = Version()  # in replies, and in the records
+        self._chosen: set[str] | None = None  # the members that the trainer named
+        self._published: dict[str, Replica] = {}
         self._settings = (update_period_s, backward_factor)
         self._records: list[ReplicaRecord] = []
         self._replicas: dict[str, Replica] = {}
@@ -85,6 +95,36 @@ class Pool:
             self._closed, self._records = True, []
             self._admit()
             self._changed.notify_all()
+
+    @property
+    def floor(self) -> Version | None:
+        """The oldest weights that a call may run on."""
+        if self.train != "sync":
+            return None
+        return self._seen if self._chosen is not None else max(self._seen, self._newest)
+
+    def saw(self, version: Version | None) -> None:
+        if version and version > self._seen and self._chosen is None:
+            self._seen = version
+
+    def follow(self, version: Version, members: Collection[str] | None) -> None:
+        """Takes a trainer's word for where the pool stands, and who is in it."""
+        self._seen, chosen = version, None if members is None else set(members)
+        if chosen != self._chosen:
+            with self._changed:
+                self._chosen, self.settled = chosen, True
+                self._admit()
+
+    def credit(self) -> Header | None:
+        """What a backward that trains is filed under. None if it has nobody to train for."""
+        if self.train == "async":
+            return {"id": secrets.token_hex(8)}
+        self.missed_backward |= not self.ledger
+        return self.ledger.credit() if self.ledger else None
+
+    def published(self) -> dict[str, Replica]:
+        """Every replica of our identity, whatever its state."""
+        return self._published
 
     def check_open(self) -> None:
         if self._closed:
@@ -146,7 +186,12 @@ class Pool:
     def left_out(self) -> dict[str, str]:
         """Why each replica that is published but not a member is not used."""
         with self._changed:
-            return {record.id: why for record in self._records if (why := self._objection(record))}
+            return {
+                record.id: self._objection(record)
+                or f"it is {record.state} ({record.note or 'not up to date'})"
+                for record in self._records
+                if record.id not in self._replicas
+            }
 
     def stats(self) -> list[ReplicaStats]:
         with self._changed:
@@ -204,6 +249,8 @@ class Pool:
     def _set_down(self, replica: Replica, now: float) -> None:
         self._down.add(replica)
         self._balancer.set_reachable(replica.id, False, now)
+        if self._chosen is not None:
+            self._admit()
 
     def _review(self) -> float:
         """Lets back the replicas that answer pings again. Returns the time."""
@@ -234,18 +281,25 @@ class Pool:
     def _admit(self) -> None:
         if not self.settled and not self._in_flight:
             self.identity = self._most_common_identity()
-        members = {}
+        published = {}
         for record in self._records:
             if not (why := self._objection(record)):
-                known = self._replicas.get(record.id)
+                known = self._published.get(record.id)
                 if known and known.record.address == record.address:
                     known.record = record
                 else:
                     known = Replica(record, link_to(record.id, record.address))
-                members[record.id] = known
-            elif record.state == "serving" and record.id not in self._warned:
+                published[record.id], self.train = known, record.train
+            elif record.id not in self._warned:
                 self._warned.add(record.id)
                 logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
+        self._published = published
+        self._newest = Version(*max((r.record.version for r in published.values()), default=Version()))
+        members = {key: replica for key, replica in published.items() if key in (self._chosen or ())}
+        if all(replica.link.down for replica in members.values()):  # a replica that is behind will say so
+            members |= {
+                key: replica for key, replica in published.items() if replica.record.state == "serving"
+            }
         self._replicas = members
         self.splittable = len(members) > 1 and all(replica.record.rowwise for replica in members.values())
         self._down &= set(members.values())
@@ -271,7 +325,7 @@ class Pool:
                 f"its identity is {record.identity} and this client uses {self.identity}: "
                 "their weights, code or arguments differ"
             )
-        return None if record.state == "serving" else f"it is {record.state}"
+        return None
 
     def _reset(self) -> None:
         self._changed = threading.Condition(_shared.lock)

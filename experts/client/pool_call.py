@@ -34,8 +34,8 @@ class PoolCall:
             loan.returned = result.random_state
         return result
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors]) -> Grads:
-        return self._call.backward(grads, inputs)
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
+        return self._call.backward(grads, inputs, train)
 
     def _whole(self, request: Request) -> Call:
         call = self._call = Call(self._pool, self._patience, request)
@@ -44,7 +44,8 @@ class PoolCall:
     def _spread(self, tensors: Tensors) -> Result:
         pool, request = self._pool, self._request
         whole = self._whole(request)
-        if not pool.splittable or count_rows(tensors) < 2:
+        # An async replica steps on what it has seen, so a part would pass for a whole batch.
+        if not pool.splittable or count_rows(tensors) < 2 or (request.trains and pool.train == "async"):
             return whole.forward(tensors)
         per_row = per_row_inputs(describe(pool, self._patience)["inputs"], request.tree, tensors)
         leases = pool.split(whole.work(tensors)) if per_row else []

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 
@@ -39,22 +39,22 @@ class SplitCall:
             expected = [(rows.stop - rows.start, *tensor.shape[1:]) for tensor in first.tensors]
             if result.tree != first.tree or [tensor.shape for tensor in result.tensors] != expected:
                 return None
-            if result.differentiable != first.differentiable:
+            if (result.differentiable, result.version) != (first.differentiable, first.version):
                 return None
         columns = zip(*(result.tensors for result in results), strict=True)
         return first._replace(tensors=[torch.cat(column) for column in columns])
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors]) -> Grads:
-        whole = cache(inputs)  # under checkpointing they can be unpacked only once
-
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
         def inputs_of(rows: slice) -> Tensors:
-            return self._cut(whole(), rows)
+            return self._cut(inputs(), rows)
 
         pieces = [[None if grad is None else grad[rows] for grad in grads] for _, rows in self._parts]
+        for call, _ in self._parts:
+            call.open_credit(train)
         flights = [call.backward_flight(piece) for (call, _), piece in zip(self._parts, pieces, strict=True)]
         fly_all([flight for flight in flights if flight])
         found = [
-            call.backward(piece, partial(inputs_of, rows), flight)
+            call.backward(piece, partial(inputs_of, rows), train, flight)
             for (call, rows), piece, flight in zip(self._parts, pieces, flights, strict=True)
         ]
         return list(map(self._join, self._wanted, zip(*found, strict=True)))

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
+import cloudpickle
+
 from experts.errors import ExpertsError
 from experts.local import child
 from experts.server.options import ServerOptions
@@ -30,7 +32,7 @@ class LocalServer:
         # A nameless file and not a pipe: writing never blocks, and nothing is left to clean up.
         with tempfile.TemporaryFile() as orders, open(child_news_fd, "wb"):
             pickle.dump([os.path.abspath(entry) for entry in sys.path], orders)
-            pickle.dump((list(peers), options, pickled_modules), orders)
+            cloudpickle.dump((list(peers), options, pickled_modules), orders)
             orders.seek(0)
             fds = (orders.fileno(), child_news_fd)
             start = f"import runpy; runpy.run_path({child.__file__!r}, run_name='__main__')"

@@ -42,7 +42,7 @@ class Connection:
             logger.log(level, "dropped the connection from %s in mid-frame: %s", self._peer, error)
         finally:
             self.channel.close()
-            self._service.graphs.drop_owned_by(self)
+            self._service.part_with(self)
 
     def abandoned(self) -> bool:
         # A client sends nothing while it waits, so anything to read is the end of the connection.
@@ -57,7 +57,7 @@ class Connection:
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
         unread = True
         try:
-            client = self._service.greet(head.header)
+            client = self._service.greet(head.header, self)
             self._worker.admit(client, head.payload_bytes, always=head.op is not Op.FORWARD)
             try:
                 request = self._receive(head)

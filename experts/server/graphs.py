@@ -2,11 +2,13 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from experts.wire.version import Version
 
 Handle = tuple[str, int]  # the client's id, and its forward's request id
 
@@ -20,6 +22,8 @@ class Graph:
     inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
     outputs: Sequence[torch.Tensor]
     nbytes: int
+    version: Version | None = None  # of the weights, if they train
+    buffer_changes: dict[int, torch.Tensor] = field(default_factory=dict)  # count if its backward does
     owner: Hashable = field(default=None)  # the connection that its forward came on
 
 
@@ -84,8 +88,14 @@ class HeldGraphs:
             return self._remove(handle)
 
     def drop_owned_by(self, owner: Hashable) -> None:
+        self._drop(lambda graph: graph.owner is owner)
+
+    def drop_of(self, uid: str) -> None:
+        self._drop(lambda graph: graph.uid == uid)
+
+    def _drop(self, doomed: Callable[[Graph], bool]) -> None:
         with self._lock:
-            for handle in [handle for handle, graph in self._graphs.items() if graph.owner is owner]:
+            for handle in [handle for handle, graph in self._graphs.items() if doomed(graph)]:
                 self._remove(handle)
 
     def clear(self) -> None:

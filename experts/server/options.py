@@ -1,11 +1,13 @@
 """A server's settings. No torch here: the command line reads its defaults from this file."""
 
 import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from experts.errors import UsageError
 
-TRAIN_MODES = ("frozen",)
+TRAIN_MODES = ("frozen", "sync")
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class ServerOptions:
     device: str = "auto"
     threads: int | None = None  # torch's own default
     train: str = "frozen"
+    optimizer: str | Callable[..., Any] = "adamw"  # a name in torch.optim, module:callable, or a callable
+    lr: float | None = None  # the optimizer's own default
+    optimizer_args: Mapping[str, Any] = field(default_factory=dict)
     rowwise: bool = False  # rows are independent, so calls may be split and batched
     max_queue: int = 256  # calls: four clients with every lane in use
     queue_bytes: int | None = None  # an eighth of the host's memory
@@ -26,6 +31,8 @@ class ServerOptions:
         require_loopback(self.host)
         if self.train not in TRAIN_MODES:
             raise UsageError(f"train is {self.train!r}, but must be one of: {', '.join(TRAIN_MODES)}")
+        if self.train == "frozen" and (self.lr is not None or self.optimizer_args):
+            raise UsageError("a frozen expert has no optimizer to take these settings: add --train sync")
         for name, least in [("threads", 1), ("max_queue", 1), ("queue_bytes", 0), ("graph_bytes", 0)]:
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"{name} is {value}, but must be at least {least}")

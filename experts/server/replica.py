@@ -14,6 +14,7 @@ from experts.server import identity
 from experts.server.capacity import Speed
 from experts.server.device import Generators
 from experts.server.graphs import Graph, Weigher
+from experts.server.training.base import Training
 from experts.wire.frames import Header
 from experts.wire.messages import Mode
 from experts.wire.nested import Tree, flatten, unflatten
@@ -31,6 +32,7 @@ class Inputs(NamedTuple):
     mode: Mode
     wanted: Sequence[int] = ()  # the tensors whose gradients a backward returns
     random_state: bytes | None = None
+    trains: bool = False  # a backward may follow for the weights' sake
 
 
 class Outputs(NamedTuple):
@@ -73,6 +75,7 @@ class Replica:
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
         self.random_modes: set[bool] = set()  # the values of `training` in which it has drawn
         self.rowwise = False
+        self.training: Training | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
         self._resident = {
             weight.untyped_storage().data_ptr()
@@ -89,7 +92,7 @@ class Replica:
         mode, rows = inputs.mode, count_rows(inputs.tensors)
         tensors = [tensor if self._on_cpu else tensor.to(self.device) for tensor in inputs.tensors]
         leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
-        weigher = Weigher(self._resident) if leaves else None
+        weigher = Weigher(self._resident) if leaves or (inputs.trains and self.training) else None
         if self.module.training != mode.training:
             self.module.train(mode.training)
         if torch.is_grad_enabled() != mode.grad:  # left as it is after: every forward sets it
@@ -103,7 +106,7 @@ class Replica:
         before = self._generators.states()
         with (
             torch.autocast(self.device.type, DTYPES[mode.autocast]) if mode.autocast else _NOTHING,
-            self._scratch_buffers() if mode.training and self._buffers else _NOTHING,
+            self._scratch_buffers() if mode.training and self._buffers else _NOTHING as buffers,
             weigher or _NOTHING,
         ):
             tree, outputs = flatten(self.module(*args, **kwargs))
@@ -117,6 +120,9 @@ class Replica:
         graph = None
         if weigher and differentiable:
             graph = Graph(self.uid, rows, leaves, outputs, weigher.total([*leaves, *outputs]))
+            if self.training:
+                graph.version = self.training.version
+                graph.buffer_changes = self.training.learner.buffer_changes(buffers) if buffers else {}
         sent = outputs if self._on_cpu else [output.detach().cpu() for output in outputs]
         if self.schemas is None:
             self.schemas = (_guess_schema(inputs.tree, tensors, rows), _guess_schema(tree, sent, rows))
@@ -125,17 +131,27 @@ class Replica:
         return Outputs(tree, sent, differentiable, graph, after[0] if after != before else None, compute_s)
 
     def backward(
-        self, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
+        self, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor], credit: Header | None = None
     ) -> Sequence[torch.Tensor | None]:
-        """The gradient of each wanted input, from those of the `given` outputs. Uses up the graph."""
+        """The gradient of each wanted input, from those of the `given` outputs. Uses up the graph.
+
+        With a `credit` that it has not met before, the weights' gradients are added to the replica's sum.
+        """
         started = time.perf_counter()
         outputs = [graph.outputs[index] for index in given]
         if not self._on_cpu:
             grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
-        # The weights keep requires_grad, which some kernels choose by; `grad` leaves them alone.
-        found = torch.autograd.grad(outputs, graph.inputs, grads, allow_unused=True)
-        sent = [None if grad is None else grad.to_dense().cpu() for grad in found]
+        training = self.training if credit and self.training and self.training.counts(credit) else None
+        sources = [*graph.inputs, *(training.learner.parameters if training else ())]
+        # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
+        # fails halfway must leave nothing in the sum.
+        found = torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ()
+        sent = [None if grad is None else grad.to_dense().cpu() for grad in found[: len(graph.inputs)]]
         self.speed.backward.observe(graph.rows, time.perf_counter() - started)
+        if training and credit:
+            own = enumerate(found[len(graph.inputs) :])
+            sums = {slot: grad.to_dense().contiguous() for slot, grad in own if grad is not None}
+            training.add(credit, sums | graph.buffer_changes, graph.rows)
         return sent
 
     def learn_from(self, twin: "Replica") -> None:
@@ -157,16 +173,22 @@ class Replica:
             "inputs": inputs,
             "outputs": outputs,
             "random_modes": list(self.random_modes),
+            "state_keys": list(self.module.state_dict()) if self.training else [],
         }
 
     @contextmanager
-    def _scratch_buffers(self) -> Iterator[None]:
-        """Running statistics are updated in copies: in the real ones they would set replicas apart."""
+    def _scratch_buffers(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Running statistics are updated in copies: in the real ones they would set replicas apart.
+
+        When the block ends, what it yielded holds the copies by name.
+        """
         kept = [getattr(owner, name) for owner, name in self._buffers]
+        updated: dict[str, torch.Tensor] = {}
         for (owner, name), buffer in zip(self._buffers, kept, strict=True):
             setattr(owner, name, buffer.clone())
         try:
-            yield
+            yield updated
+            updated.update(self.module.named_buffers())
         finally:
             for (owner, name), buffer in zip(self._buffers, kept, strict=True):
                 setattr(owner, name, buffer)

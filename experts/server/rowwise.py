@@ -15,7 +15,7 @@ _CHECK_PIECES = (3, 1, 4)  # uneven, so that a module that looks at a row's posi
 
 def batch_key(replica: Replica, inputs: Inputs) -> Hashable | None:
     """Equal for calls that may run as one. A held graph or a lent generator belongs to one caller."""
-    if not replica.rowwise or inputs.wanted or inputs.random_state or not replica.schemas:
+    if not replica.rowwise or inputs.wanted or inputs.trains or inputs.random_state or not replica.schemas:
         return None
     if not 0 < count_rows(inputs.tensors) <= MAX_BATCHED_ROWS:
         return None

@@ -4,15 +4,29 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
-from experts.errors import Busy, ExpertsError, FrameError, GraphLost, NeedsRandomness, ReplicaFault
+from experts.errors import (
+    Behind,
+    Busy,
+    ExpertsError,
+    FrameError,
+    GraphLost,
+    Refusal,
+    ReplicaFault,
+    TrainerConflict,
+    WeightsChanged,
+)
 from experts.server import rowwise
 from experts.server.graphs import Graph, HeldGraphs
 from experts.server.replica import Inputs, Outputs, Replica
+from experts.server.training import commits
+from experts.server.training.commits import Commits
+from experts.server.training.participant import Participant
 from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import field, indices, optional
 from experts.wire.schema import count_rows
+from experts.wire.version import Version
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
@@ -23,12 +37,21 @@ class Service:
         self._server_id = server_id
         self._replicas = replicas
         self.graphs = graphs
+        self.commits: Commits | None = None
+        self.clients: dict[Hashable, str] = {}  # whose each open connection is
 
-    def greet(self, header: Header) -> str:
+    def connected(self, client: str) -> bool:
+        return client in list(self.clients.values())
+
+    def part_with(self, connection: Hashable) -> None:
+        self.clients.pop(connection, None)
+        self.graphs.drop_owned_by(connection)
+
+    def greet(self, header: Header, connection: Hashable) -> str:
         """Acts on what every request carries. Returns the client's id."""
         if (meant := field(header, "server", str)) != self._server_id:
             raise ReplicaFault(f"this address now belongs to server {self._server_id}, not {meant:.40}")
-        client = field(header, "client", str)
+        client = self.clients[connection] = field(header, "client", str)
         for request_id in optional(header, "release", list) or ():
             if type(request_id) is int:
                 self.graphs.take((client, request_id))
@@ -44,14 +67,24 @@ class Service:
             return _ok(request, self._replica(request.header).info())
         if request.op is Op.PING:
             return _ok(request, {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes})
+        if request.op in commits.OPS:
+            trainings = {replica.uid: replica.training for replica in self._parts(request.header)}
+            participants = {uid: one for uid, one in trainings.items() if isinstance(one, Participant)}
+            if not self.commits or len(participants) < len(trainings):
+                raise ReplicaFault("it does not serve with --train sync")
+            return self.commits.plan(request, participants)
         raise FrameError(f"{request.op.name} is not a request")
 
     def _forward(self, request: Frame, connection: Hashable) -> Task:
         replica = self._replica(request.header)
         inputs = _read_inputs(request.header, list(request.tensors))
 
+        floor = messages.version(request.header, "floor")
+
         def run() -> Frame:
             try:
+                if replica.training:
+                    replica.training.check_call(floor, None)
                 outputs = replica.forward(inputs)
             except BaseException as error:
                 raise self._blame(replica.uid, error) from None
@@ -59,13 +92,21 @@ class Service:
             if outputs.graph:
                 outputs.graph.owner = connection
                 held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
-            return _forward_reply(request, outputs, held)
+            return _forward_reply(request, replica, outputs, held)
 
         def run_all(calls: list[tuple[Frame, Inputs]]) -> list[Frame] | None:
+            try:
+                if replica.training:
+                    floors = [messages.version(call.header, "floor") or Version() for call, _ in calls]
+                    replica.training.check_call(max(floors), None)
+            except Behind:
+                return None
             results = rowwise.forward_together(replica, [inputs for _, inputs in calls])
             if results is None:
                 return None
-            return [_forward_reply(call[0], out, False) for call, out in zip(calls, results, strict=True)]
+            return [
+                _forward_reply(call[0], replica, out, False) for call, out in zip(calls, results, strict=True)
+            ]
 
         rows, meter, key = (
             count_rows(inputs.tensors),
@@ -92,12 +133,18 @@ class Service:
         else:
             raise GraphLost("it no longer holds the graph")
 
+        credit, version = optional(header, "credit", dict), messages.version(header, "version")
+
         def run() -> Frame:
             try:
+                if replica.training:
+                    replica.training.check_call(None, version)
+                    if isinstance(source, Graph) and source.version != replica.training.version:
+                        raise GraphLost("its weights have changed since the forward")
                 graph = replica.forward(source).graph if isinstance(source, Inputs) else source
                 if graph is None:
                     raise RuntimeError("the replayed forward has no output that depends on its inputs")
-                found = replica.backward(graph, given, grads)
+                found = replica.backward(graph, given, grads, credit)
             except BaseException as error:
                 raise self._blame(f"the backward of {replica.uid}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
@@ -107,10 +154,18 @@ class Service:
         return Task(run, cost_s)
 
     def _replica(self, header: Header) -> Replica:
-        parts = field(header, "parts", list)
-        if len(parts) != 1:
-            raise FrameError(f"a request names one expert, not {len(parts)}")
-        uid, identity = field(parts[0], "uid", str), field(parts[0], "identity", str)
+        replicas = self._parts(header)
+        if len(replicas) != 1:
+            raise FrameError(f"this request names one expert, not {len(replicas)}")
+        return replicas[0]
+
+    def _parts(self, header: Header) -> list[Replica]:
+        return [
+            self._find(field(part, "uid", str), field(part, "identity", str))
+            for part in field(header, "parts", list)
+        ]
+
+    def _find(self, uid: str, identity: str) -> Replica:
         replica = self._replicas.get(uid)
         if replica is None:
             raise ReplicaFault(f"it does not host {uid:.200}")
@@ -125,7 +180,7 @@ class Service:
             return Busy("it is out of memory")
         if isinstance(error, _DEVICE_FAULTS):
             return ReplicaFault(f"its device failed: {error}")
-        if isinstance(error, NeedsRandomness | FrameError):
+        if isinstance(error, Refusal | FrameError | WeightsChanged | TrainerConflict):
             return type(error)(*error.args)
         return messages.blame_module(where, error)
 
@@ -134,11 +189,12 @@ def _ok(request: Frame, header: Header) -> Frame:
     return Frame(Op.OK, request.request_id, header)
 
 
-def _forward_reply(request: Frame, outputs: Outputs, held: bool) -> Frame:
+def _forward_reply(request: Frame, replica: Replica, outputs: Outputs, held: bool) -> Frame:
     header = {
         "outputs": outputs.tree,
         "differentiable": outputs.differentiable,
         "held": held,
+        "version": replica.training.version if replica.training else None,
         "random_state": outputs.random_state,
     }
     return Frame(Op.OK, request.request_id, header, outputs.tensors)
@@ -147,4 +203,4 @@ def _forward_reply(request: Frame, outputs: Outputs, held: bool) -> Frame:
 def _read_inputs(header: Header, tensors: list[torch.Tensor]) -> Inputs:
     wanted = indices(header, "wanted", len(tensors))
     mode, state = messages.read_mode(header), optional(header, "random_state", bytes)
-    return Inputs(header.get("inputs"), tensors, mode, wanted, state)
+    return Inputs(header.get("inputs"), tensors, mode, wanted, state, header.get("trains") is True)

@@ -8,12 +8,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from experts.errors import Busy
 from experts.server.queue import FairQueue, Room
-from experts.wire.frames import Frame
+from experts.wire.frames import Frame, Op
 
+T = TypeVar("T")
+
+_OWN_WAIT_S = 3600.0  # as long as a client would wait
 _MAX_GUESTS = 4  # each thread that computes keeps an OpenMP team and CUDA workspaces of its own
 _PULSE_S = 0.5  # how often a guest's client is told that we are alive
 
@@ -23,6 +26,14 @@ class Caller(Protocol):
 
     def beat(self) -> None:
         """Tells the client that its request is still being worked on. Never blocks or raises."""
+
+
+class _Nobody:
+    def abandoned(self) -> bool:
+        return False
+
+    def beat(self) -> None:
+        pass
 
 
 class Batchable(NamedTuple):
@@ -39,6 +50,7 @@ class Task(NamedTuple):
     run: Callable[[], Frame]
     cost_s: float  # predicted
     batchable: Batchable | None = None
+    on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
 
 
 class Job:
@@ -122,14 +134,17 @@ class Worker:
         with self._lock:
             self._room.leave(client, nbytes)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, as_guest: bool = True) -> None:
         """Queues the job, or runs it before returning."""
+        if not job.task.on_device:
+            threading.Thread(target=_run_aside, args=[job], name="experts-chore", daemon=True).start()
+            return
         thread = threading.current_thread()
         with self._lock:
             if self._stopped:
                 raise Busy("it is shutting down")
             known = thread in self._guests
-            if self._turn or self._queue or not (known or len(self._guests) < _MAX_GUESTS):
+            if self._turn or self._queue or not as_guest or not (known or len(self._guests) < _MAX_GUESTS):
                 self._queue.push(job)
                 if not self._turn:
                     self._changed.notify()
@@ -141,6 +156,22 @@ class Worker:
             self._prepare()
         job.run()
         self._end_turn([job])
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs the server's own `function` in a turn on the device."""
+        results: list[T] = []
+
+        def run() -> Frame:
+            results.append(function())
+            return Frame(Op.OK, 0, {})
+
+        job = Job(Task(run, 0.0), "", _Nobody())
+        self.submit(job, as_guest=False)
+        if not job.wait(_OWN_WAIT_S):
+            raise Busy(f"its device was not free within {_OWN_WAIT_S:g} s")
+        if job.error:
+            raise job.error
+        return results[0]
 
     def refuse(self, reason: str) -> None:
         self._refusal = reason
@@ -190,6 +221,11 @@ class Worker:
                 self._changed.notify()
         for job in jobs:
             job.finish()
+
+
+def _run_aside(job: Job) -> None:
+    job.run()
+    job.finish()
 
 
 def _run_together(jobs: Sequence[Job]) -> bool:

@@ -21,3 +21,5 @@ class ReplicaRecord:
     fixed_s: float = 0.0  # what a forward costs before its first row
     load: float = 0.0  # the share of recent time that the device was busy
     rowwise: bool = False
+    version: tuple[int, int, int, int] = (0, 0, 0, 0)  # of a trained expert's weights; the last is the step
+    note: str = ""  # why it is not serving

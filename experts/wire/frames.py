@@ -32,6 +32,13 @@ class Op(IntEnum):
     INFO = 4
     FORWARD = 5
     BACKWARD = 6
+    STATUS = 7
+    SEAL = 8
+    REDUCE = 9
+    APPLY = 10
+    PULL = 11
+    STATE = 12
+    LOAD = 13
 
 
 _OPS = {int(op): op for op in Op}

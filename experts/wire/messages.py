@@ -5,6 +5,7 @@ import traceback
 from typing import Any, NamedTuple, TypeVar
 
 from experts.errors import (
+    Behind,
     Busy,
     ExpertsError,
     FrameError,
@@ -12,15 +13,21 @@ from experts.errors import (
     NeedsRandomness,
     RemoteExpertError,
     ReplicaFault,
+    TrainerConflict,
+    WeightsChanged,
 )
 from experts.wire.frames import Header
+from experts.wire.version import Version
 
 T = TypeVar("T")
 
 MAX_ERROR_CHARS = 20_000  # a deep traceback is about 5,000
 
 _KINDS: dict[str, type[ExpertsError]] = {
+    "behind": Behind,
     "busy": Busy,
+    "changed": WeightsChanged,
+    "conflict": TrainerConflict,
     "lost": GraphLost,
     "random": NeedsRandomness,
     "fault": ReplicaFault,
@@ -60,6 +67,10 @@ def amount(header: Header, name: str) -> float:
     if not 0 <= value < math.inf:
         raise FrameError(f"header field {name!r} should be finite and not negative, not {value}")
     return value
+
+
+def version(header: Header, name: str) -> Version | None:
+    return None if header.get(name) is None else Version.read(header[name])
 
 
 def read_mode(header: Header) -> Mode:

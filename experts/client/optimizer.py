@@ -1,0 +1,251 @@
+"""`RemoteOptimizer`: a `torch.optim.Optimizer` whose weights live on `sync` replicas."""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from experts.client.expert import BalancedRemoteExpert
+from experts.client.info import describe
+from experts.client.training import state
+from experts.client.training.coordinator import Reduced
+from experts.client.training.groups import Settings, plan_groups
+from experts.client.training.trainer import Trainer
+from experts.errors import ExpertsError, NonFiniteGradientError, UsageError
+
+logger = logging.getLogger(__name__)
+
+STATE_FORMAT = 1
+
+
+class _StandIn(nn.Parameter):
+    """Takes the remote weights' place in a group, for code that walks `param_groups`.
+
+    Reading its `grad` sums the remote gradients, and gives 1, or inf if they are not finite. What
+    GradScaler then multiplies it by is what the remote gradients are multiplied by.
+    """
+
+    read: "weakref.WeakMethod[Callable[[], torch.Tensor]]"
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return read() if (read := self.read()) else None
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        raise ExpertsError("remote gradients cannot be set: use the RemoteOptimizer's zero_grad()")
+
+
+class RemoteOptimizer(torch.optim.Optimizer):
+    """Trains the `sync` experts in a model, with the optimizer that their servers were given.
+
+    Each backward since the last step counts exactly once, whichever replicas die. With `local`, the
+    optimizer of the local weights, every method covers both. `groups` are like torch's, with name patterns
+    for "params". Other keywords, such as `lr`, override the servers' settings.
+
+    Under torch.distributed every rank of `process_group` makes one, and gradients are averaged.
+    Making one waits for a replica of each expert, and raises ExpertsError if another trainer has them, unless
+    that one has the same `job` name.
+    """
+
+    def __init__(
+        self,
+        model_or_experts: nn.Module | Iterable[nn.Module],
+        local: torch.optim.Optimizer | None = None,
+        *,
+        groups: Sequence[Settings] = (),
+        job: str | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        **settings: Any,
+    ) -> None:
+        if local is not None and not isinstance(local, torch.optim.Optimizer):
+            raise UsageError(f"local should be the local weights' optimizer, not a {type(local).__name__}")
+        experts = _sync_experts(model_or_experts)
+        self._patience = max((expert._patience for expert in experts), key=lambda patience: patience.wait_s)
+        self._trainer = Trainer(
+            [expert._pool for expert in experts], job, self._patience.wait_s, process_group
+        )
+        self._finalizer = weakref.finalize(self, self._trainer.close)
+        self._reduced: tuple[int, Reduced] | None = None  # and the ledgers' state that it is of
+        self._factor = torch.ones((), dtype=torch.float64, device="cpu")
+        self._order: dict[str, Any] = {}
+        self._clips = False
+        self.local: torch.optim.Optimizer | None = None
+        try:
+            planned, self._assignments = plan_groups(self._trainer.descriptions, groups, settings)
+        except UsageError:
+            self.close()
+            raise
+        self._own_groups: list[Settings] = []
+        super().__init__(
+            [{"params": [self._stand_in(i == 0)], **group} for i, group in enumerate(planned)], {}
+        )
+        self.defaults, self.local = dict(planned[-1]), local
+        self._ready = True
+
+    @property
+    def param_groups(self) -> list[Settings]:
+        """The remote groups, then those of `local`."""
+        return self._own_groups + self.local.param_groups if self.local else self._own_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Settings]) -> None:
+        self._own_groups = groups
+
+    def add_param_group(self, param_group: Settings) -> None:
+        """Adds local weights, to `local`."""
+        if not hasattr(self, "_ready"):
+            super().add_param_group(param_group)
+        elif self.local:
+            self.local.add_param_group(param_group)
+        else:
+            raise UsageError("remote groups are given as groups=, and local weights need a local= optimizer")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._trainer.unfinished:
+            raise ExpertsError(self._trainer.unfinished)
+        self._trainer.discard()
+        if self.local:
+            self.local.zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Commits all experts together, steps `local`, and clears the remote gradients.
+
+        Raises NonFiniteGradientError with nothing changed, and the remote gradients dropped. After any other
+        error or an interrupt, call it again: what was applied is not applied twice.
+        """
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+        if not self._trainer.unfinished:
+            if bad := self._reduce().not_finite:
+                raise NonFiniteGradientError(
+                    f"the gradient of {'; '.join(bad)} is not finite, so no step was taken"
+                )
+            groups = [{k: v for k, v in group.items() if k != "params"} for group in self._own_groups]
+            self._order = {"scale": float(self._factor) / self._trainer.size, "groups": groups}
+        self._trainer.apply(self._order)
+        if self.local:
+            self.local.step()
+        return loss
+
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Clips by the 2-norm over remote and local gradients together, and returns that norm."""
+        if not self._clips:  # norms cost a pass over the gradients, so they are asked for from here on
+            self._clips = True
+            if (
+                self._reduced
+                and self._reduced[0] == self._trainer.changes
+                and not self._reduced[1].not_finite
+            ):
+                self._reduced = (self._reduced[0], self._trainer.reduce(self._assignments, True))
+        reduced = self._reduce()
+        remote = math.inf if reduced.not_finite else math.hypot(*reduced.norms) * abs(float(self._factor))
+        groups = self.local.param_groups if self.local else []
+        weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
+        local = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+        dtype = local.dtype if weights and local.element_size() >= 4 else torch.float64
+        total = torch.tensor(math.hypot(remote / self._trainer.size, local), dtype=dtype, device=local.device)
+        torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total)
+        self._factor *= (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula
+        return total
+
+    def state_dict(self) -> dict[str, Any]:
+        """The pools' moments and steps, the groups, and the state of `local`. Any one rank may ask."""
+        if self._trainer.unfinished:
+            raise ExpertsError(self._trainer.unfinished)
+        remote = {}
+        for uid, pool in self._trainer.by_uid.items():
+            found = state.fetch(pool, self._patience, "moments")
+            remote[uid] = {
+                "step": found["version"].step,
+                "checksum": found["checksum"],
+                "moments": found["moments"],
+            }
+        return {
+            "format": STATE_FORMAT,
+            "state": remote,
+            "param_groups": [{**group, "params": [index]} for index, group in enumerate(self._own_groups)],
+            "local": self.local.state_dict() if self.local else None,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Sets the pools' moments and steps back or forward to the saved ones. Load the model's state too."""
+        if state_dict.get("format") != STATE_FORMAT:
+            raise UsageError(
+                f"not a RemoteOptimizer state of format {STATE_FORMAT}: it says {state_dict.get('format')}"
+            )
+        saved = (
+            sorted(state_dict["state"]),
+            len(state_dict["param_groups"]),
+            state_dict["local"] is not None,
+        )
+        own = (sorted(self._trainer.by_uid), len(self._own_groups), self.local is not None)
+        if saved != own:
+            raise UsageError(
+                f"the saved (experts, groups, local optimizer) are {saved}, but this one has {own}"
+            )
+        if self.local:
+            self.local.load_state_dict(state_dict["local"])
+        self._trainer.load_moments(state_dict["state"])
+        for group, settings in zip(self._own_groups, state_dict["param_groups"], strict=True):
+            group.update({**settings, "params": group["params"]})
+
+    def close(self) -> None:
+        """Lets another trainer have the experts. Forgetting the optimizer, or exiting, does the same."""
+        self._finalizer()
+
+    def __enter__(self) -> "RemoteOptimizer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a RemoteOptimizer cannot be pickled or copied: use its state_dict()")
+
+    def _reduce(self) -> Reduced:
+        if not self._reduced or self._reduced[0] != self._trainer.changes:
+            reduced = self._trainer.reduce(self._assignments, self._clips)
+            if reduced.not_finite:
+                logger.info("the gradient of %s is not finite", "; ".join(reduced.not_finite))
+                self._trainer.discard()  # no later backward could mend the sum
+            self._reduced = (self._trainer.changes, reduced)
+            self._factor.fill_(math.inf if reduced.not_finite else 1.0)
+        return self._reduced[1]
+
+    def _read_factor(self) -> torch.Tensor:
+        self._reduce()
+        return self._factor
+
+    def _stand_in(self, live: bool) -> nn.Parameter:
+        """Only one has a gradient, or the shared factor would be unscaled once for each group."""
+        if not live:
+            return nn.Parameter(torch.zeros((), device="cpu"))
+        stand_in = _StandIn(torch.zeros((), dtype=torch.float64, device="cpu"))
+        stand_in.read = weakref.WeakMethod(self._read_factor)
+        return stand_in
+
+
+def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemoteExpert]:
+    modules = [given] if isinstance(given, nn.Module) else list(given)
+    if not modules or not all(isinstance(module, nn.Module) for module in modules):
+        raise UsageError("a RemoteOptimizer takes a model or its remote experts, and not parameters")
+    found = {id(m): m for module in modules for m in module.modules() if isinstance(m, BalancedRemoteExpert)}
+    for expert in found.values():
+        if expert._pool.train is None:
+            describe(expert._pool, expert._patience)
+    experts = [expert for expert in found.values() if expert._pool.train == "sync"]
+    if not experts:
+        modes = ", ".join(f"{expert.uid} is {expert._pool.train}" for expert in list(found.values())[:4])
+        raise UsageError(
+            f"no expert here is served with --train sync ({modes or 'there is no remote expert'})"
+        )
+    if late := [expert.uid for expert in experts if expert._pool.missed_backward]:
+        logger.warning("a backward through %s came before its RemoteOptimizer, and does not count", late[0])
+    return experts

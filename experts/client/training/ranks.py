@@ -1,0 +1,81 @@
+"""Lets rank 0 decide, and ask the other ranks of a torch.distributed job what it needs to know."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import torch
+import torch.distributed as dist
+
+from experts import errors
+from experts.errors import ExpertsError
+from experts.wire.nested import flatten, unflatten
+
+
+class Ranks:
+    """Without torch.distributed there is one rank, and nothing is sent."""
+
+    def __init__(
+        self, group: "dist.ProcessGroup | None", answer: Callable[[Any], Any], alone: bool = False
+    ) -> None:
+        self._answer, self._group = answer, group
+        distributed = not alone and dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank(group) if distributed else 0
+        self.size = dist.get_world_size(group) if distributed else 1
+        self._device = "cuda" if distributed and dist.get_backend(group) == "nccl" else "cpu"
+
+    def lead(self, decide: Callable[[], Any]) -> Any:
+        """Every rank calls this. Rank 0 runs `decide`, and all get its result or its error."""
+        if self.size == 1:
+            return decide()
+        if self.rank:
+            while (message := self._share(None)[0])[0] == "ask":
+                self._share(_outcome(lambda: self._answer(message[1])))
+            return _unwrap(message)
+        try:
+            result = decide()
+        except Exception as error:
+            self._share(_failure(error))
+            raise
+        self._share(("result", result))
+        return result
+
+    def ask(self, question: Any) -> list[Any]:
+        """From within `decide`: every rank's answer, ours included."""
+        if self.size == 1:
+            return [self._answer(question)]
+        self._share(("ask", question))
+        return [_unwrap(outcome) for outcome in self._share(_outcome(lambda: self._answer(question)))]
+
+    def _share(self, value: Any) -> list[Any]:
+        """An all-gather of msgpack, since torch's own for objects unpickles."""
+        data = bytearray(msgpack.packb(flatten(value)[0]))
+        sizes = self._gather(torch.tensor([len(data)]))
+        data += bytes(int(max(sizes)) - len(data))
+        gathered = self._gather(torch.frombuffer(data, dtype=torch.uint8))
+        pairs = zip(gathered, sizes, strict=True)
+        return [unflatten(msgpack.unpackb(part[: int(size)].numpy().tobytes()), ()) for part, size in pairs]
+
+    def _gather(self, tensor: torch.Tensor) -> list[Any]:
+        tensor = tensor.to(self._device)
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor, self._group)
+        return [part.cpu() for part in parts]
+
+
+def _outcome(run: Callable[[], Any]) -> tuple[Any, ...]:
+    try:
+        return "result", run()
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception) -> tuple[str, str, str]:
+    return "error", type(error).__name__, str(error)
+
+
+def _unwrap(outcome: tuple[Any, ...]) -> Any:
+    if outcome[0] == "result":
+        return outcome[1]
+    kind = getattr(errors, outcome[1], None)
+    raise (kind if isinstance(kind, type) and issubclass(kind, ExpertsError) else ExpertsError)(outcome[2])

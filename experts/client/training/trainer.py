@@ -1,0 +1,217 @@
+"""One training job's hold on its pools: the lease, the ledgers, and the coordinator on rank 0."""
+
+import gc
+import itertools
+import logging
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from experts.client.ledger import Ledger
+from experts.client.pool import Pool
+from experts.client.training.coordinator import Coordinator, Key, Reduced
+from experts.client.training.ranks import Ranks
+from experts.client.training.transport import Transport
+from experts.errors import ExpertsError, OutOfStepError, TrainerConflict
+from experts.wire.frames import Header, Op
+from experts.wire.tcp import HEARTBEAT_S, SILENCE_S
+
+logger = logging.getLogger(__name__)
+
+_RESIGN_S = 1.0  # leaving must be quick, and the lease runs out anyway
+_serials = itertools.count(1)
+
+
+class Trainer:
+    """Every rank makes the same calls in the same order. It holds its pools until `close`."""
+
+    def __init__(
+        self, pools: Sequence[Pool], job: str | None, wait_s: float, group: Any, alone: bool = False
+    ) -> None:
+        self._pools = list(pools)
+        self.by_uid = {pool.uid: pool for pool in pools}
+        # Two optimizers over one module are one job: the second replaces the first.
+        previous = next((pool.trainer for pool in pools if pool.trainer), None)
+        self.job: str = job or (previous.job if previous else _default_job())
+        self._ledgers = {uid: Ledger(uid) for uid in self.by_uid}
+        self._ranks = Ranks(group, self._answer, alone)
+        self._transport = Transport(self.by_uid)
+        self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, wait_s)
+        self._stopped, self._pid = threading.Event(), os.getpid()
+        self._closed: str | None = None
+        self._views: Any = None  # the epoch, and each pool's version and members
+        self.owns_moments = False  # it has stepped, or loaded an optimizer state
+        self._mismatches: dict[str, str] = {}
+        self.descriptions: dict[str, dict[str, Any]] = self._lead(self._take_over)
+        for pool in pools:
+            if pool.trainer:
+                pool.trainer.close(f"a newer RemoteOptimizer has taken over {pool.uid}")
+            pool.trainer, pool.ledger = self, self._ledgers[pool.uid]
+        self._show_views(self._views)
+        if self._ranks.rank == 0:
+            threading.Thread(
+                target=_beat, args=[weakref.ref(self), self._stopped], name="experts-lease", daemon=True
+            ).start()
+
+    @property
+    def size(self) -> int:
+        return self._ranks.size
+
+    @property
+    def changes(self) -> int:
+        return sum(ledger.changes for ledger in self._ledgers.values())
+
+    def reduce(self, assignments: Mapping[str, Sequence[int]], norms: bool) -> Reduced:
+        self.check_open()
+        if self._mismatches:
+            raise OutOfStepError(next(iter(self._mismatches.values())))
+        return Reduced(*self._lead(lambda: tuple(self._coordinator.reduce(assignments, norms))))
+
+    def apply(self, order: Header) -> None:
+        self.check_open()
+        self._refuse(
+            "the last step() was cut short: call it again to finish its commit, or load a saved state"
+        )
+        self._lead(lambda: self._coordinator.apply(order))
+        self.owns_moments = True
+        for pool in self._pools:
+            pool.weights_loaded = False
+        self._refuse(None)
+        self.discard()
+
+    @property
+    def unfinished(self) -> str | None:
+        return next(iter(self._ledgers.values())).refusal
+
+    def discard(self) -> None:
+        for ledger in self._ledgers.values():
+            ledger.clear()
+
+    def load_weights(self, uid: str, weights: Mapping[str, Any]) -> None:
+        """As locally, the moments stay if they are this optimizer's, and a new optimizer has none."""
+        fresh = {"moments": None, "step": None} if self.owns_moments else {"moments": {}, "step": 0}
+        self._load({uid: {"weights": dict(weights), **fresh}})
+        self._mismatches.pop(uid, None)
+
+    def load_moments(self, saved: Mapping[str, Header]) -> None:
+        steps = {uid: self._views[1][uid][0].step for uid in saved}
+        states = {
+            uid: {"weights": None, "moments": one["moments"], "step": one["step"]}
+            for uid, one in saved.items()
+        }
+        for uid, checksum in self._load(states).items():
+            if checksum != saved[uid]["checksum"] and not self.by_uid[uid].weights_loaded:
+                self._mismatches[uid] = (
+                    f"the optimizer state for {uid} is of step {saved[uid]['step']}, but its pool has other "
+                    f"weights, of step {steps[uid]}: load the model's state_dict from the same checkpoint too"
+                )
+        self.owns_moments = True
+
+    def close(self, reason: str = "this RemoteOptimizer has been closed") -> None:
+        if self._closed or self._pid != os.getpid():
+            return
+        self._closed = reason
+        self._stopped.set()
+        self.discard()
+        if self._ranks.rank == 0:
+            common, orders = self._coordinator.heartbeat()
+            with suppress(ExpertsError):
+                self._transport.ask(
+                    Op.STATUS, {**common, "resign": True}, {key: {} for key in orders}, _RESIGN_S
+                )
+        for pool in self._pools:
+            if pool.trainer is self:
+                pool.trainer = pool.ledger = None
+                pool.follow(self._views[1][pool.uid][0], None)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ExpertsError(self._closed)
+
+    def held(self) -> dict[str, list[tuple[str, str, int]]]:
+        answers = self._ranks.ask(None)
+        return {uid: [entry for answer in answers for entry in answer[uid]] for uid in self._ledgers}
+
+    def replay(self, lost: Mapping[str, Collection[str]]) -> None:
+        self._ranks.ask((self._current_views(), {uid: list(holders) for uid, holders in lost.items()}))
+
+    def renew(self) -> None:
+        """Each server on a thread of its own, so that a frozen one does not cost us the others' leases."""
+        common, orders = self._coordinator.heartbeat()
+        by_server: dict[str, dict[Key, Header]] = {}
+        for key, order in orders.items():
+            by_server.setdefault(key[1], {})[key] = order
+
+        def send(theirs: dict[Key, Header]) -> None:
+            with suppress(ExpertsError):  # the next commit meets the same trouble, and reports it
+                if not self._stopped.is_set():
+                    self._transport.ask(Op.STATUS, common, theirs, 2 * SILENCE_S)
+
+        for theirs in by_server.values():
+            threading.Thread(target=send, args=[theirs], name="experts-lease", daemon=True).start()
+
+    def _take_over(self) -> dict[str, dict[str, Any]]:
+        epoch = time.time_ns() // 1_000_000  # so that it also outranks a trainer that no replica here has met
+        try:
+            found = self._coordinator.take_over(epoch)
+        except TrainerConflict:
+            if not gc.collect():  # the holder may be an optimizer of this process that is already garbage
+                raise
+            found = self._coordinator.take_over(epoch)
+        return {
+            uid: {key: status[key] for key in ("names", "homes", "groups", "keys")}
+            for uid, status in found.items()
+        }
+
+    def _load(self, states: Mapping[str, Header]) -> dict[str, str]:
+        self.check_open()
+        checksums: dict[str, str] = self._lead(lambda: self._coordinator.load(states))
+        self._refuse(None)
+        for uid in states:
+            self._ledgers[uid].clear()
+        return checksums
+
+    def _lead(self, decide: Callable[[], Any]) -> Any:
+        result, self._views = self._ranks.lead(lambda: (decide(), self._current_views()))
+        self._show_views(self._views)
+        return result
+
+    def _current_views(self) -> Any:
+        rosters = self._coordinator.rosters
+        return self._coordinator.epoch, {uid: (r.version, sorted(r.members)) for uid, r in rosters.items()}
+
+    def _show_views(self, views: Any) -> None:
+        epoch, rosters = views
+        for ledger in self._ledgers.values():
+            ledger.epoch = epoch
+        for pool in self._pools:
+            pool.follow(*rosters[pool.uid])
+
+    def _answer(self, question: Any) -> Any:
+        if question is None:
+            return {uid: ledger.held() for uid, ledger in self._ledgers.items()}
+        views, lost = question
+        self._show_views(views)
+        for uid, holders in lost.items():
+            self._ledgers[uid].replay(holders)
+        return None
+
+    def _refuse(self, reason: str | None) -> None:
+        for ledger in self._ledgers.values():
+            ledger.refusal = reason
+
+
+def _default_job() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()} (optimizer {next(_serials)})"
+
+
+def _beat(reference: "weakref.ref[Trainer]", stopped: threading.Event) -> None:
+    with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
+        while not stopped.wait(HEARTBEAT_S) and (trainer := reference()):
+            trainer.renew()
+            del trainer

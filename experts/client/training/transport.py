@@ -1,0 +1,62 @@
+"""Carries the coordinator's orders to real servers: one request to each, all at once."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from balancer.values import Work
+from experts.client.failover import CEILING_S
+from experts.client.flight import Errand, Flight, fly_all
+from experts.client.lease import Lease, Replica
+from experts.client.pool import Pool
+from experts.client.training.coordinator import Key, Published
+from experts.wire import orders as bodies
+from experts.wire.frames import Frame, Header, Op
+from experts.wire.version import Version
+
+_PAUSE_S = 0.1  # between looks for a replica that is not there yet
+
+
+class Transport:
+    def __init__(self, pools: Mapping[str, Pool]) -> None:
+        self._pools = pools
+
+    def replicas(self, uid: str) -> dict[str, Published]:
+        return {key: _published(replica) for key, replica in self._pools[uid].published().items()}
+
+    def ask(
+        self, op: Op, common: Header, orders: Mapping[Key, Header], timeout_s: float = CEILING_S
+    ) -> dict[Key, dict[str, Any]]:
+        by_server: dict[str, dict[Key, Replica]] = {}
+        for uid, key in orders:
+            if replica := self._pools[uid].published().get(key):
+                by_server.setdefault(key, {})[uid, key] = replica
+        flights = []
+        for replicas in by_server.values():
+            parts = [replica.part for replica in replicas.values()]
+            header, tensors = bodies.write_request(parts, common, [orders[key] for key in replicas])
+
+            def read(lease: Lease, reply: Frame, keys: tuple[Key, ...] = tuple(replicas)) -> dict[Key, Any]:
+                return dict(zip(keys, bodies.read_reply(reply, len(keys)), strict=True))
+
+            lease = Lease(None, next(iter(replicas.values())), None, Work(0))
+            flights.append(Flight(lease, Errand(op, header, tensors, timeout_s), read))
+        fly_all(flights)
+        return {
+            key: answer for flight in flights if not flight.setback for key, answer in flight.value.items()
+        }
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def pause(self) -> None:
+        for directory in {pool.directory for pool in self._pools.values()}:
+            directory.hurry()
+        time.sleep(_PAUSE_S)
+
+
+def _published(replica: Replica) -> Published:
+    record = replica.record
+    speeds = [speed for speed in (record.capacity, record.backward_capacity) if speed]
+    rate = 1 / sum(1 / speed for speed in speeds) if speeds else 0.0
+    return Published(record.address, Version(*record.version), rate, not replica.link.down)

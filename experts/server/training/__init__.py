@@ -1,0 +1,1 @@
+"""Replicas whose weights change."""

@@ -1,0 +1,142 @@
+"""Sums a pool's gradients so that every member gets the same bits.
+
+Each member pulls one slice of every other's sum and adds them up, then pulls the others' finished slices.
+Of n members each moves 2(n-1)/n of the gradient in, and as much out. Pulls to one server share a request.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from experts.errors import Busy, ExpertsError
+from experts.server.training.learner import Sums, add, is_finite
+from experts.server.training.participant import Participant, Round
+from experts.wire.frames import Header
+from experts.wire.tcp import SILENCE_S
+from experts.wire.version import Version
+
+_SHARD_WAIT_S = 3600.0  # for a peer that is at work: as long as any call may take
+
+Pull = Callable[[str, dict[str, Header]], dict[str, Sums]]  # a server, and what is asked of each expert
+
+
+class Aborted(Busy):
+    """The round was given up or replaced. Not the fault of the member that says so."""
+
+
+@dataclass
+class _Share:
+    participant: Participant
+    round: Round
+    members: list[str]
+    pieces: dict[str, Sums] = field(default_factory=dict)
+
+
+class Reduction:
+    """One server's side of a round, for all the experts that it was asked about. `scatter`, then `gather`."""
+
+    def __init__(self, own_id: str, orders: dict[str, tuple[Participant, Header]], pull: Pull) -> None:
+        self._own_id, self._pull = own_id, pull
+        self._orders = orders
+        self._shares: dict[str, _Share] = {}
+        self._unreachable: str | None = None
+        self.pull_s: float | None = None  # the quickest pull, as the time of one byte
+        for uid, (participant, order) in orders.items():
+            with participant.changed:
+                round_ = participant.round
+                if round_ and round_.version == Version.read(order["next"]) and not round_.started:
+                    round_.started = True
+                    self._shares[uid] = _Share(participant, round_, [key for key, _ in order["members"]])
+
+    def scatter(self) -> None:
+        for share in self._shares.values():
+            position = share.members.index(self._own_id)
+            share.pieces = {self._own_id: _slice(share.round.own, position, len(share.members))}
+        if self._pull_all("own"):
+            for share in self._shares.values():
+                shard: Sums = {}
+                for member in share.members:
+                    shard = add(shard, share.pieces[member])
+                share.pieces = {self._own_id: shard}
+                with share.participant.changed:
+                    share.round.shard = shard
+                    share.participant.changed.notify_all()
+
+    def gather(self) -> dict[str, dict[str, Any]]:
+        """Each expert's reply."""
+        self._pull_all("shard")
+        replies: dict[str, dict[str, Any]] = {
+            uid: {"reduced": False, "unreachable": self._unreachable} for uid in self._orders
+        }
+        for uid, share in self._shares.items():
+            slots = sorted(share.pieces[self._own_id])
+            total = {slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in slots}
+            if finite := is_finite(total):
+                share.round.total = total
+            norms = share.participant.norms(total) if self._orders[uid][1]["norms"] else None
+            replies[uid] = {"reduced": True, "finite": finite, "norms": norms}
+        return replies
+
+    def abort(self) -> None:
+        for share in self._shares.values():
+            with share.participant.changed:
+                share.round.failed = True
+                share.participant.changed.notify_all()
+        self._shares = {}
+
+    def _pull_all(self, what: str) -> bool:
+        for peer in self._peers():
+            asks = {
+                uid: {
+                    "next": share.round.version,
+                    "what": what,
+                    "position": share.members.index(self._own_id),
+                    "of": len(share.members),
+                }
+                for uid, share in self._shares.items()
+                if peer in share.members
+            }
+            started = time.monotonic()
+            try:
+                pulled = self._pull(peer, asks)
+            except ExpertsError as error:
+                self._unreachable = None if isinstance(error, Busy) else peer
+                self.abort()
+                return False
+            nbytes = sum(part.nbytes for sums in pulled.values() for part in sums.values())
+            if what == "own" and nbytes:  # a shard may not be ready, so its time says nothing of the link
+                byte_s = (time.monotonic() - started) / nbytes
+                self.pull_s = min(byte_s, self.pull_s or byte_s)
+            for uid in asks:
+                self._shares[uid].pieces[peer] = pulled[uid]
+        return bool(self._shares)
+
+    def _peers(self) -> Iterator[str]:
+        """Starting after ourselves, so that everyone pulls from a different server at a time."""
+        everyone = sorted({self._own_id, *(key for share in self._shares.values() for key in share.members)})
+        start = everyone.index(self._own_id)
+        yield from everyone[start + 1 :] + everyone[:start]
+
+
+def serve_pull(participant: Participant, ask: Header, wait: bool = True) -> Sums:
+    """A slice of our own sum, or our finished shard. Raises Aborted."""
+    with participant.changed:
+        round_ = participant.round
+        if round_ and round_.version == Version.read(ask["next"]):
+            if ask["what"] == "own":
+                return _slice(round_.own, ask["position"], ask["of"])
+            if wait and participant.changed.wait_for(lambda: round_.started or round_.failed, SILENCE_S):
+                participant.changed.wait_for(lambda: round_.shard is not None or round_.failed, _SHARD_WAIT_S)
+            if round_.shard is not None:
+                return round_.shard
+    raise Aborted("it is not in that round")
+
+
+def _slice(sums: Sums, position: int, count: int) -> Sums:
+    def bounds(size: int) -> Sequence[int]:
+        return size * position // count, size * (position + 1) // count
+
+    return {slot: part.view(-1)[slice(*bounds(part.numel()))].cpu() for slot, part in sums.items()}

@@ -1,0 +1,175 @@
+"""What each `sync` training request means on a server."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from experts.errors import ExpertsError, ReplicaFault
+from experts.server.training.all_reduce import Reduction, serve_pull
+from experts.server.training.base import sign
+from experts.server.training.learner import Sums, fingerprint
+from experts.server.training.participant import Claim, Participant
+from experts.server.training.peers import Peers
+from experts.server.worker import Task, Worker
+from experts.wire import messages, orders
+from experts.wire.frames import Frame, Header, Op
+from experts.wire.version import Version
+
+OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD})
+
+_MAX_WAIT_S = 3600.0  # that a trainer may ask us to hold a reply while we copy
+_LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
+
+Orders = dict[str, tuple[Participant, Header]]  # by uid
+
+
+class Commits:
+    def __init__(self, own_id: str, peers: Peers, worker: Worker, wake_follower: Callable[[], None]) -> None:
+        self._own_id, self._peers, self._worker = own_id, peers, worker
+        self._wake_follower = wake_follower
+        self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
+        self._auditor: threading.Thread | None = None
+
+    def plan(self, request: Frame, participants: Mapping[str, Participant]) -> Task:
+        common, each = orders.read_request(request, len(participants))
+        asked = dict(zip(participants, zip(participants.values(), each, strict=True), strict=True))
+        handle = {
+            Op.STATUS: self._status,
+            Op.SEAL: self._seal,
+            Op.REDUCE: self._reduce,
+            Op.APPLY: self._apply,
+            Op.PULL: self._pull,
+            Op.STATE: self._state,
+            Op.LOAD: self._load,
+        }[request.op]
+
+        def run() -> Frame:
+            try:
+                if "claim" in common:
+                    common["claim"] = Claim(
+                        int(common["claim"][0]), str(common["claim"][1]), request.header["client"]
+                    )
+                    for participant in participants.values():
+                        participant.obey(common["claim"])
+                return orders.write_reply(request, handle(common, asked))
+            except ExpertsError:
+                raise
+            except Exception as error:
+                raise ReplicaFault(f"it cannot carry out {request.op.name}: {error!r:.300}") from None
+
+        # The others wait for peers, which must not hold up the device.
+        return Task(run, 0.0, on_device=request.op in (Op.SEAL, Op.APPLY, Op.LOAD))
+
+    def _status(self, common: Header, asked: Orders) -> list[Any]:
+        for participant, order in asked.values():
+            if common.get("resign"):
+                participant.resign(common["claim"])
+            elif "current" in order:
+                participant.direct(order)
+        self._wake_follower()
+        answers = []
+        for participant, order in asked.values():
+            with participant.changed:
+                participant.changed.wait_for(
+                    lambda waiter=participant: waiter.standing()[0] != "joining",  # type: ignore[misc]
+                    min(order.get("wait_s", 0.0), _MAX_WAIT_S),
+                )
+            answers.append(
+                participant.status() | (participant.learner.describe() if common.get("describe") else {})
+            )
+        return answers
+
+    def _seal(self, common: Header, asked: Orders) -> list[Any]:
+        return [participant.seal(order) for participant, order in asked.values()]
+
+    def _reduce(self, common: Header, asked: Orders) -> list[Any]:
+        addresses = {
+            key: (str(at[0]), int(at[1])) for _, order in asked.values() for key, at in order["members"]
+        }
+
+        def pull(peer: str, asks: dict[str, Header]) -> dict[str, Sums]:
+            return self._peers.ask((peer, addresses[peer]), Op.PULL, asks)[0]
+
+        reduction = Reduction(self._own_id, asked, pull)
+        try:
+            reduction.scatter()
+            answers = reduction.gather()
+        except BaseException:
+            reduction.abort()
+            raise
+        if reduction.pull_s:
+            self._byte_s.append(reduction.pull_s)
+        for uid, (participant, _) in asked.items():
+            participant.link_s = min(self._byte_s, default=0.0) * participant.learner.gradient_bytes
+            answers[uid]["link_s"] = participant.link_s
+        return [answers[uid] for uid in asked]
+
+    def _pull(self, common: Header, asked: Orders) -> list[Any]:
+        return [serve_pull(participant, ask) for participant, ask in asked.values()]
+
+    def _apply(self, common: Header, asked: Orders) -> list[Any]:
+        answers = []
+        for uid, (participant, order) in asked.items():
+            try:
+                answers.append(
+                    {
+                        "applied": participant.apply(
+                            Version.read(order["next"]), order.get("order") or common["order"]
+                        )
+                    }
+                )
+            except Exception as error:
+                raise messages.blame_module(f"the optimizer of {uid}", error) from None
+        if common.get("audit") and not (self._auditor and self._auditor.is_alive()):
+            audited = [participant for participant, _ in asked.values()]
+            self._auditor = threading.Thread(target=_audit, args=[audited], name="experts-audit", daemon=True)
+            self._auditor.start()
+        return answers
+
+    def _state(self, common: Header, asked: Orders) -> list[Any]:
+        def read(participant: Participant, ask: Header) -> dict[str, Any]:
+            participant.check_call(Version.read(ask["floor"]), None)
+            if ask["weights"] and ask["moments"]:
+                return {**participant.snapshot(), "led": participant.led}
+            learner = participant.learner
+            state = {"weights": learner.weights()} if ask["weights"] else {"moments": learner.moments()}
+            return {
+                **state,
+                "version": participant.version,
+                "checksum": None if ask["weights"] else learner.checksum(),
+            }
+
+        states = self._worker.call(lambda: [read(*pair) for pair in asked.values()])
+        return [
+            sign(state) if ask.get("sign") else state
+            for state, (_, ask) in zip(states, asked.values(), strict=True)
+        ]
+
+    def _load(self, common: Header, asked: Orders) -> list[Any]:
+        """Replaces the weights, the moments or both, on top of the version that the trainer names."""
+        answers = []
+        for uid, (participant, order) in asked.items():
+            loaded = participant.version == Version.read(order["current"])
+            weights, own = order["weights"], participant.learner.module.state_dict()
+            same = weights is not None and fingerprint([weights.get(key) for key in own]) == fingerprint(
+                dict(own)
+            )
+            if loaded and not same:
+                try:
+                    participant.restore({**order, "version": order["next"]})
+                except ValueError as error:
+                    raise messages.blame_module(f"loading into {uid}", error) from None
+            answers.append(
+                {"loaded": loaded, "version": participant.version, "checksum": participant.learner.checksum()}
+            )
+        return answers
+
+
+def _audit(participants: list[Participant]) -> None:
+    for participant in participants:
+        version = participant.version
+        checksum = participant.learner.checksum()
+        with participant.changed:  # a step holds this until it has renamed the weights
+            if participant.version == version:
+                participant.audit = (version, checksum)

@@ -1,0 +1,142 @@
+"""Keeps a server's `sync` replicas up with their pools, by copying from a peer whenever one falls behind."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from experts.errors import ExpertsError
+from experts.server.replica import Replica
+from experts.server.training.base import State, verify
+from experts.server.training.participant import Participant
+from experts.server.training.peers import Peers
+from experts.server.worker import Worker
+from experts.swarm.discover import Directory
+from experts.swarm.records import ReplicaRecord
+from experts.wire.frames import Op
+from experts.wire.nested import flatten
+from experts.wire.tcp import Address
+from experts.wire.version import Version
+
+logger = logging.getLogger(__name__)
+
+_LOOK_S = 0.25  # between looks at whether anything lags; a trainer's order wakes us at once
+_STANDBY_REFRESH_S = 60.0  # bounds how stale a standby's copy, and the measure of its link, can be
+_FIRST_LOOKUP_S = 5.0  # above hivemind's 3 s for a silent node
+_ADMISSION_S = 15.0  # a killed peer's record lasts 12 s; a trainer sees a newcomer within about 3
+_JOIN_S = 2.0  # the thread ends at once unless it is copying
+
+
+class Follower:
+    def __init__(
+        self,
+        own_id: str,
+        replicas: Mapping[str, tuple[Replica, Participant]],
+        peers: Peers,
+        worker: Worker,
+        announce: Callable[[], None],
+    ) -> None:
+        self._own_id, self._replicas = own_id, replicas
+        self._peers, self._worker, self._announce = peers, worker, announce
+        self._records: dict[str, list[ReplicaRecord]] = {}
+        self._copied_at: dict[str, float] = {}
+        self._trained_elsewhere: set[str] = set()  # the source of their last copy had a live trainer
+        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="experts-follower", daemon=True)
+
+    def start(self, directory: Directory) -> None:
+        """Returns once every replica has the newest state that a peer would give it."""
+        self._watches = [directory.watch(uid, partial(self._on_records, uid), 2.0) for uid in self._replicas]
+        self._wait(lambda: len(self._records) == len(self._replicas), _FIRST_LOOKUP_S)
+        self._catch_up()
+        self._thread.start()
+
+    def await_admission(self) -> None:
+        """So that the ready line means that an older replica may now be stopped."""
+
+        def admitted(uid: str, participant: Participant) -> bool:
+            heard = participant.led or uid not in self._trained_elsewhere
+            return heard and participant.standing()[0] != "joining"
+
+        self._wait(lambda: all(admitted(uid, pair[1]) for uid, pair in self._replicas.items()), _ADMISSION_S)
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._wake.set()
+        self._watches = []
+        if self._thread.is_alive():
+            self._thread.join(_JOIN_S)
+
+    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not condition() and time.monotonic() < deadline and not self._stopped.wait(0.02):
+            pass
+
+    def _on_records(self, uid: str, records: list[ReplicaRecord]) -> None:
+        replica, participant = self._replicas[uid]
+        peers = [
+            record for record in records if record.identity == replica.identity and record.id != self._own_id
+        ]
+        participant.published = Version(*max((record.version for record in peers), default=Version()))
+        self._records[uid] = sorted(peers, key=lambda record: record.version, reverse=True)
+
+    def _run(self) -> None:
+        states: list[str] = []
+        while not self._stopped.is_set():
+            self._wake.clear()
+            self._catch_up()
+            before, states = states, [participant.standing()[0] for _, participant in self._replicas.values()]
+            if states != before:
+                self._announce()
+            self._wake.wait(_LOOK_S)
+
+    def _catch_up(self) -> None:
+        for uid, (_, participant) in self._replicas.items():
+            if self._stopped.is_set() or not (
+                participant.must_copy or participant.version < participant.goal
+            ):
+                continue
+            if not participant.led:
+                sources = [(record.id, record.address) for record in self._records.get(uid, [])]
+            elif participant.ahead or (participant.standby and self._is_fresh(uid)):
+                continue
+            else:
+                sources = participant.sources
+            for source in sources:
+                if source[0] != self._own_id and self._copy(uid, participant, source):
+                    break
+
+    def _is_fresh(self, uid: str) -> bool:
+        return time.monotonic() < self._copied_at.setdefault(uid, time.monotonic()) + _STANDBY_REFRESH_S
+
+    def _copy(self, uid: str, participant: Participant, source: tuple[str, Address]) -> bool:
+        before, started = participant.version, time.monotonic()
+        ask = {"floor": participant.goal, "weights": True, "moments": True, "sign": True}
+        try:
+            answers, spent_s = self._peers.ask(source, Op.STATE, {uid: ask})
+            moved_s = time.monotonic() - started - spent_s
+            state = verify(answers[uid])
+            nbytes = sum(tensor.nbytes for tensor in flatten(state)[1])
+            participant.link_s = max(0.0, moved_s) * participant.learner.gradient_bytes / max(1, nbytes)
+            participant.copy_s = time.monotonic() - started
+            if state["led"]:
+                self._trained_elsewhere.add(uid)
+            self._worker.call(partial(install, participant, before, state))
+        except (ExpertsError, LookupError, TypeError, ValueError) as error:
+            logger.debug("cannot copy %s from %s: %s", uid, source[0], error)
+            return False
+        self._copied_at[uid] = time.monotonic()
+        logger.info("copied %s at step %d from %s", uid, participant.version.step, source[0])
+        return True
+
+
+def install(participant: Participant, before: Version, state: State) -> None:
+    """Takes a peer's state, unless a commit or a new order has come since it was asked for."""
+    with participant.changed:
+        newer = Version.read(state["version"]) > participant.version
+        if participant.version == before and not participant.ahead and (newer or participant.must_copy):
+            participant.restore(state)

@@ -1,0 +1,171 @@
+"""A module and its optimizer: stepping them, and copying their state out and in."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from experts.errors import UsageError
+from experts.server import identity
+from experts.wire.nested import flatten, unflatten
+
+T = TypeVar("T")
+
+# By slot: first the trained parameters' gradients, then the buffers' changes. Tensors in one are never
+# changed in place, so a copy of the dict is a snapshot.
+Sums = dict[int, torch.Tensor]
+Settings = dict[str, Any]  # of a parameter group
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+class Learner:
+    """Whatever reads or changes the weights must have the device's turn, but for `checksum`."""
+
+    def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer) -> None:
+        named = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        if not named:
+            raise UsageError(f"{type(module).__name__} has no parameter that requires a gradient to train")
+        self.module = module
+        self.names, self.parameters = list(named), list(named.values())
+        saved = module.state_dict()
+        self.buffer_names = [name for name, _ in module.named_buffers() if name in saved]
+        self.optimizer = make_optimizer(self.parameters)
+        self.gradient_bytes = sum(weight.nbytes for weight in self.parameters)
+        self._groups = self.optimizer.param_groups
+        self._home = {
+            id(weight): index for index, group in enumerate(self._groups) for weight in group["params"]
+        }
+        self._changing = threading.Lock()
+
+    def describe(self) -> dict[str, Any]:
+        """What a trainer needs to build its parameter groups."""
+        return {
+            "names": self.names,
+            "homes": [self._home.get(id(weight)) for weight in self.parameters],
+            "groups": [_portable(group) for group in self._groups],
+            "keys": list(self.module.state_dict()),
+        }
+
+    def buffer_changes(self, after: Mapping[str, torch.Tensor]) -> Sums:
+        """How one forward moved the buffers, each followed by a 1 that counts the calls in a sum."""
+        changes = {}
+        for slot, name in enumerate(self.buffer_names, len(self.parameters)):
+            old, new = self.module.get_buffer(name), after[name].detach()
+            if new.shape == old.shape and not torch.equal(new, old):
+                change = (new.cpu().double() - old.cpu().double()).flatten()
+                changes[slot] = torch.cat([change, change.new_ones(1)])
+        return changes
+
+    def step(
+        self, sums: Sums, scale: float, groups: Sequence[Settings] = (), assignment: Sequence[int] = ()
+    ) -> None:
+        """One optimizer step on `sums * scale`. `assignment` gives each parameter one of `groups`."""
+        with self._changing, torch.no_grad():
+            self._set_gradients(sums, scale)
+            try:
+                self.optimizer.param_groups = self._regroup(groups, assignment) if groups else self._groups
+                self.optimizer.step()
+            finally:
+                self.optimizer.param_groups = self._groups
+                for weight in self.parameters:
+                    weight.grad = None
+            for slot, name in enumerate(self.buffer_names, len(self.parameters)):
+                if (total := sums.get(slot)) is not None:
+                    buffer = self.module.get_buffer(name)
+                    moved = buffer.cpu().double() + (total[:-1] / total[-1]).view(buffer.shape)
+                    buffer.copy_(moved if buffer.is_floating_point() else moved.round())
+
+    def weights(self) -> dict[str, Any]:
+        """A copy on the CPU of the module's `state_dict`."""
+        return copy_to_host(dict(self.module.state_dict()))
+
+    def moments(self) -> dict[str, Any]:
+        """A copy on the CPU of the optimizer's state, by parameter name."""
+        state = self.optimizer.state
+        pairs = zip(self.names, self.parameters, strict=True)
+        return copy_to_host({name: state[weight] for name, weight in pairs if weight in state})
+
+    def restore(self, weights: Mapping[str, Any] | None, moments: Mapping[str, Any] | None) -> None:
+        """Raises ValueError, with nothing changed, if they do not fit. `weights` may lack some keys."""
+        own = self.module.state_dict()
+        for name, value in (weights or {}).items():
+            if name not in own or getattr(value, "shape", None) != getattr(own[name], "shape", None):
+                wanted = f"has shape {list(own[name].shape)}" if name in own else "does not exist"
+                raise ValueError(
+                    f"{name} {wanted} in the expert, but {list(getattr(value, 'shape', []))} was given"
+                )
+        by_name = dict(zip(self.names, self.parameters, strict=True))
+        if unknown := sorted(set(moments or ()) - set(by_name)):
+            raise ValueError(f"the optimizer state is for {unknown[0]}, which the expert does not train")
+        with self._changing:
+            if moments is not None:
+                position = {
+                    id(w): i for i, w in enumerate(w for group in self._groups for w in group["params"])
+                }
+                state = {position[id(by_name[name])]: value for name, value in moments.items()}
+                self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+                self._groups = self.optimizer.param_groups
+            if weights is not None:
+                self.module.load_state_dict(weights, strict=False)
+
+    def checksum(self) -> str:
+        """Of the weights. Any thread may ask; a step waits for it."""
+        with self._changing:
+            return fingerprint(dict(self.module.state_dict()))
+
+    def _set_gradients(self, sums: Sums, scale: float) -> None:
+        taken = set()
+        for slot, weight in enumerate(self.parameters):
+            if (total := sums.get(slot)) is not None:
+                grad = total.view(weight.shape).to(weight.device)
+                # Autograd may hand two weights one tensor, and some optimizers write to gradients.
+                if scale != 1 or grad.data_ptr() in taken:
+                    grad = grad * scale
+                taken.add(grad.data_ptr())
+                if isinstance(self.optimizer, torch.optim.SparseAdam):
+                    grad = grad.to_sparse(1)
+                elif not weight.is_contiguous():  # fused optimizers need the weight's own layout
+                    grad = torch.empty_like(weight).copy_(grad)
+                weight.grad = grad
+
+    def _regroup(self, groups: Sequence[Settings], assignment: Sequence[int]) -> list[Settings]:
+        found: dict[tuple[int, int], Settings] = {}
+        for weight, index in zip(self.parameters, assignment, strict=True):
+            if (home := self._home.get(id(weight))) is not None:
+                if (home, index) not in found:
+                    found[home, index] = {**self._groups[home], **groups[index], "params": []}
+                found[home, index]["params"].append(weight)
+        return list(found.values())
+
+
+def add(total: Sums, more: Sums) -> Sums:
+    return {**total, **{slot: total[slot] + part if slot in total else part for slot, part in more.items()}}
+
+
+def is_finite(sums: Sums) -> bool:
+    # A sum is the cheapest pass that spreads a NaN, but it can also overflow by itself.
+    return all(part.sum().isfinite() or part.isfinite().all() for part in sums.values())
+
+
+def copy_to_host(value: T) -> T:
+    tree, tensors = flatten(value)
+    copied: T = unflatten(tree, [tensor.detach().to("cpu", copy=True) for tensor in tensors])
+    return copied
+
+
+def fingerprint(value: object) -> str:
+    return identity.checksum(flatten(value)[1])
+
+
+def _portable(group: Settings) -> Settings:
+    """The settings that can travel. The others stay as the server has them."""
+    kept = {}
+    for key, value in group.items():
+        try:
+            if key not in ("params", "param_names"):
+                kept[key] = copy_to_host(value)
+        except TypeError:
+            continue
+    return kept

@@ -1,0 +1,40 @@
+"""Requests from one server to another."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Mapping
+from threading import Lock
+from typing import Any
+
+from experts.wire import orders
+from experts.wire.frames import Header, Op
+from experts.wire.link import Link, link_to
+from experts.wire.tcp import Address
+
+_MAX_LINKS = 128  # kept open; a larger pool dials again
+_TIMEOUT_S = 3600.0  # heartbeats catch a dead peer long before
+
+
+class Peers:
+    def __init__(self, identities: Mapping[str, str]) -> None:
+        self._identities = identities
+        self._links: OrderedDict[str, Link] = OrderedDict()
+        self._lock = Lock()
+
+    def ask(
+        self, server: tuple[str, Address], op: Op, asks: dict[str, Header]
+    ) -> tuple[dict[str, Any], float]:
+        """The answer about each expert, and the seconds that the peer spent before sending it."""
+        with self._lock:
+            link = self._links[server[0]] = link_to(*server)
+            self._links.move_to_end(server[0])
+            if len(self._links) > _MAX_LINKS:
+                self._links.popitem(last=False)
+        parts = [{"uid": uid, "identity": self._identities[uid]} for uid in asks]
+        header, tensors = orders.write_request(parts, {}, list(asks.values()))
+        reply = link.request(op, header, tensors, time.monotonic() + _TIMEOUT_S)
+        spent_s = float(reply.header.get("compute_s", 0.0))
+        return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
+
+    def close(self) -> None:
+        self._links.clear()

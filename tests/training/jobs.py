@@ -1,0 +1,54 @@
+"""A small training job that runs the same with a local expert or a remote one."""
+
+import copy
+
+import torch
+from torch import nn
+
+from experts import RemoteOptimizer
+from tests.modules import DIM, Ffn, seeded
+
+LR = 1e-2
+EXPERT = seeded(Ffn).double()
+
+
+def batch(step, rows=24):
+    generator = torch.Generator().manual_seed(step)
+    x = torch.randn(rows, DIM, dtype=torch.float64, generator=generator)
+    return x, x.roll(1, -1).sin()
+
+
+def around(expert):
+    return seeded(lambda: nn.Sequential(nn.Linear(DIM, DIM), expert, nn.Linear(DIM, DIM)).double(), seed=5)
+
+
+def local_job(expert=EXPERT, **settings):
+    model = around(copy.deepcopy(expert))
+    return model, torch.optim.AdamW(model.parameters(), **{"lr": LR, **settings})
+
+
+def remote_job(expert, **options):
+    model = around(expert)
+    return model, RemoteOptimizer(model, local=torch.optim.AdamW(model.parameters(), lr=LR), **options)
+
+
+def loss_of(model, step, rows=24):
+    x, target = batch(step, rows)
+    return (model(x) - target).square().mean()
+
+
+def train(model, optimizer, steps, rows=24):
+    losses = []
+    for step in steps:
+        optimizer.zero_grad()
+        loss = loss_of(model, step, rows)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def assert_alike(actual, expected):
+    if isinstance(actual, nn.Module):
+        actual, expected = dict(actual.state_dict()), dict(expected.state_dict())
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9)
