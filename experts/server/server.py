@@ -4,13 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from experts.server import identity, rowwise, trials
+from experts.server import rowwise, trials
 from experts.server.connection import Connection
 from experts.server.device import choose_device, memory_bytes
 from experts.server.graphs import HeldGraphs
@@ -19,15 +18,10 @@ from experts.server.options import ServerOptions
 from experts.server.queue import Room
 from experts.server.replica import Replica
 from experts.server.service import Service
-from experts.server.training.commits import Commits
-from experts.server.training.follower import Follower
-from experts.server.training.learner import Learner, MakeOptimizer
+from experts.server.training.modes import Host, start_training
 from experts.server.training.optimizers import optimizer_maker
-from experts.server.training.participant import Participant
-from experts.server.training.peers import Peers
 from experts.server.worker import Worker
 from experts.swarm.announce import Announcer
-from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -73,13 +67,14 @@ class Server:
             service = Service(options.id, self.replicas, self.graphs)
             self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
             self._announcer = Announcer(dht, self.records)
-            follower = self._start_sync(dht, make_optimizer, service, stack) if make_optimizer else None
+            host = Host(dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack)
+            await_admission = start_training(host, make_optimizer) if make_optimizer else None
 
             self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
             stack.callback(self._announcer.close)
             self._announcer.start()
-            if follower:
-                follower.await_admission()
+            if await_admission:
+                await_admission()
             self._stack = stack.pop_all()
 
     def __enter__(self) -> "Server":
@@ -123,26 +118,6 @@ class Server:
             )
             for uid, replica in self.replicas.items()
         ]
-
-    def _start_sync(
-        self, dht: DHT, make_optimizer: MakeOptimizer, service: Service, stack: ExitStack
-    ) -> Follower:
-        pairs = {}
-        for uid, replica in self.replicas.items():
-            learner = Learner(replica.module, make_optimizer)
-            replica.identity = identity.with_training(replica.identity, "sync", learner.optimizer)
-            on_change = partial(self.graphs.drop_of, uid)
-            participant = replica.training = Participant(
-                learner, on_change, service.connected, time.monotonic
-            )
-            pairs[uid] = (replica, participant)
-        peers = Peers({uid: replica.identity for uid, replica in self.replicas.items()})
-        stack.callback(peers.close)
-        follower = Follower(self.options.id, pairs, peers, self._worker, self._announcer.nudge)
-        stack.callback(follower.close)
-        service.commits = Commits(self.options.id, peers, self._worker, follower.wake)
-        follower.start(Directory.of(dht))
-        return follower
 
     def _measure(self) -> None:
         """Times one replica of each architecture; its twins share the result."""
