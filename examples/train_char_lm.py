@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from experts import BalancedRemoteExpert, local_swarm
+from experts import BalancedRemoteExpert, RemoteOptimizer, local_swarm
 
 DIM, HEADS, CONTEXT, BATCH = 64, 4, 32, 32
+LR = 1e-2
 
 TEXT = " ".join(" ".join(topics.values()).split())
 ALPHABET = sorted(set(TEXT))
@@ -50,9 +51,8 @@ def transformer(ffn: nn.Module) -> nn.Module:
     return nn.Sequential(nn.Embedding(len(ALPHABET), DIM), *blocks, *head)
 
 
-def train(model: nn.Module, steps: int) -> Iterator[float]:
+def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int) -> Iterator[float]:
     """Yields each step's loss."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
     generator = torch.Generator().manual_seed(0)
     for _ in range(steps):
@@ -78,15 +78,18 @@ def main(steps: int) -> None:
     torch.set_num_threads(1)  # the servers share these cores
     torch.set_default_dtype(torch.float64)  # splitting a call reorders sums; this keeps that unseen
     torch.manual_seed(0)
-    ffn = feed_forward().requires_grad_(False)  # servers keep it frozen, and gradients pass through it
+    ffn = feed_forward()
 
     losses = []
     with (
-        local_swarm({"ffn.0": ffn}, replicas=2, rowwise=True) as swarm,
+        local_swarm(
+            {"ffn.0": ffn}, replicas=2, rowwise=True, train="sync", optimizer="adamw", lr=LR
+        ) as swarm,
         BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.") as remote_ffn,
     ):
         model = transformer(remote_ffn)
-        for step, loss in enumerate(train(model, steps), start=1):
+        optimizer = RemoteOptimizer(model, local=torch.optim.AdamW(model.parameters(), LR))
+        for step, loss in enumerate(train(model, optimizer, steps), start=1):
             losses.append(loss)
             if step % max(1, steps // 10) == 0:
                 print(f"step {step:>4}  loss {loss:.3f}")
@@ -99,7 +102,8 @@ def main(steps: int) -> None:
         for replica in remote_ffn.expert_balancer.stats():
             print(f"replica {replica.id}: {replica.state}, {replica.rows:,.0f} rows")
 
-    local_losses = list(train(transformer(ffn), steps))
+    model = transformer(ffn)
+    local_losses = list(train(model, torch.optim.AdamW(model.parameters(), LR), steps))
     difference = (torch.tensor(losses) - torch.tensor(local_losses)).abs().max()
     print(f"largest difference from the local run's losses: {difference:.3g}")
 

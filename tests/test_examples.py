@@ -15,4 +15,4 @@ def test_the_char_lm_example_learns_through_a_kill_and_matches_the_local_run(tmp
     assert len(losses) == 10
     assert losses[-1] < losses[0]
     assert "killing one replica" in result.stdout
-    assert result.stdout.endswith("largest difference from the local run's losses: 0\n")
+    assert float(result.stdout.rpartition("largest difference from the local run's losses:")[2]) < 1e-9

@@ -10,7 +10,7 @@ from hivemind.utils.tensor_descr import BatchTensorDescriptor
 
 from contenders import START_TIMEOUT_S, WIDTH
 from contenders.processes import server_process, wait_until_dismissed
-from contenders.workload import Client, ModuleClient, Scale
+from contenders.workload import Client, ModuleClient, Scale, feed_forward
 
 UID = "scale.0"
 CONNECTION_HANDLERS = 4  # what Server's documentation recommends for one expert
@@ -33,8 +33,12 @@ def loopback_dht(*peers: str) -> Iterator[hivemind.DHT]:
             dht.shutdown()
 
 
-def serve() -> None:
-    backend = ModuleBackend(UID, Scale(), args_schema=(BatchTensorDescriptor(WIDTH),), max_batch_size=2**31)
+def serve(lr: str | None = None) -> None:
+    """With `lr` it trains the feed-forward expert."""
+    module = feed_forward() if lr else Scale()
+    optimizer = torch.optim.AdamW(module.parameters(), float(lr)) if lr else None
+    schema = (BatchTensorDescriptor(WIDTH),)
+    backend = ModuleBackend(UID, module, optimizer=optimizer, args_schema=schema, max_batch_size=2**31)
     with loopback_dht() as dht:
         server = Server(dht, {UID: backend}, CONNECTION_HANDLERS, device=torch.device("cpu"))
         server.run_in_background(timeout=START_TIMEOUT_S)
@@ -46,9 +50,15 @@ def serve() -> None:
 
 
 @contextmanager
-def connect() -> Iterator[Client]:
-    with server_process("hivemind") as address, loopback_dht(address) as dht:
+def remote_expert(*arguments: str) -> Iterator[torch.nn.Module]:
+    with server_process("hivemind", *arguments) as address, loopback_dht(address) as dht:
         (expert,) = get_experts(dht, [UID], return_future=True).result(START_TIMEOUT_S)
         if expert is None:
             raise RuntimeError(f"hivemind's server is up, but {UID} is not in its DHT")
+        yield expert
+
+
+@contextmanager
+def connect() -> Iterator[Client]:
+    with remote_expert() as expert:
         yield ModuleClient(expert)

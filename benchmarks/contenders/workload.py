@@ -23,6 +23,12 @@ class Scale(nn.Module):
         return (torch.ones(rows, WIDTH),)
 
 
+def feed_forward() -> nn.Module:
+    """The expert that is trained: 10.0M weights, the same in every process."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(WIDTH, 4880), nn.GELU(), nn.Linear(4880, WIDTH))
+
+
 class Client(Protocol):
     @property
     def reference(self) -> nn.Module:

@@ -74,8 +74,6 @@ class Link:
         self.reset()
 
     def reset(self) -> None:
-        self._client_id = secrets.token_hex(8)
-        self._request_ids = itertools.count(1)
         self._idle.clear()
         self._free_lanes = threading.Semaphore(MAX_LANES)
         self._releases: deque[int] = deque(maxlen=_MAX_RELEASES)
@@ -104,10 +102,10 @@ class Link:
         """Raises at once if the server is known to be down, and Busy if no lane frees up in time."""
         if self.down and op is not Op.PING:
             raise ConnectionFault(self.down)
-        header = {**header, "server": self.server_id, "client": self._client_id}
+        header = {**header, "server": self.server_id, "client": _registry.client_id}
         if self._releases:
             header["release"] = self._take_releases()
-        request_id = next(self._request_ids)
+        request_id = next(_registry.request_ids)
         encoded = frames.encode(Frame(op, request_id, header, tensors))
         lane = None
         try:
@@ -184,8 +182,7 @@ class _Registry:
 
     def __init__(self) -> None:
         self._links: weakref.WeakValueDictionary[tuple[str, Address], Link] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
-        self._tending = False
+        self._start()
 
     def link_to(self, server_id: str, address: Address) -> Link:
         with self._lock:
@@ -198,9 +195,14 @@ class _Registry:
             return link
 
     def after_fork(self) -> None:
-        self._lock, self._tending = threading.Lock(), False
+        self._start()
         for link in list(self._links.values()):
             link.reset()
+
+    def _start(self) -> None:
+        self._lock, self._tending = threading.Lock(), False
+        # The process's and not a link's: a server that was unlisted for a while must still know us.
+        self.client_id, self.request_ids = secrets.token_hex(8), itertools.count(1)
 
     def _run(self) -> None:
         with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down

@@ -24,7 +24,7 @@ class Display:
 
     def introduce(self, source: str) -> None:
         self._line(f"Training a small transformer on {source}.", "bold")
-        self._line("One feed-forward block is remote, on three servers paced to unequal speeds.\n")
+        self._line("One feed-forward block is remote, and trains on three servers paced to unequal speeds.\n")
 
     def progress(self, losses: Sequence[float]) -> None:
         step = len(losses)

@@ -1,5 +1,6 @@
 """The demo's story, from the first server to the verdict."""
 
+import copy
 import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ from experts_cli.demo.paced import Paced
 from experts_cli.demo.text import python_documentation, read_text
 from experts_cli.demo.training import SEED, Corpus, Trainer, largest_difference
 
-DEFAULT_STEPS = 400  # about half a minute
+DEFAULT_STEPS = 300  # about half a minute
 # Split among them a batch takes 18 ms, against 2 ms of arithmetic, so a busy machine barely changes speeds.
 FIRST_ROWS_PER_S = (8_000, 16_000, 32_000)
 NEWCOMER_ROWS_PER_S = 24_000
@@ -40,24 +41,25 @@ def run_demo(text: Path | None = None, steps: int | None = None) -> None:
 
     torch.set_num_threads(1)  # four processes share the cores
     torch.manual_seed(SEED)
-    ffn = feed_forward().double().requires_grad_(False)  # as the servers hold it
+    ffn = feed_forward().double()
 
     with (
-        local_swarm({"ffn.0": ffn}, replicas=0, rowwise=True) as swarm,
+        local_swarm({"ffn.0": ffn}, replicas=0, rowwise=True, train="sync") as swarm,
         BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.") as remote_ffn,
     ):
         fleet = Fleet(remote_ffn, lambda rate: swarm.add_server({"ffn.0": Paced(ffn, rate)}, wait=False))
         replicas = [fleet.start(rate) for rate in FIRST_ROWS_PER_S]
         with open_display(fleet, steps, f"{len(corpus.codes):,} characters of {source}") as display:
-            remote, local = Trainer(corpus, remote_ffn, steps), Trainer(corpus, ffn, steps)
             for replica in replicas:
                 fleet.wait_for(replica)
-                display.progress(remote.losses)
+                display.progress([])
+            # A copy, since the newcomer must start from the first weights like the others.
+            remote, local = Trainer(corpus, remote_ffn, steps), Trainer(corpus, copy.deepcopy(ffn), steps)
             _train(remote, local, steps, fleet, display)
         display.shares()
         display.sample(remote.write(SAMPLE_CHARACTERS))
+        difference = largest_difference(remote, local)
 
-    difference = largest_difference(remote, local)
     display.verdict(difference, passed=difference <= TOLERANCE)
     if not difference <= TOLERANCE:  # NaN fails too
         raise ExpertsError(

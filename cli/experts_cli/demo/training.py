@@ -1,4 +1,4 @@
-"""An ordinary training loop, which cannot tell a remote block from a local one."""
+"""An ordinary training loop, in which only the optimizer tells a remote block from a local one."""
 
 from collections import Counter
 
@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from experts import BalancedRemoteExpert, RemoteOptimizer
 from experts_cli.demo.model import CONTEXT, char_transformer
 
 SEED = 0
 BATCH = 32
 LEARNING_RATE = 1e-2
+BETAS = (0.9, 0.95)
 MAX_ALPHABET = 1_024  # keeps the output layer cheap for Chinese or Japanese
 TEMPERATURE = 0.6  # a model this small spells better when it takes fewer chances
 
@@ -38,7 +40,11 @@ class Trainer:
         self.model = char_transformer(len(corpus.alphabet), ffn).double()  # so that rounding stays unseen
         self.losses: list[float] = []
         self._generator = torch.Generator().manual_seed(SEED)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
+        self._optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+            self.model.parameters(), LEARNING_RATE, BETAS, fused=True
+        )
+        if isinstance(ffn, BalancedRemoteExpert):
+            self._optimizer = RemoteOptimizer(self.model, self._optimizer, lr=LEARNING_RATE, betas=BETAS)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: min((step + 1) / 10, 1.0, 2 * (1 - step / steps))
         )
@@ -70,10 +76,11 @@ class Trainer:
 
 
 def largest_difference(remote: Trainer, local: Trainer) -> float:
-    """Over every step's loss and every weight that the remote run holds here. NaN if either has one."""
+    """Over every step's loss and every weight, remote ones included. NaN if either has one."""
     local_weights = dict(local.model.named_parameters())
+    remote_weights = remote.model.state_dict()
     pairs = [
         (torch.tensor(remote.losses, dtype=torch.float64), torch.tensor(local.losses, dtype=torch.float64))
     ]
-    pairs += [(w.detach(), local_weights[name].detach()) for name, w in remote.model.named_parameters()]
+    pairs += [(remote_weights[name], weight.detach()) for name, weight in local_weights.items()]
     return float(torch.stack([(ours - theirs).abs().max() for ours, theirs in pairs]).max())

@@ -1,0 +1,92 @@
+"""A trainer as its own process: `python -m tests.training.script PEERS PREFIX FOLDER ACTION`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from experts import BalancedRemoteExpert, RemoteOptimizer, connect
+from experts.client.training.transport import Transport
+from experts.wire.frames import Op
+from tests.training.jobs import LR, around, batch, remote_job, train
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resumable(expert, folder):
+    """Saves at step 100. The first run dies at step 140, between a backward and its commit."""
+    model, optimizer = remote_job(expert(0))
+    if (file := folder / "saved.pt").exists():
+        saved = torch.load(file, weights_only=True)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        train(model, optimizer, range(100, 200))
+        torch.save(model.state_dict(), folder / "final.pt")
+        return
+    train(model, optimizer, range(100))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+    train(model, optimizer, range(100, 140))
+    model(batch(140)[0]).sum().backward()
+    die()
+
+
+def die_in_commit(expert, stage):
+    """Trains two experts for two steps, and dies in the third commit."""
+    model = nn.Sequential(expert(0), expert(1))
+    optimizer = RemoteOptimizer(model)
+    train(model, optimizer, range(2))
+    ask = Transport.ask
+
+    def ask_then_die(self, op, common, orders, *rest):
+        if op is not Op[stage] or not orders:
+            return ask(self, op, common, orders, *rest)
+        # Only one replica of one expert hears of the APPLY.
+        ask(self, op, common, dict([min(orders.items())]) if op is Op.APPLY else orders)
+        die()
+
+    Transport.ask = ask_then_die
+    train(model, optimizer, [2])
+
+
+def data_parallel(expert, folder):
+    """Each rank takes its half of the batch. Rank 1 kills a server between a backward and its commit."""
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    remote = expert(0)
+    model = around(remote)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    optimizer = RemoteOptimizer(wrapped, local=torch.optim.AdamW(wrapped.parameters(), lr=LR))
+    norms = []
+    for step in range(10):
+        x, target = (tensor.chunk(2)[rank] for tensor in batch(step))
+        optimizer.zero_grad()
+        before = {stats.id: stats.calls for stats in remote.expert_balancer.stats()}
+        (wrapped(x) - target).square().mean().backward()
+        if (step, rank) == (5, 1):
+            holder = next(s.id for s in remote.expert_balancer.stats() if s.calls > before.get(s.id, 0))
+            os.kill(int(os.environ[f"PID_{holder}"]), signal.SIGKILL)
+        norms.append(optimizer.clip_grad_norm_(0.2))
+        optimizer.step()
+    torch.save((dict(model.state_dict()), norms), folder / f"rank{rank}.pt")
+    optimizer.close()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    peers, prefix, folder, action = sys.argv[1:]
+    torch.set_num_threads(1)
+    dht = connect(peers)
+
+    def expert(index):
+        return BalancedRemoteExpert(dht=dht, uid_prefix=prefix, index=index)
+
+    if action in Op.__members__:
+        die_in_commit(expert, action)
+    else:
+        {"resumable": resumable, "data_parallel": data_parallel}[action](expert, Path(folder))
