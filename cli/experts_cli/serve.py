@@ -52,6 +52,15 @@ def serve(
     optimizer_arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as weight_decay=0.1.")
     ] = None,
+    checkpoint_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where trained experts are saved, and resumed from.")
+    ] = None,
+    checkpoint_every: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Between saves; one more is made on shutdown.")
+    ] = _DEFAULTS.checkpoint_every_s,
+    adopt_checkpoint: Annotated[
+        bool, typer.Option("--adopt-checkpoint", help="Resume although the module's code has changed.")
+    ] = False,
     rowwise: Annotated[
         bool, typer.Option("--rowwise", help="Rows are independent: calls may be split and batched.")
     ] = False,
@@ -76,6 +85,9 @@ def serve(
         optimizer=optimizer,
         lr=lr,
         optimizer_args=loading.parse_arguments(optimizer_arg or [], "--optimizer-arg"),
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every_s=checkpoint_every,
+        adopt_checkpoint=adopt_checkpoint,
         rowwise=rowwise,
         max_queue=max_queue,
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),

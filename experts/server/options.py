@@ -1,6 +1,8 @@
 """A server's settings. No torch here: the command line reads its defaults from this file."""
 
+import os
 import secrets
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +23,9 @@ class ServerOptions:
     optimizer: str | Callable[..., Any] = "adamw"  # a name in torch.optim, module:callable, or a callable
     lr: float | None = None  # the optimizer's own default
     optimizer_args: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_every_s: float = 60.0  # what a crash of the whole pool can cost
+    adopt_checkpoint: bool = False  # resume from a checkpoint of another identity, if it fits
     rowwise: bool = False  # rows are independent, so calls may be split and batched
     max_queue: int = 256  # calls: four clients with every lane in use
     queue_bytes: int | None = None  # an eighth of the host's memory
@@ -33,6 +38,19 @@ class ServerOptions:
             raise UsageError(f"train is {self.train!r}, but must be one of: {', '.join(TRAIN_MODES)}")
         if self.train == "frozen" and (self.lr is not None or self.optimizer_args):
             raise UsageError("a frozen expert has no optimizer to take these settings: add --train sync")
+        if self.train == "frozen" and self.checkpoint_dir is not None:
+            raise UsageError(
+                "a frozen expert has nothing to save: add --train sync, or serve a checkpoint with --weights"
+            )
+        if self.checkpoint_dir == "":
+            raise UsageError("--checkpoint-dir is empty: name a folder")
+        if self.checkpoint_dir is None and (
+            self.adopt_checkpoint or self.checkpoint_every_s != ServerOptions.checkpoint_every_s
+        ):
+            raise UsageError("--checkpoint-every and --adopt-checkpoint need --checkpoint-dir DIR")
+        for name in ["checkpoint_every_s"]:
+            if not 0 < (seconds := getattr(self, name)) < threading.TIMEOUT_MAX:
+                raise UsageError(f"{name} is {seconds}, but must be a finite number of seconds above 0")
         for name, least in [("threads", 1), ("max_queue", 1), ("queue_bytes", 0), ("graph_bytes", 0)]:
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"{name} is {value}, but must be at least {least}")

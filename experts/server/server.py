@@ -48,6 +48,7 @@ class Server:
         self.options = options
         self._started = time.time()
         with ExitStack() as stack:
+            last = stack.enter_context(ExitStack())
             self._listener = Listener(options.host, options.port)
             stack.callback(self._listener.close, _JOIN_S)
             self.device = choose_device(options.device)
@@ -67,7 +68,9 @@ class Server:
             service = Service(options.id, self.replicas, self.graphs)
             self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
             self._announcer = Announcer(dht, self.records)
-            host = Host(dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack)
+            host = Host(
+                dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack, last
+            )
             await_admission = start_training(host, make_optimizer) if make_optimizer else None
 
             self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
@@ -84,7 +87,10 @@ class Server:
         self.close()
 
     def close(self) -> None:
-        """Withdraws, finishes the calls that it has taken (up to the drain timeout), and stops."""
+        """Withdraws, finishes the calls that it has taken (up to the drain timeout), and stops.
+
+        Raises ExpertsError, with everything stopped, if the last checkpoint cannot be saved.
+        """
         with self._stack:
             start = time.monotonic()
             self._worker.refuse("it is shutting down")

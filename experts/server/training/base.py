@@ -1,5 +1,6 @@
 """What a replica's calls need of a training mode."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ class Training(ABC):
     def __init__(self, learner: Learner, on_change: Callable[[], None]) -> None:
         self.learner = learner
         self.version = Version()
+        self.changed = threading.Condition()  # held while the weights change
         self._on_change = on_change
 
     def standing(self) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from experts.server import identity
 from experts.server.options import ServerOptions
 from experts.server.replica import Replica
 from experts.server.service import Service
+from experts.server.training.checkpoints import Checkpoints
 from experts.server.training.commits import Commits
 from experts.server.training.follower import Follower
 from experts.server.training.learner import Learner, MakeOptimizer
@@ -31,6 +32,7 @@ class Host:
     worker: Worker
     announce: Callable[[], None]
     stack: ExitStack
+    last: ExitStack  # unwound once the worker has stopped and no reply can leave
 
 
 def start_training(host: Host, make_optimizer: MakeOptimizer) -> Callable[[], None]:
@@ -40,6 +42,10 @@ def start_training(host: Host, make_optimizer: MakeOptimizer) -> Callable[[], No
         replica.identity = identity.with_training(replica.identity, host.options.train, learner.optimizer)
         on_change = partial(host.service.graphs.drop_of, uid)
         replica.training = Participant(learner, on_change, host.service.connected, time.monotonic)
+    if host.options.checkpoint_dir is not None:
+        checkpoints = Checkpoints(host.replicas, host.worker, host.options)
+        host.stack.callback(checkpoints.stop)
+        host.last.callback(checkpoints.save_last)
     return _start_sync(host)
 
 
