@@ -3,7 +3,6 @@
 No I/O here. The trainer's side is experts/client/training/coordinator.py.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,7 +38,14 @@ class Round:
     started: bool = False
     failed: bool = False
     shard: Sums | None = None  # our slice of the pool's sum
-    total: Sums | None = None
+
+
+class Pending(NamedTuple):
+    """A pool's whole sum, ready to be applied."""
+
+    version: Version
+    total: Sums
+    assignment: Sequence[int]
 
 
 class Participant(Training):
@@ -53,7 +59,6 @@ class Participant(Training):
         clock: Callable[[], float],
     ) -> None:
         super().__init__(learner, on_change)
-        self.changed = threading.Condition()
         self.round: Round | None = None
         self.audit: tuple[Version, str] | None = None  # the latest checksum
         self.link_s = 0.0  # to receive one gradient from a peer
@@ -70,7 +75,10 @@ class Participant(Training):
         self._sums: Sums = {}
         self._ids: set[str] = set()
         self._generation = 0
-        self._last_order: Header | None = None
+        self._pending: Pending | None = None  # outlives its round: a successor may have to apply it
+        self._latest = Version()  # of the SEALs and LOADs that it has heard. Orders can overtake each other
+        self._stray = False  # it took a dead trainer's last commit, and the new one went on without it
+        self.last_order: Header | None = None  # the APPLY that made these weights
 
     @property
     def led(self) -> bool:
@@ -100,6 +108,10 @@ class Participant(Training):
         needed = max(self.goal, floor or Version(), exactly or Version())
         if self.version < needed:
             raise Behind(f"it is at step {self.version.step}, and its pool at step {needed.step}")
+        if (self.ahead or self._stray) and self.led:
+            raise Behind(
+                f"it is at step {self.version.step} of an earlier run, and its pool at {needed.step}"
+            )
         if exactly and self.version != exactly:
             raise WeightsChanged(
                 "the expert's weights have been modified by an inplace operation: this backward's forward "
@@ -111,6 +123,8 @@ class Participant(Training):
             epoch, generation = field(credit, "epoch", int), field(credit, "generation", int)
             self._check_epoch(epoch)
             if epoch > self._claim.epoch:  # the trainer has not claimed us yet, and will have this replayed
+                return False
+            if generation < self._generation:  # it is late, and its step is over
                 return False
             if generation > self._generation:  # zero_grad was called
                 self._generation = generation
@@ -125,14 +139,12 @@ class Participant(Training):
 
     def status(self) -> dict[str, Any]:
         with self.changed:
-            reduced = self.round is not None and self.round.total is not None
             return {
                 "version": self.version,
                 "epoch": self._claim.epoch,
                 "job": self._claim.job if self.led else None,
                 "heard_at": self._heard_at,
-                "pending": self.round.version if self.round and reduced else None,
-                "order": self._last_order,
+                "pending": self._pending.version if self._pending else None,
                 "in_step": not self.must_copy,
                 "ahead": self.ahead,
                 "link_s": self.link_s,
@@ -147,7 +159,7 @@ class Participant(Training):
                 if claim.epoch == self._claim.epoch or (self.led and claim.job != self._claim.job):
                     raise TrainerConflict(f"it is being trained by {self._claim.job}")
                 self._claim, self._generation = claim, 0
-                self.current, self.standby, self.ahead = Version(), "", False
+                self.current, self.standby, self.ahead, self._stray = Version(), "", False, False
                 self._discard()
             self._heard_at = self._clock()
 
@@ -158,10 +170,10 @@ class Participant(Training):
                 self._discard()
 
     def direct(self, order: Header) -> None:
-        """Hears where the pool stands. Orders can overtake each other, so older news is ignored."""
+        """Hears where the pool stands. Older news is ignored."""
         with self.changed:
             current = Version.read(order["current"])
-            if current < self.current:
+            if current < self.current or Version.read(order["as_of"])[:3] < self._latest[:3]:
                 return
             self.current, self.standby = current, str(order["standby"])
             self.sources = [(str(key), (str(host), int(port))) for key, (host, port) in order["sources"]]
@@ -169,25 +181,51 @@ class Participant(Training):
             # One step more can be the last commit of a trainer that died in the middle of it.
             foreign = self.version.epoch < self._claim.epoch
             self.ahead = bool(base and foreign and base < self.version and base.step + 1 < self.version.step)
-            self.must_copy = (self.must_copy or bool(order["copy"])) and not self.ahead
+            self._stray = foreign and self.version > current
+            self.must_copy = (self.must_copy or self._stray or bool(order["copy"])) and not self.ahead
             self.changed.notify_all()
+
+    def await_joined(self, timeout_s: float) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.standing()[0] != "joining", timeout_s)
 
     def seal(self, order: Header) -> dict[str, Any]:
         """Fixes our share of a round, if it is exactly the backwards that the trainer expects."""
         with self.changed:
-            if self.version != Version.read(order["current"]) or self.must_copy:
+            version = Version.read(order["next"])
+            # With no other member, weights that have drifted are the best there are.
+            unfit = self.version != Version.read(order["current"]) or (self.must_copy and not order["alone"])
+            if unfit or not self.begin(version):
                 return {"sealed": False, "in_step": False}
-            self._end_round()
+            self.must_copy = False
             if self._ids != set(order["ids"]):
                 self._discard()  # a sum cannot be undone
                 if order["ids"]:
                     return {"sealed": False, "in_step": True}
-            self.round = Round(Version.read(order["next"]), self._sums, order["assignment"])
+            self.round = Round(version, self._sums, order["assignment"])
             reply: dict[str, Any] = {"sealed": True, "finite": is_finite(self._sums), "audit": self.audit}
             if order["alone"] and reply["finite"]:
-                self.round.total = self._sums
+                self.prepare(self.round, self._sums)
                 reply["norms"] = self.norms(self._sums) if order["norms"] else None
             return reply
+
+    def begin(self, version: Version) -> bool:
+        """Gives up what it was doing for the round or load that makes `version`, unless that is old news."""
+        with self.changed:
+            if version <= self._latest:
+                return False
+            self._latest = version
+            self._end_round()
+            if self._pending and self._pending.version[:2] != version[:2]:
+                self._pending = None
+            return True
+
+    def prepare(self, round_: Round, total: Sums) -> bool:
+        """Holds the pool's sum for an APPLY, unless the round has been replaced."""
+        with self.changed:
+            if round_ is self.round:
+                self._pending = Pending(round_.version, total, round_.assignment)
+            return round_ is self.round
 
     def norms(self, total: Sums) -> list[float]:
         """The 2-norm of each parameter's gradient."""
@@ -200,22 +238,23 @@ class Participant(Training):
     def apply(self, version: Version, order: Header) -> bool:
         """Whether the weights are now at `version`. Repeating it changes nothing."""
         with self.changed:
-            round_ = self.round
-            if round_ and round_.version == version and round_.total is not None:
-                self.learner.step(round_.total, order["scale"], order["groups"], round_.assignment)
-                self._last_order = order
+            if (pending := self._pending) and pending.version == version:
+                self.learner.step(pending.total, order["scale"], order["groups"], pending.assignment)
+                self.last_order = order
                 self._moved_to(version)
             return self.version == version
 
     def snapshot(self) -> State:
-        return {**super().snapshot(), "order": self._last_order}
+        return {**super().snapshot(), "order": self.last_order}
 
     def restore(self, state: State) -> None:
         with self.changed:
             super().restore(state)
-            self._last_order, self.must_copy, self.ahead, self.audit = state.get("order"), False, False, None
+            self.last_order, self.audit = state.get("order"), None
+            self.must_copy = self.ahead = self._stray = False
 
     def _moved_to(self, version: Version) -> None:
+        self._pending = None
         self._discard()
         self._end_round()
         super()._moved_to(version)
@@ -223,6 +262,8 @@ class Participant(Training):
     def _check_epoch(self, epoch: int) -> None:
         if epoch < self._claim.epoch:
             raise TrainerConflict(f"it has been taken over by {self._claim.job}")
+        if epoch < self.version.epoch:  # a restart forgets the claim, but not who made the weights
+            raise TrainerConflict("it has been taken over by a later trainer")
 
     def _discard(self) -> None:
         self._sums, self._ids = {}, set()
