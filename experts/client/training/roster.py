@@ -1,7 +1,7 @@
 """What the coordinator knows about one pool, and the decisions that follow from that alone."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +17,32 @@ class Roster:
     version: Version = field(default_factory=Version)
     base: Version | None = None  # where this trainer found the pool; None once it has loaded a state
     members: set[str] = field(default_factory=set)  # at `version`, and part of the next commit
+    summed: Version | None = None  # the open commit, once every member holds its sum
     attempts: list[Version] = field(default_factory=list)  # of the open commit: any may have been applied
+    settled: bool = True  # no APPLY or LOAD is unaccounted for
+    loaded: bool = False  # `version` comes straight from a load
     must_copy: set[str] = field(default_factory=set)
     standby: dict[str, str] = field(default_factory=dict)  # and why
     shunned_until: dict[str, float] = field(default_factory=dict)
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)  # each replica's latest figures
     audited: Version | None = None
+
+    def offer(self, version: Version) -> None:
+        """Call it before an APPLY goes out."""
+        self.attempts.append(version)
+        self.settled = False
+
+    def move_to(self, version: Version, members: set[str]) -> None:
+        self.version, self.members = version, members
+        self.summed, self.attempts, self.settled, self.loaded = None, [], True, False
+
+    def candidates(self, reachable: Iterable[str], now: float) -> list[str]:
+        """Who may join. Standbys come back when members are few, and everyone when none is left."""
+        if len(self.members) < MIN_MEMBERS:
+            self.standby = {}
+        shunned = {key for key, until in self.shunned_until.items() if now < until and self.members}
+        left_out = self.members | self.standby.keys() | shunned
+        return [key for key in reachable if key not in left_out]
 
     def report(self, replica_id: str, answer: Mapping[str, Any]) -> None:
         figures = {key: answer[key] for key in ("version", "link_s", "copy_s", "audit") if key in answer}

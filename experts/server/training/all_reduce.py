@@ -74,8 +74,8 @@ class Reduction:
         for uid, share in self._shares.items():
             slots = sorted(share.pieces[self._own_id])
             total = {slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in slots}
-            if finite := is_finite(total):
-                share.round.total = total
+            if (finite := is_finite(total)) and not share.participant.prepare(share.round, total):
+                continue
             norms = share.participant.norms(total) if self._orders[uid][1]["norms"] else None
             replies[uid] = {"reduced": True, "finite": finite, "norms": norms}
         return replies

@@ -1,6 +1,7 @@
 """What each `sync` training request means on a server."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,25 +35,11 @@ class Commits:
     def plan(self, request: Frame, participants: Mapping[str, Participant]) -> Task:
         common, each = orders.read_request(request, len(participants))
         asked = dict(zip(participants, zip(participants.values(), each, strict=True), strict=True))
-        handle = {
-            Op.STATUS: self._status,
-            Op.SEAL: self._seal,
-            Op.REDUCE: self._reduce,
-            Op.APPLY: self._apply,
-            Op.PULL: self._pull,
-            Op.STATE: self._state,
-            Op.LOAD: self._load,
-        }[request.op]
 
         def run() -> Frame:
             try:
-                if "claim" in common:
-                    common["claim"] = Claim(
-                        int(common["claim"][0]), str(common["claim"][1]), request.header["client"]
-                    )
-                    for participant in participants.values():
-                        participant.obey(common["claim"])
-                return orders.write_reply(request, handle(common, asked))
+                obey(common, asked, request.header["client"])
+                return orders.write_reply(request, self.carry_out(request.op, common, asked))
             except ExpertsError:
                 raise
             except Exception as error:
@@ -61,6 +48,19 @@ class Commits:
         # The others wait for peers, which must not hold up the device.
         return Task(run, 0.0, on_device=request.op in (Op.SEAL, Op.APPLY, Op.LOAD))
 
+    def carry_out(self, op: Op, common: Header, asked: Orders) -> list[Any]:
+        """Each expert's answer. Call `obey` first."""
+        handle = {
+            Op.STATUS: self._status,
+            Op.SEAL: self._seal,
+            Op.REDUCE: self._reduce,
+            Op.APPLY: self._apply,
+            Op.PULL: self._pull,
+            Op.STATE: self._state,
+            Op.LOAD: self._load,
+        }[op]
+        return handle(common, asked)
+
     def _status(self, common: Header, asked: Orders) -> list[Any]:
         for participant, order in asked.values():
             if common.get("resign"):
@@ -68,16 +68,14 @@ class Commits:
             elif "current" in order:
                 participant.direct(order)
         self._wake_follower()
-        answers = []
+        answers, started = [], time.monotonic()
         for participant, order in asked.values():
-            with participant.changed:
-                participant.changed.wait_for(
-                    lambda waiter=participant: waiter.standing()[0] != "joining",  # type: ignore[misc]
-                    min(order.get("wait_s", 0.0), _MAX_WAIT_S),
-                )
-            answers.append(
-                participant.status() | (participant.learner.describe() if common.get("describe") else {})
-            )
+            # Copies run one after another, so their waits add up.
+            participant.await_joined(min(order.get("wait_s", 0.0), started + _MAX_WAIT_S - time.monotonic()))
+            with participant.changed:  # the order must be that of the version
+                answers.append(participant.status())
+                if common.get("describe"):
+                    answers[-1] |= {**participant.learner.describe(), "order": participant.last_order}
         return answers
 
     def _seal(self, common: Header, asked: Orders) -> list[Any]:
@@ -111,14 +109,9 @@ class Commits:
     def _apply(self, common: Header, asked: Orders) -> list[Any]:
         answers = []
         for uid, (participant, order) in asked.items():
+            version, settings = Version.read(order["next"]), order.get("order") or common["order"]
             try:
-                answers.append(
-                    {
-                        "applied": participant.apply(
-                            Version.read(order["next"]), order.get("order") or common["order"]
-                        )
-                    }
-                )
+                answers.append({"applied": participant.apply(version, settings)})
             except Exception as error:
                 raise messages.blame_module(f"the optimizer of {uid}", error) from None
         if common.get("audit") and not (self._auditor and self._auditor.is_alive()):
@@ -150,12 +143,9 @@ class Commits:
         """Replaces the weights, the moments or both, on top of the version that the trainer names."""
         answers = []
         for uid, (participant, order) in asked.items():
-            loaded = participant.version == Version.read(order["current"])
-            weights, own = order["weights"], participant.learner.module.state_dict()
-            same = weights is not None and fingerprint([weights.get(key) for key in own]) == fingerprint(
-                dict(own)
-            )
-            if loaded and not same:
+            fits = participant.version == Version.read(order["current"])
+            loaded = fits and participant.begin(Version.read(order["next"]))
+            if loaded and not (order["may_keep"] and _has_weights(participant, order["weights"])):
                 try:
                     participant.restore({**order, "version": order["next"]})
                 except ValueError as error:
@@ -164,6 +154,19 @@ class Commits:
                 {"loaded": loaded, "version": participant.version, "checksum": participant.learner.checksum()}
             )
         return answers
+
+
+def obey(common: Header, asked: Orders, client: str) -> None:
+    """Raises TrainerConflict if the request claims these experts for a trainer that may not have them."""
+    if "claim" in common:
+        common["claim"] = Claim(int(common["claim"][0]), str(common["claim"][1]), client)
+        for participant, _ in asked.values():
+            participant.obey(common["claim"])
+
+
+def _has_weights(participant: Participant, weights: Mapping[str, Any] | None) -> bool:
+    own = participant.learner.module.state_dict()
+    return weights is not None and fingerprint([weights.get(key) for key in own]) == fingerprint(dict(own))
 
 
 def _audit(participants: list[Participant]) -> None:

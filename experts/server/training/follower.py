@@ -96,18 +96,14 @@ class Follower:
 
     def _catch_up(self) -> None:
         for uid, (_, participant) in self._replicas.items():
-            if self._stopped.is_set() or not (
-                participant.must_copy or participant.version < participant.goal
-            ):
+            published = [(record.id, record.address) for record in self._records.get(uid, [])]
+            sources = sources_for(participant, published)
+            if sources and participant.led and participant.standby and self._is_fresh(uid):
                 continue
-            if not participant.led:
-                sources = [(record.id, record.address) for record in self._records.get(uid, [])]
-            elif participant.ahead or (participant.standby and self._is_fresh(uid)):
-                continue
-            else:
-                sources = participant.sources
             for source in sources:
-                if source[0] != self._own_id and self._copy(uid, participant, source):
+                if self._stopped.is_set() or (
+                    source[0] != self._own_id and self._copy(uid, participant, source)
+                ):
                     break
 
     def _is_fresh(self, uid: str) -> bool:
@@ -132,6 +128,15 @@ class Follower:
         self._copied_at[uid] = time.monotonic()
         logger.info("copied %s at step %d from %s", uid, participant.version.step, source[0])
         return True
+
+
+def sources_for(participant: Participant, published: list[tuple[str, Address]]) -> list[tuple[str, Address]]:
+    """Whom it should copy from, in order: nobody if it is up to date."""
+    if not (participant.must_copy or participant.version < participant.goal):
+        return []
+    if not participant.led:
+        return published
+    return [] if participant.ahead else participant.sources
 
 
 def install(participant: Participant, before: Version, state: State) -> None:
