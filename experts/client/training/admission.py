@@ -50,6 +50,9 @@ def admit(channel: Channel, uids: Collection[str]) -> None:
 
 def await_members(channel: Channel, uids: Collection[str]) -> None:
     """Raises NoReplicaError unless each pool has a member in time."""
+    for uid in uids:  # or replays would keep going to others, who are never let in while it is a member
+        published = channel.swarm.replicas(uid)
+        channel.rosters[uid].members &= {key for key, one in published.items() if one.reachable}
     deadline = channel.deadline()
     while empty := [uid for uid in uids if not channel.rosters[uid].members]:
         admit(channel, empty)

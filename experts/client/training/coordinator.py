@@ -95,10 +95,10 @@ class Coordinator:
                 todo = attempt.conclude(result)
             if any(lost.values()):
                 self._replay(lost)
-                admission.admit(
-                    self._channel, todo
-                )  # with no member left, it went to whoever has the weights
-                held = None
+                held = self._ledgers.held()
+                for uid in todo:  # if no member took a replay, whoever did has to become one
+                    self.rosters[uid].pardon(holder for holder, _, _ in held[uid])
+                admission.admit(self._channel, todo)
         raise NoReplicaError(f"summing the gradients of {', '.join(todo)} failed {MAX_ROUNDS} times")
 
     def _replay(self, lost: Mapping[str, set[str]]) -> None:

@@ -44,6 +44,10 @@ class Roster:
         left_out = self.members | self.standby.keys() | shunned
         return [key for key in reachable if key not in left_out]
 
+    def pardon(self, replica_ids: Iterable[str]) -> None:
+        for key in replica_ids:
+            self.shunned_until.pop(key, None)
+
     def report(self, replica_id: str, answer: Mapping[str, Any]) -> None:
         figures = {key: answer[key] for key in ("version", "link_s", "copy_s", "audit") if key in answer}
         self.reports.setdefault(replica_id, {}).update(figures)

@@ -152,11 +152,15 @@ class Participant(Training):
             }
 
     def obey(self, claim: Claim) -> None:
-        """Renews or transfers the lease. A new trainer drops its predecessor's uncommitted sum."""
+        """Renews or transfers the lease. A new trainer drops its predecessor's uncommitted sum.
+
+        The higher epoch always wins, since a trainer claims only after it has seen the pool vacant. Otherwise
+        a replaced trainer that thawed could keep its successor out of a restarted replica.
+        """
         with self.changed:
             self._check_epoch(claim.epoch)
             if claim != self._claim:
-                if claim.epoch == self._claim.epoch or (self.led and claim.job != self._claim.job):
+                if claim.epoch == self._claim.epoch:
                     raise TrainerConflict(f"it is being trained by {self._claim.job}")
                 self._claim, self._generation = claim, 0
                 self.current, self.standby, self.ahead, self._stray = Version(), "", False, False

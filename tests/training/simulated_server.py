@@ -1,0 +1,92 @@
+"""A server's real commit logic, around a learner whose arithmetic is exact."""
+
+from types import SimpleNamespace
+
+import torch
+
+from experts.server.training.commits import Commits, obey
+from experts.server.training.participant import Participant
+
+SIZE = 12  # weights in an expert: one to four members divide it evenly
+_MODULUS = 1_000_003
+START = ((0,) * SIZE, 0)
+
+
+def stepped(state, gradient):
+    """An optimizer step on (weights, moment). A lost, doubled or reordered gradient shows in it for ever."""
+    weights, moment = state
+    pairs = zip(weights, gradient, strict=True)
+    moved = tuple((3 * weight + int(part) + moment) % _MODULUS for weight, part in pairs)
+    return moved, (2 * moment + int(gradient[0])) % _MODULUS
+
+
+def as_weights(values):
+    return {"w": torch.tensor(values)}
+
+
+class ExactLearner:
+    parameters = ("w",)
+
+    def __init__(self):
+        self.state = START
+        self.module = SimpleNamespace(state_dict=self.weights)
+
+    def step(self, sums, scale, groups, assignment):
+        self.state = stepped(self.state, sums[0].tolist())
+
+    def weights(self):
+        return as_weights(self.state[0])
+
+    def moments(self):
+        return {"m": self.state[1]}
+
+    def restore(self, weights, moments):
+        self.state = (
+            self.state[0] if weights is None else tuple(weights["w"].tolist()),
+            self.state[1] if moments is None else moments.get("m", 0),
+        )
+
+    def checksum(self):
+        return str(self.state[0])
+
+    def describe(self):
+        return {}
+
+
+class Server:
+    def __init__(self, world, key, uids):
+        self.key, self.uids, self._world = key, uids, world
+        self.left_at, self.back_at, self.frozen = 0.0, 0.0, False  # until `back_at` it is dead, or frozen
+        self.checkpoint, self.restarted = {}, False
+        self._commits = Commits(key, None, SimpleNamespace(call=lambda run: run()), lambda: None)
+        self.boot({})
+
+    @property
+    def up(self):
+        return self._world.now >= self.back_at
+
+    def boot(self, checkpoint):
+        self.participants = {uid: self._participant(uid) for uid in self.uids}
+        for uid, state in checkpoint.items():
+            self.participants[uid].restore(state)
+
+    def save(self):
+        self.checkpoint = {uid: participant.snapshot() for uid, participant in self.participants.items()}
+
+    def accept(self, common, orders, client):
+        asked = {uid: (self.participants[uid], order) for uid, order in orders.items()}
+        common = {**common, "audit": False}  # a thread's work
+        obey(common, asked, client)
+        return common, asked
+
+    def handle(self, op, common, orders, client):
+        return dict(
+            zip(orders, self._commits.carry_out(op, *self.accept(common, orders, client)), strict=True)
+        )
+
+    def _participant(self, uid):
+        world = self._world
+        participant = Participant(
+            ExactLearner(), lambda: world.witness(uid, participant), world.connected, lambda: world.now
+        )
+        return participant
