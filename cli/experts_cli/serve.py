@@ -52,6 +52,12 @@ def serve(
     optimizer_arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as weight_decay=0.1.")
     ] = None,
+    target_rows: Annotated[
+        int, typer.Option(min=1, help="async: rows of backwards that a replica sums before it steps.")
+    ] = _DEFAULTS.target_rows,
+    average_every: Annotated[
+        float, typer.Option(metavar="SECONDS", help="async: between rounds of averaging.")
+    ] = _DEFAULTS.average_every_s,
     checkpoint_dir: Annotated[
         str | None, typer.Option(metavar="DIR", help="Where trained experts are saved, and resumed from.")
     ] = None,
@@ -85,6 +91,8 @@ def serve(
         optimizer=optimizer,
         lr=lr,
         optimizer_args=loading.parse_arguments(optimizer_arg or [], "--optimizer-arg"),
+        target_rows=target_rows,
+        average_every_s=average_every,
         checkpoint_dir=checkpoint_dir,
         checkpoint_every_s=checkpoint_every,
         adopt_checkpoint=adopt_checkpoint,

@@ -9,7 +9,7 @@ from typing import Any
 
 from experts.errors import UsageError
 
-TRAIN_MODES = ("frozen", "sync")
+TRAIN_MODES = ("frozen", "sync", "async")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class ServerOptions:
     optimizer: str | Callable[..., Any] = "adamw"  # a name in torch.optim, module:callable, or a callable
     lr: float | None = None  # the optimizer's own default
     optimizer_args: Mapping[str, Any] = field(default_factory=dict)
+    target_rows: int = 1  # that an async replica sums before a step: every backward, as in a local loop
+    average_every_s: float = 5.0  # a round takes over a second, and moves the weights in and out
     checkpoint_dir: str | os.PathLike[str] | None = None
     checkpoint_every_s: float = 60.0  # what a crash of the whole pool can cost
     adopt_checkpoint: bool = False  # resume from a checkpoint of another identity, if it fits
@@ -42,16 +44,25 @@ class ServerOptions:
             raise UsageError(
                 "a frozen expert has nothing to save: add --train sync, or serve a checkpoint with --weights"
             )
+        pace = (self.target_rows, self.average_every_s)
+        if self.train != "async" and pace != (ServerOptions.target_rows, ServerOptions.average_every_s):
+            raise UsageError("--target-rows and --average-every need --train async")
         if self.checkpoint_dir == "":
             raise UsageError("--checkpoint-dir is empty: name a folder")
         if self.checkpoint_dir is None and (
             self.adopt_checkpoint or self.checkpoint_every_s != ServerOptions.checkpoint_every_s
         ):
             raise UsageError("--checkpoint-every and --adopt-checkpoint need --checkpoint-dir DIR")
-        for name in ["checkpoint_every_s"]:
+        for name in ["checkpoint_every_s", "average_every_s"]:
             if not 0 < (seconds := getattr(self, name)) < threading.TIMEOUT_MAX:
                 raise UsageError(f"{name} is {seconds}, but must be a finite number of seconds above 0")
-        for name, least in [("threads", 1), ("max_queue", 1), ("queue_bytes", 0), ("graph_bytes", 0)]:
+        for name, least in [
+            ("threads", 1),
+            ("max_queue", 1),
+            ("target_rows", 1),
+            ("queue_bytes", 0),
+            ("graph_bytes", 0),
+        ]:
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"{name} is {value}, but must be at least {least}")
 

@@ -1,6 +1,6 @@
 """What each request means: from a frame to work on a replica, and from its result to a frame."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
@@ -38,6 +38,7 @@ class Service:
         self._replicas = replicas
         self.graphs = graphs
         self.commits: Commits | None = None
+        self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
         self.clients: dict[Hashable, str] = {}  # whose each open connection is
 
     def connected(self, client: str) -> bool:
@@ -67,6 +68,8 @@ class Service:
             return _ok(request, self._replica(request.header).info())
         if request.op is Op.PING:
             return _ok(request, {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes})
+        if request.op is Op.STATE and self.share_state:
+            return self.share_state(request, [replica.uid for replica in self._parts(request.header)])
         if request.op in commits.OPS:
             trainings = {replica.uid: replica.training for replica in self._parts(request.header)}
             participants = {uid: one for uid, one in trainings.items() if isinstance(one, Participant)}

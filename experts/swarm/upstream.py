@@ -8,6 +8,7 @@ import torch.multiprocessing
 _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
 _start_method = multiprocessing.get_start_method(allow_none=True)
 
+from hivemind.averaging import DecentralizedAverager  # noqa: E402
 from hivemind.dht import DHT, DHTID, DHTNode  # noqa: E402
 from hivemind.dht.storage import DictionaryDHTValue  # noqa: E402
 from hivemind.dht.validation import DHTRecord  # noqa: E402
@@ -20,4 +21,14 @@ if "HIVEMIND_MEMORY_SHARING_STRATEGY" not in os.environ:
 # It also makes locks, which fixes the start method: the user's own set_start_method would raise.
 multiprocessing.set_start_method(_start_method, force=True)
 
-__all__ = ["DHT", "DHTID", "P2P", "DHTNode", "DHTRecord", "DictionaryDHTValue", "Multiaddr", "PeerID"]
+__all__ = [
+    "DHT",
+    "DHTID",
+    "P2P",
+    "DHTNode",
+    "DHTRecord",
+    "DecentralizedAverager",
+    "DictionaryDHTValue",
+    "Multiaddr",
+    "PeerID",
+]

@@ -58,7 +58,7 @@ class Checkpoints:
                 if failure and failure != failing.get(keeper):
                     logger.error("%s; still serving, and trying again every %g s", failure, self._every_s)
                     failing[keeper] = failure
-                elif not failure and failing.pop(keeper, None):
+                elif not failure and failing.pop(keeper, ""):
                     logger.warning("%s is being saved again", keeper.file.path)
 
 

@@ -10,9 +10,11 @@ from experts.server import identity
 from experts.server.options import ServerOptions
 from experts.server.replica import Replica
 from experts.server.service import Service
+from experts.server.training.averaging import Averaging
 from experts.server.training.checkpoints import Checkpoints
 from experts.server.training.commits import Commits
 from experts.server.training.follower import Follower
+from experts.server.training.independent import Independent
 from experts.server.training.learner import Learner, MakeOptimizer
 from experts.server.training.participant import Participant
 from experts.server.training.peers import Peers
@@ -41,18 +43,30 @@ def start_training(host: Host, make_optimizer: MakeOptimizer) -> Callable[[], No
         learner = Learner(replica.module, make_optimizer)
         replica.identity = identity.with_training(replica.identity, host.options.train, learner.optimizer)
         on_change = partial(host.service.graphs.drop_of, uid)
-        replica.training = Participant(learner, on_change, host.service.connected, time.monotonic)
+        if host.options.train == "sync":
+            replica.training = Participant(learner, on_change, host.service.connected, time.monotonic)
+        else:
+            replica.training = Independent(uid, learner, on_change, host.options.target_rows)
     if host.options.checkpoint_dir is not None:
         checkpoints = Checkpoints(host.replicas, host.worker, host.options)
         host.stack.callback(checkpoints.stop)
         host.last.callback(checkpoints.save_last)
-    return _start_sync(host)
-
-
-def _start_sync(host: Host) -> Callable[[], None]:
-    pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, Participant)}
     peers = Peers({uid: replica.identity for uid, replica in host.replicas.items()})
     host.stack.callback(peers.close)
+    return (_start_sync if host.options.train == "sync" else _start_async)(host, peers)
+
+
+def _start_async(host: Host, peers: Peers) -> Callable[[], None]:
+    pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, Independent)}
+    averaging = Averaging(host.dht, host.options, pairs, peers, host.worker, host.announce)
+    host.stack.callback(averaging.close)
+    host.service.share_state = averaging.share
+    averaging.start()
+    return lambda: None
+
+
+def _start_sync(host: Host, peers: Peers) -> Callable[[], None]:
+    pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, Participant)}
     follower = Follower(host.options.id, pairs, peers, host.worker, host.announce)
     host.stack.callback(follower.close)
     host.service.commits = Commits(host.options.id, peers, host.worker, follower.wake)

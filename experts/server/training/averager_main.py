@@ -1,0 +1,59 @@
+"""The averaging helper's main program: a line of JSON in for each round, and one out.
+
+Arguments: the descriptor of the values, the server's pid, and addresses in the swarm.
+"""
+
+import json
+import multiprocessing.util
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+
+_WATCH_S = 0.1  # how soon we follow a server that was killed
+
+
+def main(values_fd: int, owner_pid: int, peers: list[str]) -> None:
+    scratch = multiprocessing.util.get_temp_dir()  # made now, so that our forks share it
+
+    def leave(*_: object) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)  # the DHT and the averager follow by themselves
+
+    def follow() -> None:
+        while os.getppid() == owner_pid:
+            time.sleep(_WATCH_S)
+        leave()
+
+    signal.signal(signal.SIGTERM, leave)
+    threading.Thread(target=follow, daemon=True).start()  # before the imports, which take seconds
+    try:
+        _serve(values_fd, peers)
+    except Exception as error:
+        print(json.dumps({"fault": repr(error)}), flush=True)
+    finally:
+        leave()
+
+
+def _serve(values_fd: int, peers: list[str]) -> None:
+    multiprocessing.set_start_method("fork")  # hivemind's futures work across nothing else
+    from experts.server.training.averager import Averager
+    from experts.swarm.dht import start_node
+
+    dht = start_node(peers)
+    averager = Averager(dht, values_fd)
+    print("{}", flush=True)
+    for line in sys.stdin:
+        if not (dht.is_alive() and averager.is_alive()):
+            raise RuntimeError("hivemind's process has ended")
+        try:
+            reply: dict[str, object] = {"news": averager.average(**json.loads(line))}
+        except Exception as error:
+            reply = {"missed": repr(error)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,176 @@
+"""Keeps a server's `async` replicas near their pools: copies on joining, and averages from then on."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from experts.errors import Busy, ExpertsError
+from experts.server.options import ServerOptions
+from experts.server.replica import Replica
+from experts.server.training.averager_helper import AveragerHelper
+from experts.server.training.base import sign, verify
+from experts.server.training.independent import Independent
+from experts.server.training.peers import Peers
+from experts.server.worker import Task, Worker
+from experts.swarm.dht import addresses
+from experts.swarm.discover import Directory, Watch
+from experts.swarm.records import ReplicaRecord
+from experts.swarm.upstream import DHT
+from experts.wire import orders
+from experts.wire.frames import Frame, Op
+from experts.wire.version import Version
+
+logger = logging.getLogger(__name__)
+
+_FIRST_LOOKUP_S = 5.0  # above hivemind's 3 s for a silent node
+_RECORDS_S = 2.0  # how old our view of a peer's version may be
+_GROUP_WAIT_S = (4.0, 8.0)  # drawn at random, so that servers that wait for different groups fall into step
+_OUT_OF_TOUCH_S = 60.0  # beyond three periods; several failed rounds, or a restart of the helper
+_RESTART_S = 5.0  # after a failure, so that a helper that cannot start does not take a core
+_IDLE_WEIGHT = 1e-3  # rows: an idle replica follows the busy ones, and idle ones meet halfway
+_JOIN_S = 3.0  # the thread ends as soon as its helper has, unless it is copying
+
+
+class Averaging:
+    def __init__(
+        self,
+        dht: DHT,
+        options: ServerOptions,
+        replicas: Mapping[str, tuple[Replica, Independent]],
+        peers: Peers,
+        worker: Worker,
+        announce: Callable[[], None],
+    ) -> None:
+        self._dht, self._own_id, self._every_s = dht, options.id, options.average_every_s
+        self._identities = {uid: replica.identity for uid, (replica, _) in replicas.items()}
+        self._trainings = {uid: training for uid, (_, training) in replicas.items()}
+        self._peers, self._worker, self._announce = peers, worker, announce
+        self._records: dict[str, list[ReplicaRecord]] = {}  # of peers, the newest weights first
+        self._in_touch_at = dict.fromkeys(replicas, -float("inf"))
+        self._watches: list[Watch] = []
+        self._helper: AveragerHelper | None = None
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="experts-averaging", daemon=True)
+
+    def start(self) -> None:
+        """Returns once every replica has the newest state that a peer would give it."""
+        directory, deadline = Directory.of(self._dht), time.monotonic() + _FIRST_LOOKUP_S
+        self._watches = [
+            directory.watch(uid, partial(self._on_records, uid), _RECORDS_S) for uid in self._trainings
+        ]
+        while len(self._records) < len(self._trainings) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._catch_up()
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._watches = []
+        if self._thread.is_alive():
+            self._thread.join(_JOIN_S)
+
+    def share(self, request: Frame, uids: Sequence[str]) -> Task:
+        """Answers a newcomer's STATE."""
+
+        def run() -> Frame:
+            states = self._worker.call(lambda: [self._trainings[uid].snapshot() for uid in uids])
+            return orders.write_reply(request, [sign(state) for state in states])
+
+        return Task(run, 0.0, on_device=False)
+
+    def _on_records(self, uid: str, records: list[ReplicaRecord]) -> None:
+        peers = [r for r in records if r.identity == self._identities[uid] and r.id != self._own_id]
+        self._records[uid] = sorted(peers, key=lambda record: record.version, reverse=True)
+
+    def _run(self) -> None:
+        # By the wall clock, so that servers arrive together.
+        while not self._stopped.wait(self._every_s - time.time() % self._every_s):
+            try:
+                self._catch_up()
+                for uids in self._cohorts():
+                    self._tend(uids)
+            except Exception as error:  # training goes on, and so must our attempts
+                self._end_helper()
+                if not self._stopped.is_set():
+                    logger.warning("cannot average with other replicas, and will try again: %s", error)
+                self._stopped.wait(_RESTART_S)
+        self._end_helper()
+
+    def _catch_up(self) -> None:
+        """A replica that is new, or was long cut off, would drag the average back: it copies instead."""
+        for uid, training in self._trainings.items():
+            if time.monotonic() < self._in_touch_at[uid] + _OUT_OF_TOUCH_S + 3 * self._every_s:
+                continue
+            # An untrained replica asks anyone, since a peer's record may be older than its first steps.
+            own = training.version
+            sources = [r for r in self._records.get(uid, []) if r.version > own or own == Version()]
+            if not sources or any(self._copy(uid, r) for r in sources if not self._stopped.is_set()):
+                self._in_touch_at[uid] = time.monotonic()
+
+    def _copy(self, uid: str, source: ReplicaRecord) -> bool:
+        training = self._trainings[uid]
+        try:
+            state = verify(self._peers.ask((source.id, source.address), Op.STATE, {uid: {}})[0][uid])
+            if Version.read(state["version"]) > training.version:
+                self._worker.call(partial(training.restore, state))
+                logger.info("copied %s at step %d from %s", uid, training.version.step, source.id)
+        except (ExpertsError, LookupError, TypeError, ValueError) as error:
+            logger.debug("cannot copy %s from %s: %s", uid, source.id, error)
+            return False
+        return True
+
+    def _cohorts(self) -> list[list[str]]:
+        """Experts that the same servers host share a round. Every server takes them in the same order."""
+        cohorts: dict[frozenset[str], list[str]] = {}
+        for uid in sorted(self._trainings):
+            if servers := frozenset(record.id for record in self._records.get(uid, [])):
+                cohorts.setdefault(servers, []).append(uid)
+        return list(cohorts.values())
+
+    def _tend(self, uids: list[str]) -> None:
+        if self._helper is None:
+            self._helper = AveragerHelper(addresses(self._dht), self._stopped)
+            self._helper.await_start()
+        if not all(map(self._is_settled, uids)):
+            self._announce()  # an idle peer comes when it sees that we have moved
+            try:
+                self._average(self._helper, uids)
+            except Busy as error:
+                logger.debug("no round for %s: %s", uids[0], error)
+                return
+            self._announce()
+        self._in_touch_at.update(dict.fromkeys(uids, time.monotonic()))
+
+    def _is_settled(self, uid: str) -> bool:
+        """Whether nobody has stepped since the last average."""
+        own = self._trainings[uid].version
+        averaged = own.attempt > 0 or own == Version()
+        return averaged and all(record.version == own for record in self._records[uid])
+
+    def _average(self, helper: AveragerHelper, uids: list[str]) -> None:
+        trainings = [self._trainings[uid] for uid in uids]
+        offers = [self._worker.call(training.offer) for training in trainings]
+        # A round has one weight for all its experts, so each is weighted here, and its weight travels too.
+        parts = []
+        for offer in offers:
+            weight = offer.fresh_rows or _IDLE_WEIGHT
+            parts.append(torch.cat([offer.values * weight, offer.values.new_full([1], weight)]))
+        group = repr([getattr(self._dht, "namespace", ""), [(uid, self._identities[uid]) for uid in uids]])
+        versions, wait_s = [offer.version for offer in offers], random.SystemRandom().uniform(*_GROUP_WAIT_S)
+        mean, news = helper.average(group, torch.cat(parts), versions, wait_s)
+        if not mean.isfinite().all():
+            raise Busy("the average is not finite")
+        for index, part in enumerate(mean.split([len(part) for part in parts])):
+            newest = max(Version.read(theirs[index]) for theirs in news)
+            average = (part[:-1] / part[-1]).to(offers[index].values.dtype)
+            self._worker.call(partial(trainings[index].blend, offers[index], average, newest))
+
+    def _end_helper(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper:
+            helper.close()

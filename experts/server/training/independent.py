@@ -1,0 +1,115 @@
+"""One `async` replica: it steps by itself, and is moved towards its pool's average now and then.
+
+In its version, `commit` and `step` rise with each step, and `attempt` counts the averages since the last.
+"""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from experts.server.training.base import State, Training
+from experts.server.training.learner import Learner, Sums, add, is_finite
+from experts.wire.frames import Header
+from experts.wire.messages import field
+from experts.wire.version import Version
+
+logger = logging.getLogger(__name__)
+
+_MAX_IDS = 16_384  # a retry follows within seconds: this is 16 s at 1,000 backwards a second, in 2 MB
+_MAX_ID_LENGTH = 128  # clients send far fewer characters
+_ROUNDING = 1e-6  # a few float32 roundings: averaging must not nudge a buffer that is a constant
+
+
+class Offer(NamedTuple):
+    """What a replica brings to a round of averaging."""
+
+    version: Version
+    values: torch.Tensor  # flat, on the CPU
+    fresh_rows: int
+
+
+class Independent(Training):
+    def __init__(self, uid: str, learner: Learner, on_change: Callable[[], None], target_rows: int) -> None:
+        super().__init__(learner, on_change)
+        self._uid, self._target_rows = uid, target_rows
+        self._sums: Sums = {}
+        self._backwards = self._rows = self._dropped = 0
+        self._fresh_rows = 0  # stepped on since the last average
+        self._ids: OrderedDict[str, None] = OrderedDict()
+
+    def check_call(self, floor: Version | None, exactly: Version | None) -> None:
+        """Any weights will do."""
+
+    def counts(self, credit: Header) -> bool:
+        return _id_of(credit) not in self._ids
+
+    def add(self, credit: Header, sums: Sums, rows: int) -> None:
+        self._ids[_id_of(credit)] = None
+        if len(self._ids) > _MAX_IDS:
+            self._ids.popitem(last=False)
+        if not is_finite(total := add(self._sums, sums)):
+            self._dropped += 1
+            if self._dropped.bit_count() == 1:  # a trainer that has diverged must not flood the log
+                logger.warning(
+                    "%s dropped a gradient that is not finite (%d so far)", self._uid, self._dropped
+                )
+            return
+        self._sums, self._backwards, self._rows = total, self._backwards + 1, self._rows + rows
+        if self._rows >= self._target_rows:
+            self._step()
+
+    def offer(self) -> Offer:
+        """Raises ValueError if the weights would spoil the average."""
+        weights = [weight.detach() for weight in self.learner.parameters]
+        if not is_finite(dict(enumerate(weights))):
+            raise ValueError(f"the weights of {self._uid} are not finite")
+        parts = weights + [buffer.nan_to_num(0, 0, 0) for buffer in self._buffers()]  # a mask holds -inf
+        dtype = torch.float64 if any(part.dtype is torch.float64 for part in parts) else torch.float32
+        values = torch.cat([_real(part).to("cpu", dtype).flatten() for part in parts])
+        return Offer(self.version, values, self._fresh_rows)
+
+    def blend(self, offer: Offer, average: torch.Tensor, newest: Version) -> None:
+        """Adds the way from the offer to the average, which keeps the steps made since the offer."""
+        targets = [_real(tensor.detach()) for tensor in (*self.learner.parameters, *self._buffers())]
+        sizes = [target.numel() for target in targets]
+        pieces = zip(targets, offer.values.split(sizes), average.split(sizes), strict=True)
+        with self.changed:
+            for slot, (target, before, after) in enumerate(pieces):
+                constant = slot >= len(self.learner.parameters) and after.allclose(before, _ROUNDING, 0)
+                if not constant:
+                    target.add_((after - before).view(target.shape).to(target.device))
+            self._fresh_rows -= offer.fresh_rows
+            since = self.version.step - offer.version.step
+            self._moved_to(_after(newest, since) if since else newest._replace(attempt=newest.attempt + 1))
+
+    def restore(self, state: State) -> None:
+        with self.changed:
+            super().restore(state)
+            self._sums, self._backwards, self._rows, self._fresh_rows = {}, 0, 0, 0
+
+    def _step(self) -> None:
+        sums, backwards, rows = self._sums, self._backwards, self._rows
+        self._sums, self._backwards, self._rows = {}, 0, 0
+        with self.changed:
+            self.learner.step(sums, 1 / backwards)
+            self._fresh_rows += rows
+            self._moved_to(_after(self.version, 1))
+
+    def _buffers(self) -> Sequence[torch.Tensor]:
+        buffers = map(self.learner.module.get_buffer, self.learner.buffer_names)
+        return [buffer for buffer in buffers if buffer.is_floating_point()]
+
+
+def _after(version: Version, steps: int) -> Version:
+    return Version(version.epoch, version.commit + steps, 0, version.step + steps)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _id_of(credit: Header) -> str:
+    return field(credit, "id", str)[:_MAX_ID_LENGTH]

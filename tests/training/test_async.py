@@ -1,0 +1,184 @@
+"""`async` replicas step by themselves, count a backward once, and stay together."""
+
+import copy
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from experts import local_swarm
+from experts.server.training.independent import Independent
+from experts.server.training.learner import Learner
+from experts.wire import orders
+from experts.wire.frames import Op
+from experts.wire.version import Version
+from experts_cli.demo.model import char_transformer, feed_forward
+from experts_cli.demo.text import python_documentation
+from experts_cli.demo.training import BETAS, LEARNING_RATE, Corpus
+from tests.cli.processes import LEAK_S, _runs
+from tests.helpers import assert_same, eventually, remote
+from tests.modules import Apply, seeded
+from tests.training.jobs import EXPERT, assert_alike, batch
+
+BLOCK = seeded(feed_forward)
+STEPS = 200
+
+
+def lone(target_rows=1):
+    """One weight, which starts at 0 and moves by minus its gradient."""
+    module = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(module.weight)
+    module.register_buffer("mask", torch.tensor([0.1, -torch.inf]))
+    learner = Learner(module, partial(torch.optim.SGD, lr=1.0))
+    return Independent("ffn.0", learner, lambda: None, target_rows), module.weight
+
+
+def backward(training, name, gradient, rows=1):
+    if training.counts({"id": name}):
+        training.add({"id": name}, {0: torch.tensor([[gradient]])}, rows)
+
+
+def test_it_steps_at_the_target_on_the_mean_and_a_retry_counts_once():
+    training, weight = lone(target_rows=8)
+    backward(training, "a", 1.0, rows=5)
+    backward(training, "a", 1.0, rows=5)
+    assert weight.item() == 0
+    backward(training, "b", 3.0, rows=3)
+    backward(training, "b", 3.0, rows=8)
+    assert (weight.item(), training.version.step) == (-2, 1)
+
+
+def test_a_gradient_that_is_not_finite_is_dropped_and_logged(caplog):
+    training, weight = lone(target_rows=2)
+    for name, gradient in enumerate([1.0, torch.nan, 3.0]):
+        backward(training, str(name), gradient)
+    assert weight.item() == -2
+    assert "ffn.0 dropped a gradient" in caplog.text
+
+
+def test_an_average_keeps_the_steps_made_during_its_round_and_leaves_a_mask_alone():
+    training, weight = lone()
+    backward(training, "before", 1.0)
+    offer = training.offer()
+    backward(training, "during", 0.5)
+    training.blend(offer, offer.values + torch.tensor([-2, 1e-8, 0]), Version(0, 7, 0, 7))
+    assert (weight.item(), training.version.step, training.offer().fresh_rows) == (-3.5, 8, 1)
+    assert_same(training.learner.module.mask, torch.tensor([0.1, -torch.inf]))
+
+
+@pytest.fixture(scope="module")
+def swarm():
+    settings = {"lr": LEARNING_RATE, "optimizer_args": {"betas": BETAS}, "average_every_s": 0.2}
+    with local_swarm({}, replicas=0, train="async", **settings) as swarm:
+        shared = {"text.0": BLOCK} | {f"ffn.{index}": copy.deepcopy(EXPERT) for index in range(8)}
+        for server in [swarm.add_server(shared | more, wait=False) for more in ({"solo.0": EXPERT}, {})]:
+            server.wait_ready()
+        yield swarm
+
+
+def weights_on(expert, server):
+    replica = eventually(lambda: expert._pool.published().get(server.id))
+    header, tensors = orders.write_request([replica.part], {}, [{}])
+    (state,) = orders.read_reply(replica.link.request(Op.STATE, header, tensors, time.monotonic() + 30), 1)
+    return flat(state["weights"])
+
+
+def flat(weights):
+    return torch.cat([weight.flatten() for weight in weights.values()])
+
+
+def together(expert, servers):
+    first, *others = (weights_on(expert, server) for server in servers)
+    return all(torch.allclose(first, other, atol=1e-5) for other in others)
+
+
+def test_a_graph_that_a_step_has_outdated_is_replayed_on_the_new_weights(swarm):
+    expert, local = remote(swarm, "solo."), copy.deepcopy(EXPERT)
+    optimizer = torch.optim.AdamW(local.parameters(), LEARNING_RATE, BETAS)
+    x, twin = (batch(0)[0].requires_grad_() for _ in range(2))
+    late = expert(x).sum()
+    for module in (expert, local):
+        module(batch(1)[0]).square().sum().backward()
+    optimizer.step()
+    late.backward()
+    local(twin).sum().backward()
+    assert_alike(x.grad, twin.grad)
+
+
+def test_an_idle_replica_follows_a_busy_one_without_holding_it_back(swarm):
+    expert, local = remote(swarm, replicas=2), copy.deepcopy(EXPERT)
+    for module in (expert, local):
+        module(batch(0)[0]).square().sum().backward()
+    torch.optim.AdamW(local.parameters(), LEARNING_RATE, BETAS).step()
+    eventually(lambda: together(expert, swarm.servers), 90)
+    assert torch.allclose(weights_on(expert, swarm.servers[0]), flat(local.state_dict()), atol=1e-5)
+
+
+def test_two_trainers_on_two_replicas_come_within_5_percent_of_the_sync_loss(swarm):
+    """The local run stands for the sync one. Trainers share their local layers, as sync ranks do."""
+    corpus = Corpus(python_documentation())
+    held_out, cut = copy.copy(corpus), len(corpus.codes) * 9 // 10
+    corpus.codes, held_out.codes = corpus.codes[:cut], corpus.codes[cut:]
+
+    def loss_of(model, text, generators):
+        inputs, targets = map(torch.cat, zip(*map(text.batch, generators), strict=True))
+        return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+
+    def held_out_loss_after_training(blocks, weights=()):
+        own = threading.local()
+        model = seeded(char_transformer, len(corpus.alphabet), Apply(lambda x: own.block(x)))
+        optimizer = torch.optim.AdamW([*model.parameters(), *weights], LEARNING_RATE, BETAS)
+        generators = [torch.Generator().manual_seed(seed) for seed in range(18)]
+
+        def learn(block, generator):
+            own.block = block
+            (loss_of(model, corpus, [generator]) / 2).backward()
+
+        with ThreadPoolExecutor(2) as trainers:
+            for _ in range(STEPS):
+                optimizer.zero_grad()
+                list(trainers.map(learn, blocks, generators[:2]))
+                optimizer.step()
+        eventually(lambda: together(experts[0], swarm.servers), 60)
+        own.block = blocks[0]
+        with torch.no_grad():
+            return loss_of(model, held_out, generators[2:]).item()
+
+    experts, local = [remote(swarm, "text.", replicas=2) for _ in range(2)], copy.deepcopy(BLOCK)
+    expected = held_out_loss_after_training([local, local], local.parameters())
+    loss = held_out_loss_after_training(experts)
+    print(f"held-out loss: sync {expected:.3f}, async {loss:.3f}")
+    assert loss < 1.05 * expected
+    # The other layers could hide a block that had learned nothing.
+    first = flat(BLOCK.state_dict())
+    moved = weights_on(experts[0], swarm.servers[0]) - first
+    assert moved.norm() > (flat(local.state_dict()) - first).norm() / 2
+
+
+def test_a_newcomer_with_other_experts_starts_from_a_peers_weights_and_joins_the_rounds(swarm):
+    expert = remote(swarm, replicas=2, index=1)
+    expert(batch(0)[0]).square().sum().backward()
+    eventually(lambda: together(expert, swarm.servers), 90)
+    trained = weights_on(expert, swarm.servers[0])
+    newcomer = swarm.add_server({"ffn.1": EXPERT})
+    assert torch.allclose(weights_on(expert, newcomer), trained, atol=1e-5)
+    expert(batch(1)[0]).square().sum().backward()
+    eventually(lambda: together(expert, swarm.servers), 90)
+    assert not torch.allclose(weights_on(expert, newcomer), trained, atol=1e-3)
+
+
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+def test_many_experts_share_one_averager_and_it_ends_with_its_server(swarm, ending):
+    server = next(server for server in swarm.servers if server.alive)
+    process = psutil.Process(server.pid)
+    # Two DHTs with a p2pd each, the helper and its averager.
+    eventually(lambda: len(process.children(recursive=True)) == 6, 60)
+    children = process.children(recursive=True)
+    getattr(server, ending)()
+    eventually(lambda: not any(map(_runs, children)), LEAK_S)
