@@ -22,7 +22,7 @@ from experts.wire.version import Version
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import DIM, Ffn, seeded
-from tests.training.jobs import EXPERT, LR, assert_alike, local_job, remote_job, train
+from tests.training.jobs import EXPERT, LR, assert_alike, batch, local_job, remote_job, train
 
 UID, FILE = "team/ffn.0", "team%2Fffn.0.safetensors"
 
@@ -226,3 +226,16 @@ def test_kill_9_during_a_write_leaves_the_last_checkpoint_and_the_next_save_clea
         optimizer = RemoteOptimizer(expert)
         step()
         eventually(lambda: saved_step(path) == last + 1 and not draft.exists())
+
+
+def test_an_async_replica_is_saved_and_resumed(serve, dht):
+    with (
+        serve(train="async", target_rows=48) as training,
+        BalancedRemoteExpert(dht=dht, uid_prefix="team/ffn.") as expert,
+    ):
+        for step in range(4):
+            expert(batch(step, rows=24)[0]).sum().backward()
+        weights = training.learner.weights()
+    with serve(train="async") as training:
+        assert training.version.step == 2
+        assert_same(training.learner.weights(), weights)
