@@ -87,8 +87,9 @@ class OutOfStepError(NoReplicaError):
 
     @classmethod
     def behind(cls, uid: str, pool_step: int, trainer_step: int) -> "OutOfStepError":
+        which = "step" if pool_step < trainer_step else "a later state of step"
         return cls(
-            f"{uid} is behind: its replicas are at step {pool_step}, and this client has seen step "
+            f"{uid} is behind: its replicas are at step {pool_step}, and this client has seen {which} "
             f"{trainer_step}. Bring back a server or --checkpoint-dir that has that step, or resume the job "
             "from your own checkpoint with the model's and the RemoteOptimizer's load_state_dict"
         )

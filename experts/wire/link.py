@@ -200,7 +200,8 @@ class _Registry:
             link.reset()
 
     def _start(self) -> None:
-        self._lock, self._tending = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._tending: bool = False
         # The process's and not a link's: a server that was unlisted for a while must still know us.
         self.client_id, self.request_ids = secrets.token_hex(8), itertools.count(1)
 

@@ -122,7 +122,7 @@ class Follower:
             if state["led"]:
                 self._trained_elsewhere.add(uid)
             self._worker.call(partial(install, participant, before, state))
-        except (ExpertsError, LookupError, TypeError, ValueError) as error:
+        except (ExpertsError, LookupError, RuntimeError, TypeError, ValueError) as error:
             logger.debug("cannot copy %s from %s: %s", uid, source[0], error)
             return False
         self._copied_at[uid] = time.monotonic()
