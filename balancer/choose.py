@@ -125,6 +125,11 @@ class Balancer:
             for at, count in counts.items()
         ]
 
+    def lanes(self, work: Work, now: float) -> dict[str, Lane]:
+        """How each healthy replica would take these rows, for a plan that is then booked with `book`."""
+        replicas = self._order if len(self._order) <= 2 * MAX_PARTS else self._draw(2 * MAX_PARTS, now)
+        return {r.id: self._lane(r, work, now) for r in replicas if r.out_until <= now}
+
     def finish(self, ticket: Ticket, outcome: Outcome, now: float, report: Report | None = None) -> None:
         replica, work = ticket.replica, ticket.work
         if outcome is not Outcome.DONE:
@@ -277,7 +282,12 @@ class Balancer:
         price_s = passes * _PART_S
         if device.calls or self._crowd.present:
             price_s = _BUSY_PRICE * passes * (_PART_S + replica.fixed_s) + wait_s - device.latency_s
-        return Lane(start_s, row_s + trips * work.nbytes / work.rows * device.byte_s, price_s)
+        return Lane(
+            start_s,
+            row_s + trips * work.nbytes / work.rows * device.byte_s,
+            price_s,
+            passes * replica.fixed_s,
+        )
 
     def _book(self, replica: Replica, work: Work, now: float) -> Ticket:
         if replica.failures_in_a_row:

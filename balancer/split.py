@@ -12,6 +12,7 @@ class Lane(NamedTuple):
     start_s: float
     row_s: float
     price_s: float  # what the call must gain for a part to be sent here
+    fixed_s: float = 0.0  # of `start_s`, what the part itself costs the device
 
 
 def divide(rows: int, lanes: Sequence[Lane]) -> dict[int, int]:
@@ -20,7 +21,7 @@ def divide(rows: int, lanes: Sequence[Lane]) -> dict[int, int]:
     speed = head_start = 0.0
     finish_s = float("inf")
     for at in sorted(range(len(lanes)), key=lambda at: lanes[at].start_s + rows * lanes[at].row_s):
-        start_s, row_s, price_s = lanes[at]
+        start_s, row_s, price_s, _ = lanes[at]
         level_s = (rows + head_start + start_s / row_s) / (speed + 1 / row_s)
         if not chosen or (finish_s - level_s > price_s and start_s + row_s < finish_s):
             chosen.append(at)

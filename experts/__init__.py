@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from experts.client.load_balancer import LoadBalancer
     from experts.client.optimizer import RemoteOptimizer
     from experts.local.swarm import local_swarm
+    from experts.moe.layer import RemoteMoE
     from experts.swarm.dht import connect
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "NoReplicaError",
     "NonFiniteGradientError",
     "RemoteExpertError",
+    "RemoteMoE",
     "RemoteOptimizer",
     "connect",
     "local_swarm",
@@ -28,6 +30,7 @@ __all__ = [
 _HOMES = {
     "BalancedRemoteExpert": "experts.client.expert",
     "LoadBalancer": "experts.client.load_balancer",
+    "RemoteMoE": "experts.moe.layer",
     "RemoteOptimizer": "experts.client.optimizer",
     "connect": "experts.swarm.dht",
     "local_swarm": "experts.local.swarm",

@@ -13,7 +13,7 @@ from experts.client.ledger import Entry
 from experts.client.pool import Pool
 from experts.errors import FrameError
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import Mode, field, indices, optional, version
+from experts.wire.messages import Mode, field, indices, optional, versions
 from experts.wire.nested import Tree, unflatten
 from experts.wire.schema import count_rows
 from experts.wire.version import Version
@@ -35,6 +35,15 @@ class Request(NamedTuple):
     def differentiated(self) -> bool:
         return self.trains or bool(self.wanted)
 
+    def header(self) -> Header:
+        return {
+            "inputs": self.tree,
+            "mode": self.mode,
+            "wanted": self.wanted,
+            "random_state": self.random_state,
+            "trains": self.trains,
+        }
+
 
 class Result(NamedTuple):
     tree: Tree
@@ -48,6 +57,7 @@ class HeldGraph:
     """A graph on a server, which is released when this handle is freed."""
 
     def __init__(self, lease: Lease, request_id: int) -> None:
+        lease.expect_backward()
         self.lease = lease  # of the forward
         self.request_id: int | None = request_id
 
@@ -75,9 +85,7 @@ class Call:
 
     def forward_flight(self, lease: Lease, tensors: Tensors) -> Flight[Result]:
         self._rows = count_rows(tensors)
-        errand = Errand(
-            Op.FORWARD, {**self._header(), "floor": self._pool.floor}, tensors, self._patience.forward_s
-        )
+        errand = Errand(Op.FORWARD, self._header(lease), tensors, self._patience.forward_s)
         return Flight(lease, errand, self._read_forward)
 
     def forward(
@@ -112,7 +120,11 @@ class Call:
             held.request_id = None  # the backward used it up
             return self._read_backward(lease, reply)
 
-        header = {"graph": held.request_id, "given": given, "version": self._version, "credit": self._credit}
+        header = {
+            "parts": self._header(lease, self._credit)["parts"],
+            "graph": held.request_id,
+            "given": given,
+        }
         return Flight(lease, Errand(Op.BACKWARD, header, sent, self._patience.backward_s), read)
 
     def backward(
@@ -144,51 +156,52 @@ class Call:
     def _replay(
         self, given: list[int], tensors: Tensors, credit: Header | None, tried: Flight[Grads] | None
     ) -> Grads:
-        header = {**self._header(), "given": given, "version": self._version, "credit": credit}
-        errand = Errand(Op.BACKWARD, header, tensors, self._patience.backward_s)
-        return Search(self._pool, self._patience, tried).run(
-            Work(self._rows, _nbytes(tensors), backward=True),
-            lambda lease: Flight(lease, errand, self._read_backward),
-        )
+        def attempt(lease: Lease) -> Flight[Grads]:
+            header = {**self._header(lease, credit), "given": given}
+            return Flight(
+                lease, Errand(Op.BACKWARD, header, tensors, self._patience.backward_s), self._read_backward
+            )
+
+        work = Work(self._rows, _nbytes(tensors), backward=True)
+        return Search(self._pool, self._patience, tried).run(work, attempt)
 
     def _read_forward(self, lease: Lease, reply: Frame) -> Result:
         header, tree = reply.header, reply.header.get("outputs")
         unflatten(tree, reply.tensors)  # a bad tree is the replica's fault only if it is found here
         differentiable = indices(header, "differentiable", len(reply.tensors))
-        self._version = version(header, "version")
+        (self._version,) = versions(header, 1)
         self._pool.saw(self._version)
         result = Result(
             tree, reply.tensors, differentiable, optional(header, "random_state", bytes), self._version
         )
         if field(header, "held", bool):
-            lease.owes = True
             self._held = HeldGraph(lease, reply.request_id)
         return result
 
     def _read_backward(self, lease: Lease, reply: Frame) -> Grads:
-        count = len(self._request.wanted)
-        present = indices(reply.header, "present", count)
-        if len(present) != len(reply.tensors):
-            raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
+        found = read_gradients(reply, len(self._request.wanted))
         self._holder = lease.replica.id
-        found = dict(zip(present, reply.tensors, strict=True))
-        return [found.get(index) for index in range(count)]
+        return found
 
-    def _header(self) -> Header:
-        tree, mode, wanted, random_state, trains = self._request
-        return {
-            "inputs": tree,
-            "mode": mode,
-            "wanted": wanted,
-            "random_state": random_state,
-            "trains": trains,
-        }
+    def _header(self, lease: Lease, credit: Header | None = None) -> Header:
+        part = lease.replica.part
+        if self._pool.train != "frozen":
+            part.update(floor=self._pool.floor, version=self._version, credit=credit)
+        return {**self._request.header(), "parts": [part]}
+
+
+def read_gradients(reply: Frame, count: int) -> Grads:
+    """Of `count` wanted inputs."""
+    present = indices(reply.header, "present", count)
+    if len(present) != len(reply.tensors):
+        raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
+    found = dict(zip(present, reply.tensors, strict=True))
+    return [found.get(index) for index in range(count)]
 
 
 def _present(grads: Grads) -> tuple[list[int], list[torch.Tensor]]:
-    return [i for i, grad in enumerate(grads) if grad is not None], [
-        grad for grad in grads if grad is not None
-    ]
+    given = {index: grad for index, grad in enumerate(grads) if grad is not None}
+    return list(given), list(given.values())
 
 
 def _nbytes(tensors: Tensors) -> int:

@@ -98,7 +98,7 @@ class BalancedRemoteExpert(nn.Module):
         """
         pool, patience = self._pool, self._patience
         request, tensors = describe_call(args, kwargs, self.training, pool.train != "frozen")
-        if not pool.description and (pool.members() or pool.awaits_first_lookup()):
+        if not pool.description and pool.await_alive():
             with suppress(NoReplicaError):  # the call itself will wait, and say so
                 describe(pool, dataclasses.replace(patience, wait_s=0.0))
         pool.check_open()
@@ -146,11 +146,8 @@ class BalancedRemoteExpert(nn.Module):
 
     def _is_sync(self, wait: bool) -> bool:
         """Unless told to `wait`, a pool in which no replica was ever seen counts as having no state."""
-        if self._pool.train is None:
-            with suppress(*([] if wait else [NoReplicaError])):
-                describe(
-                    self._pool, self._patience if wait else dataclasses.replace(self._patience, wait_s=0.0)
-                )
+        if self._pool.train is None and not self._pool.await_alive() and wait:
+            describe(self._pool, self._patience)
         return self._pool.train == "sync"
 
     def close(self) -> None:

@@ -102,7 +102,7 @@ class Search:
         if delay_s := self._pool.retry_delay_s():
             time.sleep(max(0.0, min(delay_s, attempts.deadline - time.monotonic())))
 
-    def lease(self, work: Work) -> Lease:
+    def lease(self, work: Work, wait_if_empty: bool = True) -> Lease:
         if self._attempts is None and (lease := self._pool.pick(work)):
             return lease
         attempts = self._trouble()
@@ -115,6 +115,8 @@ class Search:
             if lease := self._pool.pick(work, attempts.avoid(now)):
                 return lease
             live = {replica.id for replica in self._pool.members() if not replica.link.down}
+            if not live and looked_up and not wait_if_empty:
+                raise NoReplicaError(f"{self._pool.uid} has no replica")
             if live and live <= attempts.timed_out:
                 raise self._give_up("every replica ran past the timeout")
             if now >= attempts.deadline and looked_up:
@@ -143,7 +145,7 @@ class Search:
         message = f"no replica of {pool.uid}: {reason}."
         if stories:
             message += f" Replicas: {_few(stories, '; ')}."
-        if not any(not replica.link.down for replica in pool.members()):
+        if not pool.alive:
             try:
                 others = sorted(set(pool.directory.pools(_LISTING_S)) - {pool.uid})
                 message += f" Other pools in this swarm and namespace: {_few(others, ', ') or 'none'}."

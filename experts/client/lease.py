@@ -78,6 +78,9 @@ class Lease:
         if self._books:
             self._books.end(self, outcome_of(error))
 
+    def expect_backward(self) -> None:
+        self.owes = True
+
     def forgive(self) -> None:
         """Safe to repeat, and from a finalizer."""
         if self.owes and self.ticket and self._books:

@@ -8,11 +8,12 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from balancer.choose import Balancer, Ticket
 from balancer.devices import Devices
+from balancer.joint import divide_jointly
 from balancer.values import Offer, Outcome, Work
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
@@ -148,6 +149,34 @@ class Pool:
                     return leases
             return []
 
+    @staticmethod
+    def split_jointly(wanted: Sequence[tuple["Pool", Work]], whole: bool) -> list[list[Lease]]:
+        """Books work on several pools so that the servers that they share finish together.
+
+        A pool with no healthy replica gets no lease.
+        """
+        with _shared.lock:
+            lanes = []
+            for pool, work in wanted:
+                now = pool._review()
+                found = pool._balancer.lanes(work, now)
+                lanes.append({key: lane for key, lane in found.items() if not pool._replicas[key].link.down})
+            plans = divide_jointly([int(work.rows) for _, work in wanted], lanes, whole)
+            return [
+                pool._book_plan(work, plan, now) for (pool, work), plan in zip(wanted, plans, strict=True)
+            ]
+
+    def _book_plan(self, work: Work, plan: Mapping[str, int], now: float) -> list[Lease]:
+        leases = []
+        for key, rows in plan.items():
+            part = (
+                work
+                if len(plan) == 1
+                else work._replace(rows=rows, nbytes=int(work.nbytes * rows / work.rows))
+            )
+            leases.append(self._lease(self._replicas[key], self._balancer.book(key, part, now), part))
+        return leases
+
     def hedge_after_s(self, lease: Lease) -> float | None:
         if len(self._replicas) < 2 or not lease.ticket:
             return None
@@ -173,6 +202,16 @@ class Pool:
 
     def awaits_first_lookup(self) -> bool:
         return not self._looked_up and time.monotonic() < self._first_lookup_by
+
+    @property
+    def alive(self) -> bool:
+        return any(not replica.link.down for replica in self._replicas.values())
+
+    def await_alive(self) -> bool:
+        """Whether it has a replica. Waits only for the DHT's first answer."""
+        while self.awaits_first_lookup():
+            self.wait(0.05)
+        return self.alive
 
     def wait(self, timeout_s: float) -> None:
         """Returns when the pool's records change, or after `timeout_s`."""

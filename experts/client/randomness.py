@@ -38,8 +38,11 @@ def lend_stream() -> Iterator[Loan]:
 
 def branch() -> bytes:
     """The state of a new generator, seeded by one draw from the caller's."""
-    seed = int(torch.randint(2**62, (), device="cpu"))
-    return to_bytes(torch.Generator().manual_seed(seed).get_state())
+    return to_bytes(torch.Generator().manual_seed(draw_seed()).get_state())
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 def _after_fork() -> None:

@@ -25,7 +25,7 @@ class Meter:
     def rows_per_s(self) -> float | None:
         return 1 / self.row_s if self.row_s else None
 
-    def predict_s(self, rows: int) -> float:
+    def predict_s(self, rows: float) -> float:
         return self.fixed_s + rows * self.row_s
 
     def calibrate(self, one_row_s: float, rows: int, seconds: float) -> None:
@@ -33,7 +33,7 @@ class Meter:
         self.fixed_s = max(one_row_s - self.row_s, 1e-6)
         self._samples = 50
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, rows: float, seconds: float) -> None:
         if rows <= 0 or seconds <= 0:
             return
         self._samples += 1

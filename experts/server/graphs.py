@@ -17,13 +17,13 @@ _NODE_BYTES = 4096  # counted for every graph, so that the number of empty ones 
 
 @dataclass
 class Graph:
-    uid: str
+    uids: list[str]
+    versions: list[Version | None]  # of each one's weights, if they train
     rows: int
     inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
     outputs: Sequence[torch.Tensor]
     nbytes: int
-    version: Version | None = None  # of the weights, if they train
-    buffer_changes: dict[int, torch.Tensor] = field(default_factory=dict)  # count if its backward does
+    buffer_changes: list[dict[int, torch.Tensor]]  # each one's, which count if its backward does
     owner: Hashable = field(default=None)  # the connection that its forward came on
 
 
@@ -91,7 +91,7 @@ class HeldGraphs:
         self._drop(lambda graph: graph.owner is owner)
 
     def drop_of(self, uid: str) -> None:
-        self._drop(lambda graph: graph.uid == uid)
+        self._drop(lambda graph: uid in graph.uids)
 
     def _drop(self, doomed: Callable[[Graph], bool]) -> None:
         with self._lock:

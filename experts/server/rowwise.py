@@ -5,7 +5,9 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from experts.errors import NeedsRandomness, UsageError
-from experts.server.replica import Inputs, Outputs, Replica
+from experts.server.execution import Inputs, Outputs, backward, check_weights, forward
+from experts.server.programs import Program
+from experts.server.replica import Replica
 from experts.server.trials import example
 from experts.wire.schema import count_rows, per_row_inputs
 
@@ -13,9 +15,17 @@ MAX_BATCHED_ROWS = 64  # a larger call has already spread its fixed cost, and ba
 _CHECK_PIECES = (3, 1, 4)  # uneven, so that a module that looks at a row's position fails too
 
 
-def batch_key(replica: Replica, inputs: Inputs) -> Hashable | None:
+def batch_key(program: Program, inputs: Inputs) -> Hashable | None:
     """Equal for calls that may run as one. A held graph or a lent generator belongs to one caller."""
-    if not replica.rowwise or inputs.wanted or inputs.trains or inputs.random_state or not replica.schemas:
+    replica = program.parts[0].replica
+    if (
+        program.joined
+        or not replica.rowwise
+        or inputs.wanted
+        or inputs.trains
+        or inputs.random_state
+        or not replica.schemas
+    ):
         return None
     if not 0 < count_rows(inputs.tensors) <= MAX_BATCHED_ROWS:
         return None
@@ -25,12 +35,14 @@ def batch_key(replica: Replica, inputs: Inputs) -> Hashable | None:
     return replica.uid, inputs.mode, repr(inputs.tree), *((t.dtype, t.shape[1:]) for t in inputs.tensors)
 
 
-def forward_together(replica: Replica, calls: Sequence[Inputs]) -> list[Outputs] | None:
+def forward_together(programs: Sequence[Program], calls: Sequence[Inputs]) -> list[Outputs] | None:
     """None if anything goes wrong: run alone, each call then gets its own result or its own error."""
     sizes = [count_rows(call.tensors) for call in calls]
     try:
+        for program in programs:
+            check_weights(program)
         joined = [torch.cat(column) for column in zip(*(call.tensors for call in calls), strict=True)]
-        outputs = replica.forward(calls[0]._replace(tensors=joined))
+        outputs = forward(programs[0], calls[0]._replace(tensors=joined))
         columns = [tensor.detach().split(sizes) for tensor in outputs.tensors]
     except BaseException:
         return None
@@ -67,11 +79,13 @@ def _compare(replica: Replica, training: bool) -> str | None:
 
     def run(start: int, stop: int) -> tuple[object, dict[str, torch.Tensor]]:
         piece = [(t[start:stop] if rowed else t).clone() for t, rowed in zip(tensors, per_row, strict=True)]
-        outputs = replica.forward(inputs._replace(tensors=piece))
+        outputs = forward(Program.of(replica), inputs._replace(tensors=piece))
         found = {f"output {index}": tensor.detach() for index, tensor in enumerate(outputs.tensors)}
         if outputs.graph and replica.speed.backward.rows_per_s:
             grads = [outputs.tensors[index].detach().cos() for index in outputs.differentiable]
-            for index, grad in enumerate(replica.backward(outputs.graph, outputs.differentiable, grads)):
+            for index, grad in enumerate(
+                backward(Program.of(replica), outputs.graph, outputs.differentiable, grads)
+            ):
                 if grad is not None and rowed_wanted[index]:
                     found[f"the gradient of input {inputs.wanted[index]}"] = grad
         return outputs.tree, found

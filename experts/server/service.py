@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping
 import torch
 
 from experts.errors import (
-    Behind,
     Busy,
     ExpertsError,
     FrameError,
@@ -15,9 +14,11 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
-from experts.server import rowwise
+from experts.server import execution, rowwise
+from experts.server.execution import Inputs, Outputs
 from experts.server.graphs import Graph, HeldGraphs
-from experts.server.replica import Inputs, Outputs, Replica
+from experts.server.programs import Program, read_program
+from experts.server.replica import Replica
 from experts.server.training import commits
 from experts.server.training.commits import Commits
 from experts.server.training.participant import Participant
@@ -26,7 +27,6 @@ from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import field, indices, optional
 from experts.wire.schema import count_rows
-from experts.wire.version import Version
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
@@ -79,82 +79,54 @@ class Service:
         raise FrameError(f"{request.op.name} is not a request")
 
     def _forward(self, request: Frame, connection: Hashable) -> Task:
-        replica = self._replica(request.header)
+        program = read_program(request.header, self._parts(request.header))
         inputs = _read_inputs(request.header, list(request.tensors))
-
-        floor = messages.version(request.header, "floor")
 
         def run() -> Frame:
             try:
-                if replica.training:
-                    replica.training.check_call(floor, None)
-                outputs = replica.forward(inputs)
+                outputs = execution.forward(program, inputs)
             except BaseException as error:
-                raise self._blame(replica.uid, error) from None
+                raise self._blame(program.name, error) from None
             held = False
             if outputs.graph:
                 outputs.graph.owner = connection
                 held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
-            return _forward_reply(request, replica, outputs, held)
+            return _forward_reply(request, program, outputs, held)
 
-        def run_all(calls: list[tuple[Frame, Inputs]]) -> list[Frame] | None:
-            try:
-                if replica.training:
-                    floors = [messages.version(call.header, "floor") or Version() for call, _ in calls]
-                    replica.training.check_call(max(floors), None)
-            except Behind:
-                return None
-            results = rowwise.forward_together(replica, [inputs for _, inputs in calls])
-            if results is None:
-                return None
-            return [
-                _forward_reply(call[0], replica, out, False) for call, out in zip(calls, results, strict=True)
-            ]
-
-        rows, meter, key = (
-            count_rows(inputs.tensors),
-            replica.speed.forward,
-            rowwise.batch_key(replica, inputs),
-        )
-        batchable = Batchable(key, rows, rows * meter.row_s, (request, inputs), run_all) if key else None
-        return Task(run, meter.predict_s(rows), batchable)
+        rows, batchable = count_rows(inputs.tensors), None
+        if key := rowwise.batch_key(program, inputs):
+            extra_s = rows * program.parts[0].replica.speed.forward.row_s
+            batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
+        return Task(run, execution.predict_s(program, rows, True, False), batchable)
 
     def _backward(self, request: Frame) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
-        header, replica = request.header, self._replica(request.header)
+        header = request.header
+        program = read_program(header, self._parts(header))
         given = indices(header, "given", 2**31)
         if len(given) > len(request.tensors):
             raise FrameError(f"{len(given)} gradients are named, but {len(request.tensors)} tensors came")
         grads, rest = request.tensors[: len(given)], list(request.tensors[len(given) :])
         source: Graph | Inputs | None
         if (request_id := optional(header, "graph", int)) is None:
-            source = _read_inputs(header, rest)
-            rows = count_rows(rest)
-            cost_s = replica.speed.forward.predict_s(rows) + replica.speed.backward.predict_s(rows)
-        elif (source := self.graphs.take((header["client"], request_id))) and source.uid == replica.uid:
-            cost_s = replica.speed.backward.predict_s(source.rows)
+            source, rows = _read_inputs(header, rest), count_rows(rest)
+        elif source := self.graphs.take((header["client"], request_id)):
+            rows = source.rows
         else:
             raise GraphLost("it no longer holds the graph")
 
-        credit, version = optional(header, "credit", dict), messages.version(header, "version")
-
         def run() -> Frame:
             try:
-                if replica.training:
-                    replica.training.check_call(None, version)
-                    if isinstance(source, Graph) and source.version != replica.training.version:
-                        raise GraphLost("its weights have changed since the forward")
-                graph = replica.forward(source).graph if isinstance(source, Inputs) else source
-                if graph is None:
-                    raise RuntimeError("the replayed forward has no output that depends on its inputs")
-                found = replica.backward(graph, given, grads, credit)
+                graph = execution.forward(program, source).graph if isinstance(source, Inputs) else source
+                # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
+                found = execution.backward(program, graph, given, grads) if graph else []
             except BaseException as error:
-                raise self._blame(f"the backward of {replica.uid}", error) from None
+                raise self._blame(f"the backward of {program.name}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
             sent = [grad for grad in found if grad is not None]
             return Frame(Op.OK, request.request_id, {"present": present}, sent)
 
-        return Task(run, cost_s)
+        return Task(run, execution.predict_s(program, rows, request_id is None, True))
 
     def _replica(self, header: Header) -> Replica:
         replicas = self._parts(header)
@@ -192,12 +164,23 @@ def _ok(request: Frame, header: Header) -> Frame:
     return Frame(Op.OK, request.request_id, header)
 
 
-def _forward_reply(request: Frame, replica: Replica, outputs: Outputs, held: bool) -> Frame:
+def _forward_batch(calls: list[tuple[Frame, Program, Inputs]]) -> list[Frame] | None:
+    requests, programs, inputs = zip(*calls, strict=True)
+    results = rowwise.forward_together(programs, inputs)
+    if results is None:
+        return None
+    return [
+        _forward_reply(request, program, outputs, False)
+        for request, program, outputs in zip(requests, programs, results, strict=True)
+    ]
+
+
+def _forward_reply(request: Frame, program: Program, outputs: Outputs, held: bool) -> Frame:
     header = {
         "outputs": outputs.tree,
         "differentiable": outputs.differentiable,
         "held": held,
-        "version": replica.training.version if replica.training else None,
+        "versions": execution.versions(program),
         "random_state": outputs.random_state,
     }
     return Frame(Op.OK, request.request_id, header, outputs.tensors)

@@ -8,7 +8,9 @@ from contextlib import suppress
 import torch
 
 from experts.errors import UsageError
-from experts.server.replica import Inputs, Outputs, Replica
+from experts.server.execution import Inputs, Outputs, backward, forward
+from experts.server.programs import Program
+from experts.server.replica import Replica
 from experts.wire.messages import Mode
 from experts.wire.nested import flatten
 from experts.wire.schema import write_schema
@@ -34,7 +36,7 @@ def guess_example_inputs(replica: Replica) -> None:
     if first and not replica.example_inputs:
         replica.example_inputs = lambda rows: torch.randn(rows, first.in_features, dtype=first.weight.dtype)
         try:
-            replica.forward(example(replica, 2))
+            forward(Program.of(replica), example(replica, 2))
         except Exception:
             replica.example_inputs = None
 
@@ -58,7 +60,7 @@ def measure(replica: Replica) -> None:
             f"{replica.uid} fails on its example_inputs: {type(error).__name__}: {cause}"
         ) from error
     with suppress(Exception):  # only to see whether it draws; it may be meant for inference alone
-        replica.forward(example(replica, 2, training=True))
+        forward(Program.of(replica), example(replica, 2, training=True))
     max_rows = math.inf
 
     def trial(rows: int) -> tuple[float, float | None] | None:
@@ -66,7 +68,7 @@ def measure(replica: Replica) -> None:
         if rows > max_rows:
             return None
         try:
-            outputs = replica.forward(example(replica, rows))
+            outputs = forward(Program.of(replica), example(replica, rows))
         except Exception as error:  # a module may have a largest batch, and a device has a size
             logger.debug("%s stops at %d rows: %s", replica.uid, rows, error)
             return None
@@ -81,7 +83,7 @@ def measure(replica: Replica) -> None:
 def _learn_schemas(replica: Replica) -> None:
     """A tensor is per-row if its first dimension follows the rows at two sizes."""
     one, two = example(replica, 1), example(replica, 2)
-    from_one, from_two = replica.forward(one), replica.forward(two)
+    from_one, from_two = forward(Program.of(replica), one), forward(Program.of(replica), two)
 
     def schema(small: Inputs | Outputs, large: Inputs | Outputs) -> list[object]:
         if len(small.tensors) != len(large.tensors):
@@ -100,7 +102,7 @@ def _time_backward(replica: Replica, outputs: Outputs) -> float | None:
     grads = [torch.ones_like(outputs.tensors[index]) for index in outputs.differentiable]
     started = time.perf_counter()
     try:
-        replica.backward(outputs.graph, outputs.differentiable, grads)
+        backward(Program.of(replica), outputs.graph, outputs.differentiable, grads)
     except Exception as error:  # it may be meant for inference alone
         logger.debug("%s has no backward: %s", replica.uid, error)
         return None

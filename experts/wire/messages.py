@@ -73,6 +73,14 @@ def version(header: Header, name: str) -> Version | None:
     return None if header.get(name) is None else Version.read(header[name])
 
 
+def versions(header: Header, count: int) -> list[Version | None]:
+    """Of the weights that each of a request's parts ran on."""
+    values = field(header, "versions", list)
+    if len(values) != count:
+        raise FrameError(f"{len(values)} versions came for {count} experts")
+    return [None if value is None else Version.read(value) for value in values]
+
+
 def read_mode(header: Header) -> Mode:
     match header.get("mode"):
         case [bool(training), bool(grad), None | "float16" | "bfloat16" as autocast]:

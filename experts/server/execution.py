@@ -1,0 +1,198 @@
+"""A program's forward and backward, with no sockets or queues in sight. Both need the device's turn."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from experts.errors import FrameError, GraphLost, NeedsRandomness
+from experts.server.capacity import Meter
+from experts.server.graphs import Graph, Weigher
+from experts.server.programs import Part, Program
+from experts.wire.messages import Mode
+from experts.wire.nested import Tree, flatten, unflatten
+from experts.wire.schema import count_rows, write_schema
+from experts.wire.tensors import DTYPES
+from experts.wire.version import Version
+
+
+class Inputs(NamedTuple):
+    """Everything that decides what a forward computes."""
+
+    tree: Tree  # of (args, kwargs)
+    tensors: Sequence[torch.Tensor]
+    mode: Mode
+    wanted: Sequence[int] = ()  # the tensors whose gradients a backward returns
+    random_state: bytes | None = None
+    trains: bool = False  # a backward may follow for the weights' sake
+
+
+class Outputs(NamedTuple):
+    tree: Tree
+    tensors: list[torch.Tensor]  # on the CPU
+    differentiable: list[int]
+    graph: Graph | None
+    random_state: bytes | None
+    compute_s: float
+
+
+class _Enter(torch.autograd.Function):
+    """Turns leaves into non-leaves without a copy, so that a module may change its inputs in place."""
+
+    @staticmethod
+    def forward(ctx: Any, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(leaf.detach() for leaf in leaves)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return grads
+
+
+_enter: Callable[..., tuple[torch.Tensor, ...]] = _Enter.apply
+
+
+def forward(program: Program, inputs: Inputs) -> Outputs:
+    """Raises a Refusal, WeightsChanged, FrameError, or whatever a module does."""
+    started = time.perf_counter()
+    check_weights(program)
+    replicas = [part.replica for part in program.parts]
+    first, rows = replicas[0], count_rows(inputs.tensors)
+    tensors = [tensor if first.on_cpu else tensor.to(first.device) for tensor in inputs.tensors]
+    leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
+    weigher = None
+    if leaves or (inputs.trains and first.training):
+        weigher = Weigher(set().union(*(replica.resident for replica in replicas)))
+    if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
+        torch.set_grad_enabled(inputs.mode.grad)
+    if leaves:
+        for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
+            tensors[index] = entered
+    tree, outputs, buffers, random_state = _run(program, inputs._replace(tensors=tensors), weigher)
+
+    differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
+    graph = None
+    if weigher and differentiable:
+        changes = [
+            replica.training.learner.buffer_changes(after) if replica.training and after else {}
+            for replica, after in zip(replicas, buffers, strict=True)
+        ]
+        nbytes = weigher.total([*leaves, *outputs])
+        graph = Graph([r.uid for r in replicas], versions(program), rows, leaves, outputs, nbytes, changes)
+    sent = outputs if first.on_cpu else [output.detach().cpu() for output in outputs]
+    if first.schemas is None and not program.joined:
+        first.schemas = (_guess_schema(inputs.tree, tensors, rows), _guess_schema(tree, sent, rows))
+    compute_s = time.perf_counter() - started
+    _observe(program.parts, rows, compute_s, [replica.speed.forward for replica in replicas])
+    for part in program.parts:
+        part.replica.rows += part.rows or rows
+    return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
+
+
+def backward(
+    program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    """The gradient of each wanted input, from those of the `given` outputs. Uses up the graph.
+
+    A part with a credit that its replica has not met before adds its weights' gradients to the replica's sum.
+    """
+    started = time.perf_counter()
+    check_weights(program)
+    if graph.uids != [part.replica.uid for part in program.parts] or graph.versions != versions(program):
+        raise GraphLost("its weights have changed since the forward")
+    outputs = [graph.outputs[index] for index in given]
+    if not program.parts[0].replica.on_cpu:
+        grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
+    counted = [
+        (training, part.credit, part.rows or graph.rows, changes)
+        for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
+        if part.credit and (training := part.replica.training) and training.counts(part.credit)
+    ]
+    sources = [*graph.inputs, *(weight for training, *_ in counted for weight in training.learner.parameters)]
+    # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
+    # fails halfway must leave nothing in the sum.
+    found = iter(torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ())
+    sent = [None if (grad := next(found)) is None else grad.to_dense().cpu() for _ in graph.inputs]
+    meters = [part.replica.speed.backward for part in program.parts]
+    _observe(program.parts, graph.rows, time.perf_counter() - started, meters)
+    for training, credit, rows, changes in counted:
+        own = [next(found) for _ in training.learner.parameters]
+        sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
+        training.add(credit, sums | changes, rows)
+    return sent
+
+
+def check_weights(program: Program) -> None:
+    for part in program.parts:
+        if part.replica.training:
+            part.replica.training.check_call(part.floor, part.version)
+
+
+def versions(program: Program) -> list[Version | None]:
+    return [part.replica.training.version if part.replica.training else None for part in program.parts]
+
+
+def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> float:
+    return sum(
+        meter.predict_s(part.rows or rows)
+        for part in program.parts
+        for meter, used in [(part.replica.speed.forward, forward), (part.replica.speed.backward, backward)]
+        if used
+    )
+
+
+def _run(
+    program: Program, inputs: Inputs, weigher: Weigher | None
+) -> tuple[Tree, list[torch.Tensor], list[dict[str, torch.Tensor]], bytes | None]:
+    """The outputs, what became of each part's buffers, and where the generator stands if it was drawn on."""
+    mode, first = inputs.mode, program.parts[0].replica
+    args, kwargs = _arguments(inputs.tree, inputs.tensors)
+    if inputs.random_state:
+        first.generators.adopt(inputs.random_state)
+    before, buffers = first.generators.states(), []
+    with ExitStack() as stack:
+        for replica, *_ in program.parts:
+            if replica.module.training != mode.training:
+                replica.module.train(mode.training)
+            buffers.append(
+                stack.enter_context(replica.scratch_buffers()) if mode.training and replica.buffers else {}
+            )
+        if mode.autocast:
+            stack.enter_context(torch.autocast(first.device.type, DTYPES[mode.autocast]))
+        if weigher:
+            stack.enter_context(weigher)
+        tree, outputs = flatten(program.run(*args, **kwargs))
+    after = first.generators.states()
+    if after == before or program.parts[0].seed is not None:
+        return tree, outputs, buffers, None
+    if not program.joined:
+        first.random_modes.add(mode.training)
+    if not inputs.random_state:
+        raise NeedsRandomness(f"{program.name} draws random numbers")
+    return tree, outputs, buffers, after[0]
+
+
+def _observe(parts: Sequence[Part], rows: int, seconds: float, meters: Sequence[Meter]) -> None:
+    """Each meter sees its parts' mean call, with the share of the time that it predicted."""
+    if len(parts) == 1:
+        meters[0].observe(parts[0].rows or rows, seconds)
+        return
+    sizes: dict[Meter, list[int]] = {}
+    for part, meter in zip(parts, meters, strict=True):
+        sizes.setdefault(meter, []).append(part.rows or rows)
+    expected = {meter: sum(map(meter.predict_s, own)) or sum(own) for meter, own in sizes.items()}
+    for meter, own in sizes.items():
+        meter.observe(sum(own) / len(own), seconds * expected[meter] / sum(expected.values()) / len(own))
+
+
+def _arguments(tree: Tree, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    match unflatten(tree, tensors):
+        case (tuple(args), dict(kwargs)):
+            return args, kwargs
+    raise FrameError("a call's inputs should be a tuple of arguments and a dict of keywords")
+
+
+def _guess_schema(tree: Tree, tensors: Sequence[torch.Tensor], rows: int) -> list[Any]:
+    return write_schema(tree, tensors, [tensor.shape[:1] == (rows,) for tensor in tensors])

@@ -1,0 +1,81 @@
+"""What a request computes: one expert, or several of this server's joined into one function."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from experts.errors import FrameError
+from experts.server.replica import Replica
+from experts.wire import messages
+from experts.wire.frames import Header
+from experts.wire.messages import field, optional
+from experts.wire.version import Version
+
+
+class Part(NamedTuple):
+    """One expert's share of a request."""
+
+    replica: Replica
+    rows: int | None = None  # if not all of the call's
+    floor: Version | None = None  # the oldest weights that will do
+    version: Version | None = None  # the very weights that its forward ran on
+    credit: Header | None = None  # under which its backward counts
+    seed: int | None = None
+
+
+class Program(NamedTuple):
+    parts: Sequence[Part]
+    run: Callable[..., Any]
+    joined: bool = False
+
+    @classmethod
+    def of(cls, replica: Replica) -> "Program":
+        return cls([Part(replica)], replica.module)
+
+    @property
+    def name(self) -> str:
+        uids = [part.replica.uid for part in self.parts]
+        return uids[0] if len(uids) == 1 else f"one of {', '.join(uids[:8])}{', ...' * (len(uids) > 8)}"
+
+
+def read_program(header: Header, replicas: Sequence[Replica]) -> Program:
+    """`replicas` are those that the header's parts name."""
+    parts = [
+        Part(
+            replica,
+            optional(part, "rows", int),
+            messages.version(part, "floor"),
+            messages.version(part, "version"),
+            optional(part, "credit", dict),
+            optional(part, "seed", int),
+        )
+        for replica, part in zip(replicas, field(header, "parts", list), strict=True)
+    ]
+    join = optional(header, "join", str)
+    if join is None and len(parts) == 1:
+        return Program(parts, parts[0].replica.module)
+    if join == "mix" and parts and all(part.rows and part.rows > 0 for part in parts):
+        return Program(parts, partial(mix, parts), joined=True)
+    raise FrameError(f"cannot join {len(parts)} experts by {join!r:.40}")
+
+
+def mix(parts: Sequence[Part], x: torch.Tensor, gates: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """Each token's gated sum over the experts that it chose.
+
+    T tokens of D features make N choices, listed expert by expert: x [T, D], gates [N], tokens [N].
+    """
+    outputs = []
+    # Clones, if a graph is recorded: slices share a version counter, and an expert may work in place.
+    pieces = x.index_select(0, tokens).split([part.rows for part in parts])
+    for part, piece in zip(parts, pieces, strict=True):
+        if part.seed is not None:  # its own, so that a replay among other experts draws the same
+            torch.manual_seed(part.seed)
+        y = part.replica.module(piece.clone() if torch.is_grad_enabled() else piece)
+        if not isinstance(y, torch.Tensor) or y.ndim != 2 or len(y) != len(piece):
+            found = f"shape {list(y.shape)}" if isinstance(y, torch.Tensor) else f"a {type(y).__name__}"
+            raise TypeError(f"{part.replica.uid} should return [{len(piece)}, features], not {found}")
+        outputs.append(y)
+    gated = (torch.cat(outputs) * gates[:, None]).to(x.dtype)
+    return gated.new_zeros(len(x), gated.shape[1]).index_add(0, tokens, gated)
