@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from experts.client.load_balancer import LoadBalancer
     from experts.client.optimizer import RemoteOptimizer
     from experts.local.swarm import local_swarm
+    from experts.models.offload import RemoteModelForCausalLM as RemoteModelForCausalLM
+    from experts.models.offload import offload_experts as offload_experts
     from experts.moe.layer import RemoteMoE
     from experts.swarm.dht import connect
 
+# Without the two names that need transformers, so that `import *` works without it.
 __all__ = [
     "BalancedRemoteExpert",
     "ExpertsError",
@@ -31,6 +34,8 @@ _HOMES = {
     "BalancedRemoteExpert": "experts.client.expert",
     "LoadBalancer": "experts.client.load_balancer",
     "RemoteMoE": "experts.moe.layer",
+    "RemoteModelForCausalLM": "experts.models.offload",
+    "offload_experts": "experts.models.offload",
     "RemoteOptimizer": "experts.client.optimizer",
     "connect": "experts.swarm.dht",
     "local_swarm": "experts.local.swarm",
@@ -44,4 +49,4 @@ if not TYPE_CHECKING:
         return getattr(import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return sorted({*__all__, *_HOMES})

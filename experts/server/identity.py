@@ -19,7 +19,7 @@ from experts.errors import UsageError
 from experts.wire import tensors
 
 # Their layers count by name, so that upgrading a library host by host does not split a pool.
-_LIBRARIES = frozenset({"torch", "transformers", "builtins", "typing", "abc"})
+_LIBRARIES = frozenset({"torch", "transformers", "experts", "builtins", "typing", "abc"})
 # torch's attention layers leave these out of `extra_repr`, and they change the numbers.
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _ATTENTION_SETTINGS = ("num_heads", "batch_first", "norm_first", "dropout", "add_zero_attn")

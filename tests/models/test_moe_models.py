@@ -1,0 +1,107 @@
+import peft
+import pytest
+import torch
+
+from experts import RemoteModelForCausalLM, local_swarm, offload_experts
+from experts.models.checkpoint import Checkpoint
+from experts.models.served import CheckpointExperts
+from tests.models import tiny
+
+IDS = torch.randint(2, 97, (2, 7), generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(7) >= torch.tensor([[0], [3]])).long()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {kind: tiny.save(tmp_path_factory.mktemp(kind), kind, **own) for kind, own in tiny.MOE.items()}
+
+
+@pytest.fixture(scope="module")
+def swarm(folders):
+    with local_swarm({}, replicas=0) as swarm:
+        for indices in (range(2), range(2, 4)):
+            experts = {
+                uid: m for folder in folders.values() for uid, m in CheckpointExperts(folder, indices).items()
+            }
+            swarm.add_server(experts, wait=False)
+        for server in swarm.servers:
+            server.wait_ready()
+        yield swarm
+
+
+def behaviour(model):
+    out = model(IDS, MASK, labels=IDS, output_router_logits=True)
+    out.loss.backward()
+    grads = {name: weight.grad for name, weight in model.named_parameters() if ".experts." not in name}
+    return (
+        out.logits,
+        out.loss,
+        grads,
+        model.generate(IDS, attention_mask=MASK, max_new_tokens=8, do_sample=False),
+    )
+
+
+@pytest.mark.parametrize("kind", tiny.MOE)
+@pytest.mark.parametrize("way", ["offloaded", "loaded without experts"])
+def test_forward_backward_and_generate_are_transformers_own(swarm, folders, kind, way):
+    local = tiny.load(folders[kind])
+    if way == "offloaded":
+        model = offload_experts(tiny.load(folders[kind]), dht=swarm.dht)
+    else:
+        model = RemoteModelForCausalLM.from_pretrained(folders[kind], dht=swarm.dht)
+    assert type(model) is type(local)
+    assert not [name for name in model.state_dict() if ".experts." in name]
+    torch.testing.assert_close(behaviour(model), behaviour(local), rtol=1e-4, atol=1e-4)
+
+
+def test_lora_adapters_train_through_frozen_remote_experts(swarm, folders):
+    def train(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])).train()
+        optimizer, losses = torch.optim.SGD([w for w in model.parameters() if w.requires_grad], 0.1), []
+        for _ in range(4):
+            optimizer.zero_grad()
+            (loss := model(IDS, labels=IDS).loss).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    losses = train(RemoteModelForCausalLM.from_pretrained(folders["granitemoe"], dht=swarm.dht))
+    assert losses == pytest.approx(train(tiny.load(folders["granitemoe"])), rel=1e-4)
+    assert losses[-1] < losses[0]
+
+
+def test_a_client_in_another_dtype_finds_the_same_servers(swarm, folders):
+    model = RemoteModelForCausalLM.from_pretrained(folders["mixtral"], dht=swarm.dht, dtype=torch.bfloat16)
+    assert model(IDS).logits.dtype == torch.bfloat16
+
+
+def test_another_training_of_the_same_architecture_has_other_names(folders, tmp_path):
+    other = tiny.save(tmp_path, "mixtral", seed=1, **tiny.MOE["mixtral"])
+    assert not set(CheckpointExperts(other, None)) & set(CheckpointExperts(folders["mixtral"], None))
+
+
+def test_a_server_reads_only_its_own_experts_and_the_routers(folders, monkeypatch):
+    keys, read = [], Checkpoint.read
+    monkeypatch.setattr(
+        Checkpoint, "read", lambda self, key, *rest: keys.append(key) or read(self, key, *rest)
+    )
+    assert len(dict(CheckpointExperts(folders["olmoe"], [2]))) == 3
+    assert all(".experts.2." in key or ".mlp.gate.weight" in key for key in keys)
+
+
+def test_what_cannot_be_served_is_refused_by_name(swarm, folders, tmp_path):
+    dense = tiny.save(tmp_path, "gemma", head_dim=8)
+    for attempt in (
+        lambda: CheckpointExperts(dense, None),
+        lambda: offload_experts(tiny.load(dense), dht=swarm.dht),
+        lambda: RemoteModelForCausalLM.from_pretrained(dense, dht=swarm.dht),
+    ):
+        with pytest.raises(ValueError, match=r"architecture gemma .*mixtral"):
+            attempt()
+    with pytest.raises(ValueError, match="expert 15, but each layer has 4"):
+        CheckpointExperts(folders["olmoe"], range(16))
+    with pytest.raises(ValueError, match="--dtype int8"):
+        CheckpointExperts(folders["olmoe"], None, "int8")
+    with pytest.raises(ValueError, match="absent is not a folder"):
+        CheckpointExperts(str(tmp_path / "absent"), None)

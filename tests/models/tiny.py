@@ -1,0 +1,36 @@
+"""Tiny random checkpoints of each supported family."""
+
+import torch
+import transformers
+
+COMMON = {
+    "vocab_size": 97,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [1]}
+MOE = {
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 8},
+    "qwen3_moe": {**QWEN, "head_dim": 8},
+}
+
+
+def save(folder, kind, seed=0, **settings):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **{**COMMON, **settings})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, max_shard_size="40KB")
+    return str(folder)
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
