@@ -3,29 +3,27 @@
 import re
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from experts.errors import UsageError
 from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
+from experts_cli import sources
 from experts_cli.running import Host, Namespace, Peers, exit_on_signal, run_until_signal
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _DEFAULTS = ServerOptions()
 
 
 def serve(
     names: Annotated[
-        list[str], typer.Argument(help="Experts to host: ffn.0, or moe.0:8 for moe.0 to moe.7.")
-    ],
+        list[str] | None, typer.Argument(help="Experts to host: ffn.0, or moe.0:8 for moe.0 to moe.7.")
+    ] = None,
     module: Annotated[
-        str, typer.Option(metavar="FILE.py:CALLABLE", help="Makes the nn.Module; or package.module:callable.")
-    ],
+        str | None,
+        typer.Option(metavar="FILE.py:CALLABLE", help="Makes the nn.Module; or package.module:callable."),
+    ] = None,
     arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for it: JSON, else text.")
     ] = None,
@@ -36,6 +34,17 @@ def serve(
     weights_prefix: Annotated[
         str, typer.Option(help="Its keys' prefix, such as layers.3.experts.{index}.")
     ] = "",
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_PATH", help="Instead of --module: a Hugging Face MoE model."),
+    ] = None,
+    experts: Annotated[
+        str | None, typer.Option(metavar="0:16", help="Which experts of each of its layers. Default: all.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of its weights. Default: the checkpoint's.")] = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="Of its experts' names. Default: from its weights.")
+    ] = None,
     peers: Peers = None,
     namespace: Namespace = "",
     host: Host = _DEFAULTS.host,
@@ -96,52 +105,41 @@ def serve(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every_s=checkpoint_every,
         adopt_checkpoint=adopt_checkpoint,
-        rowwise=rowwise,
+        rowwise=rowwise or model is not None,
         max_queue=max_queue,
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),
         graph_bytes=parse_size(graph_bytes, "--graph-bytes"),
     )
-    uids = loading.expand_names(names)
-    arguments = loading.parse_arguments(arg or [], "--arg")
-    loading.split_spec(module, "--module")
-    checkpoint = find_weights(weights, weights_prefix)
+    if model is None and module is not None:
+        _refuse_without("--model", experts=experts, dtype=dtype, prefix=prefix)
+        source = sources.from_factory(
+            names or [], module, arg or [], seed, weights, weights_prefix, lazy=False
+        )
+    elif model is not None and module is None:
+        _refuse_without("--module", names=names, arg=arg, seed=seed, weights=weights or weights_prefix)
+        source = sources.from_model(model, experts, dtype or "auto", prefix)
+    else:
+        raise UsageError(
+            "give either --module FILE.py:CALLABLE with the experts' names, or --model NAME_OR_PATH"
+        )
 
-    from experts.server import identity
     from experts.server.server import Server
-    from experts.server.weights import load_weights
     from experts.swarm.dht import addresses, start_node
-
-    def make_experts() -> tuple[dict[str, "nn.Module"], str]:
-        factory = loading.find_callable(module, "--module")
-        modules = {uid: loading.build(factory, arguments, uid, seed) for uid in uids}
-        if checkpoint:
-            load_weights(modules, *checkpoint)
-        return modules, identity.describe_factory(factory, arguments)
 
     dht = start_node(peers or (), namespace=namespace)
     try:
         with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
-            server = Server(dht, make_experts, options)
+            server = Server(dht, source, options)
         with server:
             run_until_signal(addresses(dht))
     finally:
         dht.shutdown()
 
 
-def find_weights(text: str | None, prefix: str) -> tuple[Path, str] | None:
-    """The file and the key prefix, from FILE or FILE:PREFIX."""
-    if text is None:
-        if prefix:
-            raise UsageError("--weights-prefix needs --weights FILE")
-        return None
-    if ":" in text and not prefix and not Path(text).expanduser().exists():
-        text, _, prefix = text.rpartition(":")
-    path = Path(text).expanduser()
-    if path.is_dir():
-        raise UsageError(f"--weights: {path.absolute()} is a folder: name one checkpoint file in it")
-    if not path.is_file():
-        raise UsageError(f"--weights: there is no file {path.absolute()}")
-    return path, prefix
+def _refuse_without(flag: str, **given: object) -> None:
+    for name, value in given.items():
+        if value:
+            raise UsageError(f"{'naming experts' if name == 'names' else f'--{name}'} needs {flag}")
 
 
 def parse_size(text: str | None, flag: str) -> int | None:

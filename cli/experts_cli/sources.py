@@ -1,0 +1,107 @@
+"""Where a server's experts come from: a factory or a Hugging Face checkpoint.
+
+Each function checks what it can without torch, and returns the slow rest for the server to call.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from experts.errors import UsageError
+from experts.server import loading
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# The modules by name, each made when it is asked for, and a description of their factory.
+Source = Callable[[], tuple[Mapping[str, "nn.Module"], str]]
+
+
+class _OnDemand(Mapping[str, "nn.Module"]):
+    def __init__(self, uids: Sequence[str], make: Callable[[str], "nn.Module"]) -> None:
+        self._uids, self._make = dict.fromkeys(uids), make
+
+    def __len__(self) -> int:
+        return len(self._uids)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._uids)
+
+    def __getitem__(self, uid: str) -> "nn.Module":
+        if uid not in self._uids:
+            raise KeyError(uid)
+        return self._make(uid)
+
+
+def from_factory(
+    names: Sequence[str],
+    spec: str,
+    pairs: Sequence[str],
+    seed: int,
+    weights: str | None,
+    prefix: str,
+    lazy: bool,
+) -> Source:
+    if not names:
+        raise UsageError("--module needs the names of the experts to host, such as ffn.0 or moe.0:8")
+    uids, arguments = loading.expand_names(names), loading.parse_arguments(pairs, "--arg")
+    loading.split_spec(spec, "--module")
+    checkpoint = find_weights(weights, prefix)
+
+    def source() -> tuple[Mapping[str, "nn.Module"], str]:
+        from experts.server.identity import describe_factory
+        from experts.server.weights import load_weights
+
+        factory = loading.find_callable(spec, "--module")
+
+        def make(some: Sequence[str]) -> dict[str, "nn.Module"]:
+            modules = {uid: loading.build(factory, arguments, uid, seed) for uid in some}
+            if checkpoint:
+                load_weights(modules, *checkpoint)
+            return modules
+
+        modules = _OnDemand(uids, lambda uid: make([uid])[uid]) if lazy else make(uids)
+        return modules, describe_factory(factory, arguments)
+
+    return source
+
+
+def from_model(name_or_path: str, experts: str | None, dtype: str, prefix: str | None) -> Source:
+    indices = None if experts is None else parse_indices(experts, "--experts")
+    if prefix is not None:
+        loading.expand_names([f"{prefix}.0"])
+
+    def source() -> tuple[Mapping[str, "nn.Module"], str]:
+        from experts.models.served import CheckpointExperts
+
+        return CheckpointExperts(name_or_path, indices, dtype, prefix), ""
+
+    return source
+
+
+def parse_indices(text: str, flag: str) -> list[int]:
+    """Reads 3, 0:16 or 0:4,8:12."""
+    indices: set[int] = set()
+    for word in text.split(","):
+        match = re.fullmatch(r"([0-9]{1,5})(?::([0-9]{1,5}))?", word.strip())
+        if not match or not (span := range(int(match[1]), int(match[2] or int(match[1]) + 1))):
+            raise UsageError(f"{flag} {text!r} should be like 3, 0:16 (the end is excluded) or 0:4,8:12")
+        indices.update(span)
+    return sorted(indices)
+
+
+def find_weights(text: str | None, prefix: str) -> tuple[Path, str] | None:
+    """The file and the key prefix, from FILE or FILE:PREFIX."""
+    if text is None:
+        if prefix:
+            raise UsageError("--weights-prefix needs --weights FILE")
+        return None
+    if ":" in text and not prefix and not Path(text).expanduser().exists():
+        text, _, prefix = text.rpartition(":")
+    path = Path(text).expanduser()
+    if path.is_dir():
+        raise UsageError(f"--weights: {path.absolute()} is a folder: name one checkpoint file in it")
+    if not path.is_file():
+        raise UsageError(f"--weights: there is no file {path.absolute()}")
+    return path, prefix
