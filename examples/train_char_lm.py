@@ -51,14 +51,18 @@ def transformer(ffn: nn.Module) -> nn.Module:
     return nn.Sequential(nn.Embedding(len(ALPHABET), DIM), *blocks, *head)
 
 
+def loss_on_a_batch(model: nn.Module, generator: torch.Generator) -> Tensor:
+    starts = torch.randint(len(CODES) - CONTEXT, (BATCH, 1), generator=generator)
+    windows = CODES[starts + torch.arange(CONTEXT + 1)]
+    return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int) -> Iterator[float]:
     """Yields each step's loss."""
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
     generator = torch.Generator().manual_seed(0)
     for _ in range(steps):
-        starts = torch.randint(len(CODES) - CONTEXT, (BATCH, 1), generator=generator)
-        windows = CODES[starts + torch.arange(CONTEXT + 1)]
-        loss = functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        loss = loss_on_a_batch(model, generator)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -3,16 +3,72 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import tokenizers
+import transformers
+
+from tests.cli.processes import EXPERTS
+from tests.models import tiny
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_char_lm_example_learns_through_a_kill_and_matches_the_local_run(tmp_path: Path) -> None:
-    command = [sys.executable, str(EXAMPLES / "train_char_lm.py"), "--steps", "10"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-
+def run(folder, name, *arguments, **options):
+    command = [sys.executable, str(EXAMPLES / name), *arguments]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120, **options)
     assert result.returncode == 0, result.stderr
-    losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)", result.stdout)]
-    assert len(losses) == 10
+    return result.stdout
+
+
+def assert_learns(output, steps):
+    losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
+    assert len(losses) == steps
     assert losses[-1] < losses[0]
-    assert "killing one replica" in result.stdout
-    assert float(result.stdout.rpartition("largest difference from the local run's losses:")[2]) < 1e-9
+
+
+def test_the_char_lm_example_learns_through_a_kill_and_matches_the_local_run(tmp_path):
+    output = run(tmp_path, "train_char_lm.py", "--steps", "10")
+    assert_learns(output, 10)
+    assert "killing one replica" in output
+    assert float(output.rpartition("largest difference from the local run's losses:")[2]) < 1e-9
+
+
+def test_the_moe_lm_example_learns_through_a_kill(tmp_path):
+    output = run(tmp_path, "train_moe_lm.py", "--steps", "10")
+    assert_learns(output, 10)
+    assert "killing a server" in output
+
+
+def test_a_local_moe_moves_onto_servers_with_its_outputs_unchanged(tmp_path):
+    assert float(run(tmp_path, "move_local_moe.py").rpartition(":")[2]) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A tiny Granite with a tokenizer of characters, behind `experts serve --model`."""
+    folder = tiny.save(tmp_path_factory.mktemp("granite"), "granitemoe", **tiny.MOE["granitemoe"])
+    vocabulary = {chr(32 + code): code for code in range(95)} | {"<a>": 95, "<b>": 96}
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}>{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    with subprocess.Popen([EXPERTS, "serve", "--model", folder], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield folder, server.stdout.readline().removeprefix("ready peers=").strip(), tokenizer
+        finally:
+            server.terminate()
+
+
+def test_the_chat_example_says_what_the_local_model_would(served, tmp_path):
+    folder, peers, tokenizer = served
+    output = run(
+        tmp_path, "chat.py", "--model", folder, "--peers", peers, "--max-new-tokens", "8", input="Hi\n"
+    )
+    ids = tiny.load(folder).generate(**tokenizer("Hi>", return_tensors="pt"), max_new_tokens=8)
+    assert output == tokenizer.decode(ids[0, 3:]) + "\n"
+
+
+def test_the_lora_example_learns_and_saves_its_adapter(served, tmp_path):
+    folder, peers, _ = served
+    assert_learns(run(tmp_path, "finetune_lora.py", "--model", folder, "--peers", peers, "--steps", "40"), 40)
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()

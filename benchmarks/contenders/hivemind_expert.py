@@ -10,7 +10,7 @@ from hivemind.utils.tensor_descr import BatchTensorDescriptor
 
 from contenders import START_TIMEOUT_S, WIDTH
 from contenders.processes import server_process, wait_until_dismissed
-from contenders.workload import Client, ModuleClient, Scale, feed_forward
+from contenders.workload import MOE_EXPERTS, MOE_WIDTH, Client, ModuleClient, Scale, feed_forward, moe_expert
 
 UID = "scale.0"
 CONNECTION_HANDLERS = 4  # what Server's documentation recommends for one expert
@@ -33,14 +33,23 @@ def loopback_dht(*peers: str) -> Iterator[hivemind.DHT]:
             dht.shutdown()
 
 
-def serve(lr: str | None = None) -> None:
-    """With `lr` it trains the feed-forward expert."""
-    module = feed_forward() if lr else Scale()
-    optimizer = torch.optim.AdamW(module.parameters(), float(lr)) if lr else None
-    schema = (BatchTensorDescriptor(WIDTH),)
-    backend = ModuleBackend(UID, module, optimizer=optimizer, args_schema=schema, max_batch_size=2**31)
-    with loopback_dht() as dht:
-        server = Server(dht, {UID: backend}, CONNECTION_HANDLERS, device=torch.device("cpu"))
+def serve(lr: str | None = None, half: str | None = None, *peers: str) -> None:
+    """With `lr` it trains the feed-forward expert, or with `half` every second expert of the MoE."""
+    modules, width = {UID: feed_forward() if lr else Scale()}, WIDTH
+    if half:
+        modules, width = {f"moe.{i}": moe_expert() for i in range(int(half), MOE_EXPERTS, 2)}, MOE_WIDTH
+    backends = {
+        uid: ModuleBackend(
+            uid,
+            module,
+            optimizer=torch.optim.AdamW(module.parameters(), float(lr)) if lr else None,
+            args_schema=(BatchTensorDescriptor(width),),
+            max_batch_size=2**31,
+        )
+        for uid, module in modules.items()
+    }
+    with loopback_dht(*peers) as dht:
+        server = Server(dht, backends, CONNECTION_HANDLERS, device=torch.device("cpu"))
         server.run_in_background(timeout=START_TIMEOUT_S)
         try:
             print(dht.get_visible_maddrs()[0], flush=True)
@@ -56,6 +65,18 @@ def remote_expert(*arguments: str) -> Iterator[torch.nn.Module]:
         if expert is None:
             raise RuntimeError(f"hivemind's server is up, but {UID} is not in its DHT")
         yield expert
+
+
+@contextmanager
+def remote_moe(top_k: int, lr: float) -> Iterator[torch.nn.Module]:
+    with (
+        server_process("hivemind", str(lr), "0") as address,
+        server_process("hivemind", str(lr), "1", address),
+        loopback_dht(address) as dht,
+    ):
+        yield hivemind.RemoteMixtureOfExperts(
+            in_features=MOE_WIDTH, grid_size=(MOE_EXPERTS,), dht=dht, uid_prefix="moe.", k_best=top_k
+        )
 
 
 @contextmanager

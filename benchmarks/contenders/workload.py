@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from contenders import WIDTH
 
+MOE_EXPERTS, MOE_WIDTH = 16, 64
+
 
 class Scale(nn.Module):
     """Next to no arithmetic. Frozen, so that every contender's backward does the same work."""
@@ -27,6 +29,10 @@ def feed_forward() -> nn.Module:
     """The expert that is trained: 10.0M weights, the same in every process."""
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(WIDTH, 4880), nn.GELU(), nn.Linear(4880, WIDTH))
+
+
+def moe_expert() -> nn.Module:
+    return nn.Sequential(nn.Linear(MOE_WIDTH, 256), nn.GELU(), nn.Linear(256, MOE_WIDTH))
 
 
 class Client(Protocol):

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from experts.errors import UsageError
-from experts_cli.serve import find_weights, parse_size
+from experts_cli.serve import parse_size
+from experts_cli.sources import find_weights
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, Process
 
@@ -49,6 +50,10 @@ def test_help_does_not_import_torch(without_torch, argv):
         ("serve ffn.0 --module a:b --host 0.0.0.0", "only loopback"),
         ("dht --host 0.0.0.0", "only loopback"),
         ("status", "EXPERTS_PEERS"),
+        ("serve ffn.0 --module a:b --model c", "either --module"),
+        ("serve ffn.0 --module a:b --experts 0:4", "--experts needs --model"),
+        ("serve --model c --experts 4:2", "'4:2' should be like"),
+        ("serve ffn.0 --module a:b --lr 0.1", "--train sync"),
     ],
 )
 def test_a_usage_error_exits_2_before_torch_is_imported(without_torch, command, words):

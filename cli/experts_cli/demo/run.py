@@ -53,8 +53,9 @@ def run_demo(text: Path | None = None, steps: int | None = None) -> None:
             for replica in replicas:
                 fleet.wait_for(replica)
                 display.progress([])
-            # A copy, since the newcomer must start from the first weights like the others.
-            remote, local = Trainer(corpus, remote_ffn, steps), Trainer(corpus, copy.deepcopy(ffn), steps)
+            # Wrapped like the replicas, so that its weights have their names.
+            local_ffn = Paced(copy.deepcopy(ffn), math.inf)
+            remote, local = Trainer(corpus, remote_ffn, steps), Trainer(corpus, local_ffn, steps)
             _train(remote, local, steps, fleet, display)
         display.shares()
         display.sample(remote.write(SAMPLE_CHARACTERS))
