@@ -9,7 +9,7 @@ from balancer.crowd import Crowd
 from balancer.devices import Devices
 from balancer.lottery import Lottery
 from balancer.measure import Replica, believable
-from balancer.split import MAX_PARTS, Lane, divide
+from balancer.split import MAX_PARTS, PART_S, Lane, divide
 from balancer.values import Offer, Outcome, Report, Work
 
 _SCANNED = 16  # a pool up to this size is read whole, and a larger one is sampled
@@ -23,7 +23,6 @@ _TIE = 0.97  # replicas this close take turns, which keeps their estimates fresh
 _OWED_WEIGHT = 0.5  # an owed backward may come before this request, or long after it
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
 _PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
-_PART_S = 0.0005  # the client's CPU time for one more part in one pass, measured on loopback
 _BUSY_PRICE = 20.0  # a part on a busy replica must gain this many fixed costs, so under 5% is wasted
 _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
@@ -111,7 +110,7 @@ class Balancer:
             return []
         rows = int(work.rows)
         # Half of what the rows cost on the best replica is the most that a second part can gain.
-        if rows < 2 or rows * (first.row_s + work.nbytes / rows * first.device.byte_s) < _PART_S:
+        if rows < 2 or rows * (first.row_s + work.nbytes / rows * first.device.byte_s) < PART_S:
             return [self._book(first, work, now)]
         replicas = self._order
         if len(replicas) > 2 * MAX_PARTS:
@@ -279,9 +278,9 @@ class Balancer:
         wait_s = device.wait_s(now) * replica.caution + others_s + device.owed_s
         start_s = wait_s + passes * replica.fixed_s + (trips - 1) * device.latency_s
         row_s = replica.row_s * (work.forward + backward * replica.backward_ratio)
-        price_s = passes * _PART_S
+        price_s = passes * PART_S
         if device.calls or self._crowd.present:
-            price_s = _BUSY_PRICE * passes * (_PART_S + replica.fixed_s) + wait_s - device.latency_s
+            price_s = _BUSY_PRICE * passes * (PART_S + replica.fixed_s) + wait_s - device.latency_s
         return Lane(
             start_s,
             row_s + trips * work.nbytes / work.rows * device.byte_s,

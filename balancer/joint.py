@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from balancer.split import Lane, divide
+from balancer.split import PART_S, Lane, divide
 
 _SWEEPS = 3  # each levels one expert against all the others; a third leaves servers within a few percent
 
@@ -26,10 +26,14 @@ def divide_jointly(
     def place(expert: int) -> None:
         account(expert, -1)
         own, count = lanes[expert], rows[expert]
+
+        def finish_s(server: str) -> float:
+            lane = own[server]
+            # The first rows on a server cost the client one more request.
+            return lane.start_s + (placed_s[server] or PART_S) + count * lane.row_s
+
         if whole or count == 1 or len(own) == 1:
-            plans[expert] = {
-                min(own, key=lambda s: own[s].start_s + placed_s[s] + count * own[s].row_s): count
-            }
+            plans[expert] = {min(own, key=finish_s): count}
         else:
             servers = list(own)
             now = [own[server]._replace(start_s=own[server].start_s + placed_s[server]) for server in servers]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+PART_S = 0.0005  # the client's CPU time for one more part in one pass, measured on loopback
 MAX_PARTS = 32  # 16 ms of the client's time a pass
 
 

@@ -49,9 +49,11 @@ class Parcel:
     def __init__(self, pieces: Sequence[Piece], tokens: int, top_k: int) -> None:
         self.pieces = pieces
         slots = numpy.concatenate([piece.slots for piece in pieces])
-        rows, positions = numpy.unique(slots // top_k, return_inverse=True)
+        self.rows, positions = None, slots // top_k
+        if tokens > 1:  # decoding has one, and `unique` costs it more than all the rest of this
+            rows, positions = numpy.unique(positions, return_inverse=True)
+            self.rows = None if len(rows) == tokens else torch.from_numpy(rows)
         self.slots, self.positions = torch.from_numpy(slots), torch.from_numpy(positions)
-        self.rows = None if len(rows) == tokens else torch.from_numpy(rows)
 
     def take_rows(self, per_token: torch.Tensor) -> torch.Tensor:
         return per_token if self.rows is None else per_token.index_select(0, self.rows.to(per_token.device))
