@@ -69,7 +69,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._trainer = Trainer(
             [expert._pool for expert in experts], job, self._patience.wait_s, process_group
         )
-        self._finalizer = weakref.finalize(self, self._trainer.close)
+        weakref.finalize(self, self._trainer.abandon)
         self._reduced: tuple[int, Reduced] | None = None  # and the ledgers' state that it is of
         self._factor = torch.ones((), dtype=torch.float64, device="cpu")
         self._order: dict[str, Any] = {}
@@ -127,6 +127,11 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 raise NonFiniteGradientError(
                     f"the gradient of {'; '.join(bad)} is not finite, so no step was taken"
                 )
+            if not self._factor.isfinite():
+                self._trainer.discard()
+                raise NonFiniteGradientError(
+                    "the gradient of the local weights was not finite when clipped, so no step was taken"
+                )
             groups = [{k: v for k, v in group.items() if k != "params"} for group in self._own_groups]
             self._order = {"scale": float(self._factor) / self._trainer.size, "groups": groups}
         self._trainer.apply(self._order)
@@ -153,6 +158,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
         total = torch.tensor(math.hypot(remote / self._trainer.size, local), dtype=dtype, device=local.device)
         torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total)
         self._factor *= (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula
+        if not math.isfinite(local):  # an infinite norm gives 0, which would pass for a good step
+            self._factor.fill_(math.nan)
         return total
 
     def state_dict(self) -> dict[str, Any]:
@@ -198,7 +205,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Lets another trainer have the experts. Forgetting the optimizer, or exiting, does the same."""
-        self._finalizer()
+        self._trainer.close()
 
     def __enter__(self) -> "RemoteOptimizer":
         return self
@@ -246,6 +253,12 @@ def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemote
         raise UsageError(
             f"no expert here is served with --train sync ({modes or 'there is no remote expert'})"
         )
+    pools = {expert.uid: expert._pool for expert in experts}
+    for expert in experts:
+        if expert._pool.identity != pools[expert.uid].identity:
+            raise UsageError(
+                f"two different experts are named {expert.uid}: give each its own RemoteOptimizer"
+            )
     if late := [expert.uid for expert in experts if expert._pool.missed_backward]:
         logger.warning("a backward through %s came before its RemoteOptimizer, and does not count", late[0])
     return experts

@@ -86,7 +86,7 @@ class Pool:
     def copy(self) -> "Pool":
         twin = Pool(self.dht, self.uid, *self._settings)
         with twin._changed:
-            twin.identity, twin.settled = self.identity, self.settled
+            twin.identity, twin.settled, twin._seen = self.identity, self.settled, self._seen
             twin._admit()
         return twin
 
@@ -396,6 +396,7 @@ def _after_fork() -> None:
     global _shared
     _shared = _Shared()
     for pool in list(_pools):
+        pool.trainer = pool.ledger = None  # its backwards would take the ids of the parent's next ones
         pool._reset()
 
 

@@ -102,12 +102,9 @@ class RemoteExperts(nn.Module):
             return y
 
     def _mix(self, x: torch.Tensor, gates: torch.Tensor, pieces: list[Piece]) -> torch.Tensor:
-        if not pieces:  # zeros that are still part of the graph
-            return (
-                (x.sum(-1, True) + gates.sum(-1, True).to(x.dtype))
-                .mul(0)
-                .repeat(1, self._out_features or x.shape[1])
-            )
+        if not pieces:  # empty sums: zeros that are still part of the graph, and cannot overflow
+            zeros = (x[:, :0].sum(-1, True) + gates[:, :0].sum(-1, True)).to(x.dtype)
+            return zeros.repeat(1, self._out_features or x.shape[1])
         pools, patience = [expert._pool for expert in self._experts], self._experts[0]._patience
         if torch.is_grad_enabled():  # whether they train decides what autograd must record
             for piece in pieces:

@@ -42,7 +42,13 @@ class Dispatcher:
         values: list[T] = []
         while pieces:
             groups = self._book(pieces)
-            done, pieces = self.fly([(make_flight(convoy, own), own) for convoy, own in groups])
+            try:
+                flights = [(make_flight(convoy, own), own) for convoy, own in groups]
+            except BaseException:  # such as a replay whose inputs were changed in place
+                for convoy, _ in groups:
+                    convoy.end(InterruptedError())
+                raise
+            done, pieces = self.fly(flights)
             values += done
         return values
 

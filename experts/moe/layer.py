@@ -1,6 +1,7 @@
 """`RemoteMoE`: a trainable router in front of remote experts."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -83,8 +84,9 @@ class RemoteMoE(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the last call's losses, whose graph `deepcopy` would refuse."""
+        state: Callable[[], dict[str, Any]] = super().__getstate__  # which has no annotations
         return {
-            **super().__getstate__(),
+            **state(),
             **dict.fromkeys(["aux_loss", "balance_loss", "z_loss"], self.aux_loss.new_zeros(())),
         }
 

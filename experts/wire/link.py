@@ -166,6 +166,7 @@ class Link:
                 while (lane := self._idle.pop()).readable():
                     lane.close()
                 return lane
+            _registry.keep_tending()  # a forked child has its parent's links, but not the thread
             return Channel.dial(self.address, deadline)
         except BaseException:
             self._free_lanes.release()
@@ -180,6 +181,8 @@ def _close_all(lanes: list[Channel]) -> None:
 class _Registry:
     """Every live link, and the one thread that tends them while there are any."""
 
+    _tending: bool
+
     def __init__(self) -> None:
         self._links: weakref.WeakValueDictionary[tuple[str, Address], Link] = weakref.WeakValueDictionary()
         self._start()
@@ -189,10 +192,14 @@ class _Registry:
             link = self._links.get((server_id, address))
             if link is None:
                 link = self._links[server_id, address] = Link(server_id, address)
+        self.keep_tending()
+        return link
+
+    def keep_tending(self) -> None:
+        with self._lock, suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
             if not self._tending:
-                self._tending = True
                 threading.Thread(target=self._run, name="experts-links", daemon=True).start()
-            return link
+                self._tending = True
 
     def after_fork(self) -> None:
         self._start()
@@ -201,7 +208,7 @@ class _Registry:
 
     def _start(self) -> None:
         self._lock = threading.Lock()
-        self._tending: bool = False
+        self._tending = False
         # The process's and not a link's: a server that was unlisted for a while must still know us.
         self.client_id, self.request_ids = secrets.token_hex(8), itertools.count(1)
 

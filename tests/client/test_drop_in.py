@@ -2,6 +2,7 @@
 
 import copy
 import io
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -252,13 +253,14 @@ def test_many_threads_each_get_their_own_numbers(pair, x):
 def test_data_loader_workers_run_beside_it_and_may_call_it(pair, x):
     ffn, local = pair("ffn")
     ffn(x)
-    loader = DataLoader(
-        list(x),
-        2,
-        num_workers=2,
-        collate_fn=lambda rows: ffn(torch.stack(rows)),
-        multiprocessing_context="fork",
-    )
+
+    def collate(rows):
+        batch = ffn(torch.stack(rows))
+        # Without this thread a server that was once unreachable would never be tried again.
+        assert "experts-links" in [thread.name for thread in threading.enumerate()]
+        return batch
+
+    loader = DataLoader(list(x), 2, num_workers=2, collate_fn=collate, multiprocessing_context="fork")
     for _ in range(2):
         for batch, rows in zip(loader, x.split(2), strict=True):
             assert_same(ffn(batch), local(local(rows)))

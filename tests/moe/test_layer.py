@@ -148,6 +148,22 @@ def test_a_missing_pool_may_be_skipped_and_is_counted(swarm):
     assert moe.skipped == {5: int((local.router(X).topk(2).indices == 5).sum())}
 
 
+def test_a_token_with_no_expert_gives_zeros_however_large_it_is(swarm):
+    x = torch.full((2, DIM), 6e4, dtype=torch.float16)
+    assert not layers(swarm)[0].experts(x, torch.full((2, 1), -1), torch.ones(2, 1)).any()
+
+
+def test_a_replay_that_cannot_start_leaves_nothing_booked(swarm):
+    moe, _ = layers(swarm)
+    x = X[0].clone().requires_grad_().clone()
+    y = moe.experts(x, torch.arange(10)[:, None] % COUNT, torch.ones(10, 1)).sum()
+    y.backward(retain_graph=True)
+    x.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.backward()
+    assert not any(expert._pool._in_flight for expert in moe.experts)
+
+
 def test_mistakes_are_named_with_their_values(swarm):
     moe, _ = layers(swarm)
     with pytest.raises(ValueError, match=r"\[\.\.\., 16\], not \[4, 10, 3\]"):
@@ -203,6 +219,8 @@ def test_training_gives_the_local_weights_through_kills_in_mid_step():
 
     with local_swarm(named("moe.", EXPERTS), replicas=3, train="sync", lr=LR) as swarm:
         moe, local = layers(swarm, replicas=3)
+        local.experts = nn.ModuleList(reversed(local.experts))
+        moe.load_state_dict(local.state_dict())  # before there is an optimizer
         optimizer = RemoteOptimizer(moe, local=torch.optim.AdamW(moe.parameters(), LR))
 
         def kill_the_busiest():

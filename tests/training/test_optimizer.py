@@ -1,9 +1,11 @@
 """`RemoteOptimizer` does what the local optimizer would."""
 
 import copy
+import gc
 import io
 import itertools
 import threading
+import time
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from experts import ExpertsError, NonFiniteGradientError, RemoteOptimizer, local_swarm
-from tests.helpers import assert_same, remote
+from experts.client import pool
+from tests.helpers import assert_same, eventually, remote
 from tests.modules import DIM, Ffn, seeded
 from tests.training.jobs import EXPERT, LR, around, assert_alike, batch, local_job, loss_of, remote_job, train
 
@@ -194,6 +197,40 @@ def test_a_gradient_that_is_not_finite_is_never_committed_and_its_replica_is_nam
     with pytest.raises(NonFiniteGradientError, match=rf"ffn\.\d+ on replica ({ids}) is not"):
         optimizer.step()
     both(jobs, lambda *job: train(*job, range(3)))
+
+
+def test_clipping_does_not_spread_a_local_nan_to_the_remote_weights(jobs):
+    model, optimizer = jobs[0]
+    loss_of(model, 0).backward()
+    model[0].bias.grad[0] = torch.nan
+    optimizer.clip_grad_norm_(1.0)
+    with pytest.raises(NonFiniteGradientError, match="local weights"):
+        optimizer.step()
+    both(jobs, lambda *job: train(*job, range(2)))
+
+
+def test_an_optimizer_may_be_collected_by_a_thread_that_holds_the_balancers_lock(fresh):
+    expert = fresh()
+    cycle = [RemoteOptimizer(expert)]
+    cycle.append(cycle)
+    started = time.monotonic()
+    with pool._shared.lock:
+        del cycle
+        gc.collect()
+    assert time.monotonic() - started < 20  # a finalizer would swallow the test's own timeout
+    eventually(lambda: not expert._pool.trainer)
+
+
+def test_a_deep_copy_reads_the_live_weights_and_trains_nothing(jobs):
+    model = jobs[0][0]
+    both(jobs, lambda *job: train(*job, range(2)))
+    for _, optimizer in jobs:
+        optimizer.zero_grad()
+    twin = copy.deepcopy(model)
+    assert twin[1]._pool._seen == model[1]._pool.floor
+    assert_alike(loss := loss_of(twin, 0), loss_of(model, 0))
+    loss.backward()
+    both(jobs, lambda *job: job[1].step() or [])
 
 
 def test_backward_across_a_commit_raises(fresh):

@@ -1,5 +1,6 @@
 """One training job's hold on its pools: the lease, the ledgers, and the coordinator on rank 0."""
 
+import _thread
 import gc
 import itertools
 import logging
@@ -81,8 +82,8 @@ class Trainer:
         self.owns_moments = True
         for pool in self._pools:
             pool.weights_loaded = False
+        self.discard()  # first, or an interrupt here would leave committed backwards in the next step
         self._refuse(None)
-        self.discard()
 
     @property
     def unfinished(self) -> str | None:
@@ -129,7 +130,30 @@ class Trainer:
                 pool.trainer = pool.ledger = None
                 pool.follow(self._views[1][pool.uid][0], None)
 
+    def abandon(self) -> None:
+        """`close`, for a finalizer: the collector may have stopped this thread inside one of our locks."""
+        if self._closed or self._pid != os.getpid():
+            return
+        done = threading.Lock()
+        done.acquire()
+
+        def close() -> None:
+            try:
+                self.close()
+            finally:
+                done.release()
+
+        try:
+            _thread.start_new_thread(close, ())  # `Thread.start` takes a lock too
+        except RuntimeError:  # the interpreter is shutting down, which ends the lease as well
+            return
+        done.acquire(timeout=_RESIGN_S)
+
     def check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise ExpertsError(
+                "a RemoteOptimizer cannot be used in a forked child of the process that made it"
+            )
         if self._closed:
             raise ExpertsError(self._closed)
 
