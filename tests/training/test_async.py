@@ -72,6 +72,15 @@ def test_an_average_keeps_the_steps_made_during_its_round_and_leaves_a_mask_alon
     assert_same(training.learner.module.mask, torch.tensor([0.1, -torch.inf]))
 
 
+def test_an_average_gives_a_new_version_also_to_the_replica_that_was_ahead():
+    training, _ = lone()
+    offer = training.offer()
+    backward(training, "during", 1.0)
+    outdated = training.version
+    training.blend(offer, offer.values + 1, offer.version)
+    assert training.version > outdated
+
+
 @pytest.fixture(scope="module")
 def swarm():
     settings = {"lr": LEARNING_RATE, "optimizer_args": {"betas": BETAS}, "average_every_s": 0.2}

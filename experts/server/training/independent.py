@@ -82,8 +82,11 @@ class Independent(Training):
                 if not constant:
                     target.add_((after - before).view(target.shape).to(target.device))
             self._fresh_rows -= offer.fresh_rows
-            since = self.version.step - offer.version.step
-            self._moved_to(_after(newest, since) if since else newest._replace(attempt=newest.attempt + 1))
+            if since := self.version.step - offer.version.step:
+                # One commit more: if our offer was the newest, older graphs would pass for current.
+                self._moved_to(_after(newest._replace(commit=newest.commit + 1), since))
+            else:
+                self._moved_to(newest._replace(attempt=newest.attempt + 1))
 
     def restore(self, state: State) -> None:
         with self.changed:
