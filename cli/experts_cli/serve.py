@@ -45,6 +45,12 @@ def serve(
     prefix: Annotated[
         str | None, typer.Option(help="Of its experts' names. Default: from its weights.")
     ] = None,
+    auto: Annotated[
+        bool, typer.Option("--auto", help="Host only those of the experts that the swarm needs most.")
+    ] = False,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="--auto: the budget for their weights.")
+    ] = None,
     peers: Peers = None,
     namespace: Namespace = "",
     host: Host = _DEFAULTS.host,
@@ -106,6 +112,8 @@ def serve(
         checkpoint_every_s=checkpoint_every,
         adopt_checkpoint=adopt_checkpoint,
         rowwise=rowwise or model is not None,
+        auto=auto,
+        memory=parse_size(memory, "--memory"),
         max_queue=max_queue,
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),
         graph_bytes=parse_size(graph_bytes, "--graph-bytes"),
@@ -113,7 +121,7 @@ def serve(
     if model is None and module is not None:
         _refuse_without("--model", experts=experts, dtype=dtype, prefix=prefix)
         source = sources.from_factory(
-            names or [], module, arg or [], seed, weights, weights_prefix, lazy=False
+            names or [], module, arg or [], seed, weights, weights_prefix, lazy=auto
         )
     elif model is not None and module is None:
         _refuse_without("--module", names=names, arg=arg, seed=seed, weights=weights or weights_prefix)

@@ -29,6 +29,8 @@ class ServerOptions:
     checkpoint_every_s: float = 60.0  # what a crash of the whole pool can cost
     adopt_checkpoint: bool = False  # resume from a checkpoint of another identity, if it fits
     rowwise: bool = False  # rows are independent, so calls may be split and batched
+    auto: bool = False  # the experts are candidates, of which it hosts those that the swarm needs most
+    memory: int | None = None  # bytes, for the weights of those that it hosts
     max_queue: int = 256  # calls: four clients with every lane in use
     queue_bytes: int | None = None  # an eighth of the host's memory
     graph_bytes: int | None = None  # a quarter of the device's memory
@@ -44,6 +46,14 @@ class ServerOptions:
             raise UsageError(
                 "a frozen expert has nothing to save: add --train sync, or serve a checkpoint with --weights"
             )
+        if self.auto and self.train != "frozen":
+            raise UsageError(f"--auto moves only frozen experts, so it cannot go with --train {self.train}")
+        if self.auto and self.memory is None:
+            raise UsageError("--auto needs a budget for the experts' weights, such as --memory 4GiB")
+        if self.memory is not None and not self.auto:
+            raise UsageError(f"--memory ({self.memory!r} bytes) is the budget of --auto: add --auto")
+        if self.memory is not None and not isinstance(self.memory, int | float):
+            raise UsageError(f"memory is {self.memory!r}, but must be a number of bytes")
         pace = (self.target_rows, self.average_every_s)
         if self.train != "async" and pace != (ServerOptions.target_rows, ServerOptions.average_every_s):
             raise UsageError("--target-rows and --average-every need --train async")
@@ -60,6 +70,7 @@ class ServerOptions:
             ("threads", 1),
             ("max_queue", 1),
             ("target_rows", 1),
+            ("memory", 0),
             ("queue_bytes", 0),
             ("graph_bytes", 0),
         ]:

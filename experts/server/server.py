@@ -11,13 +11,16 @@ from torch import nn
 
 from experts.server import rowwise, trials
 from experts.server.connection import Connection
+from experts.server.demand import Demand
 from experts.server.device import choose_device, memory_bytes
 from experts.server.graphs import HeldGraphs
 from experts.server.listener import Listener
 from experts.server.options import ServerOptions
+from experts.server.placer import Placer
 from experts.server.queue import Room
 from experts.server.replica import Replica
 from experts.server.service import Service
+from experts.server.shelf import Shelf
 from experts.server.training.modes import Host, start_training
 from experts.server.training.optimizers import optimizer_maker
 from experts.server.worker import Worker
@@ -37,6 +40,7 @@ class Server:
 
     `make_experts` runs once the port and the device are known to be good. It returns the modules by name,
     and a description of their factory: the part of their identity that they cannot tell themselves.
+    With `options.auto` they are candidates, each looked up whenever it is to be hosted.
     """
 
     def __init__(
@@ -55,9 +59,8 @@ class Server:
             self._prepare_thread()
             make_optimizer = None if options.train == "frozen" else optimizer_maker(options)
             modules, factory = make_experts()
-            self.replicas = {
-                uid: Replica(uid, module, self.device, factory) for uid, module in modules.items()
-            }
+            fixed = {} if options.auto else modules
+            self.replicas = {uid: Replica(uid, module, self.device, factory) for uid, module in fixed.items()}
             self._measure()
 
             graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
@@ -65,9 +68,22 @@ class Server:
             self.graphs = HeldGraphs(graph_bytes)
             self._worker = Worker(Room(options.max_queue, queue_bytes), self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
-            service = Service(options.id, self.replicas, self.graphs)
+            service = self._service = Service(options.id, self.replicas, self.graphs)
             self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
             self._announcer = Announcer(dht, self.records)
+            self._demand, self._placer = Demand(), None
+            if options.memory is not None:
+                shelf = Shelf(
+                    (modules, factory),
+                    options.memory,
+                    self.device,
+                    self.replicas,
+                    self.graphs,
+                    self._worker,
+                    self._measure_one,
+                )
+                service.candidates = frozenset(modules)
+                self._placer = Placer(dht, options.id, shelf, service, self._announcer.nudge)
             host = Host(
                 dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack, last
             )
@@ -78,6 +94,9 @@ class Server:
             self._announcer.start()
             if await_admission:
                 await_admission()
+            if self._placer:
+                stack.callback(self._placer.close)
+                self._placer.start()
             self._stack = stack.pop_all()
 
     def __enter__(self) -> "Server":
@@ -93,8 +112,11 @@ class Server:
         """
         with self._stack:
             start = time.monotonic()
+            self._service.closing = True
             self._worker.refuse("it is shutting down")
             self._announcer.close()
+            if self._placer:
+                self._placer.close()
             quiet_at = time.monotonic() + _BACKWARD_GRACE_S
             while (now := time.monotonic()) < start + self.options.drain_timeout_s:
                 if not self._worker.idle:
@@ -104,7 +126,9 @@ class Server:
                 time.sleep(0.01)
 
     def records(self) -> list[ReplicaRecord]:
-        load = self._recent_load()
+        unlisted = self._placer.unlisted if self._placer else ()
+        replicas = self.replicas.copy()
+        load, demand = self._recent_load(), self._demand.rates(replicas.values())
         return [
             ReplicaRecord(
                 uid=uid,
@@ -120,9 +144,12 @@ class Server:
                 fixed_s=replica.speed.forward.fixed_s,
                 load=load,
                 rowwise=replica.rowwise,
+                demand=demand.get(uid, 0.0),
+                auto=self.options.auto,
                 **_standing(replica),
             )
-            for uid, replica in self.replicas.items()
+            for uid, replica in replicas.items()
+            if uid not in unlisted
         ]
 
     def _measure(self) -> None:
@@ -133,13 +160,16 @@ class Server:
             first = measured.setdefault(replica.architecture, replica)
             if first is not replica:
                 replica.learn_from(first)
-            elif self.options.rowwise:
-                trials.guess_example_inputs(replica)
-                trials.measure(replica)
-                rowwise.verify(replica)
-                replica.rowwise = True
             else:
-                trials.measure(replica)
+                self._measure_one(replica)
+
+    def _measure_one(self, replica: Replica) -> None:
+        if self.options.rowwise:
+            trials.guess_example_inputs(replica)
+        trials.measure(replica)
+        if self.options.rowwise:
+            rowwise.verify(replica)
+            replica.rowwise = True
 
     def _prepare_thread(self) -> None:
         if self.options.threads:

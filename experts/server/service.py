@@ -1,6 +1,6 @@
 """What each request means: from a frame to work on a replica, and from its result to a frame."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 
 import torch
 
@@ -40,6 +40,9 @@ class Service:
         self.commits: Commits | None = None
         self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
         self.clients: dict[Hashable, str] = {}  # whose each open connection is
+        self.candidates: Container[str] = ()  # the experts that may come and go
+        self.leaving: frozenset[str] = frozenset()  # no other server may count on these
+        self.closing = False  # nor, then, on any
 
     def connected(self, client: str) -> bool:
         return client in list(self.clients.values())
@@ -66,6 +69,8 @@ class Service:
             return self._backward(request)
         if request.op is Op.INFO:
             return _ok(request, self._replica(request.header).info())
+        if request.op is Op.PING and request.header.get("hosted"):
+            return _ok(request, self._hosted())
         if request.op is Op.PING:
             return _ok(request, {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes})
         if request.op is Op.STATE and self.share_state:
@@ -88,7 +93,8 @@ class Service:
             except BaseException as error:
                 raise self._blame(program.name, error) from None
             held = False
-            if outputs.graph:
+            # A graph would keep the weights of an expert that was dropped while this call waited.
+            if outputs.graph and all(uid in self._replicas for uid in outputs.graph.uids):
                 outputs.graph.owner = connection
                 held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
             return _forward_reply(request, program, outputs, held)
@@ -128,6 +134,15 @@ class Service:
 
         return Task(run, execution.predict_s(program, rows, request_id is None, True))
 
+    def _hosted(self) -> Header:
+        # Read on both sides of the copy: a mark is lifted once its replica has gone, or is to stay.
+        marked, replicas = self.leaving, {} if self.closing else dict(self._replicas)
+        marked |= self.leaving
+        return {
+            "keeping": {uid: replica.identity for uid, replica in replicas.items() if uid not in marked},
+            "leaving": {uid: replica.identity for uid, replica in replicas.items() if uid in marked},
+        }
+
     def _replica(self, header: Header) -> Replica:
         replicas = self._parts(header)
         if len(replicas) != 1:
@@ -142,6 +157,8 @@ class Service:
 
     def _find(self, uid: str, identity: str) -> Replica:
         replica = self._replicas.get(uid)
+        if replica is None and uid in self.candidates:
+            raise Busy(f"it has given up {uid}")
         if replica is None:
             raise ReplicaFault(f"it does not host {uid:.200}")
         if replica.identity != identity:

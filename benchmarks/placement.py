@@ -1,0 +1,219 @@
+"""How well `--auto` places experts under Zipf-skewed routing on unequal servers.
+
+By default, a seeded simulation of the real planner against a linear-program bound. With --real, RemoteMoE on
+server processes whose experts sleep, against a fixed even placement with the same memory.
+"""
+
+import argparse
+import math
+import random
+import statistics
+import time
+from collections.abc import Mapping
+
+import numpy
+import torch
+from scipy import optimize, sparse
+from torch import nn
+
+from balancer import placement
+from balancer.demand import smooth
+from balancer.handover import Verdict, verdict
+from experts import RemoteMoE, local_swarm
+
+SIZES = [(16, 3), (64, 4), (64, 8), (256, 8), (768, 4)]  # experts and servers
+ROOM = [1.1, 1.5]  # the swarm's memory, in copies of every expert
+SPEEDS = (1, 2, 4, 8)  # what a server's speed is drawn from
+ROUNDS = 40  # before the shift of demand, and again after it
+STEADY = 10  # the last rounds of each half, which are scored
+DWELL = 5  # rounds, as on a server
+ROWS = 4000  # routed in one round; demand is measured from this sample
+NOISE = 0.03  # of each measurement of a server's speed
+DIM = 16
+
+
+def zipf(count: int, skew: float, rng: random.Random) -> list[float]:
+    weights = [rank**-skew for rank in range(1, count + 1)]
+    rng.shuffle(weights)
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def even(count: int, servers: int, slots: int) -> list[set[int]]:
+    """Every expert has the same number of replicas, give or take one."""
+    return [{(at * count // servers + step) % count for step in range(slots)} for at in range(servers)]
+
+
+def throughput(shares: list[float], speeds: list[float], slots: int, hosted: list[set[int]] | None) -> float:
+    """Rows a second with the best split. With `hosted=None` replicas may be fractions, which is the bound.
+
+    The variables are each (expert, server)'s share of the device's time, then of a replica, then the rate.
+    """
+    count, servers = len(shares), len(speeds)
+    if hosted and len(set().union(*hosted)) < count:
+        return 0.0
+    by_server = sparse.kron(numpy.ones((1, count)), sparse.eye(servers))
+    by_expert = sparse.kron(sparse.eye(count), numpy.ones((1, servers)))
+    served, pairs = sparse.kron(sparse.eye(count), numpy.array([speeds])), sparse.eye(count * servers)
+    rows = [
+        ([-served, None, numpy.array(shares)[:, None]], [0] * count),
+        ([by_server, None, None], [1] * servers),
+        ([pairs, -pairs, None], [0] * (count * servers)),
+        ([None, by_server, None], [slots] * servers),
+        ([None, -by_expert, None], [-1] * count),
+    ]
+    held = [(0, int(not hosted or e in hosted[s])) for e in range(count) for s in range(servers)]
+    result = optimize.linprog(
+        [0] * (2 * len(held)) + [-1],
+        sparse.bmat([blocks for blocks, _ in rows]),
+        [limit for _, limits in rows for limit in limits],
+        bounds=[*held, *held, (0, None)],
+    )
+    return float(-result.fun)
+
+
+def simulate(count: int, servers: int, room: float, skew: float, seed: int) -> list[tuple[float, float, int]]:
+    """For each half: --auto's and the even placement's share of the bound, and the loads once steady.
+
+    All servers start empty, and in every round all decide at once, on the same old view.
+    """
+    rng, sampler = random.Random(seed), numpy.random.default_rng(seed)
+    speeds = [float(rng.choice(SPEEDS)) for _ in range(servers - 2)] + [SPEEDS[0], SPEEDS[-1]]
+    rng.shuffle(speeds)
+    slots = math.ceil(room * count / servers)
+    sizes = {str(expert): 1 for expert in range(count)}
+    hosted: dict[str, dict[str, int]] = {f"{seed}-{at}": {} for at in range(servers)}  # pinned until when
+    demand: Mapping[str, float] = {}
+    results = []
+    for half in range(2):
+        shares = zipf(count, skew, rng)
+        bound, rate, rates, loads = throughput(shares, speeds, slots, None), 0.0, [], 0
+        scored = None
+        for step in range(ROUNDS):
+            now, steady = half * ROUNDS + step, step >= ROUNDS - STEADY
+            if scored != (current := [set(map(int, own)) for own in hosted.values()]):
+                rate, scored = throughput(shares, speeds, slots, current), current
+            rates.append(rate)
+            rows = sampler.multinomial(ROWS, shares)
+            demand = smooth(demand, {str(e): rate * int(n) / ROWS for e, n in enumerate(rows)})
+            view = {
+                key: placement.Host(speed * rng.gauss(1, NOISE), frozenset(own))
+                for (key, own), speed in zip(hosted.items(), speeds, strict=True)
+            }
+            moves = {
+                key: placement.plan(key, view, demand, sizes, slots, [e for e in own if own[e] > now])
+                for key, own in hosted.items()
+            }
+            for key, move in moves.items():
+                for expert in move.drop:
+                    others = [other for other in view if other != key and expert in view[other].experts]
+                    leaving = [other for other in others if expert in moves[other].drop]
+                    if verdict(key, set(others) - set(leaving), leaving) is not Verdict.STAY:
+                        del hosted[key][expert]
+                added = move.add[: slots - len(hosted[key])]
+                hosted[key].update(dict.fromkeys(added, now + DWELL if now else 0))
+                loads += steady * len(added)
+        fixed = throughput(shares, speeds, slots, even(count, servers, slots))
+        results.append((statistics.mean(rates[-STEADY:]) / bound, fixed / bound, loads))
+    return results
+
+
+def report_simulation(seeds: int, skew: float) -> None:
+    print("| experts | servers | memory | auto: mean | worst | after a shift: mean | worst | even | loads |")
+    print("|---" * 9 + "|")
+    everything = []
+    for count, servers in SIZES:
+        for room in ROOM:
+            runs = [simulate(count, servers, room, skew, seed) for seed in range(seeds)]
+            cells = [str(count), str(servers), f"{room}x"]
+            for half in zip(*runs, strict=True):
+                scores = [score for score, _, _ in half]
+                cells += [f"{statistics.mean(scores):.0%}", f"{min(scores):.0%}"]
+                everything += scores
+            cells.append(f"{statistics.mean(fixed for run in runs for _, fixed, _ in run):.0%}")
+            cells.append(f"{statistics.mean(loads for run in runs for *_, loads in run) / STEADY:.2f}")
+            print(f"| {' | '.join(cells)} |", flush=True)
+    reached = sum(score >= 0.9 for score in everything)
+    print(f"\nMean {statistics.mean(everything):.1%}; {reached} of {len(everything)} reach 90% of the bound.")
+
+
+class Sleeper(nn.Module):
+    """Its server's speed is not part of its identity."""
+
+    def __init__(self, index: int, rows_per_s: float) -> None:
+        super().__init__()
+        self.scale, self.rows_per_s = nn.Parameter(torch.full((DIM,), 1.0 + index)), rows_per_s
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        time.sleep(len(x) / self.rows_per_s)
+        return x * self.scale
+
+    def example_inputs(self, rows: int) -> tuple[torch.Tensor]:
+        return (torch.randn(rows, DIM),)
+
+
+class FixedRouter(nn.Module):
+    def __init__(self, chosen: torch.Tensor) -> None:
+        super().__init__()
+        self.chosen = chosen
+
+    def forward(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.chosen, torch.ones(len(tokens), 1)
+
+
+def report_real(seed: int, skew: float, settle_s: float) -> None:
+    count, speeds, slots, tokens, timed_s = 16, [1000.0, 2000.0, 4000.0], 8, 2048, 5.0
+    shares, fixed = zipf(count, skew, random.Random(seed)), even(count, len(speeds), slots)
+    torch.manual_seed(seed)
+    chosen, x = torch.multinomial(torch.tensor(shares), tokens, True)[:, None], torch.randn(tokens, DIM)
+    bound = throughput(shares, speeds, slots, None)
+    print(
+        f"Bound: {bound:.0f} tokens/s; even placement: {throughput(shares, speeds, slots, fixed):.0f} at best."
+    )
+
+    def tokens_per_s(moe: RemoteMoE, seconds: float) -> float:
+        start, calls = time.monotonic(), 0
+        while time.monotonic() - start < seconds:
+            torch.testing.assert_close(moe(x), x * (1.0 + chosen))
+            calls += 1
+        return calls * tokens / (time.monotonic() - start)
+
+    for name, options in [("even", {}), ("auto", {"auto": True, "memory": slots * DIM * 4})]:
+        with local_swarm({}, replicas=0, threads=1) as swarm, torch.no_grad():
+            for speed, own in zip(speeds, fixed, strict=True):
+                experts = {f"moe.{e}": Sleeper(e, speed) for e in (range(count) if options else own)}
+                swarm.add_server(experts, wait=False, **options)
+            for server in swarm.servers:
+                server.wait_ready()
+            moe = RemoteMoE(
+                dht=swarm.dht,
+                uid_prefix="moe.",
+                in_features=DIM,
+                num_experts=count,
+                router=FixedRouter(chosen),
+            )
+            tokens_per_s(moe, settle_s if options else 3.0)
+            rate = tokens_per_s(moe, timed_s)
+            failures = sum(one.failures for expert in moe.experts for one in expert.expert_balancer.stats())
+            print(
+                f"{name}: {rate:.0f} tokens/s, {rate / bound:.0%} of the bound, {failures} failures",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", action="store_true", help="use server processes")
+    parser.add_argument("--seeds", type=int, default=3, help="simulated runs of each size")
+    parser.add_argument("--seed", type=int, default=0, help="of the routing, with --real")
+    parser.add_argument("--skew", type=float, default=1.0, help="Zipf's exponent")
+    parser.add_argument("--settle", type=float, default=30.0, help="seconds of calls before --auto is timed")
+    args = parser.parse_args()
+    if args.real:
+        report_real(args.seed, args.skew, args.settle)
+    else:
+        report_simulation(args.seeds, args.skew)
+
+
+if __name__ == "__main__":
+    main()

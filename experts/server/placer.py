@@ -1,0 +1,165 @@
+"""`--auto`: looks at the swarm, asks the planner, and carries out its move, round after round."""
+
+import logging
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from balancer import demand, placement
+from balancer.handover import Verdict, verdict
+from experts.errors import SwarmError
+from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours
+from experts.server.service import Service
+from experts.server.shelf import Shelf
+from experts.swarm.discover import MAX_PERIOD_S
+from experts.swarm.layout import prefix_of
+from experts.swarm.upstream import DHT
+
+logger = logging.getLogger(__name__)
+
+ROUND_S = 2.0  # on average: records bring no news sooner
+DWELL_S = 10.0  # a new replica is kept this long, by when clients use it and its demand is published
+_GRACE_S = MAX_PERIOD_S + 0.5  # an unlisted replica serves on until clients have looked again
+_TIE_S = 0.2  # for the loser of a tie to take its mark back
+_SHUN_S = 60.0  # before another try at an expert that could not be loaded
+
+
+class Placer:
+    """Hosts a first choice on construction, and raises if that fails. `publish` must not block."""
+
+    def __init__(
+        self, dht: DHT, me: str, shelf: Shelf, service: Service, publish: Callable[[], None]
+    ) -> None:
+        self.unlisted: frozenset[str] = frozenset()  # about to go
+        self._me, self._shelf, self._service, self._publish = me, shelf, service, publish
+        self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in shelf.sizes()})
+        self._demand: dict[str, float] = {}
+        self._pinned_until: dict[str, float] = {}
+        self._shunned_until: dict[str, float] = {}
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="experts-placer", daemon=True)
+        try:
+            self._neighbours.refresh()
+        except SwarmError as error:
+            logger.warning("choosing experts without knowing what others host: %s", error)
+        while not shelf.replicas:  # each miss corrects a size, and one candidate is known to fit
+            for uid in self._plan().add:
+                shelf.load(uid)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(LOOKUP_S + ASK_S)
+        if not self._thread.is_alive():
+            self._neighbours.known.clear()
+
+    def _run(self) -> None:
+        failing, jitter = False, random.Random()  # not the global generator, which factories seed
+        while not self._stopped.wait(ROUND_S * jitter.uniform(0.5, 1.5)):
+            try:
+                self._neighbours.refresh()
+                move = self._plan()
+                self._add(move.add, self._drop(move.drop))
+                failing = False
+            except Exception as error:  # one bad round must not end placement
+                if not failing and not self._stopped.is_set():
+                    logger.warning("could not review which experts to host, and will keep trying: %s", error)
+                failing = True
+
+    def _plan(self) -> placement.Move:
+        replicas, now = self._shelf.replicas, time.monotonic()
+        hosted, moves = {self._me: frozenset(replicas)}, {self._me}
+        records = list(self._neighbours.own.values())
+        for key, neighbour in self._neighbours.known.items():
+            if neighbour.answer and (kept := neighbour.answer.keeping):
+                hosted[key] = frozenset(
+                    uid for uid in kept if uid not in replicas or replicas[uid].identity == kept[uid]
+                )
+                records += neighbour.records.values()
+        latest: Counter[str] = Counter()
+        for record in records:
+            latest.update({record.uid: record.demand})
+            if record.auto:
+                moves.add(record.id)
+        self._demand = demand.smooth(self._demand, latest)
+        capacities = {(record.id, record.uid): record.capacity for record in records if record.capacity}
+        speeds, costs = demand.speeds_and_costs(capacities, hosted)
+        return placement.plan(
+            self._me,
+            {key: placement.Host(speeds[key], experts, key in moves) for key, experts in hosted.items()},
+            {uid: rate * costs.get(uid, 1.0) for uid, rate in self._demand.items()},
+            {
+                uid: size
+                for uid, size in self._shelf.sizes().items()
+                if self._shunned_until.get(uid, 0) <= now
+            },
+            self._shelf.budget_bytes,
+            [uid for uid, until in self._pinned_until.items() if until > now],
+        )
+
+    def _drop(self, uids: Collection[str]) -> list[str]:
+        """Drops those that another server vouches for, and returns them."""
+        if not uids:
+            return []
+        try:
+            if going := self._negotiate(uids):
+                self.unlisted = frozenset(going)
+                self._publish()
+                if self._stopped.wait(_GRACE_S):
+                    return []
+                # The server that vouched may have died since.
+                going = self._negotiate(going, committed=True)
+                self._shelf.unload(going)
+            return going
+        finally:
+            self._service.leaving = self.unlisted = frozenset()
+            self._publish()
+
+    def _negotiate(self, uids: Collection[str], committed: bool = False) -> list[str]:
+        """Leaves those that may go marked as leaving."""
+        going: list[str] = []
+        self._service.leaving = frozenset(uids)
+        for last in (False, True):
+            answers, tied = self._neighbours.ask(), []
+            for uid in uids:
+                ours = self._shelf.replicas[uid].identity
+                # One that is not listed yet is of no use to clients.
+                listed = {
+                    key: one for key, one in answers.items() if uid in self._neighbours.known[key].records
+                }
+                keeping = [key for key, answer in listed.items() if answer.keeping.get(uid) == ours]
+                leaving = [key for key, answer in listed.items() if answer.leaving.get(uid) == ours]
+                found = verdict(self._me, keeping, () if committed else leaving)
+                if found is Verdict.GO:
+                    going.append(uid)
+                elif found is Verdict.ASK_AGAIN and not last:
+                    tied.append(uid)
+            self._service.leaving, uids = frozenset(going + tied), tied
+            if not tied or self._stopped.wait(_TIE_S):
+                break
+        return going
+
+    def _add(self, uids: Collection[str], dropped: Collection[str]) -> None:
+        added = []
+        for uid in uids:
+            if self._stopped.is_set():
+                return
+            try:
+                if self._shelf.load(uid):
+                    self._pinned_until[uid] = time.monotonic() + DWELL_S
+                    added.append(uid)
+                    self._publish()
+            except Exception as error:  # the experts that it has are still worth serving
+                self._shunned_until[uid] = time.monotonic() + _SHUN_S
+                logger.warning("could not load %s: %s", uid, error)
+        if added or dropped:
+            logger.info("took %s and dropped %s", _few(added), _few(dropped))
+
+
+def _few(uids: Collection[str]) -> str:
+    return f"{len(uids)} experts" if len(uids) > 8 else ", ".join(uids) or "none"
