@@ -167,9 +167,7 @@ def report_real(seed: int, skew: float, settle_s: float) -> None:
     torch.manual_seed(seed)
     chosen, x = torch.multinomial(torch.tensor(shares), tokens, True)[:, None], torch.randn(tokens, DIM)
     bound = throughput(shares, speeds, slots, None)
-    print(
-        f"Bound: {bound:.0f} tokens/s; even placement: {throughput(shares, speeds, slots, fixed):.0f} at best."
-    )
+    print(f"Bound: {bound:.0f} tokens/s")
 
     def tokens_per_s(moe: RemoteMoE, seconds: float) -> float:
         start, calls = time.monotonic(), 0
@@ -194,9 +192,15 @@ def report_real(seed: int, skew: float, settle_s: float) -> None:
             )
             tokens_per_s(moe, settle_s if options else 3.0)
             rate = tokens_per_s(moe, timed_s)
-            failures = sum(one.failures for expert in moe.experts for one in expert.expert_balancer.stats())
+            stats = [expert.expert_balancer.stats() for expert in moe.experts]
+            hosted = [
+                {e for e in range(count) if any(one.id == server.id for one in stats[e])}
+                for server in swarm.servers
+            ]
             print(
-                f"{name}: {rate:.0f} tokens/s, {rate / bound:.0%} of the bound, {failures} failures",
+                f"{name}: {rate:.0f} tokens/s, {rate / bound:.0%} of the bound; "
+                f"its placement allows {throughput(shares, speeds, slots, hosted) / bound:.0%}; "
+                f"{sum(one.failures for pool in stats for one in pool)} failures",
                 flush=True,
             )
 
