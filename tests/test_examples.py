@@ -23,7 +23,7 @@ def run(folder, name, *arguments, **options):
 def assert_learns(output, steps):
     losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
     assert len(losses) == steps
-    assert losses[-1] < losses[0]
+    assert sum(losses[-steps // 4 :]) < sum(losses[: (steps + 3) // 4])
 
 
 def test_the_char_lm_example_learns_through_a_kill_and_matches_the_local_run(tmp_path):

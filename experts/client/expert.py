@@ -1,6 +1,7 @@
 """`BalancedRemoteExpert`: a pool of replicas that looks like one `nn.Module`."""
 
 import dataclasses
+import logging
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,8 @@ from experts.client.randomness import branch
 from experts.client.training import state
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
+
+logger = logging.getLogger(__name__)
 
 
 class BalancedRemoteExpert(nn.Module):
@@ -124,6 +127,8 @@ class BalancedRemoteExpert(nn.Module):
         if self._is_sync(wait=False):
             weights = state.fetch(self._pool, self._patience, "weights")["weights"]
             destination.update({prefix + key: value for key, value in weights.items()})
+        elif self._pool.train is None:
+            logger.warning("the state_dict has nothing for %s, of which no replica has been seen", self.uid)
 
     def _load_from_state_dict(
         self,

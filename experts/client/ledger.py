@@ -31,7 +31,7 @@ class Ledger:
         self.refusal: str | None = None
         self._uid = uid
         self._entries: list[Entry] = []
-        self._nbytes = self._generation = 0
+        self._nbytes = self._generation = self._marked = 0
         self._prefix, self._serials = secrets.token_hex(4), itertools.count()
 
     def credit(self) -> Header:
@@ -56,9 +56,17 @@ class Ledger:
         self.changes += 1
 
     def clear(self) -> None:
-        self._entries, self._nbytes = [], 0
+        self._entries, self._nbytes, self._marked = [], 0, 0
         self._generation += 1
         self.changes += 1
+
+    def mark(self) -> None:
+        self._marked = len(self._entries)
+
+    def drop_marked(self) -> None:
+        """At the commit, replicas that hold these discard their sums, and the rest is replayed."""
+        del self._entries[: self._marked]
+        self._marked = 0
 
     def held(self) -> list[tuple[str, str, int]]:
         """Each backward's holder, id and rows."""

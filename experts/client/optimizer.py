@@ -218,6 +218,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def _reduce(self) -> Reduced:
         if not self._reduced or self._reduced[0] != self._trainer.changes:
+            if float(self._factor) != 1:
+                # Unscaled and never stepped: GradScaler skipped it, and `model.zero_grad()` cannot tell us.
+                self._trainer.drop_marked()
             reduced = self._trainer.reduce(self._assignments, self._clips)
             if reduced.not_finite:
                 logger.info("the gradient of %s is not finite", "; ".join(reduced.not_finite))
@@ -228,6 +231,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def _read_factor(self) -> torch.Tensor:
         self._reduce()
+        self._trainer.mark()
         return self._factor
 
     def _stand_in(self, live: bool) -> nn.Parameter:

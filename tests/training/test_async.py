@@ -129,8 +129,8 @@ def test_an_idle_replica_follows_a_busy_one_without_holding_it_back(swarm):
     assert torch.allclose(weights_on(expert, swarm.servers[0]), flat(local.state_dict()), atol=1e-5)
 
 
-def test_two_trainers_on_two_replicas_come_within_5_percent_of_the_sync_loss(swarm):
-    """The local run stands for the sync one. Trainers share their local layers, as sync ranks do."""
+def test_two_trainers_that_share_their_local_layers_come_within_5_percent_of_the_sync_loss(swarm):
+    """The local run stands for the sync one. In both, only the local layers' learning rate decays."""
     corpus = Corpus(python_documentation())
     held_out, cut = copy.copy(corpus), len(corpus.codes) * 9 // 10
     corpus.codes, held_out.codes = corpus.codes[:cut], corpus.codes[cut:]
@@ -142,7 +142,11 @@ def test_two_trainers_on_two_replicas_come_within_5_percent_of_the_sync_loss(swa
     def held_out_loss_after_training(blocks, weights=()):
         own = threading.local()
         model = seeded(char_transformer, len(corpus.alphabet), Apply(lambda x: own.block(x)))
-        optimizer = torch.optim.AdamW([*model.parameters(), *weights], LEARNING_RATE, BETAS)
+        groups = [{"params": model.parameters()}, {"params": list(weights)}]
+        optimizer = torch.optim.AdamW(groups, LEARNING_RATE, BETAS)
+        # At a constant rate the last few batches decide the held-out loss by several percent.
+        decays = [lambda step: min(1.0, 2 * (1 - step / STEPS)), lambda step: 1.0]
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, decays)
         generators = [torch.Generator().manual_seed(seed) for seed in range(18)]
 
         def learn(block, generator):
@@ -154,6 +158,7 @@ def test_two_trainers_on_two_replicas_come_within_5_percent_of_the_sync_loss(swa
                 optimizer.zero_grad()
                 list(trainers.map(learn, blocks, generators[:2]))
                 optimizer.step()
+                schedule.step()
         eventually(lambda: together(experts[0], swarm.servers), 60)
         own.block = blocks[0]
         with torch.no_grad():

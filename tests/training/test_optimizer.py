@@ -179,6 +179,8 @@ def test_grad_scaler_unscales_and_skips_an_overflow(jobs, clipped):
         for step in range(6):
             model.zero_grad()
             scaler.scale(loss_of(model, step) * (torch.inf if step == 2 else 1)).backward()
+            if step == 4:  # an overflow in the local gradients alone
+                model[0].bias.grad.fill_(torch.inf)
             if clipped:
                 scaler.unscale_(optimizer)
                 clip(model, optimizer, 0.05)

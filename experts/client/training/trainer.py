@@ -93,6 +93,15 @@ class Trainer:
         for ledger in self._ledgers.values():
             ledger.clear()
 
+    def mark(self) -> None:
+        """Notes which backwards there are now, for `drop_marked`."""
+        for ledger in self._ledgers.values():
+            ledger.mark()
+
+    def drop_marked(self) -> None:
+        for ledger in self._ledgers.values():
+            ledger.drop_marked()
+
     def load_weights(self, uid: str, weights: Mapping[str, Any]) -> None:
         """As locally, the moments stay if they are this optimizer's, and a new optimizer has none."""
         fresh = {"moments": None, "step": None} if self.owns_moments else {"moments": {}, "step": 0}
