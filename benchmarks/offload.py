@@ -74,8 +74,7 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
 def server(options: argparse.Namespace, experts: str, *flags: str) -> Iterator["subprocess.Popen[str]"]:
     start = [sys.executable, "-c", "from experts_cli.main import main; main()", "serve", *flags]
     command = [*start, "--model", options.model, "--dtype", options.dtype, "--experts", experts]
-    if options.threads:
-        command += ["--threads", str(options.threads)]
+    command += ["--threads", str(options.threads)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=SHARING_CORES) as process:
         try:
             yield process
@@ -122,7 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--threads", type=int, help="of each server; default: torch's")
+    parser.add_argument("--threads", type=int, default=1, help="of each server, since they share the cores")
     parser.add_argument("--client", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--peers", help=argparse.SUPPRESS)
     parser.add_argument("--victim", type=int, help=argparse.SUPPRESS)
