@@ -121,7 +121,7 @@ class Call:
             return self._read_backward(lease, reply)
 
         header = {
-            "parts": self._header(lease, self._credit)["parts"],
+            "parts": [self._part(lease, self._credit)],
             "graph": held.request_id,
             "given": given,
         }
@@ -184,10 +184,13 @@ class Call:
         return found
 
     def _header(self, lease: Lease, credit: Header | None = None) -> Header:
+        return {**self._request.header(), "parts": [self._part(lease, credit)]}
+
+    def _part(self, lease: Lease, credit: Header | None) -> Header:
         part = lease.replica.part
         if self._pool.train != "frozen":
             part.update(floor=self._pool.floor, version=self._version, credit=credit)
-        return {**self._request.header(), "parts": [part]}
+        return part
 
 
 def read_gradients(reply: Frame, count: int) -> Grads:

@@ -2,7 +2,6 @@
 
 import select
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -48,6 +47,9 @@ class Flight(Generic[T]):
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
         if not self.done:
             self._land(InterruptedError())
 
@@ -88,14 +90,15 @@ class Flight(Generic[T]):
 
 def fly_all(flights: Sequence[Flight[Any]]) -> None:
     """Returns when every one is over."""
-    with ExitStack() as stack:
-        for flight in flights:
-            stack.enter_context(flight)
+    try:
         # Always in the same order, or two threads could each hold the lane that the other waits for.
         for flight in sorted(flights, key=lambda flight: flight.lease.replica.id):
             flight.launch()
         while pending := [flight for flight in flights if not flight.done]:
             _poll_any(pending)
+    finally:
+        for flight in flights:
+            flight.cancel()
 
 
 def fly_hedged(

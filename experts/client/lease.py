@@ -13,7 +13,7 @@ from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.records import ReplicaRecord
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.link import Exchange, Link
-from experts.wire.messages import amount
+from experts.wire.messages import amounts
 
 
 @dataclass(eq=False)
@@ -96,5 +96,5 @@ class Lease:
     def note(self, reply: Frame) -> Frame:
         """Keeps what the reply says about the server's load."""
         if "compute_s" in reply.header:
-            self.report = Report(*(amount(reply.header, name) for name in Report._fields))
+            self.report = Report(*amounts(reply.header, Report._fields))
         return reply

@@ -135,12 +135,11 @@ def versions(program: Program) -> list[Version | None]:
 
 
 def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> float:
-    return sum(
-        meter.predict_s(part.rows or rows)
-        for part in program.parts
-        for meter, used in [(part.replica.speed.forward, forward), (part.replica.speed.backward, backward)]
-        if used
-    )
+    seconds = 0.0
+    for part in program.parts:
+        speed, own = part.replica.speed, part.rows or rows
+        seconds += forward * speed.forward.predict_s(own) + backward * speed.backward.predict_s(own)
+    return seconds
 
 
 def _run(

@@ -42,23 +42,25 @@ class Program(NamedTuple):
 
 def read_program(header: Header, replicas: Sequence[Replica]) -> Program:
     """`replicas` are those that the header's parts name."""
-    parts = [
-        Part(
-            replica,
-            optional(part, "rows", int),
-            messages.version(part, "floor"),
-            messages.version(part, "version"),
-            optional(part, "credit", dict),
-            optional(part, "seed", int),
-        )
-        for replica, part in zip(replicas, field(header, "parts", list), strict=True)
-    ]
+    parts = list(map(_read_part, replicas, field(header, "parts", list)))
     join = optional(header, "join", str)
     if join is None and len(parts) == 1:
         return Program(parts, parts[0].replica.module)
     if join == "mix" and parts and all(part.rows and part.rows > 0 for part in parts):
         return Program(parts, partial(mix, parts), joined=True)
     raise FrameError(f"cannot join {len(parts)} experts by {join!r:.40}")
+
+
+def _read_part(replica: Replica, part: Header) -> Part:
+    if len(part) == 2:  # a frozen expert's has only its name and identity
+        return Part(replica)
+    floor, version = messages.version(part, "floor"), messages.version(part, "version")
+    rows, credit, seed = (
+        optional(part, "rows", int),
+        optional(part, "credit", dict),
+        optional(part, "seed", int),
+    )
+    return Part(replica, rows, floor, version, credit, seed)
 
 
 def mix(parts: Sequence[Part], x: torch.Tensor, gates: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from experts.errors import (
@@ -62,11 +63,12 @@ def indices(header: Header, name: str, count: int) -> list[int]:
     return values
 
 
-def amount(header: Header, name: str) -> float:
-    value = field(header, name, float)
-    if not 0 <= value < math.inf:
-        raise FrameError(f"header field {name!r} should be finite and not negative, not {value}")
-    return value
+def amounts(header: Header, names: Sequence[str]) -> list[float]:
+    values: list[Any] = list(map(header.get, names))
+    for value in values:
+        if type(value) is not float or not 0 <= value < math.inf:
+            raise FrameError(f"header fields {names} should be finite and not negative, not {values!r:.80}")
+    return values
 
 
 def version(header: Header, name: str) -> Version | None:

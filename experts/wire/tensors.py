@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,17 @@ def check(description: Any) -> Spec:
         raise FrameError(f"unknown dtype {name!r:.40}")
     if codec != RAW:
         raise FrameError(f"unknown codec {codec!r:.40}")
+    if strides is None and type(shape) is list and len(shape) <= MAX_DIMS and set(map(type, shape)) <= {int}:
+        return _check_contiguous(name, tuple(shape))
+    return _check_layout(name, shape, strides)
+
+
+@lru_cache(maxsize=1024)  # calls repeat a few shapes
+def _check_contiguous(name: str, shape: tuple[int, ...]) -> Spec:
+    return _check_layout(name, list(shape), None)
+
+
+def _check_layout(name: str, shape: Any, strides: Any) -> Spec:
     dtype = DTYPES[name]
     if not _are_sizes(shape) or math.prod(size or 1 for size in shape) >= 2**62:
         raise FrameError(f"impossible shape {shape!r:.80}")

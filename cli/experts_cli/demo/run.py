@@ -94,4 +94,4 @@ def _train(remote: Trainer, local: Trainer, steps: int, fleet: Fleet, display: D
                 display.event(step, f"replica {awaited.name} has joined and is taking work", "green")
                 awaited = None
             elif awaited is not None and step == due_step:
-                fleet.wait_for(awaited)
+                awaited.server.wait_ready()  # the next commit admits it
