@@ -17,7 +17,7 @@ from experts.errors import SwarmError, UsageError
 from experts.swarm import lifetime
 from experts.swarm.channel import LIVENESS_POLL_S, Channel
 from experts.swarm.peers import Peer, answering, parse_peers
-from experts.swarm.upstream import DHT, P2P, DHTNode, PeerID
+from experts.swarm.upstream import DHT, P2P, DHTNode, PeerID, free_reply_lock
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 20.0  # hivemind gives p2pd 15 s, and the first ping 3 s
@@ -129,6 +129,7 @@ class _OwnedDHT(DHT):  # type: ignore[misc]
                     os.killpg(self.pid, signal.SIGKILL)
                 self.kill()
                 self.join(STOP_TIMEOUT_S)
+            free_reply_lock()
             if self._daemon_socket is not None:
                 lifetime.remove_sockets(self._daemon_socket)
             at_exit, self._at_exit = self._at_exit, None

@@ -1,7 +1,10 @@
+import os
+import signal
 import time
 
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.upstream import MPFuture
 
 
 def record(uid="ffn.0", id="a", **fields):
@@ -27,3 +30,8 @@ class Watcher:
 
     def sees(self, *ids, timeout_s=10.0):
         return eventually(lambda: self.pools and [r.id for r in self.pools[-1]] == list(ids), timeout_s)
+
+
+async def die_in_mid_reply(dht, node):
+    MPFuture._update_lock.acquire()
+    os.killpg(0, signal.SIGKILL)

@@ -12,9 +12,10 @@ import pytest
 from experts.errors import SwarmError, UsageError
 from experts.swarm import peers
 from experts.swarm.announce import Announcer
+from experts.swarm.channel import Channel
 from experts.swarm.dht import addresses, connect, start_node
 from experts.swarm.discover import Directory
-from tests.swarm.helpers import Watcher, eventually, record
+from tests.swarm.helpers import Watcher, die_in_mid_reply, eventually, record
 
 PEER_ID = "12D3KooWPVXy9RWnkkRFZZfXMGGu1NvQFW3u1v9Fb5NwGz1CcXSY"
 
@@ -183,3 +184,11 @@ def test_a_frozen_dht_costs_a_deadline_and_can_still_be_shut_down(nodes, monkeyp
         dht.shutdown()
         assert eventually(lambda: not dht.is_alive())
     assert not path.exists()
+
+
+def test_a_dht_that_dies_in_mid_reply_does_not_silence_later_ones(nodes):
+    dht = nodes.full()
+    with pytest.raises(SwarmError):
+        Channel.of(dht).call(die_in_mid_reply, 5)
+    dht.shutdown()
+    assert Directory.of(nodes.full()).pools() == {}
