@@ -23,13 +23,21 @@ def main(name: str, peers: str | None, steps: int, output: str) -> None:
     text = " ".join(topics["specialnames"].split())
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")["input_ids"][0]
 
+    def sample(count: int) -> torch.Tensor:
+        return ids[torch.randint(len(ids) - CONTEXT, (count, 1)) + torch.arange(CONTEXT)]
+
+    probe = sample(4 * BATCH)  # one step's loss is too noisy to show progress
+    with torch.no_grad():
+        before = model(probe, labels=probe).loss
     for step in range(1, steps + 1):
-        batch = ids[torch.randint(len(ids) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT)]
+        batch = sample(BATCH)
         loss = model(batch, labels=batch).loss
         optimizer.zero_grad()
         loss.backward()  # the experts' servers send back their inputs' gradients
         optimizer.step()
         print(f"step {step:>3}  loss {loss:.3f}", flush=True)
+    with torch.no_grad():
+        print(f"on the same sample, before and after: {before:.3f} {model(probe, labels=probe).loss:.3f}")
     model.save_pretrained(output)
 
 

@@ -70,5 +70,7 @@ def test_the_chat_example_says_what_the_local_model_would(served, tmp_path):
 
 def test_the_lora_example_learns_and_saves_its_adapter(served, tmp_path):
     folder, peers, _ = served
-    assert_learns(run(tmp_path, "finetune_lora.py", "--model", folder, "--peers", peers, "--steps", "40"), 40)
+    output = run(tmp_path, "finetune_lora.py", "--model", folder, "--peers", peers, "--steps", "100")
+    before, after = map(float, output.split()[-2:])
+    assert after < before
     assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
