@@ -11,14 +11,32 @@ _SPILL_SHARE = 0.002  # with the probes, well under the 1% that would set the 99
 _SPILLS_SAVED = 4.0  # enough for one long burst
 
 
+class Ration:
+    """Allows something for a share of the requests served, and saves up a few."""
+
+    def __init__(self, share: float, most_saved: float, saved: float) -> None:
+        self._share, self._most_saved, self._saved = share, most_saved, saved
+        self._served = 0
+
+    def allows(self, served: int) -> bool:
+        earned = (served - self._served) * self._share
+        self._served, self._saved = served, min(self._saved + earned, self._most_saved)
+        return self._saved >= 1
+
+    def spend(self) -> None:
+        self._saved -= 1
+
+
 class Budget:
     """Earns with each request served. The earnings are added up only when something is spent."""
 
     def __init__(self) -> None:
         self.served = 0
-        self._retries, self._hedges, self._spills = _RETRIES_SAVED, 1.0, 0.0
+        self.hedges = Ration(_HEDGE_SHARE, _HEDGES_SAVED, 1.0)
+        self.spills = Ration(_SPILL_SHARE, _SPILLS_SAVED, 0.0)
+        self._retries = _RETRIES_SAVED
         self._retried_at = -math.inf
-        self._served_at_retry = self._served_at_hedge = self._served_at_spill = 0
+        self._served_at_retry = 0
 
     def retry_delay_s(self, now: float) -> float:
         earned = (self.served - self._served_at_retry) * _RETRY_SHARE
@@ -26,19 +44,3 @@ class Budget:
         self._served_at_retry, self._retried_at = self.served, now
         self._retries = max(min(self._retries + earned, _RETRIES_SAVED) - 1, -_MAX_DELAY_S * _RETRIES_PER_S)
         return max(0.0, -self._retries / _RETRIES_PER_S)
-
-    def can_hedge(self) -> bool:
-        earned = (self.served - self._served_at_hedge) * _HEDGE_SHARE
-        self._served_at_hedge, self._hedges = self.served, min(self._hedges + earned, _HEDGES_SAVED)
-        return self._hedges >= 1
-
-    def spend_hedge(self) -> None:
-        self._hedges -= 1
-
-    def can_spill(self) -> bool:
-        earned = (self.served - self._served_at_spill) * _SPILL_SHARE
-        self._served_at_spill, self._spills = self.served, min(self._spills + earned, _SPILLS_SAVED)
-        return self._spills >= 1
-
-    def spend_spill(self) -> None:
-        self._spills -= 1

@@ -168,9 +168,10 @@ class Balancer:
 
     def hedge(self, work: Work, now: float, avoid: Container[str]) -> Ticket | None:
         """Books a second copy of a late request, if the budget allows and a healthy replica is left."""
-        if not self._budget.can_hedge() or not (replica := self._choose(work, now, avoid)):
+        budget = self._budget
+        if not budget.hedges.allows(budget.served) or not (replica := self._choose(work, now, avoid)):
             return None
-        self._budget.spend_hedge()
+        budget.hedges.spend()
         return self._book(replica, work, now)
 
     def retry_delay_s(self, now: float) -> float:
@@ -189,7 +190,12 @@ class Balancer:
         if self._crowd.present:
             return self._among_others(work, now, avoid)
         best = _soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid, self._pressure)
-        if best and small and best.device.calls > _USUAL_DEPTH and self._budget.can_spill():
+        if (
+            best
+            and small
+            and best.device.calls > _USUAL_DEPTH
+            and self._budget.spills.allows(self._budget.served)
+        ):
             best = self._spill(best, work, now, avoid)
         if best and small and best is not order[-1]:
             order.remove(best)
@@ -206,7 +212,7 @@ class Balancer:
         pressure = 1 + (self._pressure - 1) * best.device.calls / _USUAL_DEPTH
         if (helper := _soonest([best, *idle], work, now, avoid, pressure)) is None or helper is best:
             return best
-        self._budget.spend_spill()
+        self._budget.spills.spend()
         return helper
 
     def _in_turn(
