@@ -18,7 +18,7 @@ from balancer.values import Offer, Outcome, Work
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
 from experts.errors import ExpertsError
-from experts.swarm.discover import Directory
+from experts.swarm.discover import FIRST_LOOKUP_S, Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -27,8 +27,6 @@ from experts.wire.link import link_to
 from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
-
-_FIRST_LOOKUP_S = 5.0  # granted even with no `wait_timeout`: above hivemind's 3 s for a silent node
 
 
 class _Shared:
@@ -78,7 +76,7 @@ class Pool:
         self._down: set[Replica] = set()
         self._warned: set[str] = set()
         self._looked_up = self._closed = False
-        self._first_lookup_by = time.monotonic() + _FIRST_LOOKUP_S
+        self._first_lookup_by = time.monotonic() + FIRST_LOOKUP_S
         self._reset()
         _pools.add(self)
         self._watch = self.directory.watch(uid, _weakly(self._on_records), update_period_s)

@@ -16,6 +16,7 @@ from experts.swarm.channel import Channel
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 
+FIRST_LOOKUP_S = 5.0  # what a first answer is given: above hivemind's 3 s for a silent node
 MAX_PERIOD_S = 2.0  # servers refresh this often, and a newcomer must be seen within seconds
 MIN_GAP_S = 0.2  # hurried or not, five lookups a second at most
 COALESCE_S = 0.02  # the watches of one model are made in a burst, and share a lookup

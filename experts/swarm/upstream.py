@@ -10,6 +10,7 @@ _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
 _start_method = multiprocessing.get_start_method(allow_none=True)
 
 from hivemind.averaging import DecentralizedAverager  # noqa: E402
+from hivemind.averaging.control import AveragingStage  # noqa: E402
 from hivemind.dht import DHT, DHTID, DHTNode  # noqa: E402
 from hivemind.dht.storage import DictionaryDHTValue  # noqa: E402
 from hivemind.dht.validation import DHTRecord  # noqa: E402
@@ -27,6 +28,7 @@ __all__ = [
     "DHT",
     "DHTID",
     "P2P",
+    "AveragingStage",
     "DHTNode",
     "DHTRecord",
     "DecentralizedAverager",

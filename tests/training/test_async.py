@@ -1,7 +1,6 @@
 """`async` replicas step by themselves, count a backward once, and stay together."""
 
 import copy
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,10 +22,11 @@ from experts_cli.demo.text import python_documentation
 from experts_cli.demo.training import BETAS, LEARNING_RATE, Corpus
 from tests.cli.processes import LEAK_S, _runs
 from tests.helpers import assert_same, eventually, remote
-from tests.modules import Apply, seeded
+from tests.modules import seeded
 from tests.training.jobs import EXPERT, assert_alike, batch
 
-BLOCK = seeded(feed_forward)
+CORPUS = Corpus(python_documentation())
+MODEL = seeded(lambda: char_transformer(len(CORPUS.alphabet), feed_forward()))
 STEPS = 200
 
 
@@ -65,16 +65,16 @@ def test_a_gradient_that_is_not_finite_is_dropped_and_logged(caplog):
 def test_an_average_keeps_the_steps_made_during_its_round_and_leaves_a_mask_alone():
     training, weight = lone()
     backward(training, "before", 1.0)
-    offer = training.offer()
+    offer = training.offer(training.version)
     backward(training, "during", 0.5)
     training.blend(offer, offer.values + torch.tensor([-2, 1e-8, 0]), Version(0, 7, 0, 7))
-    assert (weight.item(), training.version.step, training.offer().fresh_rows) == (-3.5, 8, 1)
+    assert (weight.item(), training.version.step, training.offer(training.version).fresh_rows) == (-3.5, 8, 1)
     assert_same(training.learner.module.mask, torch.tensor([0.1, -torch.inf]))
 
 
 def test_an_average_gives_a_new_version_also_to_the_replica_that_was_ahead():
     training, _ = lone()
-    offer = training.offer()
+    offer = training.offer(training.version)
     backward(training, "during", 1.0)
     outdated = training.version
     training.blend(offer, offer.values + 1, offer.version)
@@ -85,7 +85,7 @@ def test_an_average_gives_a_new_version_also_to_the_replica_that_was_ahead():
 def swarm():
     settings = {"lr": LEARNING_RATE, "optimizer_args": {"betas": BETAS}, "average_every_s": 0.2}
     with local_swarm({}, replicas=0, train="async", **settings) as swarm:
-        shared = {"text.0": BLOCK} | {f"ffn.{index}": copy.deepcopy(EXPERT) for index in range(8)}
+        shared = {"text.0": MODEL} | {f"ffn.{index}": copy.deepcopy(EXPERT) for index in range(8)}
         for server in [swarm.add_server(shared | more, wait=False) for more in ({"solo.0": EXPERT}, {})]:
             server.wait_ready()
         yield swarm
@@ -129,50 +129,37 @@ def test_an_idle_replica_follows_a_busy_one_without_holding_it_back(swarm):
     assert torch.allclose(weights_on(expert, swarm.servers[0]), flat(local.state_dict()), atol=1e-5)
 
 
-def test_two_trainers_that_share_their_local_layers_come_within_5_percent_of_the_sync_loss(swarm):
-    """The local run stands for the sync one. In both, only the local layers' learning rate decays."""
-    corpus = Corpus(python_documentation())
-    held_out, cut = copy.copy(corpus), len(corpus.codes) * 9 // 10
-    corpus.codes, held_out.codes = corpus.codes[:cut], corpus.codes[cut:]
+def test_two_trainers_that_share_nothing_come_within_5_percent_of_the_sync_loss(swarm):
+    """The whole model is the expert. The local run on the joint batch stands for the sync one."""
+    training, held_out, cut = copy.copy(CORPUS), copy.copy(CORPUS), len(CORPUS.codes) * 9 // 10
+    training.codes, held_out.codes = CORPUS.codes[:cut], CORPUS.codes[cut:]
+
+    def streams(seeds):
+        return [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def loss_of(model, text, generators):
         inputs, targets = map(torch.cat, zip(*map(text.batch, generators), strict=True))
         return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
-    def held_out_loss_after_training(blocks, weights=()):
-        own = threading.local()
-        model = seeded(char_transformer, len(corpus.alphabet), Apply(lambda x: own.block(x)))
-        groups = [{"params": model.parameters()}, {"params": list(weights)}]
-        optimizer = torch.optim.AdamW(groups, LEARNING_RATE, BETAS)
-        # At a constant rate the last few batches decide the held-out loss by several percent.
-        decays = [lambda step: min(1.0, 2 * (1 - step / STEPS)), lambda step: 1.0]
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, decays)
-        generators = [torch.Generator().manual_seed(seed) for seed in range(18)]
+    def learn(expert, generator):
+        for _ in range(STEPS):
+            loss_of(expert, training, [generator]).backward()
 
-        def learn(block, generator):
-            own.block = block
-            (loss_of(model, corpus, [generator]) / 2).backward()
+    local, both = copy.deepcopy(MODEL), streams([0, 1])
+    optimizer = torch.optim.AdamW(local.parameters(), LEARNING_RATE, BETAS)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(local, training, both).backward()
+        optimizer.step()
 
-        with ThreadPoolExecutor(2) as trainers:
-            for _ in range(STEPS):
-                optimizer.zero_grad()
-                list(trainers.map(learn, blocks, generators[:2]))
-                optimizer.step()
-                schedule.step()
-        eventually(lambda: together(experts[0], swarm.servers), 60)
-        own.block = blocks[0]
-        with torch.no_grad():
-            return loss_of(model, held_out, generators[2:]).item()
-
-    experts, local = [remote(swarm, "text.", replicas=2) for _ in range(2)], copy.deepcopy(BLOCK)
-    expected = held_out_loss_after_training([local, local], local.parameters())
-    loss = held_out_loss_after_training(experts)
+    experts = [remote(swarm, "text.", replicas=2) for _ in range(2)]
+    with ThreadPoolExecutor(2) as trainers:
+        list(trainers.map(learn, experts, streams([0, 1])))
+    eventually(lambda: together(experts[0], swarm.servers), 60)
+    with torch.no_grad():
+        expected, loss = (loss_of(model, held_out, streams(range(2, 18))) for model in (local, experts[0]))
     print(f"held-out loss: sync {expected:.3f}, async {loss:.3f}")
     assert loss < 1.05 * expected
-    # The other layers could hide a block that had learned nothing.
-    first = flat(BLOCK.state_dict())
-    moved = weights_on(experts[0], swarm.servers[0]) - first
-    assert moved.norm() > (flat(local.state_dict()) - first).norm() / 2
 
 
 def test_a_newcomer_with_other_experts_starts_from_a_peers_weights_and_joins_the_rounds(swarm):

@@ -5,6 +5,7 @@ import hashlib
 import mmap
 import multiprocessing
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +14,11 @@ import torch
 
 from experts.swarm import lifetime
 from experts.swarm.dht import START_TIMEOUT_S
-from experts.swarm.upstream import DHT, DecentralizedAverager
+from experts.swarm.upstream import DHT, AveragingStage, DecentralizedAverager
 
 _MATCHMAKING_S = 1.0  # how long a group stays open; hivemind's 5 s is sized for the internet
 _CHUNK_S = 10.0  # a peer that sends nothing for this long is left out of the round
+_POLL_S = 0.005  # hivemind has no event for a group that has formed
 _SHARES = 1024  # hivemind divides the work among peers in proportion to a tensor of this size
 
 
@@ -52,8 +54,19 @@ class Averager(DecentralizedAverager):  # type: ignore[misc]
         dtype = torch.float64 if self._double.value else torch.float32
         yield [torch.frombuffer(mmap.mmap(self._values_fd, 0), dtype=dtype)]
 
-    def average(self, group: str, double: bool, news: Any, wait_s: float) -> list[Any]:
-        """One round with those who name the same `group`. Returns each member's `news`."""
-        self._double.value = double
+    def find_group(self, group: str, news: Any, wait_s: float) -> None:
+        """Returns when the search for those who name the same `group` is over. `exchange` must follow."""
         self.set_group_bits("".join(f"{byte:08b}" for byte in hashlib.sha256(group.encode()).digest()[:16]))
-        return list(self.step(gather=news, timeout=wait_s).values())
+        # No retries: they would come a second later, with values that are stale by then.
+        self._round = self.step(news, timeout=wait_s, allow_retries=False, require_trigger=True, wait=False)
+        deadline = time.monotonic() + wait_s + _CHUNK_S
+        while self._round.stage is not AveragingStage.AWAITING_TRIGGER and not self._round.done():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the search for a group did not end in {wait_s + _CHUNK_S:g} s")
+            time.sleep(_POLL_S)
+
+    def exchange(self, double: bool) -> list[Any]:
+        """Averages with the group that was found, and returns each member's `news`. Raises if none was."""
+        self._double.value = double
+        self._round.allow_allreduce()
+        return list(self._round.result().values())

@@ -50,18 +50,17 @@ class AveragerHelper:
     def await_start(self) -> None:
         self._reply(_START_S)
 
-    def average(
-        self, group: str, values: torch.Tensor, news: Any, wait_s: float
-    ) -> tuple[torch.Tensor, list[Any]]:
+    def find_group(self, group: str, news: Any, wait_s: float) -> None:
+        """Returns when the search is over. `exchange` must follow."""
+        self._ask({"group": group, "news": news, "wait_s": wait_s}, wait_s + _ROUND_S)
+
+    def exchange(self, values: torch.Tensor) -> tuple[torch.Tensor, list[Any]]:
         """The group's mean, and each member's `news`. Raises Busy if the round did not happen."""
         self._values.truncate(values.nbytes)
         shared = torch.frombuffer(mmap.mmap(self._values.fileno(), 0), dtype=values.dtype)
         shared.copy_(values)
-        double = values.dtype is torch.float64
-        order = {"group": group, "double": double, "news": news, "wait_s": wait_s}
-        assert self._process.stdin
-        self._process.stdin.write(json.dumps(order).encode() + b"\n")
-        reply = self._reply(wait_s + _ROUND_S + 2 * values.nbytes / _SLOWEST_BYTES_PER_S)
+        timeout_s = _ROUND_S + 2 * values.nbytes / _SLOWEST_BYTES_PER_S
+        reply = self._ask({"double": values.dtype is torch.float64}, timeout_s)
         if "missed" in reply:
             raise Busy(reply["missed"])
         return shared.clone(), reply["news"]
@@ -72,6 +71,11 @@ class AveragerHelper:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_S)
             self._process.kill()
+
+    def _ask(self, order: dict[str, Any], timeout_s: float) -> dict[str, Any]:
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps(order).encode() + b"\n")
+        return self._reply(timeout_s)
 
     def _reply(self, timeout_s: float) -> dict[str, Any]:
         assert self._process.stdout

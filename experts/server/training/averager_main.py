@@ -1,4 +1,4 @@
-"""The averaging helper's main program: a line of JSON in for each round, and one out.
+"""The averaging helper's main program: a line of JSON in and one out, for each half of a round.
 
 Arguments: the descriptor of the values, the server's pid, and addresses in the swarm.
 """
@@ -48,8 +48,11 @@ def _serve(values_fd: int, peers: list[str]) -> None:
     for line in sys.stdin:
         if not (dht.is_alive() and averager.is_alive()):
             raise RuntimeError("hivemind's process has ended")
+        averager.find_group(**json.loads(line))
+        print("{}", flush=True)
+        order = json.loads(sys.stdin.readline())
         try:
-            reply: dict[str, object] = {"news": averager.average(**json.loads(line))}
+            reply: dict[str, object] = {"news": averager.exchange(**order)}
         except Exception as error:
             reply = {"missed": repr(error)}
         print(json.dumps(reply), flush=True)

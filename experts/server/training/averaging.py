@@ -15,10 +15,11 @@ from experts.server.replica import Replica
 from experts.server.training.averager_helper import AveragerHelper
 from experts.server.training.base import sign, verify
 from experts.server.training.independent import Independent
+from experts.server.training.kin import Kin
 from experts.server.training.peers import Peers
 from experts.server.worker import Task, Worker
 from experts.swarm.dht import addresses
-from experts.swarm.discover import Directory, Watch
+from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import orders
@@ -27,8 +28,6 @@ from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
 
-_FIRST_LOOKUP_S = 5.0  # above hivemind's 3 s for a silent node
-_RECORDS_S = 2.0  # how old our view of a peer's version may be
 _GROUP_WAIT_S = (4.0, 8.0)  # drawn at random, so that servers that wait for different groups fall into step
 _OUT_OF_TOUCH_S = 60.0  # beyond three periods; several failed rounds, or a restart of the helper
 _RESTART_S = 5.0  # after a failure, so that a helper that cannot start does not take a core
@@ -46,31 +45,25 @@ class Averaging:
         worker: Worker,
         announce: Callable[[], None],
     ) -> None:
-        self._dht, self._own_id, self._every_s = dht, options.id, options.average_every_s
+        self._dht, self._every_s = dht, options.average_every_s
         self._identities = {uid: replica.identity for uid, (replica, _) in replicas.items()}
         self._trainings = {uid: training for uid, (_, training) in replicas.items()}
         self._peers, self._worker, self._announce = peers, worker, announce
-        self._records: dict[str, list[ReplicaRecord]] = {}  # of peers, the newest weights first
+        self._kin = Kin(options.id, self._identities)
         self._in_touch_at = dict.fromkeys(replicas, -float("inf"))
-        self._watches: list[Watch] = []
         self._helper: AveragerHelper | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="experts-averaging", daemon=True)
 
     def start(self) -> None:
         """Returns once every replica has the newest state that a peer would give it."""
-        directory, deadline = Directory.of(self._dht), time.monotonic() + _FIRST_LOOKUP_S
-        self._watches = [
-            directory.watch(uid, partial(self._on_records, uid), _RECORDS_S) for uid in self._trainings
-        ]
-        while len(self._records) < len(self._trainings) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        self._kin.start(Directory.of(self._dht))
         self._catch_up()
         self._thread.start()
 
     def close(self) -> None:
         self._stopped.set()
-        self._watches = []
+        self._kin.close()
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
 
@@ -82,10 +75,6 @@ class Averaging:
             return orders.write_reply(request, [sign(state) for state in states])
 
         return Task(run, 0.0, on_device=False)
-
-    def _on_records(self, uid: str, records: list[ReplicaRecord]) -> None:
-        peers = [r for r in records if r.identity == self._identities[uid] and r.id != self._own_id]
-        self._records[uid] = sorted(peers, key=lambda record: record.version, reverse=True)
 
     def _run(self) -> None:
         # By the wall clock, so that servers arrive together.
@@ -108,7 +97,7 @@ class Averaging:
                 continue
             # An untrained replica asks anyone, since a peer's record may be older than its first steps.
             own = training.version
-            sources = [r for r in self._records.get(uid, []) if r.version > own or own == Version()]
+            sources = [r for r in self._kin.of(uid) if r.version > own or own == Version()]
             if not sources or any(self._copy(uid, r) for r in sources if not self._stopped.is_set()):
                 self._in_touch_at[uid] = time.monotonic()
 
@@ -128,7 +117,7 @@ class Averaging:
         """Experts that the same servers host share a round. Every server takes them in the same order."""
         cohorts: dict[frozenset[str], list[str]] = {}
         for uid in sorted(self._trainings):
-            if servers := frozenset(record.id for record in self._records.get(uid, [])):
+            if servers := frozenset(record.id for record in self._kin.of(uid)):
                 cohorts.setdefault(servers, []).append(uid)
         return list(cohorts.values())
 
@@ -150,25 +139,31 @@ class Averaging:
         """Whether nobody has stepped since the last average."""
         own = self._trainings[uid].version
         averaged = own.attempt > 0 or own == Version()
-        return averaged and all(record.version == own for record in self._records[uid])
+        return averaged and all(record.version == own for record in self._kin.of(uid))
 
     def _average(self, helper: AveragerHelper, uids: list[str]) -> None:
         trainings = [self._trainings[uid] for uid in uids]
-        offers = [self._worker.call(training.offer) for training in trainings]
+        group = repr([getattr(self._dht, "namespace", ""), [(uid, self._identities[uid]) for uid in uids]])
+        versions = [training.version for training in trainings]
+        helper.find_group(group, versions, random.SystemRandom().uniform(*_GROUP_WAIT_S))
+        # Only now: an average that lands a second's steps after it was taken pushes replicas past each other.
+        offers = self._worker.call(lambda: list(map(Independent.offer, trainings, versions)))
         # A round has one weight for all its experts, so each is weighted here, and its weight travels too.
         parts = []
         for offer in offers:
             weight = offer.fresh_rows or _IDLE_WEIGHT
             parts.append(torch.cat([offer.values * weight, offer.values.new_full([1], weight)]))
-        group = repr([getattr(self._dht, "namespace", ""), [(uid, self._identities[uid]) for uid in uids]])
-        versions, wait_s = [offer.version for offer in offers], random.SystemRandom().uniform(*_GROUP_WAIT_S)
-        mean, news = helper.average(group, torch.cat(parts), versions, wait_s)
+        mean, news = helper.exchange(torch.cat(parts))
         if not mean.isfinite().all():
             raise Busy("the average is not finite")
-        for index, part in enumerate(mean.split([len(part) for part in parts])):
-            newest = max(Version.read(theirs[index]) for theirs in news)
-            average = (part[:-1] / part[-1]).to(offers[index].values.dtype)
-            self._worker.call(partial(trainings[index].blend, offers[index], average, newest))
+
+        def blend() -> None:
+            for index, part in enumerate(mean.split([len(part) for part in parts])):
+                newest = max(Version.read(theirs[index]) for theirs in news)
+                average = (part[:-1] / part[-1]).to(offers[index].values.dtype)
+                trainings[index].blend(offers[index], average, newest)
+
+        self._worker.call(blend)
 
     def _end_helper(self) -> None:
         helper, self._helper = self._helper, None

@@ -9,11 +9,11 @@ from functools import partial
 from experts.errors import ExpertsError
 from experts.server.replica import Replica
 from experts.server.training.base import State, verify
+from experts.server.training.kin import Kin
 from experts.server.training.participant import Participant
 from experts.server.training.peers import Peers
 from experts.server.worker import Worker
 from experts.swarm.discover import Directory
-from experts.swarm.records import ReplicaRecord
 from experts.wire.frames import Op
 from experts.wire.nested import flatten
 from experts.wire.tcp import Address
@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 _LOOK_S = 0.25  # between looks at whether anything lags; a trainer's order wakes us at once
 _STANDBY_REFRESH_S = 60.0  # bounds how stale a standby's copy, and the measure of its link, can be
-_FIRST_LOOKUP_S = 5.0  # above hivemind's 3 s for a silent node
 _ADMISSION_S = 15.0  # a killed peer's record lasts 12 s; a trainer sees a newcomer within about 3
 _JOIN_S = 2.0  # the thread ends at once unless it is copying
 
@@ -39,7 +38,7 @@ class Follower:
     ) -> None:
         self._own_id, self._replicas = own_id, replicas
         self._peers, self._worker, self._announce = peers, worker, announce
-        self._records: dict[str, list[ReplicaRecord]] = {}
+        self._kin = Kin(own_id, {uid: pair[0].identity for uid, pair in replicas.items()}, self._on_news)
         self._copied_at: dict[str, float] = {}
         self._trained_elsewhere: set[str] = set()  # the source of their last copy had a live trainer
         self._wake, self._stopped = threading.Event(), threading.Event()
@@ -47,8 +46,7 @@ class Follower:
 
     def start(self, directory: Directory) -> None:
         """Returns once every replica has the newest state that a peer would give it."""
-        self._watches = [directory.watch(uid, partial(self._on_records, uid), 2.0) for uid in self._replicas]
-        self._wait(lambda: len(self._records) == len(self._replicas), _FIRST_LOOKUP_S)
+        self._kin.start(directory)
         self._catch_up()
         self._thread.start()
 
@@ -67,7 +65,7 @@ class Follower:
     def close(self) -> None:
         self._stopped.set()
         self._wake.set()
-        self._watches = []
+        self._kin.close()
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
 
@@ -76,13 +74,9 @@ class Follower:
         while not condition() and time.monotonic() < deadline and not self._stopped.wait(0.02):
             pass
 
-    def _on_records(self, uid: str, records: list[ReplicaRecord]) -> None:
-        replica, participant = self._replicas[uid]
-        peers = [
-            record for record in records if record.identity == replica.identity and record.id != self._own_id
-        ]
-        participant.published = Version(*max((record.version for record in peers), default=Version()))
-        self._records[uid] = sorted(peers, key=lambda record: record.version, reverse=True)
+    def _on_news(self, uid: str) -> None:
+        peers = self._kin.of(uid)
+        self._replicas[uid][1].published = Version(*peers[0].version) if peers else Version()
 
     def _run(self) -> None:
         states: list[str] = []
@@ -96,7 +90,7 @@ class Follower:
 
     def _catch_up(self) -> None:
         for uid, (_, participant) in self._replicas.items():
-            published = [(record.id, record.address) for record in self._records.get(uid, [])]
+            published = [(record.id, record.address) for record in self._kin.of(uid)]
             sources = sources_for(participant, published)
             if sources and participant.led and participant.standby and self._is_fresh(uid):
                 continue

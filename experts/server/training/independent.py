@@ -61,15 +61,15 @@ class Independent(Training):
         if self._rows >= self._target_rows:
             self._step()
 
-    def offer(self) -> Offer:
-        """Raises ValueError if the weights would spoil the average."""
+    def offer(self, told: Version) -> Offer:
+        """`told` is the version that its group was told. Raises ValueError for non-finite weights."""
         weights = [weight.detach() for weight in self.learner.parameters]
         if not is_finite(dict(enumerate(weights))):
             raise ValueError(f"the weights of {self._uid} are not finite")
         parts = weights + [buffer.nan_to_num(0, 0, 0) for buffer in self._buffers()]  # a mask holds -inf
         dtype = torch.float64 if any(part.dtype is torch.float64 for part in parts) else torch.float32
         values = torch.cat([_real(part).to("cpu", dtype).flatten() for part in parts])
-        return Offer(self.version, values, self._fresh_rows)
+        return Offer(told, values, self._fresh_rows)
 
     def blend(self, offer: Offer, average: torch.Tensor, newest: Version) -> None:
         """Adds the way from the offer to the average, which keeps the steps made since the offer."""
