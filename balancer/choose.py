@@ -10,7 +10,7 @@ from balancer.devices import Devices
 from balancer.lottery import Lottery
 from balancer.measure import Replica, believable
 from balancer.split import MAX_PARTS, PART_S, Lane, divide
-from balancer.values import Offer, Outcome, Report, Work
+from balancer.values import Offer, Outcome, Quote, Report, Work
 
 _SCANNED = 16  # a pool up to this size is read whole, and a larger one is sampled
 _SAMPLED = 12  # the best of 12 is nearly always idle at 80% load: 0.8 ** 12 is 7%
@@ -25,6 +25,8 @@ _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
 _PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
 _BUSY_PRICE = 20.0  # a part on a busy replica must gain this many fixed costs, so under 5% is wasted
 _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
+_RESTING_S = 10.0  # added to the quote of a replica that has failed lately, so that it is the last resort
+_MAX_LOAD = 0.75  # a quote grows at most fourfold with load, some of which is our own
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
 
 
@@ -128,6 +130,19 @@ class Balancer:
         """How each healthy replica would take these rows, for a plan that is then booked with `book`."""
         replicas = self._order if len(self._order) <= 2 * MAX_PARTS else self._draw(2 * MAX_PARTS, now)
         return {r.id: self._lane(r, work, now) for r in replicas if r.out_until <= now}
+
+    def quotes(self, work: Work, now: float) -> dict[str, Quote]:
+        """Of every reachable replica, for a route that is then booked with `book`."""
+        found = {}
+        for replica in self._order:
+            if replica.reachable:
+                device = replica.device
+                hop_s = device.wait_s(now) + device.owed_s * _OWED_WEIGHT + work.nbytes * device.byte_s
+                hop_s += _RESTING_S if replica.out_until > now else 0.0
+                crowding = 1 / (1 - min(replica.load, _MAX_LOAD))
+                rows_s = replica.cost_s(work) - (fixed_s := (work.forward + work.backward) * replica.fixed_s)
+                found[replica.id] = Quote(hop_s, fixed_s * crowding, rows_s * crowding)
+        return found
 
     def finish(self, ticket: Ticket, outcome: Outcome, now: float, report: Report | None = None) -> None:
         replica, work = ticket.replica, ticket.work

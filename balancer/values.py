@@ -32,6 +32,14 @@ class Report(NamedTuple):
     share: float = 1.0  # this request's fraction of the rows in the batch that `compute_s` timed
 
 
+class Quote(NamedTuple):
+    """What one block of a chain would cost on one server."""
+
+    hop_s: float  # getting there, and waiting for the device: paid once for neighbouring blocks
+    fixed_s: float
+    rows_s: float
+
+
 class Outcome(Enum):
     DONE = auto()
     ABANDONED = auto()  # cancelled, or the inputs were bad: no fault of the replica

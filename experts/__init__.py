@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from experts.client.load_balancer import LoadBalancer
     from experts.client.optimizer import RemoteOptimizer
     from experts.local.swarm import local_swarm
-    from experts.models.offload import RemoteModelForCausalLM as RemoteModelForCausalLM
+    from experts.models.auto import RemoteModelForCausalLM as RemoteModelForCausalLM
     from experts.models.offload import offload_experts as offload_experts
     from experts.moe.layer import RemoteMoE
+    from experts.pipeline.sequential import RemoteSequential
     from experts.swarm.dht import connect
 
 # Without the two names that need transformers, so that `import *` works without it.
@@ -25,6 +26,7 @@ __all__ = [
     "RemoteExpertError",
     "RemoteMoE",
     "RemoteOptimizer",
+    "RemoteSequential",
     "connect",
     "local_swarm",
 ]
@@ -34,9 +36,10 @@ _HOMES = {
     "BalancedRemoteExpert": "experts.client.expert",
     "LoadBalancer": "experts.client.load_balancer",
     "RemoteMoE": "experts.moe.layer",
-    "RemoteModelForCausalLM": "experts.models.offload",
+    "RemoteModelForCausalLM": "experts.models.auto",
     "offload_experts": "experts.models.offload",
     "RemoteOptimizer": "experts.client.optimizer",
+    "RemoteSequential": "experts.pipeline.sequential",
     "connect": "experts.swarm.dht",
     "local_swarm": "experts.local.swarm",
 }

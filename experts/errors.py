@@ -1,5 +1,15 @@
 """Errors. The type says whose fault it is, so retry loops never look at text."""
 
+from collections.abc import Sequence
+
+_MAX_NAMED = 12  # replicas, pools or keys in one message
+
+
+def few(items: Sequence[str], separator: str = ", ") -> str:
+    """A list that is short enough for a message."""
+    more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
+    return separator.join(items[:_MAX_NAMED]) + more
+
 
 class ExpertsError(Exception):
     """The base of every error that this package raises."""
@@ -59,7 +69,7 @@ class Busy(Refusal):
 
 
 class GraphLost(Refusal):
-    """The replica no longer holds the graph that a backward needs."""
+    """The replica no longer holds the graph that a backward needs, or the cache that a step does."""
 
 
 class NeedsRandomness(Refusal):

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from experts.errors import UsageError
 from experts.server.options import require_loopback
-from experts_cli.running import Host, Namespace, Peers, exit_on_signal, run_until_signal
+from experts_cli.running import Host, Namespace, Peers, exit_on_signal, require_peers, run_until_signal
 
 
 def demo(
@@ -50,8 +49,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """List the pools of a swarm, as their servers publish them."""
-    if not peers:
-        raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
+    peers = require_peers(peers)
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -76,7 +74,9 @@ def status(
         return
     table = Table("expert", "replica", "state", "rows/s", "load", "device", "train", "identity", box=None)
     for record in (record for pool in pools.values() for record in pool):
-        capacity = f"{record.capacity:,.0f}" if record.capacity else "?"
+        capacity = (
+            f"{record.capacity:,.0f}{' tokens' * (record.unit == 'tokens')}" if record.capacity else "?"
+        )
         state = f"{record.state}: {record.note}" if record.note else record.state
         train = record.train if record.train == "frozen" else f"{record.train}, step {record.version[-1]}"
         cells = [record.uid, record.id, state, capacity, f"{record.load:.0%}", record.device, train]

@@ -9,6 +9,8 @@ from typing import Annotated
 
 import typer
 
+from experts.errors import UsageError
+
 Peers = Annotated[
     list[str] | None,
     typer.Option(
@@ -17,6 +19,15 @@ Peers = Annotated[
 ]
 Namespace = Annotated[str, typer.Option(help="Keeps teams that share a swarm apart.")]
 Host = Annotated[str, typer.Option(help="The address to listen on. Loopback only, for now.")]
+Model = Annotated[str, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face model, or its folder.")]
+Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names. Default: from its weights.")]
+Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]
+
+
+def require_peers(peers: list[str] | None) -> list[str]:
+    if not peers:
+        raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
+    return peers
 
 
 def exit_on_signal() -> None:

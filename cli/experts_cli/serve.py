@@ -11,7 +11,7 @@ from experts.errors import UsageError
 from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli import sources
-from experts_cli.running import Host, Namespace, Peers, exit_on_signal, run_until_signal
+from experts_cli.running import Host, Namespace, Peers, Prefix, exit_on_signal, run_until_signal
 
 _DEFAULTS = ServerOptions()
 
@@ -36,20 +36,24 @@ def serve(
     ] = "",
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME_OR_PATH", help="Instead of --module: a Hugging Face MoE model."),
+        typer.Option(metavar="NAME_OR_PATH", help="Instead of --module: a Hugging Face model."),
     ] = None,
     experts: Annotated[
         str | None, typer.Option(metavar="0:16", help="Which experts of each of its layers. Default: all.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of its weights. Default: the checkpoint's.")] = None,
-    prefix: Annotated[
-        str | None, typer.Option(help="Of its experts' names. Default: from its weights.")
+    blocks: Annotated[
+        str | None, typer.Option(metavar="0:15|auto", help="Which blocks of a dense model. Default: all.")
     ] = None,
+    ends: Annotated[
+        bool, typer.Option("--ends", help="Its embedding and head, for thin clients; alone, only those.")
+    ] = False,
+    dtype: Annotated[str | None, typer.Option(help="Of its weights. Default: the checkpoint's.")] = None,
+    prefix: Prefix = None,
     auto: Annotated[
         bool, typer.Option("--auto", help="Host only those of the experts that the swarm needs most.")
     ] = False,
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="--auto: the budget for their weights.")
+        str | None, typer.Option(metavar="SIZE", help="--auto, --blocks auto: the weights' budget.")
     ] = None,
     peers: Peers = None,
     namespace: Namespace = "",
@@ -94,9 +98,15 @@ def serve(
     graph_bytes: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Held graphs' budget. Default: memory/4.")
     ] = None,
+    cache_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Sessions' caches' budget. Default: memory/4.")
+    ] = None,
 ) -> None:
     """Host experts, and publish their capacity. Without --peers, start a new swarm."""
     exit_on_signal()
+    budget = parse_size(memory, "--memory")
+    if auto and (blocks or ends):
+        raise UsageError("--auto moves an MoE model's experts: for blocks, use --blocks auto")
     options = ServerOptions(
         host=host,
         port=port,
@@ -113,19 +123,21 @@ def serve(
         adopt_checkpoint=adopt_checkpoint,
         rowwise=rowwise or model is not None,
         auto=auto,
-        memory=parse_size(memory, "--memory"),
+        memory=None if blocks == "auto" else budget,
         max_queue=max_queue,
         queue_bytes=parse_size(queue_bytes, "--queue-bytes"),
         graph_bytes=parse_size(graph_bytes, "--graph-bytes"),
+        cache_bytes=parse_size(cache_bytes, "--cache-bytes"),
     )
+    flags = sources.ModelFlags(experts, blocks, ends, dtype, prefix)
     if model is None and module is not None:
-        _refuse_without("--model", experts=experts, dtype=dtype, prefix=prefix)
+        _refuse_without("--model", **vars(flags))
         source = sources.from_factory(
             names or [], module, arg or [], seed, weights, weights_prefix, lazy=auto
         )
     elif model is not None and module is None:
         _refuse_without("--module", names=names, arg=arg, seed=seed, weights=weights or weights_prefix)
-        source = sources.from_model(model, experts, dtype or "auto", prefix)
+        source = sources.from_model(model, flags, budget)
     else:
         raise UsageError(
             "give either --module FILE.py:CALLABLE with the experts' names, or --model NAME_OR_PATH"
@@ -137,7 +149,7 @@ def serve(
     dht = start_node(peers or (), namespace=namespace)
     try:
         with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
-            server = Server(dht, source, options)
+            server = Server(dht, lambda: source(dht), options)
         with server:
             run_until_signal(addresses(dht))
     finally:

@@ -5,6 +5,7 @@ Each function checks what it can without torch, and returns the slow rest for th
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,10 @@ from experts.server import loading
 if TYPE_CHECKING:
     from torch import nn
 
+    from experts.swarm.upstream import DHT
+
 # The modules by name, each made when it is asked for, and a description of their factory.
-Source = Callable[[], tuple[Mapping[str, "nn.Module"], str]]
+Source = Callable[["DHT"], tuple[Mapping[str, "nn.Module"], str]]
 
 
 class _OnDemand(Mapping[str, "nn.Module"]):
@@ -49,7 +52,7 @@ def from_factory(
     loading.split_spec(spec, "--module")
     checkpoint = find_weights(weights, prefix)
 
-    def source() -> tuple[Mapping[str, "nn.Module"], str]:
+    def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
         from experts.server.identity import describe_factory
         from experts.server.weights import load_weights
 
@@ -67,15 +70,45 @@ def from_factory(
     return source
 
 
-def from_model(name_or_path: str, experts: str | None, dtype: str, prefix: str | None) -> Source:
-    indices = None if experts is None else parse_indices(experts, "--experts")
-    if prefix is not None:
-        loading.expand_names([f"{prefix}.0"])
+@dataclass(frozen=True)
+class ModelFlags:
+    experts: str | None
+    blocks: str | None
+    ends: bool
+    dtype: str | None
+    prefix: str | None
 
-    def source() -> tuple[Mapping[str, "nn.Module"], str]:
+
+def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Source:
+    """`memory` is the budget of `--blocks auto`."""
+    as_blocks, automatic = flags.blocks is not None or flags.ends, flags.blocks == "auto"
+    if as_blocks and flags.experts is not None:
+        raise UsageError(
+            "--experts is for an MoE model, and --blocks and --ends for a dense one: give one kind"
+        )
+    if automatic and memory is None:
+        raise UsageError("--blocks auto needs a budget for the blocks' weights, such as --memory 4GiB")
+    experts = None if flags.experts is None else parse_indices(flags.experts, "--experts")
+    blocks = None if flags.blocks is None or automatic else parse_indices(flags.blocks, "--blocks")
+    if flags.prefix is not None:
+        loading.expand_names([f"{flags.prefix}.0"])
+
+    def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
+        from experts.models.block_loading import BlockLoader, CheckpointBlocks
+        from experts.models.checkpoint import Checkpoint
+        from experts.models.dense import default_prefix, is_moe
         from experts.models.served import CheckpointExperts
+        from experts.models.spans import choose_blocks
 
-        return CheckpointExperts(name_or_path, indices, dtype, prefix), ""
+        checkpoint, dtype = Checkpoint(name_or_path), flags.dtype or "auto"
+        if experts is not None or (not as_blocks and is_moe(checkpoint.config)):
+            return CheckpointExperts(checkpoint, experts, dtype, flags.prefix), ""
+        loader = BlockLoader(checkpoint, dtype)
+        prefix = flags.prefix or default_prefix(checkpoint)
+        chosen = choose_blocks(dht, loader, prefix, memory or 0, flags.ends) if automatic else blocks
+        return CheckpointBlocks(
+            loader, [] if flags.ends and flags.blocks is None else chosen, prefix, flags.ends
+        ), ""
 
     return source
 

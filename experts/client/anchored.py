@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from experts.client.call import Grads, Request, Tensors
-from experts.client.function import Differentiable, applier, bring_home, input_gradients, mark_constant
+from experts.client.function import (
+    Differentiable,
+    applier,
+    bring_home,
+    input_gradients,
+    mark_constant,
+    run_call,
+)
 from experts.wire.nested import unflatten
 
 
@@ -31,7 +38,9 @@ class _Relay:
         return input_gradients(self.call, self.wanted, self.devices, grads, lambda: inputs, train)
 
 
-def run_trained_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:
+def run_any_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:
+    if not request.trains:
+        return run_call(call, request, tensors)
     relay = _Relay(call, request, tensors)
     to_inputs = applier(_Inputs)(relay, *tensors)
     to_weights = applier(_Weights)(relay, torch.empty(0, device="cpu", requires_grad=True))

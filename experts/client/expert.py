@@ -6,15 +6,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import nn
 
 from balancer.retry import MAX_CRASHES
-from experts.client.anchored import run_trained_call
+from experts.client.anchored import run_any_call
 from experts.client.background import Background
 from experts.client.call import Request, Tensors
 from experts.client.failover import Patience, duration
-from experts.client.function import describe_call, run_call
+from experts.client.function import describe_call, uncompiled
 from experts.client.info import ExpertInfo, describe
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool import Pool
@@ -78,9 +77,7 @@ class BalancedRemoteExpert(nn.Module):
         self._background = Background()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # asked here, since the decorator would import the compiler
-            return torch.compiler.disable(self._forward)(args, kwargs)
-        return self._forward(args, kwargs)
+        return uncompiled(self._forward)(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._run(*describe_call(args, kwargs, self.training, self._pool.train != "frozen"))
@@ -91,7 +88,7 @@ class BalancedRemoteExpert(nn.Module):
                 describe(self._pool, self._patience)
             request = request._replace(trains=self._pool.train != "frozen")
         call = PoolCall(self._pool, self._patience, request)
-        return (run_trained_call if request.trains else run_call)(call, request, tensors)
+        return run_any_call(call, request, tensors)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Starts a call, and returns a future of its outputs or its error. Gradients work as usual.

@@ -20,6 +20,7 @@ from experts.errors import (
     ReplicaFault,
     SwarmError,
     UsageError,
+    few,
 )
 from experts.wire.version import Version
 
@@ -28,9 +29,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CEILING_S = 3600.0  # what a timeout of None means: a hung kernel still has a heartbeat
-_POLL_S = 0.05  # a server that answers pings again is noticed this soon
+POLL_S = 0.05  # a server that answers pings again is noticed this soon
 _LISTING_S = 2.0  # spent naming the other pools in an error
-_MAX_NAMED = 12  # replicas or pools in one error message
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Search:
                 raise self._give_up(f"none took the call within {self._patience.wait_s:g} s")
             if not live:
                 self._pool.directory.hurry()
-            self._pool.wait(min(_POLL_S, attempts.next_chance(now) - now) if looked_up else _POLL_S)
+            self._pool.wait(min(POLL_S, attempts.next_chance(now) - now) if looked_up else POLL_S)
 
     def _trouble(self) -> Attempts:
         if self._attempts is None:
@@ -144,16 +144,14 @@ class Search:
         stories = [f"{key}: {story}" for key, story in {**down, **self._stories, **pool.left_out()}.items()]
         message = f"no replica of {pool.uid}: {reason}."
         if stories:
-            message += f" Replicas: {_few(stories, '; ')}."
-        if not pool.alive:
-            try:
-                others = sorted(set(pool.directory.pools(_LISTING_S)) - {pool.uid})
-                message += f" Other pools in this swarm and namespace: {_few(others, ', ') or 'none'}."
-            except SwarmError as error:
-                message += f" The other pools cannot be listed: {error}."
-        return NoReplicaError(message)
+            message += f" Replicas: {few(stories, '; ')}."
+        return NoReplicaError(message + ("" if pool.alive else other_pools(pool)))
 
 
-def _few(items: list[str], separator: str) -> str:
-    more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
-    return separator.join(items[:_MAX_NAMED]) + more
+def other_pools(pool: Pool) -> str:
+    """A sentence for an error, since a pool that nobody serves is often a misspelt one."""
+    try:
+        others = sorted(set(pool.directory.pools(_LISTING_S)) - {pool.uid})
+    except SwarmError as error:
+        return f" The other pools cannot be listed: {error}."
+    return f" Other pools in this swarm and namespace: {few(others) or 'none'}."

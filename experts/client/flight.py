@@ -95,7 +95,7 @@ def fly_all(flights: Sequence[Flight[Any]]) -> None:
         for flight in sorted(flights, key=lambda flight: flight.lease.replica.id):
             flight.launch()
         while pending := [flight for flight in flights if not flight.done]:
-            _poll_any(pending)
+            poll_any(pending)
     finally:
         for flight in flights:
             flight.cancel()
@@ -115,11 +115,11 @@ def fly_hedged(
             second.launch(wait_for_lane=False)
             both = [first, second]
             while (pending := [f for f in both if not f.done]) and all(f.setback for f in both if f.done):
-                _poll_any(pending)
+                poll_any(pending)
             return sorted((flight for flight in both if flight.done), key=lambda flight: not flight.setback)
 
 
-def _poll_any(flights: Sequence[Flight[Any]]) -> None:
+def poll_any(flights: Sequence[Flight[Any]]) -> None:
     if len(flights) == 1:
         flights[0].poll(SILENCE_S)
         return

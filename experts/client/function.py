@@ -119,6 +119,11 @@ class DoubleBackwardError(ExpertsError, RuntimeError):
     """Also a RuntimeError, which is what torch's own layers raise."""
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of it. Not a decorator, which would import the compiler for everyone."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return function.apply  # which has no annotations
 

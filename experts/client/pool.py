@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from balancer.choose import Balancer, Ticket
 from balancer.devices import Devices
 from balancer.joint import divide_jointly
-from balancer.values import Offer, Outcome, Work
+from balancer.values import Offer, Outcome, Quote, Work
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
 from experts.errors import ExpertsError
@@ -64,6 +64,7 @@ class Pool:
         self.description: Header = {}  # a replica's reply to INFO
         self.splittable = False  # there are several replicas, and all say that rows are independent
         self.train: str | None = None  # the servers' mode, once one has been seen
+        self.unit = "rows"  # of its capacity
         self.trainer: Any = None  # while a RemoteOptimizer has this pool
         self.ledger: Ledger | None = None
         self.missed_backward = self.weights_loaded = False
@@ -174,6 +175,14 @@ class Pool:
             )
             leases.append(self._lease(self._replicas[key], self._balancer.book(key, part, now), part))
         return leases
+
+    def quotes(self, work: Work, avoid: Container[str]) -> tuple[dict[str, Replica], dict[str, Quote]]:
+        """The members, and what each that can be used right now would cost."""
+        with self._changed:
+            found, members = self._balancer.quotes(work, self._review()), self._replicas
+            return members, {
+                k: one for k, one in found.items() if k not in avoid and not members[k].link.down
+            }
 
     def hedge_after_s(self, lease: Lease) -> float | None:
         if len(self._replicas) < 2 or not lease.ticket:
@@ -326,7 +335,7 @@ class Pool:
                     known.record = record
                 else:
                     known = Replica(record, link_to(record.id, record.address))
-                published[record.id], self.train = known, record.train
+                published[record.id], self.train, self.unit = known, record.train, record.unit
             elif record.id not in self._warned:
                 self._warned.add(record.id)
                 logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)

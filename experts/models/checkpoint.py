@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint, read tensor by tensor. Only the shards that hold them are fetched."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,22 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint:
-    """Raises UsageError if `name_or_path` is not a folder or hub model with a config and safetensors."""
+    """Raises UsageError if `name_or_path` is not a folder or hub model with a config and safetensors.
 
-    def __init__(self, name_or_path: str) -> None:
-        self.name = name_or_path
+    `where` holds the hub's options, such as `revision`.
+    """
+
+    def __init__(self, name_or_path: str, **where: Any) -> None:
+        self.name, self._where = name_or_path, where
         folder = Path(name_or_path).expanduser()
         self._folder = folder if folder.is_dir() else None
+        self.source = str(self._folder or name_or_path)
         self._paths: dict[str, Path] = {}
         if not self._folder and (folder.exists() or name_or_path.startswith(("/", ".", "~"))):
             raise UsageError(f"the model {name_or_path} is not a folder")
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(
-                self._folder or name_or_path, trust_remote_code=False
+                self.source, trust_remote_code=False, **where
             )
             self._files = self._list()
         except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
@@ -39,6 +44,12 @@ class Checkpoint:
     def __contains__(self, key: str) -> bool:
         return key in self._files
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def stored_config(self) -> dict[str, Any]:
+        return dict(json.loads(self._path("config.json").read_bytes()))
+
     def dtype(self, name: str) -> torch.dtype:
         """ "auto" is the checkpoint's own."""
         dtype = (self.config.dtype or torch.float32) if name == "auto" else getattr(torch, name, None)
@@ -46,8 +57,10 @@ class Checkpoint:
             raise UsageError(f"--dtype {name} is not auto, float32, bfloat16, float16 or float64")
         return dtype
 
-    def read(self, key: str, dtype: torch.dtype, index: int | None = None) -> torch.Tensor:
-        """A copy of the tensor, or of its `index` along the first dimension."""
+    def read(
+        self, key: str, dtype: torch.dtype, index: int | tuple[slice, ...] | None = None
+    ) -> torch.Tensor:
+        """A copy of the tensor, or of the part at `index`."""
         if key not in self._files:
             raise ExpertsError(f"the model {self.name} has no tensor {key}")
         try:
@@ -71,8 +84,8 @@ class Checkpoint:
     def _path(self, name: str) -> Path:
         if name not in self._paths:
             self._paths[name] = (
-                self._folder / name
+                self._folder / self._where.get("subfolder", "") / name
                 if self._folder
-                else Path(huggingface_hub.hf_hub_download(self.name, name))
+                else Path(huggingface_hub.hf_hub_download(self.name, name, **self._where))
             )
         return self._paths[name]

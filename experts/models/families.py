@@ -21,7 +21,7 @@ class Family(NamedTuple):
 _QWEN = Family(
     "mlp", "gate", ("experts.{expert}.gate_proj", "experts.{expert}.up_proj"), "experts.{expert}.down_proj"
 )
-_FAMILIES = {
+FAMILIES = {
     "granitemoe": Family("block_sparse_moe", "router.layer", ("input_linear",), "output_linear"),
     "mixtral": Family(
         "block_sparse_moe", "gate", ("experts.{expert}.w1", "experts.{expert}.w3"), "experts.{expert}.w2"
@@ -34,9 +34,9 @@ _FAMILIES = {
 
 def family_of(config: Any) -> Family:
     kind = getattr(config, "model_type", type(config).__name__)
-    if kind not in _FAMILIES:
-        raise UsageError(f"the architecture {kind} is not a supported MoE; those are: {', '.join(_FAMILIES)}")
-    return _FAMILIES[kind]
+    if kind not in FAMILIES:
+        raise UsageError(f"the architecture {kind} is not a supported MoE; those are: {', '.join(FAMILIES)}")
+    return FAMILIES[kind]
 
 
 def default_prefix(config: Any, routers: Iterable[torch.Tensor]) -> str:

@@ -42,44 +42,32 @@ def offload_experts(model: Model, *, dht: DHT, prefix: str | None = None, **opti
     return model
 
 
-class RemoteModelForCausalLM:
-    """Like transformers' Auto classes, it has only `from_pretrained`."""
+def load_without_experts(
+    name_or_path: str,
+    config: Any,
+    dht: DHT,
+    prefix: str | None,
+    remote: dict[str, Any],
+    options: dict[str, Any],
+) -> Any:
+    """transformers' own model with its experts offloaded. Their weights are never read."""
+    whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
-    @staticmethod
-    def from_pretrained(
-        name_or_path: str,
-        *,
-        dht: DHT,
-        prefix: str | None = None,
-        remote: dict[str, Any] | None = None,
-        **options: Any,
-    ) -> Any:
-        """transformers' own model with its experts offloaded. Their weights are never read here.
+    def build_without_experts(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        whole.__init__(self, *args, **kwargs)  # on the meta device
+        for _, block in _moe_blocks(self):
+            block.experts = nn.Identity()
 
-        `remote` holds the options of `offload_experts`; the others, such as `dtype`, are transformers'.
-        """
-        where = {
-            key: options[key] for key in ("revision", "cache_dir", "token", "subfolder") if key in options
-        }
-        config = transformers.AutoConfig.from_pretrained(name_or_path, trust_remote_code=False, **where)
-        family_of(config)
-        whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-        def build_without_experts(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-            whole.__init__(self, *args, **kwargs)  # on the meta device
-            for _, block in _moe_blocks(self):
-                block.experts = nn.Identity()
-
-        # The name and module tell transformers which checkpoint layouts to expect.
-        members = {
-            "__init__": build_without_experts,
-            "__module__": whole.__module__,
-            "_keys_to_ignore_on_load_unexpected": _EXPERT_KEYS,
-        }
-        hollow: Any = type(whole.__name__, (whole,), members)
-        model = hollow.from_pretrained(name_or_path, **options)
-        model.__class__ = whole
-        return offload_experts(model, dht=dht, prefix=prefix, **(remote or {}))
+    # The name and module tell transformers which checkpoint layouts to expect.
+    members = {
+        "__init__": build_without_experts,
+        "__module__": whole.__module__,
+        "_keys_to_ignore_on_load_unexpected": _EXPERT_KEYS,
+    }
+    hollow: Any = type(whole.__name__, (whole,), members)
+    model = hollow.from_pretrained(name_or_path, **options)
+    model.__class__ = whole
+    return offload_experts(model, dht=dht, prefix=prefix, **remote)
 
 
 def _moe_blocks(model: nn.Module) -> Iterator[tuple[int, Any]]:

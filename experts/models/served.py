@@ -31,9 +31,13 @@ class CheckpointExperts(Mapping[str, nn.Module]):
     """The experts with these `indices` in every MoE layer, by name. Each is read when it is asked for."""
 
     def __init__(
-        self, name_or_path: str, indices: Sequence[int] | None, dtype: str = "auto", prefix: str | None = None
+        self,
+        checkpoint: Checkpoint,
+        indices: Sequence[int] | None,
+        dtype: str = "auto",
+        prefix: str | None = None,
     ) -> None:
-        self._checkpoint = checkpoint = Checkpoint(name_or_path)
+        self._checkpoint = checkpoint
         self._family, self._dtype = family_of(checkpoint.config), checkpoint.dtype(dtype)
         layers = range(checkpoint.config.num_hidden_layers)
         routers = {
@@ -43,7 +47,7 @@ class CheckpointExperts(Mapping[str, nn.Module]):
         }
         if not routers:
             raise ExpertsError(
-                f"the model {name_or_path} has no tensor like {self._key(0, self._family.router)}"
+                f"the model {checkpoint.name} has no tensor like {self._key(0, self._family.router)}"
             )
         count = len(next(iter(routers.values())))
         if indices and max(indices) >= count:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from experts.client.anchored import run_trained_call
+from experts.client.anchored import run_any_call
 from experts.client.expert import BalancedRemoteExpert
-from experts.client.function import describe_call, run_call
+from experts.client.function import describe_call, uncompiled
 from experts.client.info import describe
 from experts.client.randomness import draw_seed
 from experts.errors import NeedsRandomness, UsageError
@@ -62,10 +62,8 @@ class RemoteExperts(nn.Module):
 
         Retries and raises as BalancedRemoteExpert does, for each server's part by itself.
         """
-        if torch.compiler.is_compiling():  # asked here, since the decorator would import the compiler
-            y: torch.Tensor = torch.compiler.disable(self._forward)(x, chosen, gates)
-            return y
-        return self._forward(x, chosen, gates)
+        y: torch.Tensor = uncompiled(self._forward)(x, chosen, gates)
+        return y
 
     def close(self) -> None:
         for expert in self._experts:
@@ -116,7 +114,7 @@ class RemoteExperts(nn.Module):
         call = MixCall(
             pools, patience, request, pieces, seed, self._count_skip if self.on_missing == "skip" else None
         )
-        y: torch.Tensor = (run_trained_call if request.trains else run_call)(call, request, tensors)
+        y: torch.Tensor = run_any_call(call, request, tensors)
         self._out_features = y.shape[1]
         return y
 

@@ -58,7 +58,7 @@ class Connection:
         unread = True
         try:
             client = self._service.greet(head.header, self)
-            self._worker.admit(client, head.payload_bytes, always=head.op is not Op.FORWARD)
+            self._worker.admit(client, head.payload_bytes, always=self._service.must_admit(head))
             try:
                 request = self._receive(head)
                 unread = False

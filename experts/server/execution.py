@@ -59,11 +59,11 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     started = time.perf_counter()
     check_weights(program)
     replicas = [part.replica for part in program.parts]
-    first, rows = replicas[0], count_rows(inputs.tensors)
+    first, rows = replicas[0], replicas[0].size_of(inputs.tensors)
     tensors = [tensor if first.on_cpu else tensor.to(first.device) for tensor in inputs.tensors]
     leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
     weigher = None
-    if leaves or (inputs.trains and first.training):
+    if leaves or (inputs.trains and any(replica.training for replica in replicas)):
         weigher = Weigher(set().union(*(replica.resident for replica in replicas)))
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
@@ -83,11 +83,10 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
         graph = Graph([r.uid for r in replicas], versions(program), rows, leaves, outputs, nbytes, changes)
     sent = outputs if first.on_cpu else [output.detach().cpu() for output in outputs]
     if first.schemas is None and not program.joined:
-        first.schemas = (_guess_schema(inputs.tree, tensors, rows), _guess_schema(tree, sent, rows))
+        batch = count_rows(tensors)
+        first.schemas = (_guess_schema(inputs.tree, tensors, batch), _guess_schema(tree, sent, batch))
     compute_s = time.perf_counter() - started
-    _observe(program.parts, rows, compute_s, [replica.speed.forward for replica in replicas])
-    for part in program.parts:
-        part.replica.rows += part.rows or rows
+    count_forward(program, rows, compute_s)
     return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
 
 
@@ -122,6 +121,12 @@ def backward(
         sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
         training.add(credit, sums | changes, rows)
     return sent
+
+
+def count_forward(program: Program, rows: int, seconds: float) -> None:
+    _observe(program.parts, rows, seconds, [part.replica.speed.forward for part in program.parts])
+    for part in program.parts:
+        part.replica.rows += part.rows or rows
 
 
 def check_weights(program: Program) -> None:

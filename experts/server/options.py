@@ -34,6 +34,7 @@ class ServerOptions:
     max_queue: int = 256  # calls: four clients with every lane in use
     queue_bytes: int | None = None  # an eighth of the host's memory
     graph_bytes: int | None = None  # a quarter of the device's memory
+    cache_bytes: int | None = None  # for sessions: another quarter
     drain_timeout_s: float = 25.0  # under the 30 s that Kubernetes and Slurm allow before SIGKILL
 
     def __post_init__(self) -> None:
@@ -73,6 +74,7 @@ class ServerOptions:
             ("memory", 0),
             ("queue_bytes", 0),
             ("graph_bytes", 0),
+            ("cache_bytes", 0),
         ]:
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"{name} is {value}, but must be at least {least}")

@@ -34,6 +34,9 @@ class Program(NamedTuple):
     def of(cls, replica: Replica) -> "Program":
         return cls([Part(replica)], replica.module)
 
+    def size_of(self, tensors: Sequence[torch.Tensor]) -> int:
+        return self.parts[0].replica.size_of(tensors)
+
     @property
     def name(self) -> str:
         uids = [part.replica.uid for part in self.parts]
@@ -48,6 +51,8 @@ def read_program(header: Header, replicas: Sequence[Replica]) -> Program:
         return Program(parts, parts[0].replica.module)
     if join == "mix" and parts and all(part.rows and part.rows > 0 for part in parts):
         return Program(parts, partial(mix, parts), joined=True)
+    if join == "chain" and parts:
+        return Program(parts, partial(chain, parts), joined=True)
     raise FrameError(f"cannot join {len(parts)} experts by {join!r:.40}")
 
 
@@ -61,6 +66,18 @@ def _read_part(replica: Replica, part: Header) -> Part:
         optional(part, "seed", int),
     )
     return Part(replica, rows, floor, version, credit, seed)
+
+
+def chain(parts: Sequence[Part], x: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Each expert takes the output of the one before it, and the other arguments."""
+    for part in parts:
+        if part.seed is not None:  # its own, so that a replay within another span draws the same
+            torch.manual_seed(part.seed)
+        if not isinstance(x := part.replica.module(x, *args, **kwargs), torch.Tensor):
+            raise TypeError(
+                f"{part.replica.uid} should return one tensor in a chain, not a {type(x).__name__}"
+            )
+    return x
 
 
 def mix(parts: Sequence[Part], x: torch.Tensor, gates: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

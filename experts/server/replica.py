@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts.rows import Step
 from experts.server import identity
 from experts.server.capacity import Speed
 from experts.server.device import Generators
 from experts.server.training.base import Training
 from experts.wire.frames import Header
 from experts.wire.nested import unflatten
+from experts.wire.schema import count_rows, count_tokens
 
 
 class Replica:
@@ -34,6 +36,11 @@ class Replica:
         self.rowwise = False
         self.training: Training | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
+        # A block of a language model has these two. docs/pipeline.md says what they must do.
+        self.forward_cached: Callable[[torch.Tensor, Step], torch.Tensor] | None
+        self.forward_cached = getattr(module, "forward_cached", None)
+        self.token_bytes: int = getattr(module, "token_bytes", 0)
+        self.size_of = count_tokens if self.forward_cached else count_rows
         self.resident = {  # where its weights lie
             weight.untyped_storage().data_ptr()
             for weight in identity.weights(module).values()

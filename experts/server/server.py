@@ -20,6 +20,7 @@ from experts.server.placer import Placer
 from experts.server.queue import Room
 from experts.server.replica import Replica
 from experts.server.service import Service
+from experts.server.sessions import Sessions
 from experts.server.shelf import Shelf
 from experts.server.training.modes import Host, start_training
 from experts.server.training.optimizers import optimizer_maker
@@ -66,9 +67,10 @@ class Server:
             graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
             queue_bytes = _or(options.queue_bytes, memory_bytes(torch.device("cpu")) // 8)
             self.graphs = HeldGraphs(graph_bytes)
+            self.sessions = Sessions(_or(options.cache_bytes, memory_bytes(self.device) // 4))
             self._worker = Worker(Room(options.max_queue, queue_bytes), self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
-            service = self._service = Service(options.id, self.replicas, self.graphs)
+            service = self._service = Service(options.id, self.replicas, self.graphs, self.sessions)
             self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
             self._announcer = Announcer(dht, self.records)
             self._demand, self._placer = Demand(), None
@@ -126,6 +128,7 @@ class Server:
                 time.sleep(0.01)
 
     def records(self) -> list[ReplicaRecord]:
+        self.sessions.drop_idle()  # here, since it is called every few seconds
         unlisted = self._placer.unlisted if self._placer else ()
         replicas = self.replicas.copy()
         load, demand = self._recent_load(), self._demand.rates(replicas.values())
@@ -140,6 +143,7 @@ class Server:
                 train=self.options.train,
                 device=self.device.type,
                 capacity=replica.speed.forward.rows_per_s,
+                unit="tokens" if replica.forward_cached else "rows",
                 backward_capacity=replica.speed.backward.rows_per_s,
                 fixed_s=replica.speed.forward.fixed_s,
                 load=load,

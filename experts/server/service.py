@@ -19,24 +19,26 @@ from experts.server.execution import Inputs, Outputs
 from experts.server.graphs import Graph, HeldGraphs
 from experts.server.programs import Program, read_program
 from experts.server.replica import Replica
+from experts.server.sessions import Order, Sessions
 from experts.server.training import commits
 from experts.server.training.commits import Commits
 from experts.server.training.participant import Participant
 from experts.server.worker import Batchable, Task
 from experts.wire import messages
-from experts.wire.frames import Frame, Header, Op
+from experts.wire.frames import Frame, Head, Header, Op
 from experts.wire.messages import field, indices, optional
-from experts.wire.schema import count_rows
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
 
 
 class Service:
-    def __init__(self, server_id: str, replicas: Mapping[str, Replica], graphs: HeldGraphs) -> None:
+    def __init__(
+        self, server_id: str, replicas: Mapping[str, Replica], graphs: HeldGraphs, sessions: Sessions
+    ) -> None:
         self._server_id = server_id
         self._replicas = replicas
-        self.graphs = graphs
+        self.graphs, self.sessions = graphs, sessions
         self.commits: Commits | None = None
         self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
         self.clients: dict[Hashable, str] = {}  # whose each open connection is
@@ -48,8 +50,10 @@ class Service:
         return client in list(self.clients.values())
 
     def part_with(self, connection: Hashable) -> None:
-        self.clients.pop(connection, None)
+        client = self.clients.pop(connection, None)
         self.graphs.drop_owned_by(connection)
+        if client and self.sessions and not self.connected(client):
+            self.sessions.drop_of(client)
 
     def greet(self, header: Header, connection: Hashable) -> str:
         """Acts on what every request carries. Returns the client's id."""
@@ -59,7 +63,14 @@ class Service:
         for request_id in optional(header, "release", list) or ():
             if type(request_id) is int:
                 self.graphs.take((client, request_id))
+                self.sessions.drop((client, request_id))
         return client
+
+    def must_admit(self, head: Head) -> bool:
+        """Whether a request is taken even with the queue full: refusing it would only make more work."""
+        if head.op is Op.STEP:
+            return not self.closing and any(optional(head.header, "starts", list) or ())
+        return head.op is not Op.FORWARD
 
     def plan(self, request: Frame, connection: Hashable) -> Frame | Task:
         """Returns the reply itself if the request does not need the device."""
@@ -67,12 +78,15 @@ class Service:
             return self._forward(request, connection)
         if request.op is Op.BACKWARD:
             return self._backward(request)
+        if request.op is Op.STEP:
+            return self._step(request)
         if request.op is Op.INFO:
             return _ok(request, self._replica(request.header).info())
         if request.op is Op.PING and request.header.get("hosted"):
             return _ok(request, self._hosted())
         if request.op is Op.PING:
-            return _ok(request, {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes})
+            held = {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes}
+            return _ok(request, held | {"sessions": len(self.sessions), "cache_bytes": self.sessions.nbytes})
         if request.op is Op.STATE and self.share_state:
             return self.share_state(request, [replica.uid for replica in self._parts(request.header)])
         if request.op in commits.OPS:
@@ -99,7 +113,7 @@ class Service:
                 held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
             return _forward_reply(request, program, outputs, held)
 
-        rows, batchable = count_rows(inputs.tensors), None
+        rows, batchable = program.size_of(inputs.tensors), None
         if key := rowwise.batch_key(program, inputs):
             extra_s = rows * program.parts[0].replica.speed.forward.row_s
             batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
@@ -115,7 +129,7 @@ class Service:
         grads, rest = request.tensors[: len(given)], list(request.tensors[len(given) :])
         source: Graph | Inputs | None
         if (request_id := optional(header, "graph", int)) is None:
-            source, rows = _read_inputs(header, rest), count_rows(rest)
+            source, rows = _read_inputs(header, rest), program.size_of(rest)
         elif source := self.graphs.take((header["client"], request_id)):
             rows = source.rows
         else:
@@ -133,6 +147,17 @@ class Service:
             return Frame(Op.OK, request.request_id, {"present": present}, sent)
 
         return Task(run, execution.predict_s(program, rows, request_id is None, True))
+
+    def _step(self, request: Frame) -> Task:
+        program, order = read_program(request.header, self._parts(request.header)), Order.read(request)
+
+        def run() -> Frame:
+            try:
+                return Frame(Op.OK, request.request_id, {}, [self.sessions.step(program, order)])
+            except BaseException as error:
+                raise self._blame(program.name, error) from None
+
+        return Task(run, execution.predict_s(program, program.size_of([order.hidden]), True, False))
 
     def _hosted(self) -> Header:
         # Read on both sides of the copy: a mark is lifted once its replica has gone, or is to stay.

@@ -17,6 +17,7 @@ class ReplicaRecord:
     train: str = "frozen"
     device: str = "cpu"  # the device's type
     capacity: float | None = None  # forward rows per busy second; None until measured
+    unit: str = "rows"  # or "tokens", for the blocks of a language model
     backward_capacity: float | None = None
     fixed_s: float = 0.0  # what a forward costs before its first row
     load: float = 0.0  # the share of recent time that the device was busy

@@ -39,6 +39,7 @@ class Op(IntEnum):
     PULL = 11
     STATE = 12
     LOAD = 13
+    STEP = 14
 
 
 _OPS = {int(op): op for op in Op}

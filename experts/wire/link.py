@@ -80,6 +80,13 @@ class Link:
         self._errand: threading.Thread | None = None
         self._probe_at, self._probe_pause_s = 0.0, _PROBE_S[0]
 
+    @property
+    def full(self) -> bool:
+        """Whether a request would have to wait for a lane."""
+        if free := self._free_lanes.acquire(blocking=False):
+            self._free_lanes.release()
+        return not free
+
     def request(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Frame:
         exchange = self.send(op, header, tensors, deadline)
         try:
@@ -105,7 +112,7 @@ class Link:
         header = {**header, "server": self.server_id, "client": _registry.client_id}
         if self._releases:
             header["release"] = self._take_releases()
-        request_id = next(_registry.request_ids)
+        request_id = new_id()
         encoded = frames.encode(Frame(op, request_id, header, tensors))
         lane = None
         try:
@@ -120,7 +127,7 @@ class Link:
         return Exchange(self, lane, request_id, deadline)
 
     def release(self, request_id: int) -> None:
-        """Lets the server drop that request's graph. Takes no lock, so finalizers may call it."""
+        """Lets the server drop the graph or session with this id. Takes no lock: finalizers may call it."""
         self._releases.append(request_id)
 
     def put_back(self, lane: Channel, reusable: bool) -> None:
@@ -224,6 +231,11 @@ class _Registry:
         for link in links:
             link.tend()
         return bool(links)
+
+
+def new_id() -> int:
+    """One that no request of this process has."""
+    return next(_registry.request_ids)
 
 
 _registry = _Registry()

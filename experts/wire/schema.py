@@ -24,6 +24,11 @@ def count_rows(tensors: Sequence[torch.Tensor]) -> int:
     return tensors[0].shape[0] if tensors and tensors[0].ndim else 1
 
 
+def count_tokens(tensors: Sequence[torch.Tensor]) -> int:
+    """The size of a call on a block of a language model, whose first tensor is [rows, tokens, ...]."""
+    return tensors[0].shape[:2].numel() if tensors else 1
+
+
 def write_schema(tree: Tree, tensors: Sequence[torch.Tensor], per_row: Sequence[bool]) -> list[Any]:
     leaves = [
         [DTYPE_NAMES[tensor.dtype], [None, *tensor.shape[1:]] if rowed else list(tensor.shape)]

@@ -21,7 +21,9 @@ def swarm(folders):
     with local_swarm({}, replicas=0) as swarm:
         for indices in (range(2), range(2, 4)):
             experts = {
-                uid: m for folder in folders.values() for uid, m in CheckpointExperts(folder, indices).items()
+                uid: m
+                for folder in folders.values()
+                for uid, m in CheckpointExperts(Checkpoint(folder), indices).items()
             }
             swarm.add_server(experts, wait=False)
         for server in swarm.servers:
@@ -78,7 +80,9 @@ def test_a_client_in_another_dtype_finds_the_same_servers(swarm, folders):
 
 def test_another_training_of_the_same_architecture_has_other_names(folders, tmp_path):
     other = tiny.save(tmp_path, "mixtral", seed=1, **tiny.MOE["mixtral"])
-    assert not set(CheckpointExperts(other, None)) & set(CheckpointExperts(folders["mixtral"], None))
+    assert not set(CheckpointExperts(Checkpoint(other), None)) & set(
+        CheckpointExperts(Checkpoint(folders["mixtral"]), None)
+    )
 
 
 def test_a_server_reads_only_its_own_experts_and_the_routers(folders, monkeypatch):
@@ -86,22 +90,22 @@ def test_a_server_reads_only_its_own_experts_and_the_routers(folders, monkeypatc
     monkeypatch.setattr(
         Checkpoint, "read", lambda self, key, *rest: keys.append(key) or read(self, key, *rest)
     )
-    assert len(dict(CheckpointExperts(folders["olmoe"], [2]))) == 3
+    assert len(dict(CheckpointExperts(Checkpoint(folders["olmoe"]), [2]))) == 3
     assert all(".experts.2." in key or ".mlp.gate.weight" in key for key in keys)
 
 
 def test_what_cannot_be_served_is_refused_by_name(swarm, folders, tmp_path):
     dense = tiny.save(tmp_path, "gemma", head_dim=8)
     for attempt in (
-        lambda: CheckpointExperts(dense, None),
+        lambda: CheckpointExperts(Checkpoint(dense), None),
         lambda: offload_experts(tiny.load(dense), dht=swarm.dht),
         lambda: RemoteModelForCausalLM.from_pretrained(dense, dht=swarm.dht),
     ):
         with pytest.raises(ValueError, match=r"architecture gemma .*mixtral"):
             attempt()
     with pytest.raises(ValueError, match="expert 15, but each layer has 4"):
-        CheckpointExperts(folders["olmoe"], range(16))
+        CheckpointExperts(Checkpoint(folders["olmoe"]), range(16))
     with pytest.raises(ValueError, match="--dtype int8"):
-        CheckpointExperts(folders["olmoe"], None, "int8")
+        CheckpointExperts(Checkpoint(folders["olmoe"]), None, "int8")
     with pytest.raises(ValueError, match="absent is not a folder"):
-        CheckpointExperts(str(tmp_path / "absent"), None)
+        CheckpointExperts(Checkpoint(str(tmp_path / "absent")), None)

@@ -23,11 +23,23 @@ MOE = {
     "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 8},
     "qwen3_moe": {**QWEN, "head_dim": 8},
 }
+SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
+DENSE = {
+    "bloom": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "n_positions": 64},
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 6},
+    "qwen2": SLIDING,
+    "qwen3": {"head_dim": 16},
+}
 
 
 def save(folder, kind, seed=0, **settings):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **{**COMMON, **settings})
+    settings = {**COMMON, **settings}
+    if kind in ("bloom", "gpt2"):
+        del settings["num_key_value_heads"]
+    config = transformers.AutoConfig.for_model(kind, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, max_shard_size="40KB")
     return str(folder)
 

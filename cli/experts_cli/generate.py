@@ -1,0 +1,65 @@
+"""`experts generate`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from experts.errors import UsageError
+from experts_cli.running import Model, Namespace, Peers, Prefix, Thin, require_peers
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
+    peers: Peers = None,
+    namespace: Namespace = "",
+    prefix: Prefix = None,
+    dtype: Annotated[str, typer.Option(help="Of the weights that stay here.")] = "auto",
+    thin: Thin = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1)] = None,
+    wait_timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="For a missing server.")
+    ] = 60.0,
+) -> None:
+    """Continue a prompt with a model that the swarm serves, printing the text as it comes."""
+    addresses = require_peers(peers)
+    text = sys.stdin.read() if prompt is None else prompt
+    if not text:
+        raise UsageError("the prompt is empty: give it as an argument, or on standard input")
+    from experts.swarm.dht import connect
+
+    dht = connect(addresses, namespace=namespace)
+    try:
+        import torch
+        import transformers
+
+        from experts.models.auto import RemoteModelForCausalLM
+        from experts.models.text import encode_chat, load_tokenizer
+
+        remote = {"wait_timeout": wait_timeout}
+        lm = RemoteModelForCausalLM.from_pretrained(
+            model, dht=dht, prefix=prefix, thin=thin, dtype=dtype, remote=remote
+        )
+        tokenizer = load_tokenizer(model)
+        ids = torch.tensor(
+            [encode_chat(tokenizer, [{"role": "user", "content": text}]) if chat else tokenizer.encode(text)]
+        )
+        torch.seed() if seed is None else torch.manual_seed(seed)
+        # Dividing by a tiny temperature overflows, and its limit is greedy anyway.
+        sampling: dict[str, Any] = (
+            {"do_sample": True, "temperature": temperature} if temperature > 1e-4 else {"do_sample": False}
+        )
+        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        lm.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max_new_tokens,
+            streamer=streamer,
+            **sampling,
+        )
+    finally:
+        dht.shutdown()

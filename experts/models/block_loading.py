@@ -1,0 +1,150 @@
+"""Makes blocks, embeddings and heads from a checkpoint. Each is built empty, and then filled."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from experts.errors import ExpertsError, UsageError
+from experts.models.blocks import Block, Embedding, Head
+from experts.models.checkpoint import Checkpoint
+from experts.models.dense import base_key, default_prefix, ends_prefix, family_of, find_in_transformers
+
+M = TypeVar("M", bound=nn.Module)
+
+_NOT_SETTINGS = (
+    "_name_or_path",
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+)  # a copy may differ in these
+
+
+class BlockLoader:
+    """Raises UsageError for an unsupported architecture, and ExpertsError for a tensor that does not fit."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: str = "auto") -> None:
+        self.checkpoint, self._family = checkpoint, family_of(checkpoint.config)
+        self.dtype = checkpoint.dtype(dtype)
+        self.config = copy.deepcopy(checkpoint.config)
+        self.config._attn_implementation = "eager" if self._family.alibi else "sdpa"
+        # The file and not the object, whose defaults change with transformers' version.
+        stored = {key: value for key, value in checkpoint.stored_config().items() if key not in _NOT_SETTINGS}
+        self._settings = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def block_bytes(self) -> int:
+        return self.dtype.itemsize * sum(weight.numel() for weight in self.empty_layer(0).parameters())
+
+    @property
+    def ends_bytes(self) -> int:
+        copies = 1 if self.config.tie_word_embeddings else 2
+        return int(copies * self.dtype.itemsize * self.config.vocab_size * self.config.hidden_size)
+
+    def empty_layer(self, index: int) -> nn.Module:
+        with torch.device("meta"):
+            layer: nn.Module = find_in_transformers(self.config, self._family.layer)(
+                self.config, layer_idx=index
+            )
+        return layer
+
+    def layer_key(self, index: int) -> str:
+        return base_key(self.checkpoint, f"{self._family.layers}.{index}")
+
+    def block(self, index: int, layer: nn.Module | None = None) -> Block:
+        """`layer` is for one that has been loaded in another way."""
+        layer = layer or self._load(lambda: self.empty_layer(index), self.layer_key(index))
+        return Block(layer, self.config, index, self._settings).eval()
+
+    def embedding(self) -> Embedding:
+        config, family, positions = self.config, self._family, None
+        if family.positions:
+            shape = (config.max_position_embeddings, config.hidden_size)
+            positions = self._load(lambda: nn.Embedding(*shape), base_key(self.checkpoint, family.positions))
+        after = (
+            self._norm(family.tokens_norm)
+            if family.tokens_norm
+            else nn.Dropout(getattr(config, "embd_pdrop", 0))
+        )
+        return Embedding(self._tokens, positions, after).eval()
+
+    def head(self) -> Head:
+        with torch.device("meta"):
+            linear = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
+        if self.config.tie_word_embeddings:
+            linear.weight = self._tokens.weight
+        else:
+            self._load(lambda: linear, "lm_head")
+        return Head(self._norm(self._family.norm), linear).eval()
+
+    @cached_property
+    def _tokens(self) -> nn.Embedding:
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        return self._load(lambda: nn.Embedding(*shape), base_key(self.checkpoint, self._family.tokens))
+
+    def _norm(self, key: str) -> nn.Module:
+        config, name = self.config, self._family.rms_norm
+        kind, eps = (
+            (find_in_transformers(config, name), config.rms_norm_eps)
+            if name
+            else (nn.LayerNorm, config.layer_norm_epsilon)
+        )
+        norm: nn.Module = self._load(
+            lambda: kind(config.hidden_size, eps=eps), base_key(self.checkpoint, key)
+        )
+        return norm
+
+    def _load(self, build: Callable[[], M], key: str) -> M:
+        with torch.device("meta"):
+            module = build()
+        weights = {}
+        for name, empty in module.state_dict().items():
+            weights[name] = weight = self.checkpoint.read(f"{key}.{name}", self.dtype)
+            if weight.shape != empty.shape:
+                raise ExpertsError(
+                    f"{key}.{name} of the model {self.checkpoint.name} has shape {list(weight.shape)}, "
+                    f"but its config needs {list(empty.shape)}"
+                )
+        module.load_state_dict(weights, assign=True)
+        return module
+
+
+class CheckpointBlocks(Mapping[str, nn.Module]):
+    """The blocks with these `indices` by name, and with `ends` the embedding and the head. Read on demand."""
+
+    def __init__(
+        self,
+        loader: BlockLoader,
+        indices: Sequence[int] | None,
+        prefix: str | None = None,
+        ends: bool = False,
+    ) -> None:
+        count = loader.config.num_hidden_layers
+        if indices and max(indices) >= count:
+            raise UsageError(
+                f"--blocks asks for block {max(indices)}, but the model has {count}, from 0 to {count - 1}"
+            )
+        self.prefix = (prefix or default_prefix(loader.checkpoint)).removesuffix(".")
+        self._makers: dict[str, Callable[[], nn.Module]] = {
+            f"{self.prefix}.{index}": partial(loader.block, index)
+            for index in (range(count) if indices is None else indices)
+        }
+        if ends:
+            self._makers |= {
+                f"{ends_prefix(self.prefix)}0": loader.embedding,
+                f"{ends_prefix(self.prefix)}1": loader.head,
+            }
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __getitem__(self, uid: str) -> nn.Module:
+        return self._makers[uid]()

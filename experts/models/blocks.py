@@ -1,0 +1,141 @@
+"""The three kinds of link in a language model's chain, around transformers' own layers.
+
+Each takes the output of the one before, an attention mask and position ids, and can decode from a cache.
+Shapes: B rows, T new tokens, L tokens in all, D features.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from experts.models.attention import StepCache, visible, window_of
+from experts.models.dense import family_of, find_in_transformers
+from experts.rows import Step
+
+
+class Block(nn.Module):
+    """`settings` stands for the config in the block's identity."""
+
+    def __init__(self, layer: nn.Module, config: Any, index: int, settings: str) -> None:
+        super().__init__()
+        family = family_of(config)
+        self.layer = layer
+        self.rotary = find_in_transformers(config, family.rotary)(config) if family.rotary else None
+        self.dtype = next(layer.parameters()).dtype
+        self._config, self._alibi, self._settings = config, family.alibi, settings
+        self._window = window_of(config, index)
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.token_bytes = 2 * heads * head_size * self.dtype.itemsize
+
+    def forward(
+        self, hidden: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        """[B, T, D] to [B, T, D]."""
+        self._check(hidden)
+        (rows, tokens), x = hidden.shape[:2], hidden.to(self.dtype)
+        slots = torch.arange(tokens, device=x.device).expand(rows, tokens)
+        real = None if attention_mask is None else attention_mask != 0
+        mask = visible(slots, tokens, self._window) if real is not None or self._needs_mask(tokens) else None
+        if mask is not None and real is not None:
+            mask = mask & real[:, None, None, :]
+        context = self._context(x, slots if position_ids is None else position_ids, mask, real)
+        return self._run(x, context, None).to(hidden.dtype)
+
+    def forward_cached(self, hidden: Tensor, step: Step) -> Tensor:
+        self._check(hidden)
+        x, key = hidden.to(self.dtype), (self._settings, self._window, self.dtype)
+        if key not in step.shared:
+            # Without a mask, attention is causal from the first token, or sees everything if T is 1.
+            plain = step.even and hidden.shape[1] in (1, step.length) and not self._needs_mask(step.length)
+            mask = None if plain else visible(step.slots, step.length, self._window)
+            step.shared[key] = self._context(x, step.positions.clamp(min=0), mask, None)
+        return self._run(x, step.shared[key], StepCache(step)).to(hidden.dtype)
+
+    def example_inputs(self, rows: int) -> tuple[Tensor]:
+        return (torch.randn(rows, 1, self._config.hidden_size, dtype=self.dtype),)
+
+    def extra_repr(self) -> str:
+        return f"settings={self._settings}, window={self._window}"
+
+    def _check(self, hidden: Tensor) -> None:
+        if hidden.ndim != 3 or hidden.shape[2] != self._config.hidden_size:
+            raise ValueError(
+                f"a block takes [rows, tokens, {self._config.hidden_size}], not {list(hidden.shape)}"
+            )
+
+    def _needs_mask(self, length: int) -> bool:
+        return self._alibi or length > (self._window or length)
+
+    def _context(
+        self, x: Tensor, positions: Tensor, mask: Tensor | None, real: Tensor | None
+    ) -> dict[str, Any]:
+        """The layer's arguments that are the same for every block."""
+        if self.rotary is not None:
+            return {"attention_mask": mask, "position_embeddings": self.rotary(x, positions)}
+        if not self._alibi:
+            return {"attention_mask": mask}
+        assert mask is not None
+        counted = mask.new_ones(len(x), mask.shape[-1]) if real is None else real
+        build = find_in_transformers(self._config, "build_alibi_tensor")
+        return {
+            "attention_mask": x.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(x.dtype).min),
+            "alibi": build(counted.long(), self._config.num_attention_heads, x.dtype),
+        }
+
+    def _run(self, x: Tensor, context: dict[str, Any], cache: StepCache | None) -> Tensor:
+        y: Tensor = (
+            self.layer(x, layer_past=cache, **context)[0]
+            if self._alibi
+            else self.layer(x, cache=cache, **context)
+        )
+        return y
+
+
+class Embedding(nn.Module):
+    """Tokens [B, T], or their embeddings [B, T, D], to the first block's input."""
+
+    def __init__(self, tokens: nn.Embedding, positions: nn.Embedding | None, after: nn.Module) -> None:
+        super().__init__()
+        self.tokens, self.positions, self.after = tokens, positions, after
+
+    def forward(
+        self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        x = x.to(self.tokens.weight.dtype) if x.is_floating_point() else self.tokens(x)
+        if self.positions is not None:
+            ids = torch.arange(x.shape[1], device=x.device) if position_ids is None else position_ids
+            if ids.numel() and int(ids.max()) >= (most := self.positions.num_embeddings):
+                raise ValueError(
+                    f"position {int(ids.max())} is past the {most} tokens that this model can take"
+                )
+            x = x + self.positions(ids)
+        y: Tensor = self.after(x)
+        return y
+
+    def forward_cached(self, x: Tensor, step: Step) -> Tensor:
+        return self.forward(x, None, step.positions.clamp(min=0))
+
+    def example_inputs(self, rows: int) -> tuple[Tensor]:
+        return (torch.arange(rows)[:, None] % self.tokens.num_embeddings,)
+
+
+class Head(nn.Module):
+    """The last block's output to logits."""
+
+    def __init__(self, norm: nn.Module, linear: nn.Linear) -> None:
+        super().__init__()
+        self.norm, self.linear = norm, linear
+
+    def forward(
+        self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        logits: Tensor = self.linear(self.norm(x.to(self.linear.weight.dtype)))
+        return logits
+
+    def forward_cached(self, x: Tensor, step: Step) -> Tensor:
+        return self.forward(x if step.tail is None else x[:, max(0, x.shape[1] - step.tail) :])
+
+    def example_inputs(self, rows: int) -> tuple[Tensor]:
+        return (torch.randn(rows, 1, self.linear.in_features, dtype=self.linear.weight.dtype),)

@@ -1,0 +1,1 @@
+"""Chains of remote blocks: routes, micro-batches and sessions."""

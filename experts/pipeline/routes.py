@@ -1,0 +1,106 @@
+"""Finds servers for a stretch of a chain, and keeps looking until patience runs out."""
+
+import logging
+import time
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+from balancer.retry import Attempts
+from balancer.route import Span, count_micro_batches, fastest_route
+from balancer.values import Work
+from experts.client.convoy import Convoy
+from experts.client.failover import POLL_S, Patience, other_pools
+from experts.client.flight import Flight
+from experts.client.lease import Replica, outcome_of
+from experts.client.pool import Pool
+from experts.errors import NoReplicaError, ReplicaFault, few
+
+logger = logging.getLogger(__name__)
+
+
+class Stretch(NamedTuple):
+    """The blocks from `start` up to `stop`, with their replicas on one server."""
+
+    start: int
+    stop: int
+    replicas: Sequence[Replica]
+
+    def book(self, pools: Sequence[Pool], work: Work) -> Convoy:
+        pairs = zip(pools[self.start : self.stop], self.replicas, strict=True)
+        return Convoy([pool.book(replica, work) for pool, replica in pairs])
+
+
+class RouteSearch:
+    """One request's hunt for servers. It remembers who has let it down."""
+
+    def __init__(self, pools: Sequence[Pool], patience: Patience) -> None:
+        self._pools, self._patience = pools, patience
+        self._attempts: Attempts | None = None
+        self._stories: dict[str, str] = {}
+
+    def route(self, start: int, stop: int, work: Work) -> list[Stretch]:
+        """The fastest way over these blocks. Raises NoReplicaError."""
+        pools = self._pools[start:stop]
+        while True:
+            now, attempts = time.monotonic(), self._attempts
+            if attempts and attempts.lethal:
+                raise self._give_up(pools, f"{len(attempts.crashed)} servers died on this call")
+            avoid: Container[str] = attempts.avoid(now) if attempts else ()
+            members, quotes = zip(*(pool.quotes(work, avoid) for pool in pools), strict=True)
+            if not (blocked := [pool for pool, own in zip(pools, quotes, strict=True) if not own]):
+                return [
+                    Stretch(start + first, start + last, [own[server] for own in members[first:last]])
+                    for server, first, last in fastest_route(quotes)
+                ]
+            self._wait(blocked, now)
+
+    def note(self, flight: Flight[Any]) -> None:
+        replica, error = flight.lease.replica, flight.setback
+        if isinstance(error, ReplicaFault) and replica.id not in self._stories:
+            logger.info("server %s failed on %s (%s); rerouting", replica.id, replica.uid, error)
+        self._stories[replica.id] = str(error)
+        self._trouble().note(replica.id, outcome_of(error), time.monotonic())
+
+    def forget(self) -> None:
+        """The blocks that were in trouble have been passed."""
+        self._attempts = None
+
+    def _wait(self, blocked: Sequence[Pool], now: float) -> None:
+        pool, attempts = blocked[0], self._trouble()
+        if not pool.awaits_first_lookup():
+            live = {replica.id for replica in pool.members() if not replica.link.down}
+            if live and live <= attempts.timed_out:
+                raise self._give_up(blocked, "every replica ran past the timeout")
+            if now >= attempts.deadline:
+                raise self._give_up(blocked, f"none took the call within {self._patience.wait_s:g} s")
+            if not live:
+                pool.directory.hurry()
+        pool.wait(min(POLL_S, max(attempts.next_chance(now) - now, POLL_S / 10)))
+
+    def _trouble(self) -> Attempts:
+        if self._attempts is None:
+            self._attempts = Attempts(self._patience.wait_s, time.monotonic(), self._patience.max_crashes)
+        return self._attempts
+
+    def _give_up(self, pools: Sequence[Pool], reason: str) -> NoReplicaError:
+        down = {replica.id: replica.link.down for replica in pools[0].members() if replica.link.down}
+        stories = [f"{key}: {why}" for key, why in {**down, **self._stories, **pools[0].left_out()}.items()]
+        message = f"no replica of {few([pool.uid for pool in pools])}: {reason}."
+        message += f" Servers: {few(stories, '; ')}." if stories else other_pools(pools[0])
+        return NoReplicaError(message)
+
+
+def plan_micro_batches(pools: Sequence[Pool], route: Sequence[Stretch], work: Work, rows: int) -> int:
+    """Into how many parts a batch of `rows` is best cut on this route."""
+    if rows < 2 or len(route) < 2:
+        return 1
+    quotes = [pool.quotes(work, ())[1] for pool in pools]
+    spans = [Span(stretch.replicas[0].id, stretch.start, stretch.stop) for stretch in route]
+    listed = all(span.server in own for span in spans for own in quotes[span.start : span.stop])
+    return count_micro_batches(spans, quotes, rows) if listed else 1
+
+
+def cut(rows: int, count: int) -> list[slice]:
+    """At most `count` parts, as equal as can be."""
+    count = max(1, min(rows, count))
+    return [slice(part * rows // count, (part + 1) * rows // count) for part in range(count)]

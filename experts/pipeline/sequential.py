@@ -1,0 +1,153 @@
+"""`RemoteSequential`: a chain of experts that looks like one `nn.Sequential`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from balancer.values import Work
+from experts.client.anchored import run_any_call
+from experts.client.expert import BalancedRemoteExpert
+from experts.client.failover import Patience
+from experts.client.function import describe_call, uncompiled
+from experts.client.pool import Pool
+from experts.client.randomness import draw_seed
+from experts.errors import NeedsRandomness, UsageError
+from experts.pipeline.call import ChainCall
+from experts.pipeline.routes import RouteSearch
+from experts.pipeline.session import InferenceSession
+from experts.pipeline.stages import Stages
+from experts.swarm.upstream import DHT
+
+
+class Chain(nn.Module):
+    """Any experts, in order. They are its children, and it does not own them."""
+
+    def __init__(self, blocks: Sequence[BalancedRemoteExpert], micro_batches: int | None) -> None:
+        super().__init__()
+        if micro_batches is not None and (not isinstance(micro_batches, int) or micro_batches < 1):
+            raise UsageError(f"micro_batches should be at least 1, or None, not {micro_batches!r}")
+        self.micro_batches = micro_batches
+        self._blocks = list(blocks)
+        for index, block in enumerate(blocks):
+            self.add_module(str(index), block)
+        self._random_modes: set[bool] = set()  # the values of `training` in which some block draws
+
+    def forward(self, hidden: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Passes `hidden` from block to block. Each is also given the other arguments.
+
+        A span that fails is rerouted. Raises RemoteExpertError or NoReplicaError, as an expert does.
+        """
+        y: torch.Tensor = uncompiled(self._forward)(hidden, args, kwargs)
+        return y
+
+    def inference_session(self, max_length: int | None = None) -> InferenceSession:
+        """For decoding. Caches grow with use, so `max_length` is only a guard."""
+        return InferenceSession(self.stages(), max_length)
+
+    def stages(self) -> Stages:
+        return Stages(self._pools, self._patience, self.micro_batches)
+
+    def missing(self) -> list[str]:
+        """The blocks that no reachable server has right now."""
+        return [pool.uid for pool in self._pools if not pool.await_alive()]
+
+    def _forward(self, hidden: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(hidden, torch.Tensor):
+            raise UsageError(f"a chain's first argument should be a tensor, not a {type(hidden).__name__}")
+        if not (pools := self._pools):
+            return hidden
+        if any(pool.train is None for pool in pools):  # whether they train decides what autograd must record
+            RouteSearch(pools, self._patience).route(0, len(pools), Work(0))
+        trained = any(pool.train != "frozen" for pool in pools)
+        request, tensors = describe_call((hidden, *args), kwargs, self.training, trained)
+        while True:
+            seed = draw_seed() if self.training in self._random_modes else None
+            try:
+                return run_any_call(
+                    ChainCall(pools, self._patience, request, self.micro_batches, seed), request, tensors
+                )
+            except NeedsRandomness:
+                self._random_modes.add(self.training)
+
+    @property
+    def _pools(self) -> list[Pool]:
+        return [block._pool for block in self._blocks]
+
+    @property
+    def _patience(self) -> Patience:
+        return self._blocks[0]._patience if self._blocks else Patience()
+
+    def __repr__(self) -> str:
+        names = f"{self._blocks[0].uid} to {self._blocks[-1].uid}" if self._blocks else ""
+        return f"{type(self).__name__}({names})"
+
+
+class RemoteSequential(Chain):
+    """The blocks `{prefix}.0` onwards. `config` is a number of them, or has `n_layer` or `num_hidden_layers`.
+
+    A span is tried again after up to `max_retries` of its servers die under it. `micro_batches` is into how
+    many parts a batch is cut; by default, as many as pay, if the blocks are served `--rowwise`. `options` are
+    BalancedRemoteExpert's. An index or a slice is a RemoteSequential too, which shares this one's blocks.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        dht: DHT,
+        prefix: str,
+        max_retries: int = 3,
+        *,
+        micro_batches: int | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(prefix, str) or not prefix.strip("."):
+            raise UsageError(f"prefix should be a str such as 'llama', not {prefix!r}")
+        if not isinstance(max_retries, int) or max_retries < 0:
+            raise UsageError(f"max_retries should be a count, not {max_retries!r}")
+        prefix, options = prefix.removesuffix("."), {"max_crashes": max_retries + 1, **options}
+        blocks = [
+            BalancedRemoteExpert(dht=dht, uid_prefix=f"{prefix}.", index=index, **options)
+            for index in range(_count_blocks(config))
+        ]
+        super().__init__(blocks, micro_batches)
+        self.config, self.prefix, self.max_retries, self._owner = config, prefix, max_retries, True
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def __iter__(self) -> Iterator["RemoteSequential"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int | slice) -> "RemoteSequential":
+        if not isinstance(index, slice) and not -len(self) <= index < len(self):
+            raise IndexError(f"block {index} is not one of these {len(self)}")
+        view = RemoteSequential.__new__(RemoteSequential)
+        blocks = self._blocks[index] if isinstance(index, slice) else [self._blocks[index]]
+        Chain.__init__(view, blocks, self.micro_batches)
+        view.config, view.prefix, view.max_retries = self.config, self.prefix, self.max_retries
+        view._owner, view.training = False, self.training
+        return view
+
+    def close(self) -> None:
+        """Stops watching the blocks. Forgetting the module does the same. On a slice it does nothing."""
+        for block in self._blocks if self._owner else ():
+            block.close()
+
+    def __enter__(self) -> "RemoteSequential":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _count_blocks(config: Any) -> int:
+    names = ("num_hidden_layers", "n_layer")
+    found = [
+        config.get(name) if isinstance(config, Mapping) else getattr(config, name, None) for name in names
+    ]
+    count = next((one for one in (*found, config) if type(one) is int), -1)
+    if count < 0:
+        raise UsageError(f"config should be a count of blocks, or have {' or '.join(names)}: {config!r:.100}")
+    return count

@@ -1,0 +1,119 @@
+"""What a session remembers of each token, in rows that grow, rewind and change places independently.
+
+Shapes: a step brings T tokens for each of B rows; the store has room for L tokens in each of R rows.
+Padding is never stored, so a row's tokens fill its first slots.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+MAX_ROWS = 65_536  # in one session: far above any batch of beams
+_PAGE = 32  # tokens: room grows by at least this much, so that copying is rare
+_SLACK = 4  # room is given back when it is this many times what is used
+
+
+class RowStore:
+    """Named buffers of shape [R, L, ...]. `grant` is told of each new R * L, and may raise."""
+
+    def __init__(self, grant: Callable[[int], None] = lambda tokens: None) -> None:
+        self.lengths: list[int] = []
+        self.buffers: dict[Hashable, torch.Tensor] = {}
+        self._room = (0, 0)
+        self._grant = grant
+
+    def arrange(self, order: Sequence[int]) -> None:
+        """Row i becomes what row `order[i]` was. A row that did not exist, such as -1, is empty."""
+        old = self.lengths
+        lengths = [old[source] if 0 <= source < len(old) else 0 for source in order]
+        used = max(old, default=0)
+        self._fit(max(len(order), len(old)), used)
+        moves = [(row, source) for row, source in enumerate(order) if source != row and lengths[row]]
+        # A NaN that an earlier row left behind would pass through any attention mask.
+        emptied = [row for row, length in enumerate(lengths) if not length]
+        targets, sources = [row for row, _ in moves], [source for _, source in moves]
+        for buffer in self.buffers.values():
+            if moves:
+                buffer[targets, :used] = buffer[sources, :used]
+            if emptied:
+                buffer[emptied] = 0
+        self.lengths = lengths
+
+    def begin(self, rows: int, first: int, starts: Sequence[int], positions: torch.Tensor) -> "Step":
+        """A step on the rows from `first` on, out of `rows`. Each forgets what follows its start."""
+        self.lengths = (self.lengths + [0] * rows)[:rows]
+        self.lengths[first : first + len(starts)] = starts
+        step = Step(self, first, starts, positions)
+        self._fit(rows, max(step.length, *self.lengths))
+        return step
+
+    def buffer(self, name: Hashable, like: torch.Tensor) -> torch.Tensor:
+        """Made on first use, for values like `like`, which is [B, T, ...]."""
+        if (found := self.buffers.get(name)) is None:
+            found = self.buffers[name] = _zeros(self._room, like)
+        return found
+
+    def _fit(self, rows: int, length: int) -> None:
+        had_rows, had_length = self._room
+        fits = rows <= had_rows and length <= had_length
+        if fits and had_rows * had_length <= _SLACK * rows * (length + _PAGE):
+            return
+        if not had_rows or 2 * rows < had_rows:
+            had_rows = rows
+        if not length <= had_length <= 2 * length + _PAGE:
+            had_length = (length * 5 // 4 // _PAGE + 1) * _PAGE
+        room = (had_rows if rows <= had_rows else max(rows, had_rows * 3 // 2), had_length)
+        self._grant(room[0] * room[1])
+        kept = (slice(min(room[0], self._room[0])), slice(min(room[1], self._room[1])))
+        for name, old in self.buffers.items():
+            self.buffers[name] = new = _zeros(room, old)
+            new[kept] = old[kept]
+        self._room = room
+
+
+class Step:
+    """New tokens for some neighbouring rows. It is what a hosted module's `forward_cached` is given."""
+
+    def __init__(self, store: RowStore, first: int, starts: Sequence[int], positions: torch.Tensor) -> None:
+        self.store, self.first, self.starts = store, first, list(starts)
+        self.positions = positions  # [B, T]: each token's place in its text; negative for padding
+        self._real = positions >= 0
+        counts: list[int] = self._real.sum(1).tolist()
+        self.ends = [start + count for start, count in zip(starts, counts, strict=True)]
+        self.length = max(1, *self.ends)
+        # No padding, and equal starts: a plain causal mask will do.
+        self.even = min(counts) == positions.shape[1] and min(starts) == max(starts)
+        self.tail: int | None = None  # only this many of the last outputs are wanted
+        self.order: Sequence[int] | None = None  # by which the rows were arranged just before it
+        self.shared: dict[Hashable, Any] = {}  # what one module works out for those after it
+
+    @cached_property
+    def slots(self) -> torch.Tensor:
+        """[B, T]: where each token is stored. Padding has the slot of the token before it, or -1."""
+        return self._real.cumsum(1) + self.positions.new_tensor(self.starts)[:, None] - 1
+
+    def extend(self, name: Hashable, values: torch.Tensor) -> torch.Tensor:
+        """Stores `values` [B, T, ...], and returns these rows' past with them: [B, length, ...]."""
+        own = self.store.buffer(name, values)[self.first : self.first + len(self.starts), : self.length]
+        if self.even:
+            own[:, self.starts[0] :] = values
+        else:
+            rows, columns, slots = self._places
+            own[rows, slots] = values[rows, columns]
+        return own
+
+    def finish(self) -> None:
+        """Until now the new tokens did not count, so a step that fails can be made again."""
+        self.store.lengths[self.first : self.first + len(self.ends)] = self.ends
+
+    @cached_property
+    def _places(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        rows, columns = self._real.nonzero(as_tuple=True)
+        return rows, columns, self.slots[rows, columns]
+
+
+def _zeros(room: tuple[int, int], like: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):  # or only inference mode could write to it
+        return torch.zeros(*room, *like.shape[2:], dtype=like.dtype, device=like.device)

@@ -1,0 +1,155 @@
+"""Sessions' caches, under a byte budget, and the step that uses one."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from experts.errors import Busy, FrameError, GraphLost
+from experts.rows import MAX_ROWS, RowStore
+from experts.server import execution
+from experts.server.graphs import Handle
+from experts.server.programs import Program
+from experts.wire.frames import Frame
+from experts.wire.messages import field, indices, optional
+
+IDLE_S = 600.0  # frees the caches of a host that vanished; a live client rebuilds its own
+_BASE_BYTES = 4096  # counted for every session, so that the number of empty ones is bounded too
+
+
+class Order(NamedTuple):
+    """A STEP request."""
+
+    handle: Handle
+    rows: int  # in the whole session
+    first: int
+    starts: list[int]
+    arrangement: tuple[int, list[int]] | None  # a serial number, so that it is applied once, and an order
+    tail: int | None
+    hidden: torch.Tensor
+    positions: torch.Tensor
+
+    @classmethod
+    def read(cls, request: Frame) -> "Order":
+        header = request.header
+        rows, first = field(header, "rows", int), field(header, "first", int)
+        starts, tail = indices(header, "starts", 2**31), optional(header, "tail", int)
+        if not (starts and 0 <= first <= rows - len(starts) and rows <= MAX_ROWS and (tail or 0) >= 0):
+            raise FrameError(f"{len(starts)} rows from {first} on are not within {rows} (at most {MAX_ROWS})")
+        if len(request.tensors) != 2:
+            raise FrameError(f"a step has two tensors, not {len(request.tensors)}")
+        hidden, positions = request.tensors
+        if positions.dtype is not torch.int64 or not positions.numel() or positions.ndim != 2:
+            raise FrameError(
+                f"positions should be int64 [rows, tokens], not {positions.dtype} {positions.shape}"
+            )
+        if positions.shape != hidden.shape[:2] or len(positions) != len(starts):
+            raise FrameError(f"{len(starts)} rows came with shapes {hidden.shape} and {positions.shape}")
+        arrangement = None
+        if (order := optional(header, "order", list)) is not None:
+            if len(order) != rows or not all(type(source) is int for source in order):
+                raise FrameError(f"the order should name a source for each of {rows} rows")
+            arrangement = (field(header, "serial", int), order)
+        handle = (header["client"], field(header, "session", int))
+        return cls(handle, rows, first, starts, arrangement, tail, hidden, positions)
+
+
+class _Session:
+    def __init__(self, uids: Sequence[str], grant: Callable[[int], None]) -> None:
+        self.uids = uids
+        self.store = RowStore(grant)
+        self.serial = self.nbytes = 0
+        self.used_at = time.monotonic()
+
+
+class Sessions:
+    """A session opens with its first step. A full budget refuses growth, and evicts nobody."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.nbytes = 0
+        self._sessions: dict[Handle, _Session] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def step(self, program: Program, order: Order) -> torch.Tensor:
+        """Needs the device's turn. Raises a Refusal, or whatever a module does."""
+        started = time.perf_counter()
+        execution.check_weights(program)
+        replicas = [part.replica for part in program.parts]
+        try:
+            session = self._open(order.handle, program)
+            store, arranged = session.store, None
+            if order.arrangement and order.arrangement[0] != session.serial:
+                session.serial, arranged = order.arrangement
+                store.arrange(arranged)
+            have = store.lengths[order.first :] + [0] * len(order.starts)
+            if any(start > length for start, length in zip(order.starts, have, strict=False)):
+                raise GraphLost("it no longer holds the session")
+            device = replicas[0].device
+            step = store.begin(order.rows, order.first, order.starts, order.positions.to(device))
+            step.tail, step.order, hidden = order.tail, arranged, order.hidden.to(device)
+            with torch.inference_mode():
+                for replica in replicas:
+                    if replica.module.training:
+                        replica.module.eval()
+                    hidden = (
+                        replica.forward_cached(hidden, step)
+                        if replica.forward_cached
+                        else replica.module(hidden)
+                    )
+                    if not isinstance(hidden, torch.Tensor) or hidden.ndim < 2:
+                        raise TypeError(
+                            f"{replica.uid} should return one tensor of shape [rows, tokens, ...]"
+                        )
+            step.finish()
+        except BaseException:  # its client starts afresh after any failure
+            self.drop(order.handle)
+            raise
+        if order.tail is not None:
+            hidden = hidden[:, max(0, hidden.shape[1] - order.tail) :].contiguous()
+        hidden = hidden.cpu()
+        session.used_at = time.monotonic()
+        execution.count_forward(program, program.size_of([order.hidden]), time.perf_counter() - started)
+        return hidden
+
+    def drop(self, handle: Handle) -> None:
+        with self._lock:
+            if session := self._sessions.pop(handle, None):
+                self.nbytes -= session.nbytes
+
+    def drop_of(self, client: str) -> None:
+        for handle in [handle for handle in list(self._sessions) if handle[0] == client]:
+            self.drop(handle)
+
+    def drop_idle(self) -> None:
+        for handle, session in list(self._sessions.items()):
+            if time.monotonic() > session.used_at + IDLE_S:
+                self.drop(handle)
+
+    def _open(self, handle: Handle, program: Program) -> _Session:
+        uids = [part.replica.uid for part in program.parts]
+        if (session := self._sessions.get(handle)) is None:
+            token_bytes = sum(part.replica.token_bytes for part in program.parts) or 1
+            session = _Session(uids, lambda tokens: self._grant(handle, _BASE_BYTES + tokens * token_bytes))
+            with self._lock:
+                self._sessions[handle] = session
+        elif session.uids != uids:
+            raise FrameError(f"this session is for {session.uids[0]} to {session.uids[-1]}")
+        return session
+
+    def _grant(self, handle: Handle, nbytes: int) -> None:
+        with self._lock:
+            if (session := self._sessions.get(handle)) is None:
+                raise GraphLost("it no longer holds the session")
+            others = self.nbytes - session.nbytes
+            if others + nbytes > self.budget_bytes:
+                raise Busy(
+                    f"its cache is full: this session needs {nbytes:,} bytes, others hold {others:,}, "
+                    f"and --cache-bytes is {self.budget_bytes:,}"
+                )
+            self.nbytes, session.nbytes = others + nbytes, nbytes

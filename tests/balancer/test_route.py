@@ -1,0 +1,45 @@
+import itertools
+import random
+
+import pytest
+
+from balancer.route import HOP_S, Span, count_micro_batches, fastest_route, weakest_span
+from balancer.values import Quote
+
+
+def cost_s(servers, quotes):
+    hops = [not at or servers[at - 1] != server for at, server in enumerate(servers)]
+    own = [offers[server] for offers, server in zip(quotes, servers, strict=True)]
+    return sum(q.fixed_s + q.rows_s + hop * (HOP_S + q.hop_s) for q, hop in zip(own, hops, strict=True))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_route_is_faster_than_the_one_chosen(seed):
+    rng = random.Random(seed)
+    links = {server: rng.random() for server in "abcd"}
+    quotes = [
+        {
+            server: Quote(links[server], rng.random(), rng.random())
+            for server in rng.sample("abcd", rng.randint(1, 3))
+        }
+        for _ in range(6)
+    ]
+    chosen = [span.server for span in fastest_route(quotes) for _ in range(span.start, span.stop)]
+    assert cost_s(chosen, quotes) == pytest.approx(min(cost_s(s, quotes) for s in itertools.product(*quotes)))
+
+
+@pytest.mark.parametrize(
+    ("servers", "fixed_s", "least", "most"), [("abc", 0.0, 16, 32), ("abc", 1.0, 1, 1), ("aaa", 0.0, 1, 1)]
+)
+def test_a_batch_is_cut_only_as_far_as_it_pays(servers, fixed_s, least, most):
+    route = [Span(server, at, at + 1) for at, server in enumerate(servers)]
+    quotes = [{server: Quote(0.0, fixed_s, 0.5)} for server in servers]
+    assert least <= count_micro_batches(route, quotes, 64) <= most
+    assert count_micro_batches(route, quotes, 2) <= 2
+
+
+def test_newcomers_cover_the_gaps_first_and_then_help_the_weakest():
+    assert weakest_span([0, 0, 0, 0], 3) == range(3)
+    assert weakest_span([5, 0, 5, 9, 0, 0], 3) == range(3, 6)
+    assert weakest_span([9, 2, 1, 3, 9], 2) == range(1, 3)
+    assert weakest_span([1, 1], 5) == range(2)

@@ -1,0 +1,194 @@
+"""A chain of remote blocks gives transformers' own numbers, for every family."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from experts import RemoteExpertError, RemoteModelForCausalLM, RemoteSequential, local_swarm
+from experts.errors import ExpertsError, UsageError
+from experts.models.block_loading import BlockLoader, CheckpointBlocks
+from experts.models.checkpoint import Checkpoint
+from experts.models.dense import default_prefix
+from experts.server import identity
+from tests.helpers import eventually
+from tests.models import tiny
+from tests.pipeline.usage import usage
+
+IDS = torch.randint(2, 97, (3, 7), generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(7) >= torch.tensor([[0], [3], [6]])).long()
+REAL = MASK.bool()
+BLOCKS = 4
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        kind: tiny.save(tmp_path_factory.mktemp(kind), kind, num_hidden_layers=BLOCKS, **own)
+        for kind, own in tiny.DENSE.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def swarm(folders):
+    with local_swarm({}, replicas=0, rowwise=True) as swarm:
+        for indices, ends in ((range(1), False), (range(1, BLOCKS), True)):
+            hosted = [
+                CheckpointBlocks(BlockLoader(Checkpoint(f)), indices, ends=ends) for f in folders.values()
+            ]
+            swarm.add_server({uid: block for own in hosted for uid, block in own.items()}, wait=False)
+        for server in swarm.servers:
+            server.wait_ready()
+        yield swarm
+
+
+def both(swarm, folder, **options):
+    return RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht, **options), tiny.load(folder)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", tiny.DENSE)
+@pytest.mark.parametrize("options", [{}, {"thin": True}, {"remote": {"micro_batches": 3}}], ids=str)
+def test_logits_gradients_and_tokens_are_transformers_own(swarm, folders, kind, options):
+    def behaviour(model):
+        embeds = torch.randn(3, 7, 32, generator=torch.Generator().manual_seed(1), requires_grad=True)
+        labels = IDS.masked_fill(~REAL.roll(1, 1) | ~REAL, -100)
+        out = model(inputs_embeds=embeds, attention_mask=MASK, labels=labels)
+        out.loss.backward()
+        greedy = model.generate(
+            IDS, attention_mask=MASK, max_new_tokens=9, output_logits=True, return_dict_in_generate=True
+        )
+        beams = model.generate(
+            IDS, attention_mask=MASK, max_new_tokens=9, num_beams=3, num_return_sequences=2
+        )
+        torch.manual_seed(0)
+        sampled = model.generate(IDS[:1], max_new_tokens=9, do_sample=True, num_return_sequences=2)
+        plain = model(IDS).logits
+        return plain, out.logits[REAL], out.loss, embeds.grad, greedy.sequences, greedy.logits, beams, sampled
+
+    model, local = both(swarm, folders[kind], **options)
+    assert_close(behaviour(model), behaviour(local))
+    assert not options.get("thin") or not sum(weight.numel() for weight in model.parameters())
+
+
+def test_streamers_stopping_criteria_and_drafts_work_and_leave_no_cache_behind(swarm, folders):
+    class Recorder(transformers.generation.BaseStreamer):
+        def __init__(self):
+            self.seen = []
+
+        def put(self, value):
+            self.seen += value.flatten().tolist()
+
+        def end(self):
+            self.seen.append(None)
+
+    def behaviour(model):
+        streamer, stop = Recorder(), [lambda ids, scores, **_: torch.tensor([ids.shape[1] >= 11])]
+        model.generate(IDS[:1], max_new_tokens=20, streamer=streamer, stopping_criteria=stop)
+        drafted = model.generate(IDS[:1].repeat(1, 3), max_new_tokens=20, prompt_lookup_num_tokens=3)
+        return (
+            streamer.seen,
+            drafted.tolist(),
+            model.generate(IDS, max_new_tokens=3, use_cache=False).tolist(),
+        )
+
+    model, local = both(swarm, folders["llama"])
+    assert behaviour(model) == behaviour(local)
+    eventually(lambda: not any(usage(model.blocks, "cache_bytes")))
+
+
+def test_a_conversation_goes_on_from_its_cache(swarm, folders):
+    model, local = both(swarm, folders["qwen2"])
+    first = model.generate(IDS[:1], max_new_tokens=4, return_dict_in_generate=True)
+    longer = torch.cat([first.sequences, IDS[1:2]], 1)
+    assert first.cache.get_seq_length() == 10
+    again = model.generate(
+        longer, attention_mask=torch.ones_like(longer), max_new_tokens=4, cache=first.cache
+    )
+    assert again.tolist() == local.generate(longer, max_new_tokens=4).tolist()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
+def test_a_prompt_is_tuned_through_the_frozen_chain(swarm, folders, kind):
+    def tune(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(
+            model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        )
+        optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1), []
+        for _ in range(5):
+            optimizer.zero_grad()
+            (loss := model(input_ids=IDS, attention_mask=torch.ones_like(IDS), labels=IDS).loss).backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        assert losses[-1] < losses[0]
+        return losses, model.generate(input_ids=IDS, attention_mask=MASK, max_new_tokens=5)
+
+    model, local = both(swarm, folders[kind])
+    assert_close(tune(model), tune(local))
+
+
+def test_a_session_rewinds_reorders_and_resets_with_left_padding(swarm, folders):
+    config = tiny.load(folders["mistral"]).config
+    chain = RemoteSequential(config, swarm.dht, default_prefix(Checkpoint(folders["mistral"]))).eval()
+    x, order = torch.randn(3, 12, 32), [2, 0, 0, 1]
+    mask = torch.cat([MASK, torch.ones(3, 5)], 1)
+    expected = chain(x, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    with chain.inference_session() as session:
+        assert_close(session.step(x[:, :7], MASK)[REAL], expected[:, :7][REAL])
+        session.step(torch.full((3, 2, 32), 9.0))
+        session.rewind(7)
+        assert_close(session.step(x[:, 7:9], mask[:, :9]), expected[:, 7:9])
+        session.reorder([1, 2, 0])
+        session.reorder([1, 2, 2, 0])
+        assert_close(session.step(x[order, 9:], tail=2), expected[order, 10:])
+        assert [blocks for _, blocks in session.route] == [range(1), range(1, 4)]
+        session.reset()
+        assert_close(session.step(x[:1]), expected[:1])
+
+
+def test_a_step_that_a_block_rejects_leaves_the_session_as_it_was(swarm, folders):
+    model, local = both(swarm, folders["gpt2"], thin=True)
+    cache = model(IDS, use_cache=True).cache
+    with pytest.raises(RemoteExpertError, match="position 76 is past the 64 tokens"):
+        model(IDS.repeat(1, 10), cache=cache)
+    assert_close(model(IDS, cache=cache).logits, local(IDS.repeat(1, 2)).logits[:, 7:])
+
+
+def test_mistakes_are_refused_by_name(swarm, folders, tmp_path):
+    model, _ = both(swarm, folders["llama"])
+    with pytest.raises(UsageError, match="output_hidden_states"):
+        model(IDS, output_hidden_states=True)
+    with pytest.raises(UsageError, match="device_map"):
+        both(swarm, folders["llama"], device_map="auto")
+    with pytest.raises(UsageError, match=r"architecture opt is not supported\. As blocks: bloom"):
+        both(swarm, tiny.save(tmp_path / "opt", "opt", ffn_dim=8))
+    with pytest.raises(UsageError, match="block 9, but the model has 4"):
+        CheckpointBlocks(BlockLoader(Checkpoint(folders["llama"])), range(10))
+    wrong = Checkpoint(folders["llama"])
+    wrong.config.intermediate_size = 25
+    with pytest.raises(ExpertsError, match=r"has shape \[24, 32\], but its config needs \[25, 32\]"):
+        BlockLoader(wrong).block(0)
+
+
+def test_a_models_name_and_identity_follow_its_weights_and_settings_but_not_its_folder(folders, tmp_path):
+    def names(name, **settings):
+        checkpoint = Checkpoint(tiny.save(tmp_path / name, "llama", **settings))
+        return default_prefix(checkpoint), identity.architecture(BlockLoader(checkpoint).block(0))
+
+    first, copy, retrained, other = names("a"), names("b"), names("c", seed=1), names("d", rms_norm_eps=0.1)
+    assert first == copy
+    assert (retrained[0] != first[0], other[1] != first[1]) == (True, True)
+
+
+def test_a_checkpoint_of_the_base_model_alone_loads_in_the_dtype_asked_for(folders, tmp_path):
+    local = tiny.load(folders["gpt2"])
+    local.transformer.save_pretrained(tmp_path)
+    loader = BlockLoader(Checkpoint(str(tmp_path)), "float64")
+    x = IDS
+    for link in (loader.embedding(), *map(loader.block, range(BLOCKS)), loader.head()):
+        x = link(x)
+    assert_close(x, local(IDS).logits.double())
