@@ -16,15 +16,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
+
+from commands import SHARING_CORES, swarm
 
 PROMPT = "Explain in a few paragraphs why the sky is blue."
 RUNS = 3
 TIMEOUT_S = 1800
-# Idle OpenMP threads spin by default, on cores that the other processes need.
-SHARING_CORES = {**os.environ, "GOMP_SPINCOUNT": "10000"}
 
 
 def decode(options: argparse.Namespace) -> dict[str, Any]:
@@ -70,23 +69,6 @@ def decode(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def server(options: argparse.Namespace, experts: str, *flags: str) -> Iterator["subprocess.Popen[str]"]:
-    start = [sys.executable, "-c", "from experts_cli.main import main; main()", "serve", *flags]
-    command = [*start, "--model", options.model, "--dtype", options.dtype, "--experts", experts]
-    command += ["--threads", str(options.threads)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=SHARING_CORES) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def await_peers(process: "subprocess.Popen[str]") -> str:
-    assert process.stdout
-    return process.stdout.readline().partition("peers=")[2].strip() or sys.exit("a server did not start")
-
-
 def main(options: argparse.Namespace) -> None:
     import transformers
 
@@ -99,10 +81,8 @@ def main(options: argparse.Namespace) -> None:
     count = getattr(config, "num_local_experts", None) or config.num_experts
     low, high = f"0:{count // 2}", f"{count // 2}:{count}"
     local = client()
-    with ExitStack() as stack:
-        peers = await_peers(first := stack.enter_context(server(options, low)))
-        for other in [stack.enter_context(server(options, span, "--peers", peers)) for span in (high, low)]:
-            await_peers(other)
+    common = ["--model", options.model, "--dtype", options.dtype, "--threads", str(options.threads)]
+    with swarm(common, *(["--experts", span] for span in (low, high, low))) as (peers, (first, *_)):
         remote = client("--peers", peers, "--victim", str(first.pid), env=SHARING_CORES)
 
     print("| | tokens/s | peak memory, GB | weights held, GB |\n| --- | ---: | ---: | ---: |")

@@ -60,6 +60,10 @@ class FrameError(ReplicaFault):
     """The peer sent bytes that are not a valid frame."""
 
 
+class RankLost(ReplicaFault):
+    """One process of a tensor-parallel server has failed, and so has the server."""
+
+
 class Refusal(ExpertsError):
     """The replica did not take the request, through no fault of its own."""
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,7 +54,7 @@ class RpcClient:
 
 
 @contextmanager
-def joined(name: str, directory: str) -> Iterator[None]:
+def joined(name: str, directory: str, ranks: Mapping[str, int] = RANKS) -> Iterator[None]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(TP_SOCKET_IFNAME=loopback, GLOO_SOCKET_IFNAME=loopback)
     options = rpc.TensorPipeRpcBackendOptions(
@@ -64,7 +64,7 @@ def joined(name: str, directory: str) -> Iterator[None]:
         _transports=["uv"],
         _channels=["basic"],
     )
-    rpc.init_rpc(name, rank=RANKS[name], world_size=len(RANKS), rpc_backend_options=options)
+    rpc.init_rpc(name, rank=ranks[name], world_size=len(ranks), rpc_backend_options=options)
     try:
         yield
     finally:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from experts.errors import UsageError
+from experts.gateway.limits import GREEDY_BELOW
 from experts_cli.running import Model, Namespace, Peers, Prefix, Thin, require_peers
 
 
@@ -49,9 +50,10 @@ def generate(
             [encode_chat(tokenizer, [{"role": "user", "content": text}]) if chat else tokenizer.encode(text)]
         )
         torch.seed() if seed is None else torch.manual_seed(seed)
-        # Dividing by a tiny temperature overflows, and its limit is greedy anyway.
         sampling: dict[str, Any] = (
-            {"do_sample": True, "temperature": temperature} if temperature > 1e-4 else {"do_sample": False}
+            {"do_sample": True, "temperature": temperature}
+            if temperature >= GREEDY_BELOW
+            else {"do_sample": False}
         )
         streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         lm.generate(

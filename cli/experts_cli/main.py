@@ -7,7 +7,7 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, generate, serve
+from experts_cli import commands, gateway, generate, serve
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -15,7 +15,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (commands.demo, serve.serve, generate.generate, commands.dht, commands.status):
+for command in (
+    commands.demo,
+    serve.serve,
+    generate.generate,
+    gateway.gateway,
+    commands.dht,
+    commands.status,
+):
     app.command()(command)
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -36,13 +36,16 @@ def exit_on_signal() -> None:
         signal.signal(number, lambda *_: os._exit(0))
 
 
-def run_until_signal(addresses: Sequence[str]) -> None:
+def run_until_signal(
+    addresses: Sequence[str], http: str | None = None, check: Callable[[], None] = lambda: None
+) -> None:
     """Prints the ready line, and returns at SIGTERM or Ctrl-C. A second signal exits without draining."""
     received: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: received.append(number))
     logging.getLogger("experts").setLevel(logging.INFO)
-    print(f"ready peers={addresses[0]}", flush=True)
+    print(f"ready peers={addresses[0]}" + (f" http={http}" if http else ""), flush=True)
     while not received:
+        check()
         time.sleep(0.05)
     exit_on_signal()

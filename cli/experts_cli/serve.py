@@ -42,7 +42,7 @@ def serve(
         str | None, typer.Option(metavar="0:16", help="Which experts of each of its layers. Default: all.")
     ] = None,
     blocks: Annotated[
-        str | None, typer.Option(metavar="0:15|auto", help="Which blocks of a dense model. Default: all.")
+        str | None, typer.Option(metavar="0:15|all|auto", help="Which blocks of a dense model. Default: all.")
     ] = None,
     ends: Annotated[
         bool, typer.Option("--ends", help="Its embedding and head, for thin clients; alone, only those.")
@@ -61,6 +61,9 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port for calls; 0 picks a free one.")] = 0,
     device: Annotated[str, typer.Option(help="auto tries CUDA, MPS, then CPU.")] = _DEFAULTS.device,
     threads: Annotated[int | None, typer.Option(min=1, help="torch's CPU threads.")] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Shard each expert over N local devices.")
+    ] = 1,
     train: Annotated[
         str, typer.Option(metavar="|".join(TRAIN_MODES), help="How weights change.")
     ] = _DEFAULTS.train,
@@ -112,6 +115,7 @@ def serve(
         port=port,
         device=device,
         threads=threads,
+        tensor_parallel=tensor_parallel,
         train=train,
         optimizer=optimizer,
         lr=lr,
@@ -133,7 +137,7 @@ def serve(
     if model is None and module is not None:
         _refuse_without("--model", **vars(flags))
         source = sources.from_factory(
-            names or [], module, arg or [], seed, weights, weights_prefix, lazy=auto
+            names or [], module, arg or [], seed, weights, weights_prefix, lazy=auto or tensor_parallel > 1
         )
     elif model is not None and module is None:
         _refuse_without("--module", names=names, arg=arg, seed=seed, weights=weights or weights_prefix)
@@ -151,7 +155,7 @@ def serve(
         with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
             server = Server(dht, lambda: source(dht), options)
         with server:
-            run_until_signal(addresses(dht))
+            run_until_signal(addresses(dht), check=server.check)
     finally:
         dht.shutdown()
 

@@ -6,8 +6,9 @@ Each function checks what it can without torch, and returns the slow rest for th
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from experts.errors import UsageError
 from experts.server import loading
@@ -52,22 +53,27 @@ def from_factory(
     loading.split_spec(spec, "--module")
     checkpoint = find_weights(weights, prefix)
 
-    def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
-        from experts.server.identity import describe_factory
+    def make(some: Sequence[str]) -> dict[str, "nn.Module"]:
         from experts.server.weights import load_weights
 
-        factory = loading.find_callable(spec, "--module")
+        modules = {uid: loading.build(_find_factory(spec), arguments, uid, seed) for uid in some}
+        if checkpoint:
+            load_weights(modules, *checkpoint)
+        return modules
 
-        def make(some: Sequence[str]) -> dict[str, "nn.Module"]:
-            modules = {uid: loading.build(factory, arguments, uid, seed) for uid in some}
-            if checkpoint:
-                load_weights(modules, *checkpoint)
-            return modules
+    def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
+        from experts.server.identity import describe_factory
 
         modules = _OnDemand(uids, lambda uid: make([uid])[uid]) if lazy else make(uids)
-        return modules, describe_factory(factory, arguments)
+        return modules, describe_factory(_find_factory(spec), arguments)
 
     return source
+
+
+@lru_cache(maxsize=1)
+def _find_factory(spec: str) -> Callable[..., Any]:
+    """By name in each process, since a function from a file cannot be sent to another rank."""
+    return loading.find_callable(spec, "--module")
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Sour
     if automatic and memory is None:
         raise UsageError("--blocks auto needs a budget for the blocks' weights, such as --memory 4GiB")
     experts = None if flags.experts is None else parse_indices(flags.experts, "--experts")
-    blocks = None if flags.blocks is None or automatic else parse_indices(flags.blocks, "--blocks")
+    blocks = None if flags.blocks in (None, "all", "auto") else parse_indices(flags.blocks or "", "--blocks")
     if flags.prefix is not None:
         loading.expand_names([f"{flags.prefix}.0"])
 

@@ -31,14 +31,15 @@ def _serve(job: bytes, news_fd: int) -> None:
     from experts.server.server import Server
     from experts.swarm.dht import start_node
 
-    peers, options, pickled_modules = pickle.loads(job)
-    dht = start_node(peers)
+    peers, namespace, options, pickled_modules = pickle.loads(job)
+    dht = start_node(peers, namespace=namespace)
     try:
-        with Server(dht, lambda: (pickle.loads(pickled_modules), ""), options):
+        with Server(dht, lambda: (pickle.loads(pickled_modules), ""), options) as server:
             stop: list[int] = []
             signal.signal(signal.SIGTERM, lambda number, frame: stop.append(number))
             os.write(news_fd, b"\0")
             while not stop:
+                server.check()
                 time.sleep(_WATCH_S / 4)
     finally:
         dht.shutdown()

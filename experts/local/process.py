@@ -23,7 +23,9 @@ _EXIT_S = 10.0  # beyond the drain timeout
 class LocalServer:
     """`id` is its replicas' id in `LoadBalancer.stats()`."""
 
-    def __init__(self, peers: Sequence[str], options: ServerOptions, pickled_modules: bytes) -> None:
+    def __init__(
+        self, peers: Sequence[str], namespace: str, options: ServerOptions, pickled_modules: bytes
+    ) -> None:
         self.id = options.id
         self._drain_timeout_s = options.drain_timeout_s
         self._ready = False
@@ -32,7 +34,7 @@ class LocalServer:
         # A nameless file and not a pipe: writing never blocks, and nothing is left to clean up.
         with tempfile.TemporaryFile() as orders, open(child_news_fd, "wb"):
             pickle.dump([os.path.abspath(entry) for entry in sys.path], orders)
-            cloudpickle.dump((list(peers), options, pickled_modules), orders)
+            cloudpickle.dump((list(peers), namespace, options, pickled_modules), orders)
             orders.seek(0)
             fds = (orders.fileno(), child_news_fd)
             start = f"import runpy; runpy.run_path({child.__file__!r}, run_name='__main__')"

@@ -21,11 +21,13 @@ from experts.swarm.dht import addresses, start_node
 class LocalSwarm:
     """Has `dht`, `peers` (for `connect` and `--peers`) and `servers`. Ends with its `with` or process."""
 
-    def __init__(self, experts: Mapping[str, nn.Module], options: dict[str, Any]) -> None:
-        self._options = options
+    def __init__(
+        self, experts: Mapping[str, nn.Module], options: dict[str, Any], namespace: str = ""
+    ) -> None:
+        self._options, self._namespace = options, namespace
         self._pickled, self._device = _pack(experts)
         self._server_options(self._device, {})
-        self.dht = start_node()
+        self.dht = start_node(namespace=namespace)
         self.peers = addresses(self.dht)
         self.servers: list[LocalServer] = []
         self._finalizer = weakref.finalize(self, _kill_all, self.servers, os.getpid())
@@ -35,7 +37,7 @@ class LocalSwarm:
     ) -> LocalServer:
         """Starts one more server. By default with the swarm's options, and its experts as they began."""
         pickled, device = (self._pickled, self._device) if experts is None else _pack(experts)
-        server = LocalServer(self.peers, self._server_options(device, options), pickled)
+        server = LocalServer(self.peers, self._namespace, self._server_options(device, options), pickled)
         self.servers.append(server)
         if wait:
             server.wait_ready()
@@ -80,6 +82,8 @@ def local_swarm(experts: Mapping[str, nn.Module], replicas: int = 1, **options: 
 
 def _pack(experts: Mapping[str, nn.Module]) -> tuple[bytes, str]:
     """The modules as bytes, and the device that they are on."""
+    if getattr(experts, "on_demand", False):  # a checkpoint, which the server reads by itself
+        return cloudpickle.dumps(experts), "auto"
     if not isinstance(experts, Mapping):
         raise UsageError(
             f"experts should be a dict such as {{'ffn.0': module}}, not a {type(experts).__name__}"

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from experts.errors import ExpertsError, UsageError
 from experts.models.blocks import Block, Embedding, Head
 from experts.models.checkpoint import Checkpoint
 from experts.models.dense import base_key, default_prefix, ends_prefix, family_of, find_in_transformers
+from experts.server.parallel.plan import Index, Read
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -53,13 +54,19 @@ class BlockLoader:
             )
         return layer
 
-    def layer_key(self, index: int) -> str:
-        return base_key(self.checkpoint, f"{self._family.layers}.{index}")
-
-    def block(self, index: int, layer: nn.Module | None = None) -> Block:
-        """`layer` is for one that has been loaded in another way."""
-        layer = layer or self._load(lambda: self.empty_layer(index), self.layer_key(index))
+    def block(self, index: int) -> Block:
+        layer = self._load(lambda: self.empty_layer(index), self._layer_key(index))
         return Block(layer, self.config, index, self._settings).eval()
+
+    def skeleton(self, index: int) -> tuple[Block, Read]:
+        """The block without its weights, and a way to read parts of them."""
+
+        def read(name: str, part: Index) -> torch.Tensor:
+            return self.checkpoint.read(
+                self._layer_key(index) + name.removeprefix("layer"), self.dtype, part or None
+            )
+
+        return Block(self.empty_layer(index).to(self.dtype), self.config, index, self._settings).eval(), read
 
     def embedding(self) -> Embedding:
         config, family, positions = self.config, self._family, None
@@ -81,6 +88,9 @@ class BlockLoader:
         else:
             self._load(lambda: linear, "lm_head")
         return Head(self._norm(self._family.norm), linear).eval()
+
+    def _layer_key(self, index: int) -> str:
+        return base_key(self.checkpoint, f"{self._family.layers}.{index}")
 
     @cached_property
     def _tokens(self) -> nn.Embedding:
@@ -117,6 +127,8 @@ class BlockLoader:
 class CheckpointBlocks(Mapping[str, nn.Module]):
     """The blocks with these `indices` by name, and with `ends` the embedding and the head. Read on demand."""
 
+    on_demand = True
+
     def __init__(
         self,
         loader: BlockLoader,
@@ -130,21 +142,22 @@ class CheckpointBlocks(Mapping[str, nn.Module]):
                 f"--blocks asks for block {max(indices)}, but the model has {count}, from 0 to {count - 1}"
             )
         self.prefix = (prefix or default_prefix(loader.checkpoint)).removesuffix(".")
-        self._makers: dict[str, Callable[[], nn.Module]] = {
-            f"{self.prefix}.{index}": partial(loader.block, index)
-            for index in (range(count) if indices is None else indices)
+        self._loader = loader
+        self._blocks = {
+            f"{self.prefix}.{index}": index for index in (range(count) if indices is None else indices)
         }
-        if ends:
-            self._makers |= {
-                f"{ends_prefix(self.prefix)}0": loader.embedding,
-                f"{ends_prefix(self.prefix)}1": loader.head,
-            }
+        self._ends = [f"{ends_prefix(self.prefix)}{index}" for index in range(2 * ends)]
 
     def __len__(self) -> int:
-        return len(self._makers)
+        return len(self._blocks) + len(self._ends)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._makers)
+        return iter([*self._blocks, *self._ends])
 
     def __getitem__(self, uid: str) -> nn.Module:
-        return self._makers[uid]()
+        if uid in self._ends:
+            return self._loader.head() if self._ends.index(uid) else self._loader.embedding()
+        return self._loader.block(self._blocks[uid])
+
+    def skeleton(self, uid: str) -> tuple[Block, Read] | None:
+        return self._loader.skeleton(self._blocks[uid]) if uid in self._blocks else None

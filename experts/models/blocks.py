@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from experts.models.attention import StepCache, visible, window_of
 from experts.models.dense import family_of, find_in_transformers
+from experts.models.sharding import prepare_layer
 from experts.rows import Step
+from experts.server.parallel.plan import Plan
 
 
 class Block(nn.Module):
@@ -24,7 +26,7 @@ class Block(nn.Module):
         self.rotary = find_in_transformers(config, family.rotary)(config) if family.rotary else None
         self.dtype = next(layer.parameters()).dtype
         self._config, self._alibi, self._settings = config, family.alibi, settings
-        self._window = window_of(config, index)
+        self._window, self._shard = window_of(config, index), (0, 1)  # the rank, and how many there are
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.token_bytes = 2 * heads * head_size * self.dtype.itemsize
@@ -56,6 +58,10 @@ class Block(nn.Module):
     def example_inputs(self, rows: int) -> tuple[Tensor]:
         return (torch.randn(rows, 1, self._config.hidden_size, dtype=self.dtype),)
 
+    def prepare_shard(self, rank: int, size: int) -> Plan:
+        self._shard = (rank, size)
+        return prepare_layer(self.layer, self._config, size)
+
     def extra_repr(self) -> str:
         return f"settings={self._settings}, window={self._window}"
 
@@ -79,9 +85,12 @@ class Block(nn.Module):
         assert mask is not None
         counted = mask.new_ones(len(x), mask.shape[-1]) if real is None else real
         build = find_in_transformers(self._config, "build_alibi_tensor")
+        alibi, (rank, size) = build(counted.long(), self._config.num_attention_heads, x.dtype), self._shard
         return {
             "attention_mask": x.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(x.dtype).min),
-            "alibi": build(counted.long(), self._config.num_attention_heads, x.dtype),
+            "alibi": alibi.unflatten(0, (len(x), size, self._config.num_attention_heads // size))[
+                :, rank
+            ].flatten(0, 1),
         }
 
     def _run(self, x: Tensor, context: dict[str, Any], cache: StepCache | None) -> Tensor:
@@ -93,7 +102,12 @@ class Block(nn.Module):
         return y
 
 
-class Embedding(nn.Module):
+class _End(nn.Module):
+    def prepare_shard(self, rank: int, size: int) -> Plan:
+        return Plan()  # it stays whole
+
+
+class Embedding(_End):
     """Tokens [B, T], or their embeddings [B, T, D], to the first block's input."""
 
     def __init__(self, tokens: nn.Embedding, positions: nn.Embedding | None, after: nn.Module) -> None:
@@ -121,7 +135,7 @@ class Embedding(nn.Module):
         return (torch.arange(rows)[:, None] % self.tokens.num_embeddings,)
 
 
-class Head(nn.Module):
+class Head(_End):
     """The last block's output to logits."""
 
     def __init__(self, norm: nn.Module, linear: nn.Linear) -> None:

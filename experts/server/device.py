@@ -36,13 +36,22 @@ class Generators:
 
     def adopt(self, lent: bytes) -> None:
         """Takes on the caller's CPU stream, so that a module draws what it would locally."""
-        torch.set_rng_state(torch.frombuffer(bytearray(lent), dtype=torch.uint8))
+        torch.set_rng_state(_as_tensor(lent))
         if self._accelerator:
             seed = int(torch.randint(2**62, (), device="cpu"))
             state = torch.Generator(self._device).manual_seed(seed).get_state()
             self._accelerator.set_rng_state(state, self._device)
 
+    def restore(self, states: tuple[bytes, bytes]) -> None:
+        torch.set_rng_state(_as_tensor(states[0]))
+        if self._accelerator:
+            self._accelerator.set_rng_state(_as_tensor(states[1]), self._device)
+
     def states(self) -> tuple[bytes, bytes]:
         """Of the CPU's generator, and of the accelerator's."""
         own = to_bytes(self._accelerator.get_rng_state(self._device)) if self._accelerator else b""
         return to_bytes(torch.default_generator.get_state()), own
+
+
+def _as_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -2,12 +2,11 @@
 
 import logging
 import select
-import socket
 import threading
 import time
 from collections.abc import Callable
 
-from experts.errors import ExpertsError
+from experts.hosts import listen
 from experts.server.connection import CLIENT_SILENCE_S, Connection
 from experts.wire.tcp import Address, Channel, close_on_fork
 
@@ -20,11 +19,7 @@ _POLL_S = 0.1  # how soon the accepting thread notices `close`
 class Listener:
     def __init__(self, host: str, port: int) -> None:
         """Takes the port at once, so that a taken one fails before any slow start-up work."""
-        try:
-            self._sock = close_on_fork(socket.create_server((host, port), backlog=1024))
-        except OSError as error:
-            reason = (error.strerror or str(error)).partition(" (while")[0]
-            raise ExpertsError(f"cannot listen on {host}:{port}: {reason}; choose another --port") from None
+        self._sock = close_on_fork(listen(host, port))
         self._sock.setblocking(False)
         self.address: Address = self._sock.getsockname()[:2]
         self._connections: dict[Connection, threading.Thread] = {}

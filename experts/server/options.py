@@ -19,6 +19,7 @@ class ServerOptions:
     port: int = 0
     device: str = "auto"
     threads: int | None = None  # torch's own default
+    tensor_parallel: int = 1  # local devices that share each expert
     train: str = "frozen"
     optimizer: str | Callable[..., Any] = "adamw"  # a name in torch.optim, module:callable, or a callable
     lr: float | None = None  # the optimizer's own default
@@ -49,6 +50,11 @@ class ServerOptions:
             )
         if self.auto and self.train != "frozen":
             raise UsageError(f"--auto moves only frozen experts, so it cannot go with --train {self.train}")
+        if self.tensor_parallel > 1 and (self.auto or self.train != "frozen"):
+            other = "--auto" if self.auto else f"--train {self.train}"
+            raise UsageError(
+                f"--tensor-parallel serves a fixed set of frozen experts, so it cannot go with {other}"
+            )
         if self.auto and self.memory is None:
             raise UsageError("--auto needs a budget for the experts' weights, such as --memory 4GiB")
         if self.memory is not None and not self.auto:
@@ -69,6 +75,7 @@ class ServerOptions:
                 raise UsageError(f"{name} is {seconds}, but must be a finite number of seconds above 0")
         for name, least in [
             ("threads", 1),
+            ("tensor_parallel", 1),
             ("max_queue", 1),
             ("target_rows", 1),
             ("memory", 0),

@@ -23,8 +23,11 @@ class Replica:
 
     def __init__(self, uid: str, module: nn.Module, device: torch.device, factory: str = "") -> None:
         self.uid = uid
-        self.architecture = identity.architecture(module, factory)
-        self.identity = identity.identify(module, self.architecture)
+        if stands_for := getattr(module, "stands_for", None):
+            self.architecture, self.identity = stands_for
+        else:
+            self.architecture = identity.architecture(module, factory)
+            self.identity = identity.identify(module, self.architecture)
         self.module = module.to(device)
         self.device = device
         self.on_cpu = device.type == "cpu"
@@ -58,9 +61,11 @@ class Replica:
     def info(self) -> Header:
         inputs, outputs = self.schemas or (None, None)
         positional = len(unflatten(inputs[0], inputs[1])[0]) if inputs else 1
+        called = self.module.shard if hasattr(self.module, "stands_for") else self.module
+        assert isinstance(called, nn.Module)
         keyword_names = [
             parameter.name
-            for position, parameter in enumerate(inspect.signature(self.module.forward).parameters.values())
+            for position, parameter in enumerate(inspect.signature(called.forward).parameters.values())
             if parameter.kind is parameter.KEYWORD_ONLY
             or (parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position >= positional)
         ]

@@ -99,13 +99,13 @@ def _compare(replica: Replica, training: bool) -> str | None:
         for name, value in whole.items():
             if value.shape[:1] != (sum(_CHECK_PIECES),) or piece[name].shape != (rows, *value.shape[1:]):
                 return f"{name} has shape {list(piece[name].shape)} for {rows} rows"
-            if (gap := _gap(piece[name], value[start : start + rows])) is not None:
+            if (gap := gap_between(piece[name], value[start : start + rows])) is not None:
                 return f"{name} changes by {gap:.3g} when a call is split, so its rows depend on each other"
         start += rows
     return None
 
 
-def _gap(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
+def gap_between(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
     """The largest difference, if it is more than another order of summation explains."""
     if not actual.numel():
         return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts.errors import ExpertsError
 from experts.server import rowwise, trials
 from experts.server.connection import Connection
 from experts.server.demand import Demand
@@ -16,6 +17,8 @@ from experts.server.device import choose_device, memory_bytes
 from experts.server.graphs import HeldGraphs
 from experts.server.listener import Listener
 from experts.server.options import ServerOptions
+from experts.server.parallel.leader import shard_all
+from experts.server.parallel.ranks import Ranks
 from experts.server.placer import Placer
 from experts.server.queue import Room
 from experts.server.replica import Replica
@@ -57,9 +60,16 @@ class Server:
             self._listener = Listener(options.host, options.port)
             stack.callback(self._listener.close, _JOIN_S)
             self.device = choose_device(options.device)
+            shared = max(1, torch.get_num_threads() // options.tensor_parallel)
+            self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
             self._prepare_thread()
             make_optimizer = None if options.train == "frozen" else optimizer_maker(options)
             modules, factory = make_experts()
+            self._ranks: Ranks | None = None
+            if options.tensor_parallel > 1:
+                self._ranks = Ranks(modules, options.tensor_parallel, self.device, torch.get_num_threads())
+                stack.callback(self._ranks.close)
+                modules = shard_all(modules, factory, self._ranks)
             fixed = {} if options.auto else modules
             self.replicas = {uid: Replica(uid, module, self.device, factory) for uid, module in fixed.items()}
             self._measure()
@@ -107,6 +117,14 @@ class Server:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def check(self) -> None:
+        """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""
+        self.sessions.drop_idle()
+        if self._ranks:
+            self._ranks.order(None)
+            if failure := self._ranks.failure:
+                raise ExpertsError(f"the server has stopped, since {failure}")
+
     def close(self) -> None:
         """Withdraws, finishes the calls that it has taken (up to the drain timeout), and stops.
 
@@ -128,7 +146,6 @@ class Server:
                 time.sleep(0.01)
 
     def records(self) -> list[ReplicaRecord]:
-        self.sessions.drop_idle()  # here, since it is called every few seconds
         unlisted = self._placer.unlisted if self._placer else ()
         replicas = self.replicas.copy()
         load, demand = self._recent_load(), self._demand.rates(replicas.values())
@@ -176,8 +193,8 @@ class Server:
             replica.rowwise = True
 
     def _prepare_thread(self) -> None:
-        if self.options.threads:
-            torch.set_num_threads(self.options.threads)
+        if self._threads:
+            torch.set_num_threads(self._threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 

@@ -9,6 +9,7 @@ from experts.errors import (
     ExpertsError,
     FrameError,
     GraphLost,
+    RankLost,
     Refusal,
     ReplicaFault,
     TrainerConflict,
@@ -197,7 +198,7 @@ class Service:
             return Busy("it is out of memory")
         if isinstance(error, _DEVICE_FAULTS):
             return ReplicaFault(f"its device failed: {error}")
-        if isinstance(error, Refusal | FrameError | WeightsChanged | TrainerConflict):
+        if isinstance(error, Refusal | FrameError | RankLost | WeightsChanged | TrainerConflict):
             return type(error)(*error.args)
         return messages.blame_module(where, error)
 

@@ -3,7 +3,9 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -30,12 +32,19 @@ def example(replica: Replica, rows: int, training: bool = False) -> Inputs:
     return Inputs(tree, [tensor.detach() for tensor in tensors], Mode(training, True, None), wanted, state)
 
 
-def guess_example_inputs(replica: Replica) -> None:
+def example_maker(module: torch.nn.Module) -> Callable[[int], Any]:
     """A feed-forward module that starts with a Linear tells its input's width by itself."""
-    first = next((part for part in replica.module.modules() if isinstance(part, torch.nn.Linear)), None)
-    if first and not replica.example_inputs:
-        replica.example_inputs = lambda rows: torch.randn(rows, first.in_features, dtype=first.weight.dtype)
+    own: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
+    if own:
+        return own
+    first = next(part for part in module.modules() if isinstance(part, torch.nn.Linear))
+    return lambda rows: torch.randn(rows, first.in_features, dtype=first.weight.dtype)
+
+
+def guess_example_inputs(replica: Replica) -> None:
+    if not replica.example_inputs:
         try:
+            replica.example_inputs = example_maker(replica.module)
             forward(Program.of(replica), example(replica, 2))
         except Exception:
             replica.example_inputs = None

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-from experts.swarm.peers import is_loopback
+from experts.hosts import is_loopback
 from experts.swarm.records import ReplicaRecord
 
 VERSION = 1  # raised only when old readers would misread a value; a new field does not raise it

@@ -1,7 +1,6 @@
 """Peer addresses: reading them, and finding which of them answer."""
 
 import contextlib
-import ipaddress
 import re
 import selectors
 import socket
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from experts.errors import SwarmError, UsageError
+from experts.hosts import is_loopback
 from experts.swarm.upstream import Multiaddr
 
 PROBE_TIMEOUT_S = 3.0  # as long as hivemind waits for any reply
@@ -25,14 +25,6 @@ class Peer:
     host: str
     port: int
     peer_id: str
-
-
-def is_loopback(host: str) -> bool:
-    """Whether `host` is a loopback IP address. Names are never resolved."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def parse_peers(peers: str | Sequence[str]) -> list[Peer]:

@@ -60,7 +60,8 @@ class Process:
         line = self.line()
         assert line.startswith("ready peers=/ip4/127.0.0.1/tcp/"), line + self.stderr
         self.descendants()
-        return line.strip().removeprefix("ready peers=")
+        self.announced = dict(field.split("=") for field in line.split()[1:])
+        return self.announced["peers"]
 
     def descendants(self):
         """All that were ever seen and still run, since orphans can no longer be found."""
@@ -68,6 +69,13 @@ class Process:
             with suppress(psutil.NoSuchProcess):
                 self._descendants.update(psutil.Process(self.popen.pid).children(recursive=True))
         return [process for process in self._descendants if _runs(process)]
+
+    def ports(self):
+        return [
+            one.laddr.port
+            for one in psutil.Process(self.popen.pid).net_connections()
+            if one.status == "LISTEN"
+        ]
 
     def signal(self, number):
         """To the whole group, as a terminal sends Ctrl-C."""

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of each supported family."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -46,3 +47,20 @@ def save(folder, kind, seed=0, **settings):
 
 def load(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def byte_tokenizer():
+    """One token for each byte, so a random model splits characters all the time. 256 ends a text."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({byte: at for at, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", chat_template=template
+    )
+
+
+def save_with_tokenizer(folder, kind, **settings):
+    byte_tokenizer().save_pretrained(folder)
+    return save(folder, kind, vocab_size=257, max_position_embeddings=1024, **settings)

@@ -1,0 +1,97 @@
+"""`experts gateway`."""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from experts.errors import UsageError
+from experts.gateway.limits import Limits
+from experts.hosts import is_loopback
+from experts_cli import sources
+from experts_cli.running import (
+    Model,
+    Namespace,
+    Peers,
+    Prefix,
+    Thin,
+    exit_on_signal,
+    require_peers,
+    run_until_signal,
+)
+from experts_cli.serve import parse_size
+
+_DEFAULTS = Limits()
+_LOAD_S = 3600.0  # a first run downloads the model
+
+
+def gateway(
+    model: Model,
+    peers: Peers = None,
+    local: Annotated[
+        bool, typer.Option("--local", help="Start a new swarm, with a server of the whole model.")
+    ] = False,
+    namespace: Namespace = "",
+    prefix: Prefix = None,
+    dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
+    thin: Thin = False,
+    adapter: Annotated[str | None, typer.Option(metavar="PATH", help="A peft adapter's folder.")] = None,
+    host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="EXPERTS_API_KEY", help="That requests must bear.")
+    ] = None,
+    open_to_all: Annotated[bool, typer.Option("--open", help="Serve off loopback with no key.")] = False,
+    max_batch: Annotated[
+        int, typer.Option(min=1, help="Requests that decode together.")
+    ] = _DEFAULTS.max_batch,
+    max_queue: Annotated[int, typer.Option(min=0, help="That may wait; more get 503.")] = _DEFAULTS.max_queue,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = _DEFAULTS.max_new_tokens,
+    max_input_tokens: Annotated[int, typer.Option(min=1)] = _DEFAULTS.max_input_tokens,
+    max_body_bytes: Annotated[str, typer.Option(metavar="SIZE")] = str(_DEFAULTS.max_body_bytes),
+    wait_timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="That running requests wait for a missing server.")
+    ] = 15.0,
+) -> None:
+    """Serve text generation over HTTP, for OpenAI's and Hugging Face's clients."""
+    exit_on_signal()
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise UsageError("--api-key is empty, or has spaces around it")
+    if not (is_loopback(host) or api_key or open_to_all):
+        raise UsageError(f"--host {host} can be reached from other machines: add --api-key KEY, or --open")
+    if local and peers:
+        raise UsageError("--local starts a swarm of its own: leave out --peers and EXPERTS_PEERS, or --local")
+    addresses = [] if local else require_peers(peers)
+    limits = Limits(
+        max_batch,
+        max_queue,
+        max_new_tokens,
+        max_input_tokens,
+        parse_size(max_body_bytes, "--max-body-bytes") or 0,
+    )
+
+    from experts.http import HttpServer
+    from experts.local.swarm import LocalSwarm
+    from experts.swarm.dht import connect
+
+    with ExitStack() as stack:
+        http = stack.enter_context(HttpServer(host, port))
+        if local:
+            swarm = stack.enter_context(LocalSwarm({}, {"rowwise": True}, namespace))
+            dht, addresses = swarm.dht, swarm.peers
+            flags = sources.ModelFlags(None, "all" if thin else None, thin, dtype, prefix)
+            swarm.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
+        else:
+            dht = connect(addresses, namespace=namespace)
+            stack.callback(dht.shutdown)
+        from experts.gateway.opening import open_gateway
+
+        loading = {
+            "dht": dht,
+            "prefix": prefix,
+            "dtype": dtype,
+            "thin": thin,
+            "remote": {"wait_timeout": wait_timeout},
+        }
+        stack.enter_context(open_gateway(http, model, limits, api_key, adapter, **loading))
+        run_until_signal(addresses, http.url)

@@ -1,0 +1,1 @@
+"""Text generation over HTTP, with continuous batching."""

@@ -1,0 +1,120 @@
+"""A model as rows of text that each have a length of their own, over blocks or over MoE experts.
+
+Shapes: a step brings T tokens for each of B neighbouring rows; the vocabulary has V.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from experts.client.expert import BalancedRemoteExpert
+from experts.models.attention import StepCache, visible, window_of
+from experts.models.causal import ChainForCausalLM
+from experts.rows import RowStore
+
+
+class Decoder(ABC):
+    """`virtual` holds a tuned prompt's embeddings. The tokens from -len(virtual) to -1 stand for them."""
+
+    def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
+        self._model, self._virtual = model, virtual
+        self.lead = list(range(0 if virtual is None else -len(virtual), 0))  # comes before every prompt
+        self._pools = [module._pool for module in model.modules() if isinstance(module, BalancedRemoteExpert)]
+
+    def missing(self) -> list[str]:
+        """The blocks or experts that no reachable server has. Any thread may ask."""
+        return [pool.uid for pool in self._pools if not pool.alive]
+
+    def await_lookup(self) -> None:
+        for pool in self._pools:
+            pool.await_alive()
+
+    @abstractmethod
+    def arrange(self, order: Sequence[int]) -> None:
+        """Row i becomes what row `order[i]` was, or empty for -1. With no rows, the caches are freed."""
+
+    def step(self, first: int, texts: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Adds tokens to the rows from `first` on, and returns each one's next logits, [B, V]."""
+        width, starts = max(map(len, texts)), self._lengths()[first : first + len(texts)]
+        tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
+        offsets = torch.arange(width) - torch.tensor([[width - len(text)] for text in texts])
+        positions = (offsets + torch.tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
+        return self._run(first, starts, tokens, positions)[:, -1]
+
+    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        embedded: torch.Tensor = self._model.get_input_embeddings()(tokens.clamp(min=0))
+        if self._virtual is not None:
+            embedded[tokens < 0] = self._virtual[tokens[tokens < 0]].to(embedded.dtype)
+        return embedded
+
+    @abstractmethod
+    def _lengths(self) -> list[int]: ...
+
+    @abstractmethod
+    def _run(
+        self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor: ...
+
+
+class ChainDecoder(Decoder):
+    """The caches are on the block servers."""
+
+    def __init__(self, model: ChainForCausalLM, virtual: torch.Tensor | None) -> None:
+        super().__init__(model, virtual)
+        self._stages = model.chain.stages()
+
+    def arrange(self, order: Sequence[int]) -> None:
+        self._stages.arrange(order) if order else self._stages.clear()
+
+    def _lengths(self) -> list[int]:
+        return self._stages.lengths
+
+    def _run(
+        self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        if self._model.embedding is None:
+            return self._stages.step(tokens, positions, first, tail=1)
+        hidden = self._model.embedding(self._embed(tokens), None, positions.clamp(min=0))
+        logits: torch.Tensor = self._model.head(self._stages.step(hidden, positions, first, tail=1))
+        return logits
+
+
+class MoeDecoder(Decoder):
+    """Attention and its cache are here, and only the experts are remote."""
+
+    def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
+        super().__init__(model, virtual)
+        self._store, config = RowStore(), model.config
+        kinds = getattr(config, "layer_types", None) or ["all"]
+        self._windows = {kind: window_of(config, layer) for layer, kind in enumerate(kinds)}
+
+    def arrange(self, order: Sequence[int]) -> None:
+        if order:
+            self._store.arrange(order)
+        else:
+            self._store = RowStore()
+
+    def _lengths(self) -> list[int]:
+        return self._store.lengths
+
+    def _run(
+        self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        step = self._store.begin(len(self._store.lengths), first, starts, positions)
+        masks = {kind: visible(step.slots, step.length, window) for kind, window in self._windows.items()}
+        logits: torch.Tensor = self._model(
+            inputs_embeds=self._embed(tokens),
+            attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
+            position_ids=positions.clamp(min=0),
+            cache=StepCache(step),
+            logits_to_keep=1,
+            output_router_logits=False,
+        ).logits
+        step.finish()
+        return logits
+
+
+def decoder_for(model: Any, virtual: torch.Tensor | None) -> Decoder:
+    return (ChainDecoder if isinstance(model, ChainForCausalLM) else MoeDecoder)(model, virtual)

@@ -1,0 +1,108 @@
+"""The routes of the BLOOM inference server and of text-generation-inference."""
+
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from experts.gateway import bodies
+from experts.gateway.jobs import Token
+from experts.gateway.problems import Problem
+from experts.gateway.sampling import Sampling
+from experts.gateway.service import Order, Service
+
+_NEW_TOKENS = 20
+
+
+class Parameters(bodies.Body):
+    neutral: ClassVar[dict[str, object]] = {"best_of": 1, "typical_p": 1, "num_return_sequences": 1}
+
+    max_new_tokens: bodies.Count | None = None
+    do_sample: bool | None = None
+    temperature: bodies.Temperature | None = None
+    top_k: bodies.TopK | None = None
+    top_p: bodies.TopP | None = None
+    repetition_penalty: bodies.RepetitionPenalty = 1.0
+    seed: bodies.Seed | None = None
+    stop: bodies.Stops = []  # noqa: RUF012
+    return_full_text: bool | None = None
+    details: bool = False
+
+    def sampling(self) -> Sampling:
+        """Without `do_sample`, any setting that only sampling has asks for it."""
+        implied = any(value is not None for value in (self.temperature, self.top_k, self.top_p))
+        samples = implied if self.do_sample is None else self.do_sample
+        return Sampling(
+            temperature=(1.0 if self.temperature is None else self.temperature) if samples else 0.0,
+            top_k=self.top_k or 0,
+            top_p=1.0 if self.top_p is None else self.top_p,
+            repetition_penalty=self.repetition_penalty,
+            seed=bodies.seed_or_random(self.seed),
+        )
+
+
+class Generation(bodies.Body):
+    ignored: ClassVar[frozenset[str]] = frozenset({"options", "model"})
+
+    inputs: str
+    parameters: Parameters = Parameters()
+    stream: bool = False
+
+
+def word(problem: Problem) -> dict[str, Any]:
+    return {"error": str(problem), "error_type": problem.kind}
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def respond(request: Request, full_by_default: bool, streams: bool) -> Response:
+        body = await bodies.read(request, Generation, service.limits.max_body_bytes)
+        wanted, sampling = body.parameters, body.parameters.sampling()
+        count = wanted.max_new_tokens or min(_NEW_TOKENS, service.limits.max_new_tokens)
+        order = Order(body.inputs, count, sampling, wanted.stop, True, ("inputs", "max_new_tokens"))
+        answer = await service.answer(request, order)
+        full = full_by_default if wanted.return_full_text is None else wanted.return_full_text
+
+        def summary(tokens: list[Token]) -> dict[str, Any]:
+            details = {
+                "finish_reason": tokens[-1].finish,
+                "generated_tokens": len(tokens),
+                "input_length": answer.prompt_tokens,
+                "seed": sampling.seed if sampling.temperature else None,
+            }
+            text = body.inputs * full + "".join(token.text for token in tokens)
+            return {"generated_text": text, "details": details if wanted.details else None}
+
+        async def events() -> AsyncIterator[dict[str, Any]]:
+            tokens = []
+            async for token in answer.tokens:
+                tokens.append(token)
+                ending = summary(tokens) if token.finish else {"generated_text": None, "details": None}
+                yield {"index": len(tokens), "token": _describe(token), **ending}
+
+        if streams or body.stream:
+            return bodies.stream(events(), word)
+        result = summary(tokens := [token async for token in answer.tokens])
+        if details := result.pop("details"):
+            result["details"] = {**details, "prefill": [], "tokens": list(map(_describe, tokens))}
+        return JSONResponse([result])
+
+    @router.post("/generate")
+    async def generate(request: Request) -> Response:
+        return await respond(request, full_by_default=True, streams=False)
+
+    @router.post("/")
+    async def generate_for_inference_client(request: Request) -> Response:
+        return await respond(request, full_by_default=False, streams=False)
+
+    @router.post("/generate_stream")
+    async def generate_stream(request: Request) -> Response:
+        return await respond(request, full_by_default=False, streams=True)
+
+    return router
+
+
+def _describe(token: Token) -> dict[str, Any]:
+    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

@@ -1,0 +1,70 @@
+"""One request as the engine sees it: a prompt in, and an event out for each token."""
+
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+import torch
+
+from experts.gateway.problems import Problem
+from experts.gateway.sampling import Sampler
+from experts.gateway.writing import Writer
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # what has become certain with it, which may be nothing
+    logprob: float
+    special: bool
+    finish: str | None  # on the last: "length", "eos_token" or "stop_sequence"
+
+
+class Job:
+    """`emit` is called on the engine's thread. Nothing follows a Problem, or a token with `finish`."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        sampler: Sampler,
+        writer: Writer,
+        ends: Container[int],
+        emit: Callable[[Token | Problem], None],
+    ) -> None:
+        self.prompt = prompt
+        self.latest = 0  # the token that the model has yet to read
+        self.over = False  # any thread may set it, to give up the job's place
+        self._left, self._sampler, self._writer, self._ends, self._emit = (
+            max_new_tokens,
+            sampler,
+            writer,
+            ends,
+            emit,
+        )
+
+    def advance(self, logits: torch.Tensor) -> None:
+        if self.over:
+            return
+        try:
+            self.latest, logprob = self._sampler.choose(logits)
+        except Problem as problem:
+            self.fail(problem)
+            return
+        self._left -= 1
+        ended = self.latest in self._ends
+        text = self._writer.add(None if ended else self.latest, last=ended or not self._left)
+        finish = (
+            "stop_sequence"
+            if self._writer.stopped
+            else "eos_token"
+            if ended
+            else None
+            if self._left
+            else "length"
+        )
+        self.over |= finish is not None
+        self._emit(Token(self.latest, text, logprob, ended, finish))
+
+    def fail(self, problem: Problem) -> None:
+        if not self.over:
+            self.over = True
+            self._emit(problem)

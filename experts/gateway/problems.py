@@ -1,0 +1,35 @@
+"""Why a request gets no text. Each dialect words these in its own way."""
+
+
+class Problem(Exception):
+    """`kind` is text-generation-inference's word for it, and `field` the part of the request at fault."""
+
+    status, kind = 500, "generation"
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Invalid(Problem):
+    status, kind = 400, "validation"
+
+
+class Unauthorized(Invalid):
+    status = 401
+
+
+class TooSlow(Invalid):
+    status = 408
+
+
+class TooLarge(Invalid):
+    status = 413
+
+
+class HungUp(Problem):
+    status = 499  # nginx's: it is only ever seen in metrics
+
+
+class Unavailable(Problem):
+    status, kind = 503, "overloaded"

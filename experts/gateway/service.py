@@ -1,0 +1,124 @@
+"""What both dialects share: from a prompt and its settings to a stream of tokens."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from fastapi import Request
+
+from experts.errors import UsageError
+from experts.gateway.decoders import Decoder
+from experts.gateway.engine import Engine
+from experts.gateway.jobs import Job, Token
+from experts.gateway.limits import Limits
+from experts.gateway.metrics import GatewayMetrics
+from experts.gateway.problems import HungUp, Invalid, Problem
+from experts.gateway.sampling import Sampler, Sampling
+from experts.gateway.writing import Writer
+from experts.models.text import encode_chat
+
+
+class Order(NamedTuple):
+    prompt: str | Sequence[Mapping[str, str]]  # text to continue, or a chat's messages
+    max_new_tokens: int | None  # None is as many as the limits allow
+    sampling: Sampling
+    stops: Sequence[str]
+    keep_stop: bool
+    fields: tuple[str, str]  # the request's own names for the first two
+
+
+class Answer(NamedTuple):
+    prompt_tokens: int
+    tokens: AsyncIterator[Token]  # raises Problem
+
+
+class Service:
+    def __init__(self, name: str, model: Any, tokenizer: Any, decoder: Decoder, limits: Limits) -> None:
+        self.name, self.limits, self.decoder = name, limits, decoder
+        self.engine = Engine(decoder, limits)
+        self.metrics = GatewayMetrics(self.engine)
+        self._tokenizer, self._vocabulary = tokenizer, model.config.vocab_size
+        ends = model.generation_config.eos_token_id
+        self._ends = frozenset(ends if isinstance(ends, list) else [ends])
+        context = getattr(model.config, "max_position_embeddings", None)
+        self.context: int = (
+            context - len(decoder.lead) if context else limits.max_input_tokens + limits.max_new_tokens
+        )
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def answer(self, request: Request, order: Order) -> Answer:
+        """Returns once the first token exists, so that a failure until then can have a status of its own."""
+        arrived, loop = time.monotonic(), asyncio.get_running_loop()
+        prompt = await asyncio.to_thread(self._encode, order)
+        events: asyncio.Queue[Token | Problem] = asyncio.Queue()  # holds at most the job's new tokens
+
+        def emit(event: Token | Problem) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        writer = Writer(
+            self._tokenizer, prompt if isinstance(order.prompt, str) else (), order.stops, order.keep_stop
+        )
+        job = Job(
+            prompt, self._room(order, len(prompt)), Sampler(order.sampling, prompt), writer, self._ends, emit
+        )
+        self.engine.submit(job)
+        self._watchers.add(watcher := asyncio.create_task(_end_with(request, job)))
+        watcher.add_done_callback(self._watchers.discard)
+
+        async def take() -> Token:
+            if isinstance(event := await events.get(), Problem):
+                raise event
+            self.metrics.tokens.labels("generated").inc()
+            return event
+
+        async def tokens(token: Token) -> AsyncIterator[Token]:
+            while not token.finish:
+                yield token
+                token = await take()
+            self.metrics.request_seconds.observe(time.monotonic() - arrived)
+            yield token
+
+        first = await take()
+        self.metrics.tokens.labels("prompt").inc(len(prompt))
+        self.metrics.first_token_seconds.observe(time.monotonic() - arrived)
+        return Answer(len(prompt), tokens(first))
+
+    def _encode(self, order: Order) -> list[int]:
+        field, text = order.fields[0], order.prompt
+        try:
+            prompt: list[int] = (
+                self._tokenizer.encode(text) if isinstance(text, str) else encode_chat(self._tokenizer, text)
+            )
+        except UsageError as error:
+            raise Invalid(str(error), field) from None
+        most = min(self.limits.max_input_tokens, self.context - 1)
+        if not 0 < len(prompt) <= most:
+            raise Invalid(f"{field} has {len(prompt)} tokens, and should have from 1 to {most}", field)
+        if max(prompt) >= self._vocabulary:
+            raise Invalid(
+                f"{field} holds token {max(prompt)}, and the model knows only {self._vocabulary}", field
+            )
+        return prompt
+
+    def _room(self, order: Order, prompt_tokens: int) -> int:
+        field, asked, most = order.fields[1], order.max_new_tokens, self.limits.max_new_tokens
+        if asked is not None and asked > most:
+            raise Invalid(f"{field} is {asked}, and the limit is {most}", field)
+        if asked is not None and prompt_tokens + asked > self.context:
+            raise Invalid(
+                f"{field} is {asked}, but the prompt leaves room for only {self.context - prompt_tokens}",
+                field,
+            )
+        return asked or min(most, self.context - prompt_tokens)
+
+
+async def _end_with(request: Request, job: Job) -> None:
+    """The server also reports a disconnect once the response is complete."""
+    try:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        job.fail(HungUp("the client hung up"))

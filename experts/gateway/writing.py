@@ -1,0 +1,43 @@
+"""Turns one request's tokens into text, piece by piece, up to a stop sequence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_CONTEXT = 6  # tokens before a new one that can change how it is written: a character has at most 4 bytes
+
+
+class Writer:
+    """No piece ends within a character, nor, unless `keep_stop`, within what may be a stop sequence."""
+
+    def __init__(self, tokenizer: Any, context: Sequence[int], stops: Sequence[str], keep_stop: bool) -> None:
+        self.stopped = False
+        self._tokenizer, self._stops, self._keep_stop = tokenizer, stops, keep_stop
+        self._tokens = list(context[-_CONTEXT:])
+        self._written = len(self._tokens)  # of those
+        self._text, self._sent = "", 0
+
+    def add(self, token: int | None, last: bool) -> str:
+        """The text that is now certain. With `last`, all that is left."""
+        self._tokens += [] if token is None else [token]
+        before, after = self._decode(self._tokens[: self._written]), self._decode(self._tokens)
+        fresh = after[len(before) :]
+        if fresh and (last or not fresh.endswith("\ufffd")):
+            self._text += fresh
+            self._tokens = self._tokens[self._written :]
+            self._written = len(self._tokens)
+        end = len(self._text)
+        searched = max(0, end - len(fresh) - max(map(len, self._stops), default=0))
+        if found := [(at, at + len(s)) for s in self._stops if (at := self._text.find(s, searched)) >= 0]:
+            self.stopped, end = True, min(found)[self._keep_stop]
+        elif not (last or self._keep_stop):
+            end = next((at for at in range(self._sent, end) if self._may_stop(self._text[at:])), end)
+        piece, self._sent = self._text[self._sent : end], max(end, self._sent)
+        return piece
+
+    def _may_stop(self, ending: str) -> bool:
+        return any(stop.startswith(ending) for stop in self._stops)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )

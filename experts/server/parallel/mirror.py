@@ -1,0 +1,127 @@
+"""A following rank's shards, graphs and caches, and the orders that it takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from experts.errors import RankLost
+from experts.rows import RowStore, Step
+from experts.server.device import Generators
+from experts.server.parallel import collectives
+from experts.server.parallel.shards import make_shard, open_whole
+from experts.wire.nested import Tree, unflatten
+
+
+class Post(NamedTuple):
+    """What a rank is started with."""
+
+    modules: Mapping[str, nn.Module]
+    rank: int
+    size: int
+    device: torch.device
+    threads: int
+    folder: str
+
+
+class Forward(NamedTuple):
+    uid: str
+    tree: Tree
+    wanted: Sequence[int]
+    handle: int  # under which its graph is kept, if anything is wanted
+    training: bool
+    autocast: torch.dtype | None
+    random_states: tuple[bytes, bytes]  # dropout outside the shards must agree on all ranks
+
+
+class Backward(NamedTuple):
+    handle: int
+
+
+class Begin(NamedTuple):
+    """A session's step. Its tensor is the positions."""
+
+    handle: int  # of the session
+    rows: int
+    first: int
+    starts: Sequence[int]
+    order: Sequence[int] | None
+
+
+class Decode(NamedTuple):
+    uid: str
+
+
+Order = Forward | Backward | Begin | Decode
+Specs = Sequence[tuple[torch.Size, torch.dtype]]
+
+
+def run_forward(
+    module: nn.Module, order: Forward, tensors: Sequence[torch.Tensor]
+) -> tuple[Any, list[torch.Tensor]]:
+    """The output, and the leaves of its graph. All ranks run this."""
+    inputs = [tensor.detach() for tensor in tensors]
+    leaves = [inputs[index].requires_grad_() for index in order.wanted]
+    with torch.set_grad_enabled(bool(leaves)):
+        args, kwargs = unflatten(order.tree, [tensor.clone() for tensor in inputs])  # it may work in place
+        return module(*args, **kwargs), leaves
+
+
+class Mirror:
+    _step: Step
+
+    def __init__(self, post: Post) -> None:
+        self._post, self._generators = post._replace(modules={}), Generators(post.device)
+        self._shards: dict[str, nn.Module] = {}
+        self._kept: dict[int, Any] = {}  # graphs and sessions, until rank 0 drops its own
+        torch.set_num_threads(post.threads)
+        if post.device.type == "cuda":
+            torch.cuda.set_device(post.device)
+        for uid in post.modules:
+            module, read = open_whole(post.modules, uid)
+            if (plan := make_shard(uid, module, read, post.rank, post.size, post.device)).cuts:
+                collectives.connect(module, plan)
+                self._shards[uid] = module
+
+    def join(self) -> None:
+        collectives.join(self._post.folder, self._post.rank, self._post.size, self._post.device)
+
+    def obey(self, dropped: Sequence[int], order: Order | None, specs: Specs) -> None:
+        """Raises only what rank 0 may not have met, after which the ranks are out of step."""
+        for handle in dropped:
+            self._kept.pop(handle, None)
+        tensors = [torch.empty(shape, dtype=dtype, device=self._post.device) for shape, dtype in specs]
+        for tensor in tensors:
+            collectives.broadcast(tensor)
+        try:
+            self._run(order, tensors)
+        except (RankLost, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # the same inputs fail at the same place on rank 0, which tells the client
+            return
+
+    def _run(self, order: Order | None, tensors: Sequence[torch.Tensor]) -> None:
+        if isinstance(order, Forward):
+            self._generators.restore(order.random_states)
+            with torch.autocast(self._post.device.type, order.autocast, enabled=order.autocast is not None):
+                graph = run_forward(self._shard(order.uid, order.training), order, tensors)
+            if order.wanted:
+                self._kept[order.handle] = graph
+        elif isinstance(order, Backward):
+            output, leaves = self._kept.pop(order.handle)
+            torch.autograd.grad(output, leaves, tensors[0], allow_unused=True)
+        elif isinstance(order, Begin):
+            store = self._kept.setdefault(order.handle, RowStore())
+            if order.order is not None:
+                store.arrange(order.order)
+            self._step = store.begin(order.rows, order.first, order.starts, tensors[0])
+            self._step.finish()  # if it fails, rank 0 drops the session
+        elif isinstance(order, Decode):
+            shard: Any = self._shard(order.uid, False)
+            with torch.inference_mode():
+                shard.forward_cached(tensors[0], self._step)
+
+    def _shard(self, uid: str, training: bool) -> nn.Module:
+        shard = self._shards[uid]
+        return shard if shard.training == training else shard.train(training)

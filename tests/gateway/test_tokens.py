@@ -1,0 +1,49 @@
+"""From logits to tokens, and from tokens to text."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from experts.gateway.problems import Problem
+from experts.gateway.sampling import Sampler, Sampling
+from experts.gateway.writing import Writer
+from tests.models import tiny
+
+TOKENIZER = tiny.byte_tokenizer()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.5), (8, 0.7), (0, 0.9999), (0, 0.0)])
+def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(top_k, top_p):
+    logits, prompt = torch.randn(300, generator=torch.Generator().manual_seed(0)) * 2, list(range(150))
+    steps = [transformers.RepetitionPenaltyLogitsProcessor(1.3), transformers.TemperatureLogitsWarper(0.8)]
+    steps += [transformers.TopKLogitsWarper(top_k or 300), transformers.TopPLogitsWarper(top_p)]
+    chances = transformers.LogitsProcessorList(steps)(torch.tensor([prompt]), logits[None])[0].softmax(0)
+    drawn = [
+        Sampler(Sampling(0.8, top_k, top_p, 1.3, seed=seed), prompt).choose(logits)[0] for seed in range(4000)
+    ]
+    shares = torch.tensor(drawn).bincount(minlength=300) / len(drawn)
+    assert not shares[chances == 0].any()
+    assert (shares - chances).abs().max() < 0.04
+
+
+def test_tiny_temperatures_are_greedy_and_penalties_count_new_tokens():
+    logits = torch.tensor([3.0, 2.5, 0.0])
+    assert {Sampler(Sampling(t, seed=s), [0]).choose(logits)[0] for t in (0, 1e-4) for s in range(20)} == {0}
+    sampler = Sampler(Sampling(frequency_penalty=0.3), [0])
+    assert [sampler.choose(logits)[0] for _ in range(4)] == [0, 0, 1, 0]
+    with pytest.raises(Problem, match="not finite"):
+        sampler.choose(logits * torch.nan)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_pieces_join_to_the_text_up_to_its_first_stop_and_never_split_a_character(seed):
+    rng = random.Random(seed)
+    text, stop = ("".join(rng.choices("ab é語😀", k=count)) for count in (30, rng.randint(1, 3)))
+    keep, tokens, pieces = rng.random() < 0.5, TOKENIZER.encode(text), []
+    writer = Writer(TOKENIZER, TOKENIZER.encode("😀語"), [stop], keep)
+    while tokens and not writer.stopped:
+        pieces.append(writer.add(tokens.pop(0), last=not tokens))
+    before, found, _ = text.partition(stop)
+    assert ("".join(pieces), writer.stopped) == (before + found * keep, bool(found))
