@@ -16,6 +16,11 @@ def smooth(known: Mapping[str, float], latest: Mapping[str, float]) -> dict[str,
     return {expert: rate for expert, rate in mixed.items() if rate > _FORGOTTEN}
 
 
+def steady(known: Mapping[str, float], latest: Mapping[str, float]) -> dict[str, float]:
+    """The speed of each server in `latest`. A search would take every error in one for a gain."""
+    return {key: (1 - _NEWS) * known.get(key, speed) + _NEWS * speed for key, speed in latest.items()}
+
+
 def speeds_and_costs(
     capacities: Mapping[tuple[str, str], float], servers: Collection[str]
 ) -> tuple[dict[str, float], dict[str, float]]:

@@ -1,11 +1,13 @@
 """How demand spreads over a placement when clients level the servers, and what a change to it would gain."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 _SWEEPS = 30  # most placements settle in five; a chain of servers takes longer
-_SETTLED = 1e-6  # of the strain: levels are then right to a fraction of a percent
+_SETTLED = 1e-5  # of the strain: levels are then right to a fraction of a percent
+_POWER = 16  # lower powers let one slow server stay well above the rest
 
 Change = tuple[str, str, bool]  # a server, an expert, and whether it then hosts it
+Undo = tuple[dict[str, float], dict[str, dict[str, float]]]
 
 
 class Flow:
@@ -22,47 +24,53 @@ class Flow:
                 self.shares.setdefault(expert, {})[server] = 0.0
         for expert, shares in self.shares.items():
             self._pour(expert, list(shares))
-        self.settle(_SWEEPS)
+        self._settle()
 
     def level(self, server: str) -> float:
         return self.loads[server] / self.speeds[server]
 
-    def strain(self) -> float:
-        """Least when all levels are equal. Unlike the top level, it falls with every useful move."""
-        return sum(load * load / self.speeds[server] for server, load in self.loads.items())
+    def top(self) -> float:
+        return max(map(self.level, self.speeds))
 
-    def settle(self, sweeps: int) -> None:
+    def strain(self) -> float:
+        """Close to the top level, but it also falls when the second busiest server is relieved."""
+        powers = sum([(load / self.speeds[server]) ** _POWER for server, load in self.loads.items()])
+        return float((powers / len(self.loads)) ** (1 / _POWER))
+
+    def apply(self, changes: Sequence[Change], also: Iterable[str] = ()) -> Undo:
+        """Spreads only the experts that change, and `also`. None of them may be left without a server."""
+        shares = {expert: self.shares[expert] for expert in [*(expert for _, expert, _ in changes), *also]}
+        undo, holders = (dict(self.loads), shares), {expert: list(held) for expert, held in shares.items()}
+        for server, expert, hosts in changes:
+            (holders[expert].append if hosts else holders[expert].remove)(server)
+        # Those with one server have no choice, so they go first and the others flow around them.
+        for expert in sorted(holders, key=lambda expert: len(holders[expert])):
+            self._pour(expert, holders[expert])
+        return undo
+
+    def revert(self, undo: Undo) -> None:
+        self.loads, shares = undo
+        self.shares.update(shares)
+
+    def _settle(self) -> None:
         shared = [e for e, shares in self.shares.items() if len(shares) > 1 and self.demand.get(e)]
-        for _ in range(sweeps):
+        for _ in range(_SWEEPS):
             before = self.strain()
             for expert in shared:
                 self._pour(expert, list(self.shares[expert]))
-            if before - self.strain() <= _SETTLED * before:
+            if abs(before - self.strain()) <= _SETTLED * before:
                 break
-
-    def apply(self, changes: Sequence[Change]) -> None:
-        """Spreads only the experts that change. None of them may be left without a server."""
-        holders = {expert: list(self.shares.get(expert, ())) for _, expert, _ in changes}
-        for server, expert, hosts in changes:
-            (holders[expert].append if hosts else holders[expert].remove)(server)
-        for expert, servers in [*holders.items()] * 2:
-            self._pour(expert, servers)
-
-    def gain(self, changes: Sequence[Change]) -> float:
-        """The strain that `changes` would take away, at least."""
-        loads, before = dict(self.loads), self.strain()
-        shares = {expert: self.shares[expert] for _, expert, _ in changes}
-        self.apply(changes)
-        after, self.loads = self.strain(), loads
-        self.shares.update(shares)
-        return before - after
 
     def _pour(self, expert: str, servers: list[str]) -> None:
         """Takes the expert's demand off, and fills the lowest of `servers` with it."""
         loads, speeds = self.loads, self.speeds
-        for server, share in self.shares.get(expert, {}).items():
+        for server, share in self.shares[expert].items():
             loads[server] -= share
         total, speed, level = self.demand.get(expert, 0.0), 0.0, 0.0
+        if len(servers) == 1:
+            self.shares[expert] = {servers[0]: total}
+            loads[servers[0]] += total
+            return
         shares = self.shares[expert] = dict.fromkeys(servers, 0.0)
         if not total:
             return

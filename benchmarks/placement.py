@@ -10,6 +10,7 @@ import random
 import statistics
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -17,8 +18,9 @@ from scipy import optimize, sparse
 from torch import nn
 
 from balancer import placement
-from balancer.demand import smooth
+from balancer.demand import smooth, steady
 from balancer.handover import Verdict, verdict
+from balancer.hosts import Host, Target
 from experts import RemoteMoE, local_swarm
 
 SIZES = [(16, 3), (64, 4), (64, 8), (256, 8), (768, 4)]  # experts and servers
@@ -26,7 +28,8 @@ ROOM = [1.1, 1.5]  # the swarm's memory, in copies of every expert
 SPEEDS = (1, 2, 4, 8)  # what a server's speed is drawn from
 ROUNDS = 40  # before the shift of demand, and again after it
 STEADY = 10  # the last rounds of each half, which are scored
-DWELL = 5  # rounds, as on a server
+CHEAP = 100  # (expert, server) pairs up to which branch and bound tightens the bound
+NODES = 200  # of its tree: a limit on time would not repeat
 ROWS = 4000  # routed in one round; demand is measured from this sample
 NOISE = 0.03  # of each measurement of a server's speed
 DIM = 16
@@ -45,7 +48,7 @@ def even(count: int, servers: int, slots: int) -> list[set[int]]:
 
 
 def throughput(shares: list[float], speeds: list[float], slots: int, hosted: list[set[int]] | None) -> float:
-    """Rows a second with the best split. With `hosted=None` replicas may be fractions, which is the bound.
+    """Rows a second with the best split. With `hosted=None` replicas may be fractions, which is a bound.
 
     The variables are each (expert, server)'s share of the device's time, then of a replica, then the rate.
     """
@@ -72,69 +75,120 @@ def throughput(shares: list[float], speeds: list[float], slots: int, hosted: lis
     return float(-result.fun)
 
 
-def simulate(count: int, servers: int, room: float, skew: float, seed: int) -> list[tuple[float, float, int]]:
-    """For each half: --auto's and the even placement's share of the bound, and the loads once steady.
+def best(shares: list[float], speeds: list[float], slots: int) -> float:
+    """A proven bound on the rate with whole replicas, by branch and bound on the least top level.
 
-    All servers start empty, and in every round all decide at once, on the same old view.
+    The variables are each (expert, server)'s share of the expert's rows, then its replica, then the level.
+    """
+    count, servers = len(shares), len(speeds)
+    pairs, size = sparse.eye(count * servers), count * servers
+    by_server = sparse.kron(numpy.ones((1, count)), sparse.eye(servers))
+    by_expert = sparse.kron(sparse.eye(count), numpy.ones((1, servers)))
+    loads, able = sparse.kron([shares], sparse.eye(servers)), numpy.array(speeds)[:, None] / sum(speeds)
+    rows = [
+        ([-by_expert, None, None], [-1] * count),
+        ([loads, None, -able], [0] * servers),
+        ([pairs, -pairs, None], [0] * size),
+        ([None, by_server, None], [slots] * servers),
+    ]
+    result = optimize.milp(
+        [0] * (2 * size) + [1],
+        constraints=optimize.LinearConstraint(
+            sparse.bmat([blocks for blocks, _ in rows]), ub=[limit for _, limits in rows for limit in limits]
+        ),
+        integrality=[0] * size + [1] * size + [0],
+        bounds=optimize.Bounds(0, [1] * (2 * size) + [numpy.inf]),
+        options={"node_limit": NODES},
+    )
+    return sum(speeds) / float(result.mip_dual_bound)
+
+
+class Half(NamedTuple):
+    auto: float  # of the bound
+    relaxed: float  # the same rate, of the linear program with fractions of replicas
+    even: float  # of the bound
+    loads: int  # once steady
+
+
+def simulate(count: int, servers: int, room: float, skew: float, seed: int) -> list[Half]:
+    """All servers start empty, and in every round all decide at once, on the same old view.
+
+    A target reaches the other servers a round after its leader set it.
     """
     rng, sampler = random.Random(seed), numpy.random.default_rng(seed)
     speeds = [float(rng.choice(SPEEDS)) for _ in range(servers - 2)] + [SPEEDS[0], SPEEDS[-1]]
     rng.shuffle(speeds)
     slots = math.ceil(room * count / servers)
     sizes = {str(expert): 1 for expert in range(count)}
-    hosted: dict[str, dict[str, int]] = {f"{seed}-{at}": {} for at in range(servers)}  # pinned until when
+    hosted: dict[str, set[str]] = {f"{seed}-{at}": set() for at in range(servers)}
+    targets: dict[str, Target] = {}
+    search = random.Random(seed)  # of its own, so that the planner cannot change the scenario
     demand: Mapping[str, float] = {}
+    known: Mapping[str, float] = {}  # the servers' speeds
     results = []
-    for half in range(2):
+    for _ in range(2):
         shares = zipf(count, skew, rng)
         bound, rate, rates, loads = throughput(shares, speeds, slots, None), 0.0, [], 0
         scored = None
         for step in range(ROUNDS):
-            now, steady = half * ROUNDS + step, step >= ROUNDS - STEADY
+            counted = step >= ROUNDS - STEADY
             if scored != (current := [set(map(int, own)) for own in hosted.values()]):
                 rate, scored = throughput(shares, speeds, slots, current), current
             rates.append(rate)
             rows = sampler.multinomial(ROWS, shares)
             demand = smooth(demand, {str(e): rate * int(n) / ROWS for e, n in enumerate(rows)})
-            view = {
-                key: placement.Host(speed * rng.gauss(1, NOISE), frozenset(own))
-                for (key, own), speed in zip(hosted.items(), speeds, strict=True)
+            noisy = [speed * rng.gauss(1, NOISE) for speed in speeds]
+            known = steady(known, dict(zip(hosted, noisy, strict=True)))
+            view = {key: Host(known[key], frozenset(own), sizes, slots) for key, own in hosted.items()}
+            leaders, told = {key: placement.leader(key, targets) for key in view}, targets
+            targets = {
+                key: placement.aim(key, view, demand, told.get(key, {}), search)
+                for key in view
+                if leaders[key] == key
             }
             moves = {
-                key: placement.plan(key, view, demand, sizes, slots, [e for e in own if own[e] > now])
-                for key, own in hosted.items()
+                key: placement.plan(key, view, demand, (targets if leader == key else told)[leader])
+                for key, leader in leaders.items()
             }
             for key, move in moves.items():
                 for expert in move.drop:
                     others = [other for other in view if other != key and expert in view[other].experts]
                     leaving = [other for other in others if expert in moves[other].drop]
                     if verdict(key, set(others) - set(leaving), leaving) is not Verdict.STAY:
-                        del hosted[key][expert]
+                        hosted[key].remove(expert)
                 added = move.add[: slots - len(hosted[key])]
-                hosted[key].update(dict.fromkeys(added, now + DWELL if now else 0))
-                loads += steady * len(added)
+                hosted[key].update(added)
+                loads += counted * len(added)
         fixed = throughput(shares, speeds, slots, even(count, servers, slots))
-        results.append((statistics.mean(rates[-STEADY:]) / bound, fixed / bound, loads))
+        tight = min(bound, best(shares, speeds, slots)) if count * servers <= CHEAP else bound
+        mean = statistics.mean(rates[-STEADY:])
+        results.append(Half(mean / tight, mean / bound, fixed / tight, loads))
     return results
 
 
-def report_simulation(seeds: int, skew: float) -> None:
-    print("| experts | servers | memory | auto: mean | worst | after a shift: mean | worst | even | loads |")
-    print("|---" * 9 + "|")
-    everything = []
+def report_simulation(seeds: range, skew: float) -> None:
+    scores = "auto: mean | worst | after a shift: mean | worst | relaxed: worst"
+    print(f"| experts | servers | memory | {scores} | even | loads |")
+    print("|---" * 10 + "|")
+    everything: list[Half] = []
     for count, servers in SIZES:
         for room in ROOM:
-            runs = [simulate(count, servers, room, skew, seed) for seed in range(seeds)]
-            cells = [str(count), str(servers), f"{room}x"]
-            for half in zip(*runs, strict=True):
-                scores = [score for score, _, _ in half]
-                cells += [f"{statistics.mean(scores):.0%}", f"{min(scores):.0%}"]
-                everything += scores
-            cells.append(f"{statistics.mean(fixed for run in runs for _, fixed, _ in run):.0%}")
-            cells.append(f"{statistics.mean(loads for run in runs for *_, loads in run) / STEADY:.2f}")
+            runs = [simulate(count, servers, room, skew, seed) for seed in seeds]
+            halves, cells = [half for run in runs for half in run], [str(count), str(servers), f"{room}x"]
+            for same in zip(*runs, strict=True):
+                autos = [half.auto for half in same]
+                cells += [f"{statistics.mean(autos):.0%}", f"{min(autos):.0%}"]
+            cells.append(f"{min(half.relaxed for half in halves):.0%}")
+            cells.append(f"{statistics.mean(half.even for half in halves):.0%}")
+            cells.append(f"{statistics.mean(half.loads for half in halves) / STEADY:.2f}")
             print(f"| {' | '.join(cells)} |", flush=True)
-    reached = sum(score >= 0.9 for score in everything)
-    print(f"\nMean {statistics.mean(everything):.1%}; {reached} of {len(everything)} reach 90% of the bound.")
+            everything += halves
+    autos = [half.auto for half in everything]
+    print(
+        f"\nMean {statistics.mean(autos):.1%}, worst {min(autos):.1%}; "
+        f"{sum(auto >= 0.9 for auto in autos)} of {len(autos)} reach 90% of the bound, "
+        f"and {sum(half.relaxed >= 0.9 for half in everything)} of the relaxed bound."
+    )
 
 
 class Sleeper(nn.Module):
@@ -209,14 +263,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true", help="use server processes")
     parser.add_argument("--seeds", type=int, default=3, help="simulated runs of each size")
-    parser.add_argument("--seed", type=int, default=0, help="of the routing, with --real")
+    parser.add_argument("--seed", type=int, default=0, help="of the routing; in simulation, the first")
     parser.add_argument("--skew", type=float, default=1.0, help="Zipf's exponent")
     parser.add_argument("--settle", type=float, default=30.0, help="seconds of calls before --auto is timed")
     args = parser.parse_args()
     if args.real:
         report_real(args.seed, args.skew, args.settle)
     else:
-        report_simulation(args.seeds, args.skew)
+        report_simulation(range(args.seed, args.seed + args.seeds), args.skew)
 
 
 if __name__ == "__main__":

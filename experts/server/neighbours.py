@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from balancer.hosts import Target
 from experts.errors import ExpertsError
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames, messages
-from experts.wire.frames import Op
+from experts.wire.frames import Header, Op
 from experts.wire.link import Link
 
 LOOKUP_S = 4.0  # above hivemind's 3 s for a silent node
@@ -20,10 +21,13 @@ _ASKED_AT_ONCE = 16  # so that a few silent servers cost one timeout
 
 
 class Answer(NamedTuple):
-    """Identities by expert."""
+    """The last three are empty unless the server has `--auto`."""
 
-    keeping: dict[str, str]
+    keeping: dict[str, str]  # identities by expert
     leaving: dict[str, str]
+    sizes: dict[str, int]  # of its candidates, in bytes
+    budget: int
+    target: Target  # if it leads
 
 
 @dataclass
@@ -69,9 +73,21 @@ class Neighbours:
         return {key: answer for key, answer in zip(self.known, answers, strict=True) if answer}
 
 
+def placing(sizes: dict[str, int], budget: int, target: Target) -> Header:
+    """An `--auto` server's part of its answer."""
+    return {"sizes": sizes, "budget": budget, "target": {key: sorted(uids) for key, uids in target.items()}}
+
+
 def _ask(link: Link) -> Answer | None:
     try:
         header = link.request(Op.PING, {"hosted": True}, (), time.monotonic() + ASK_S).header
-        return Answer(*(messages.field(header, name, dict) for name in Answer._fields))
+        sizes, target = (messages.optional(header, name, dict) or {} for name in ("sizes", "target"))
+        return Answer(
+            messages.field(header, "keeping", dict),
+            messages.field(header, "leaving", dict),
+            {uid: messages.field(sizes, uid, int) for uid in sizes},
+            messages.optional(header, "budget", int) or 0,
+            {key: frozenset(map(str, messages.field(target, key, list))) for key in target},
+        )
     except ExpertsError:
         return None

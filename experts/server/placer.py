@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection
 
 from balancer import demand, placement
 from balancer.handover import Verdict, verdict
+from balancer.hosts import Host, Move, Target
 from experts.errors import SwarmError
-from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours
+from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours, placing
 from experts.server.service import Service
 from experts.server.shelf import Shelf
 from experts.swarm.discover import MAX_PERIOD_S
@@ -20,7 +21,6 @@ from experts.swarm.upstream import DHT
 logger = logging.getLogger(__name__)
 
 ROUND_S = 2.0  # on average: records bring no news sooner
-DWELL_S = 10.0  # a new replica is kept this long, by when clients use it and its demand is published
 _GRACE_S = MAX_PERIOD_S + 0.5  # an unlisted replica serves on until clients have looked again
 _TIE_S = 0.2  # for the loser of a tie to take its mark back
 _SHUN_S = 60.0  # before another try at an expert that could not be loaded
@@ -36,7 +36,9 @@ class Placer:
         self._me, self._shelf, self._service, self._publish = me, shelf, service, publish
         self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in shelf.sizes()})
         self._demand: dict[str, float] = {}
-        self._pinned_until: dict[str, float] = {}
+        self._speeds: dict[str, float] = {}
+        self._target: Target = {}  # while it leads
+        self._rng = random.Random()  # not the global generator, which factories seed
         self._shunned_until: dict[str, float] = {}
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="experts-placer", daemon=True)
@@ -59,8 +61,8 @@ class Placer:
             self._neighbours.known.clear()
 
     def _run(self) -> None:
-        failing, jitter = False, random.Random()  # not the global generator, which factories seed
-        while not self._stopped.wait(ROUND_S * jitter.uniform(0.5, 1.5)):
+        failing = False
+        while not self._stopped.wait(ROUND_S * self._rng.uniform(0.5, 1.5)):
             try:
                 self._neighbours.refresh()
                 move = self._plan()
@@ -71,35 +73,41 @@ class Placer:
                     logger.warning("could not review which experts to host, and will keep trying: %s", error)
                 failing = True
 
-    def _plan(self) -> placement.Move:
+    def _plan(self) -> Move:
+        me, known = self._me, self._neighbours.known
+        hosts, wanted = self._survey()
+        targets = {key: one.answer.target for key, one in known.items() if one.answer and key in hosts}
+        leader = placement.leader(me, targets)
+        self._target = placement.aim(me, hosts, wanted, self._target, self._rng) if leader == me else {}
+        self._service.placing = placing(dict(hosts[me].sizes), hosts[me].budget, self._target)
+        return placement.plan(me, hosts, wanted, targets.get(leader, self._target))
+
+    def _survey(self) -> tuple[dict[str, Host], dict[str, float]]:
+        """The live servers, and each expert's demand on the scale of their speeds."""
         replicas, now = self._shelf.replicas, time.monotonic()
-        hosted, moves = {self._me: frozenset(replicas)}, {self._me}
+        sizes = {uid: n for uid, n in self._shelf.sizes().items() if self._shunned_until.get(uid, 0) <= now}
+        hosts = {self._me: Host(0.0, frozenset(replicas), sizes, self._shelf.budget_bytes)}
         records = list(self._neighbours.own.values())
         for key, neighbour in self._neighbours.known.items():
-            if neighbour.answer and (kept := neighbour.answer.keeping):
-                hosted[key] = frozenset(
-                    uid for uid in kept if uid not in replicas or replicas[uid].identity == kept[uid]
-                )
+            if (answer := neighbour.answer) and (answer.keeping or answer.leaving):
+                kept = answer.keeping
+                same = {uid for uid in kept if uid not in replicas or replicas[uid].identity == kept[uid]}
+                # One that holds other weights under our names cannot stand in for us, so it is not moved.
+                sizes = answer.sizes if len(same) == len(kept) else {}
+                hosts[key] = Host(0.0, frozenset(same), sizes, answer.budget)
                 records += neighbour.records.values()
         latest: Counter[str] = Counter()
         for record in records:
             latest.update({record.uid: record.demand})
-            if record.auto:
-                moves.add(record.id)
-        self._demand = demand.smooth(self._demand, latest)
         capacities = {(record.id, record.uid): record.capacity for record in records if record.capacity}
-        speeds, costs = demand.speeds_and_costs(capacities, hosted)
-        return placement.plan(
-            self._me,
-            {key: placement.Host(speeds[key], experts, key in moves) for key, experts in hosted.items()},
+        speeds, costs = demand.speeds_and_costs(capacities, hosts)
+        self._demand = demand.smooth(self._demand, latest)
+        # A server with no capacity yet has only a guessed speed, which must not linger in the average.
+        self._speeds = demand.steady(self._speeds, {key: speeds[key] for key, _ in capacities})
+        speeds |= self._speeds
+        return (
+            {key: host._replace(speed=speeds[key]) for key, host in hosts.items()},
             {uid: rate * costs.get(uid, 1.0) for uid, rate in self._demand.items()},
-            {
-                uid: size
-                for uid, size in self._shelf.sizes().items()
-                if self._shunned_until.get(uid, 0) <= now
-            },
-            self._shelf.budget_bytes,
-            [uid for uid, until in self._pinned_until.items() if until > now],
         )
 
     def _drop(self, uids: Collection[str]) -> list[str]:
@@ -151,7 +159,6 @@ class Placer:
                 return
             try:
                 if self._shelf.load(uid):
-                    self._pinned_until[uid] = time.monotonic() + DWELL_S
                     added.append(uid)
                     self._publish()
             except Exception as error:  # the experts that it has are still worth serving

@@ -42,6 +42,7 @@ class Service:
         self.clients: dict[Hashable, str] = {}  # whose each open connection is
         self.candidates: Container[str] = ()  # the experts that may come and go
         self.leaving: frozenset[str] = frozenset()  # no other server may count on these
+        self.placing: Header = {}  # what other `--auto` servers need to plan with this one
         self.closing = False  # nor, then, on any
 
     def connected(self, client: str) -> bool:
@@ -141,6 +142,7 @@ class Service:
         return {
             "keeping": {uid: replica.identity for uid, replica in replicas.items() if uid not in marked},
             "leaving": {uid: replica.identity for uid, replica in replicas.items() if uid in marked},
+            **self.placing,
         }
 
     def _replica(self, header: Header) -> Replica:

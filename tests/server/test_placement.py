@@ -10,6 +10,7 @@ import torch
 
 from experts import RemoteMoE, connect, local_swarm
 from experts.errors import UsageError
+from experts.models.served import CheckpointExperts
 from experts.server import placer
 from experts.server.loading import build
 from experts.server.options import ServerOptions
@@ -19,6 +20,7 @@ from experts.swarm.discover import Directory
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, output_and_grad, remote
+from tests.models import tiny
 from tests.modules import DIM, Ffn, Paced, seeded
 
 LOCAL = {f"moe.{index}": seeded(Ffn, seed=index).double() for index in range(4)}
@@ -152,3 +154,32 @@ def test_the_command_hosts_what_fits_with_the_weights_of_a_fixed_server():
         with remote(SimpleNamespace(dht=dht), "moe.", index=int(uid[-1])) as expert:
             x = torch.ones(2, next(local[uid].parameters()).shape[-1])
             torch.testing.assert_close(expert(x), local[uid](x))
+
+
+def test_the_command_hosts_what_fits_of_a_model_with_the_checkpoints_weights(tmp_path):
+    folder = tiny.save(tmp_path, "mixtral", **tiny.MOE["mixtral"])
+    local = dict(CheckpointExperts(folder, None))
+    size = sum(weight.nbytes for weight in next(iter(local.values())).parameters())
+    with Process(EXPERTS, "serve", "--model", folder, "--auto", "--memory", 5 * size + 1) as server:
+        client = connect(server.ready())
+        try:
+            pools = eventually(lambda: len(found := Directory.of(client).pools()) >= 5 and found)
+            assert len(pools) == 5 < len(local)
+            x = torch.randn(3, tiny.COMMON["hidden_size"])
+            for uid in pools:
+                prefix, _, index = uid.rpartition(".")
+                with remote(SimpleNamespace(dht=client), f"{prefix}.", index=int(index)) as expert:
+                    torch.testing.assert_close(expert(x), local[uid](x))
+        finally:
+            client.shutdown()
+
+
+def test_a_server_follows_the_target_in_the_answer_of_the_lowest_id(start):
+    first, second = sorted([start(), start()], key=lambda server: server.options.id)
+    for server in (first, second):
+        look(server)
+        server._placer._plan()
+    answer = second._placer._neighbours.known[first.options.id].answer
+    assert (answer.sizes, answer.budget) == ({"moe.0": SIZE}, SIZE)
+    assert answer.target == {server.options.id: frozenset(ONE) for server in (first, second)}
+    assert not first._placer._neighbours.ask()[second.options.id].target
