@@ -57,7 +57,7 @@ def plan(me: str, hosts: Mapping[str, Host], demand: Mapping[str, float], target
     move = _take(host, Move([], []), missing, sorted(spares, key=need, reverse=True))
     if not move.add and me in target:
         move = step(hosts, target, demand)[me]
-        if not target[me] <= host.experts | {*move.add}:
+        if host.experts and not target[me] <= host.experts | {*move.add}:
             return move  # memory that this leaves is kept for the next step
     others = host.sizes.keys() & holders.keys() - host.experts - {*move.add}
     return _take(host, move, sorted(others, key=need), [])
@@ -68,9 +68,7 @@ def _take(host: Host, move: Move, experts: list[str], spares: list[str]) -> Move
     drop, add = list(move.drop), list(move.add)
     free = host.free(host.experts - {*drop} | {*add})
     for expert in experts:
-        left, count = free - host.sizes[expert], 0
-        while left < 0 and count < len(spares):
-            left, count = left + host.sizes.get(spares[count], 0), count + 1
+        count, left = host.make_room(expert, free, spares)
         if left >= 0:
             drop, spares, free = drop + spares[:count], spares[count:], left
             add.append(expert)

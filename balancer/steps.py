@@ -39,14 +39,14 @@ class _Step:
         self, hosts: Mapping[str, Host], target: Target, demand: Mapping[str, float], limit: float
     ) -> None:
         self._hosts, self._target, self._demand = hosts, target, demand
-        self.moves = {key: Move([], []) for key in sorted(target) if key in hosts}
-        self._free = {key: hosts[key].free(hosts[key].experts) for key in self.moves}
+        self._moves = {key: Move([], []) for key in sorted(target) if key in hosts}
+        self._free = {key: hosts[key].free(hosts[key].experts) for key in self._moves}
         # Both count down with drops, but not up: a replica that is only planned is no reason to drop one.
         self._copies = Counter(expert for host in hosts.values() for expert in host.experts)
-        self.settled = Counter(
+        self._settled = Counter(
             expert for key, host in hosts.items() for expert in host.experts & target.get(key, host.experts)
         )
-        self._awaited = {expert for key in self.moves for expert in target[key] - hosts[key].experts}
+        self._awaited = {expert for key in self._moves for expert in target[key] - hosts[key].experts}
         self._speeds: dict[str, float] = defaultdict(float)  # of each expert's servers together
         for key in sorted(hosts):
             for expert in hosts[key].experts:
@@ -55,54 +55,54 @@ class _Step:
         self._limit = limit * mean if mean else math.inf
 
     def make(self) -> dict[str, Move]:
-        for key in self.moves:
-            self.take(key, [expert for expert in self.wanted(key) if not self.settled[expert]], borrow=True)
-        if not any(move.add for move in self.moves.values()):
-            self.lend()
-        for key in self.moves:
-            self.take(key, self.wanted(key), borrow=False)
-        return self.moves
+        for key in self._moves:
+            self._take(
+                key, [expert for expert in self._wanted(key) if not self._settled[expert]], borrow=True
+            )
+        if not any(move.add for move in self._moves.values()):
+            self._lend()
+        for key in self._moves:
+            self._take(key, self._wanted(key), borrow=False)
+        return self._moves
 
-    def wanted(self, key: str) -> list[str]:
+    def _wanted(self, key: str) -> list[str]:
         host = self._hosts[key]
-        lacking = self._target[key] - host.experts - {*self.moves[key].add}
+        lacking = self._target[key] - host.experts - {*self._moves[key].add}
         return self._coldest_first(expert for expert in lacking if expert in host.sizes)[::-1]
 
-    def take(self, key: str, experts: list[str], borrow: bool) -> bool:
+    def _take(self, key: str, experts: list[str], borrow: bool) -> bool:
         """Takes as many of `experts` as it can make room for, and says whether it took any."""
         if not experts:
             return False
-        host, kept, (drop, add) = self._hosts[key], self._target[key], self.moves[key]
+        host, kept, (drop, add) = self._hosts[key], self._target[key], self._moves[key]
         held, before = self._coldest_first(host.experts - {*drop}), len(add)
         spares = [expert for expert in held if expert not in kept and self._copies[expert] > 1]
         if borrow:
-            spares += [expert for expert in held if expert in kept and self.settled[expert] > 1]
+            spares += [expert for expert in held if expert in kept and self._settled[expert] > 1]
         spares = [expert for expert in spares if self._harm(key, expert) <= self._limit]
         for expert in experts:
-            free, count = self._free[key] - host.sizes[expert], 0
-            while free < 0 and count < len(spares):
-                free, count = free + host.sizes.get(spares[count], 0), count + 1
+            count, free = host.make_room(expert, self._free[key], spares)
             if free >= 0:
                 going, spares, self._free[key] = spares[:count], spares[count:], free
                 self._copies.subtract(going)
-                self.settled.subtract(kept.intersection(going))
+                self._settled.subtract(kept.intersection(going))
                 drop += going
                 add.append(expert)
         return len(add) > before
 
-    def lend(self) -> None:
+    def _lend(self) -> None:
         """Servers full of last replicas cannot exchange two of them until a third holds one for a while."""
-        blocked = [key for key in self.moves if any(not self.settled[e] for e in self.wanted(key))]
-        strays = [e for key in blocked for e in self._hosts[key].experts if not self.settled[e]]
+        blocked = [key for key in self._moves if any(not self._settled[e] for e in self._wanted(key))]
+        strays = [e for key in blocked for e in self._hosts[key].experts if not self._settled[e]]
         for expert in self._coldest_first(strays):
-            for key in self.moves:
+            for key in self._moves:
                 host = self._hosts[key]
-                if expert in host.sizes and expert not in host.experts and self.take(key, [expert], True):
+                if expert in host.sizes and expert not in host.experts and self._take(key, [expert], True):
                     return
 
     def _harm(self, key: str, expert: str) -> float:
         """The level that the expert would add to its other servers, unless that is as the target has it."""
-        if expert not in self._target[key] and (expert not in self._awaited or not self.settled[expert]):
+        if expert not in self._target[key] and (expert not in self._awaited or not self._settled[expert]):
             return 0.0
         return self._demand.get(expert, 0.0) / max(self._speeds[expert] - self._hosts[key].speed, 1e-9)
 

@@ -59,6 +59,11 @@ def test_spare_memory_goes_to_the_most_demand_for_its_capacity():
     assert plan("me", swarm, {"a": 0.01, "d": 0.05}, {}).add == ["a"]
 
 
+def test_an_empty_server_takes_something_even_if_its_target_was_set_for_other_candidates():
+    swarm = hosts(1, me=(1, ""), other=(1, "abcdef"))
+    assert plan("me", swarm, {}, target_of(me="z")).add
+
+
 def test_a_fast_server_full_of_cold_last_replicas_is_helped_to_take_the_hot_ones():
     swarm = hosts(4, fast=(10, "abc"), slow=(1, "def"))
     run(swarm, {"d": 1.0, "e": 1.0, "f": 1.0}, rounds=6)
