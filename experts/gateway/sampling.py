@@ -27,7 +27,7 @@ class Sampling:
 class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
         self._settings = settings
-        self._rng = random.Random(settings.seed)
+        self._rng = random.Random(str(settings.seed))  # text is hashed, so neighbouring seeds are unrelated
         self._prompt, self._chosen = set(prompt), Counter[int]()
 
     def choose(self, logits: torch.Tensor) -> tuple[int, float]:

@@ -166,7 +166,6 @@ class Server:
                 load=load,
                 rowwise=replica.rowwise,
                 demand=demand.get(uid, 0.0),
-                auto=self.options.auto,
                 **_standing(replica),
             )
             for uid, replica in replicas.items()

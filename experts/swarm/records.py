@@ -25,4 +25,3 @@ class ReplicaRecord:
     version: tuple[int, int, int, int] = (0, 0, 0, 0)  # of a trained expert's weights; the last is the step
     note: str = ""  # why it is not serving
     demand: float = 0.0  # forward rows per second that it has lately served
-    auto: bool = False  # its server chooses what to host
