@@ -1,5 +1,6 @@
 """The entry point: runs a command, and turns its failure into one line and an exit status."""
 
+import gc
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ def main() -> None:
         message, status = _explain(error)
         print("error:", *message.split(), file=sys.stderr)
         sys.exit(status)
+    finally:
+        gc.freeze()  # or the interpreter's exit spends most of a second searching torch for garbage
 
 
 def _explain(error: Exception) -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """The main program of a `local_swarm` server. Arguments: two descriptors from its owner, and its pid."""
 
+import gc
 import logging
 import os
 import pickle
@@ -28,10 +29,13 @@ def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
 
 
 def _serve(job: bytes, news_fd: int) -> None:
+    gc.disable()  # importing torch makes objects that last, and searching them takes a tenth of the time
     from experts.server.server import Server
     from experts.swarm.dht import start_node
 
     peers, options, pickled_modules = pickle.loads(job)
+    gc.freeze()
+    gc.enable()
     dht = start_node(peers)
     try:
         with Server(dht, lambda: (pickle.loads(pickled_modules), ""), options):

@@ -1,22 +1,53 @@
 """The names that we use from hivemind, imported so that the process's settings stay as they were."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 import torch.multiprocessing
+
+
+@contextlib.contextmanager
+def _postponed(name: str) -> Iterator[None]:
+    """Within it, `import package.module` leaves the module for its package to load on first use."""
+
+    class StandIn(ModuleType):
+        def __getattr__(self, attribute: str) -> Any:
+            if attribute.startswith("__"):  # the import system's own questions
+                raise AttributeError(attribute)
+            withdraw()
+            return getattr(importlib.import_module(name), attribute)
+
+    def withdraw() -> None:
+        if isinstance(sys.modules.get(name), StandIn):
+            del sys.modules[name]
+
+    if hasattr(importlib.import_module(name.rpartition(".")[0]), "__getattr__"):  # scipy since 1.9
+        sys.modules.setdefault(name, StandIn(name))
+    try:
+        yield
+    finally:
+        withdraw()
+
 
 _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
 _start_method = multiprocessing.get_start_method(allow_none=True)
 
-from hivemind.averaging import DecentralizedAverager  # noqa: E402
-from hivemind.averaging.control import AveragingStage  # noqa: E402
-from hivemind.dht import DHT, DHTID, DHTNode  # noqa: E402
-from hivemind.dht.storage import DictionaryDHTValue  # noqa: E402
-from hivemind.dht.validation import DHTRecord  # noqa: E402
-from hivemind.p2p import P2P, PeerID  # noqa: E402
-from hivemind.utils import MPFuture  # noqa: E402
-from hivemind.utils.multiaddr import Multiaddr  # noqa: E402
+# Over half of hivemind's import time, for a solver that only averagers with a stated bandwidth use.
+with _postponed("scipy.optimize"):
+    from hivemind.averaging import DecentralizedAverager
+    from hivemind.averaging.control import AveragingStage
+    from hivemind.dht import DHT, DHTID, DHTNode
+    from hivemind.dht.storage import DictionaryDHTValue
+    from hivemind.dht.validation import DHTRecord
+    from hivemind.p2p import P2P, PeerID
+    from hivemind.utils import MPFuture
+    from hivemind.utils.multiaddr import Multiaddr
 
 # The import switches torch to `file_system`, which starts a torch_shm_manager and can leak files.
 if "HIVEMIND_MEMORY_SHARING_STRATEGY" not in os.environ:

@@ -27,6 +27,7 @@ def main(peer):
     from experts.swarm.records import ReplicaRecord
     from experts.swarm.upstream import DHT
 
+    assert "scipy.optimize" not in sys.modules
     print("starting", flush=True)
     dht = start_node(peer, namespace="owned")
     announcer = Announcer(dht, lambda: [ReplicaRecord("ffn.0", "a", ("127.0.0.1", 4000), "x", 1, 1.0)])

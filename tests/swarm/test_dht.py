@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from experts.errors import SwarmError, UsageError
-from experts.swarm import peers
+from experts.swarm import peers, upstream
 from experts.swarm.announce import Announcer
 from experts.swarm.channel import Channel
 from experts.swarm.dht import addresses, connect, start_node
@@ -44,6 +45,25 @@ def closed_port():
 def silent_port():
     with socket.create_server(("127.0.0.1", 0)) as sock:
         yield address_of(sock)
+
+
+def test_a_postponed_module_loads_when_it_is_used(tmp_path, monkeypatch):
+    (tmp_path / "lazy").mkdir()
+    (tmp_path / "lazy" / "part.py").write_text("VALUE = 7")
+    (tmp_path / "lazy" / "__init__.py").write_text(
+        "import importlib\n__getattr__ = lambda name: importlib.import_module('lazy.' + name)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with upstream._postponed("lazy.part"):
+        import lazy.part
+    assert "lazy.part" not in sys.modules
+    assert lazy.part.VALUE == 7
+
+    del sys.modules["lazy.part"]
+    with upstream._postponed("lazy.part"):
+        from lazy.part import VALUE
+    assert VALUE == 7
+    del sys.modules["lazy"], sys.modules["lazy.part"]
 
 
 def test_no_peers_at_all_is_a_usage_error(monkeypatch):
