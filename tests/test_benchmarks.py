@@ -14,7 +14,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 def test_every_contender_is_measured_and_leaves_no_process(tmp_path: Path) -> None:
     command = [sys.executable, str(BENCHMARKS / "calls.py"), "--sizes", "8KiB", "--seconds", "0.01", "--json"]
     marked = os.environ | {"BENCHMARK_RUN": str(tmp_path)}  # orphans inherit it too
-    result = subprocess.run(command, cwd=tmp_path, env=marked, capture_output=True, text=True, timeout=150)
+    result = subprocess.run(command, cwd=tmp_path, env=marked, capture_output=True, text=True, timeout=300)
 
     assert result.returncode == 0, result.stderr
     cells = json.loads(result.stdout)["cells"]

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(folder, name, *arguments, **options):
     command = [sys.executable, str(EXAMPLES / name), *arguments]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120, **options)
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -1,6 +1,7 @@
 """Runs the `experts` command, or a script, as a user's shell would."""
 
 import os
+import random
 import select
 import socket
 import subprocess
@@ -40,10 +41,14 @@ class Process:
         return self
 
     def __exit__(self, *error):
-        for process in [*self.descendants(), self.popen]:
+        self.descendants()
+        self.popen.kill()
+        self.popen.wait(TIMEOUT_S)
+        with suppress(AssertionError):  # a DHT that follows by itself removes its socket files
+            eventually(lambda: not self.descendants(), LEAK_S)
+        for process in self.descendants():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        self.popen.wait(TIMEOUT_S)
         for file in (self.popen.stdin, self.popen.stdout, self._stderr):
             file.close()
 
@@ -82,8 +87,11 @@ class Process:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below the ports that the system hands out, so that no other process is given it before its use."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _runs(process):

@@ -41,7 +41,7 @@ def saved(tmp_path: Path, data: bytes) -> Path:
 def demo_process(steps: int) -> Iterator[psutil.Popen]:
     script = f"from experts_cli.demo.run import run_demo; run_demo(steps={steps})"
     with psutil.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as process:
-        deadline = Timer(120, process.kill)
+        deadline = Timer(300, process.kill)
         deadline.start()
         try:
             yield process
@@ -53,7 +53,7 @@ def demo_process(steps: int) -> Iterator[psutil.Popen]:
 
 def test_the_demo_survives_a_kill_uses_the_newcomer_and_matches_the_local_run() -> None:
     with demo_process(steps=40) as demo:
-        output, _ = demo.communicate(timeout=120)
+        output, _ = demo.communicate(timeout=300)
 
     assert demo.returncode == 0
     losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)]

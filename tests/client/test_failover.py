@@ -60,6 +60,13 @@ def holder(swarm, ffn):
     return server
 
 
+def once_sprung(trap, action):
+    """Acts from another thread, as soon as a server is inside the trapped call."""
+    thread = threading.Thread(target=lambda: eventually(lambda: not trap.armed()) and action())
+    thread.start()
+    return thread
+
+
 @pytest.mark.parametrize("stage", ["forward", "backward"])
 def test_a_server_killed_in_mid_call_changes_no_number(swarm, pool_of, trap, stage):
     ffn = pool_of(2)
@@ -120,7 +127,7 @@ def test_a_replica_that_runs_past_the_timeout_is_replaced(pool_of, trap):
 def test_ctrl_c_cancels_the_call_and_blames_no_replica(swarm, pool_of, trap):
     ffn = pool_of(1)
     trap.arm("forward", 3)
-    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    once_sprung(trap, lambda: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         ffn(X.clone().requires_grad_())
     assert_same(output_and_grad(ffn, X), EXPECTED)
@@ -132,8 +139,7 @@ def test_ctrl_c_cancels_the_call_and_blames_no_replica(swarm, pool_of, trap):
 def test_a_stopping_server_finishes_the_call_that_it_took(swarm, pool_of, trap):
     ffn = pool_of(1, wait_timeout=1)
     trap.arm("forward", 1.5)
-    stopper = threading.Timer(0.5, living(swarm)[0].stop)
-    stopper.start()
+    stopper = once_sprung(trap, living(swarm)[0].stop)
     assert_same(output_and_grad(ffn, X), EXPECTED)
     stopper.join()
 

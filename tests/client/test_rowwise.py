@@ -137,7 +137,7 @@ def test_a_stalled_call_without_gradient_is_answered_by_a_second_replica(swarm, 
     assert not trap.armed()
     torch.testing.assert_close(future.result(), LOCAL(X[:1]))
     assert not any(stats.failures for stats in ffn.expert_balancer.stats())
-    time.sleep(stalled_until - time.monotonic())
+    time.sleep(max(0, stalled_until - time.monotonic()))
 
 
 @pytest.mark.parametrize("stage", ["forward", "backward"])
