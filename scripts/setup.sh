@@ -20,7 +20,12 @@ setup() {
         "$python" -m venv "$root/.venv" >&2
     fi
     echo "Installing into $root/.venv. The first time takes a few minutes." >&2
-    (cd "$root" && "$bin/python" -m pip install --quiet --constraint scripts/constraints.txt \
+    (cd "$root" && "$bin/python" -m pip install --quiet --no-compile --constraint scripts/constraints.txt \
         --editable ".${extra:+[$extra]}" >&2)
+    # pip would use one core. Like pip, ignore files that are meant for another version of Python.
+    "$bin/python" -W ignore -m compileall -qq -j 0 "$root/.venv/lib" >&2 || true
     echo "$wanted" >"$stamp"
+    if [[ $extra == dev ]]; then # it includes the test extra
+        echo "$wanted" >"$root/.venv/installed-test"
+    fi
 }

@@ -1,3 +1,9 @@
+import gc
+import multiprocessing.util
+import os
+import shutil
+import tempfile
+
 import psutil
 import pytest
 import torch
@@ -6,6 +12,62 @@ from tests.helpers import eventually
 
 # Several servers share the cores, and results are compared bit for bit with this process's.
 torch.set_num_threads(1)
+# For the processes that tests start: idle threads spin by default, on cores that other tests need.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Workers take whole files, the longest first so that they finish together. Other files follow.
+LONGEST = [
+    "test_examples.py",
+    "training/test_replica_faults.py",
+    "training/test_async.py",
+    "client/test_failover.py",
+    "cli/test_demo.py",
+    "training/test_trainer_faults.py",
+    "training/test_checkpoints.py",
+    "client/test_resources.py",
+    "training/test_simulation.py",
+    "server/test_placement.py",
+    "cli/test_endings.py",
+    "swarm/test_discover.py",
+    "test_benchmarks.py",
+    "moe/test_layer.py",
+    "swarm/test_lifetime.py",
+    "training/test_optimizer.py",
+    "cli/test_serve.py",
+]
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Linux shares the cores among sessions, and each server has its own: in one, workers would starve.
+        os.setsid()
+        return
+    # Killed servers leave their temporary files. The name is short since sockets live below it.
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", tempfile.gettempdir())  # tmp_path outlasts the run
+    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="experts-", dir="/tmp")
+    # After multiprocessing has removed its own folder, at priority -100, and never in a fork.
+    multiprocessing.util.Finalize(None, shutil.rmtree, [tempfile.tempdir, True], exitpriority=-101)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests often wait. Each keeps up to 3 GB of servers."""
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores + 1, psutil.virtual_memory().total // (3 << 30), 8))
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        rank = {config.rootpath / "tests" / name: index for index, name in enumerate(LONGEST)}
+        items.sort(key=lambda item: rank.get(item.path, len(rank)))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each later collection searches all of torch and transformers
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -14,8 +76,13 @@ def no_process_outlives_a_test_file():
 
     def running():
         children = psutil.Process().children(recursive=True)
-        return [
-            c for c in children if c.status() != "zombie" and "resource_tracker" not in " ".join(c.cmdline())
-        ]
+        return [child for child in children if _runs_on(child)]
 
     eventually(lambda: not running(), 10)
+
+
+def _runs_on(child):
+    try:
+        return child.status() != "zombie" and "resource_tracker" not in " ".join(child.cmdline())
+    except psutil.NoSuchProcess:  # it ended after it was listed
+        return False
