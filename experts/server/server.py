@@ -1,6 +1,7 @@
 """Puts a server together: replicas, the worker, the data port and the announcements."""
 
 import logging
+import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -154,6 +155,7 @@ class Server:
                 uid=uid,
                 id=self.options.id,
                 address=self._listener.address,
+                hostname=socket.gethostname(),
                 identity=replica.identity,
                 protocol=frames.VERSION,
                 started=self._started,

@@ -9,7 +9,7 @@ class ReplicaRecord:
 
     uid: str  # the expert, such as "ffn.0"
     id: str  # the server's id, new at each start; a server has at most one replica of an expert
-    address: tuple[str, int]  # host and port of the direct carrier
+    address: tuple[str, int]  # of the direct carrier; ("", 0) if the server takes no inbound connection
     identity: str  # equal on replicas that give the same numbers
     protocol: int  # the frame version that the server speaks
     started: float  # wall-clock time, only ever compared with other servers'
@@ -25,3 +25,6 @@ class ReplicaRecord:
     version: tuple[int, int, int, int] = (0, 0, 0, 0)  # of a trained expert's weights; the last is the step
     note: str = ""  # why it is not serving
     demand: float = 0.0  # forward rows per second that it has lately served
+    hostname: str = ""  # for people to read
+    metrics_port: int = 0  # on the address's host, if the server has --metrics-port
+    p2p: tuple[str, ...] = ()  # its libp2p addresses, for when the direct one cannot be reached
