@@ -7,7 +7,7 @@ from balancer.values import Quote
 
 HOP_S = 5e-4  # the Python on both ends of one more request
 MAX_MICRO_BATCHES = 32  # three stages then idle 6% of the time
-_WORTH = 0.97  # a finer cut must save 3%: the estimates are no more exact
+_WORTH = 0.99  # a finer cut must save 1%: the estimates are no more exact
 
 
 class Span(NamedTuple):
@@ -54,7 +54,8 @@ def count_micro_batches(route: Sequence[Span], quotes: Sequence[Mapping[str, Quo
         )
 
     def total_s(count: int) -> float:
-        times = [fixed_s + rows_s / count for fixed_s, rows_s in stages.values()]
+        largest = -(-rows // count) / max(1, rows)  # as a share of the batch
+        times = [fixed_s + rows_s * largest for fixed_s, rows_s in stages.values()]
         return sum(times) + (count - 1) * max(times, default=0.0)
 
     counts = range(1, max(1, min(rows, MAX_MICRO_BATCHES)) + 1)

@@ -100,7 +100,7 @@ async def ours(options: argparse.Namespace, requests: list[dict[str, Any]]) -> l
             slowest = max(took for response, took in results if response.status_code == 503)
             memory = process.memory_info().rss / 1e6
             notes.append(
-                f"500 at once: {json.dumps(statuses)}, the last 503 after {slowest:.1f} s; gateway {memory:.0f} MB."
+                f"500 at once: {json.dumps(statuses)}, each 503 within {slowest:.1f} s; {memory:.0f} MB."
             )
             if statuses.keys() - {200, 503}:
                 sys.exit(notes[-1])

@@ -96,12 +96,15 @@ class Step:
 
     def extend(self, name: Hashable, values: torch.Tensor) -> torch.Tensor:
         """Stores `values` [B, T, ...], and returns these rows' past with them: [B, length, ...]."""
-        own = self.store.buffer(name, values)[self.first : self.first + len(self.starts), : self.length]
+        # One call where slicing takes two: this runs twice in each block for each token.
+        buffer = self.store.buffer(name, values)
+        strides, (rows, tokens), features = buffer.stride(), self.positions.shape, buffer.shape[2:]
+        own = buffer.as_strided((rows, self.length, *features), strides, self.first * strides[0])
         if self.even:
-            own[:, self.starts[0] :] = values
+            own.narrow(1, self.starts[0], tokens).copy_(values)
         else:
-            rows, columns, slots = self._places
-            own[rows, slots] = values[rows, columns]
+            at, columns, slots = self._places
+            own[at, slots] = values[at, columns]
         return own
 
     def finish(self) -> None:

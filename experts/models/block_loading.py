@@ -10,7 +10,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from experts.errors import ExpertsError, UsageError
+from experts.errors import UsageError
+from experts.models.arena import empty_weights
 from experts.models.blocks import Block, Embedding, Head
 from experts.models.checkpoint import Checkpoint
 from experts.models.dense import base_key, default_prefix, ends_prefix, family_of, find_in_transformers
@@ -112,14 +113,9 @@ class BlockLoader:
     def _load(self, build: Callable[[], M], key: str) -> M:
         with torch.device("meta"):
             module = build()
-        weights = {}
-        for name, empty in module.state_dict().items():
-            weights[name] = weight = self.checkpoint.read(f"{key}.{name}", self.dtype)
-            if weight.shape != empty.shape:
-                raise ExpertsError(
-                    f"{key}.{name} of the model {self.checkpoint.name} has shape {list(weight.shape)}, "
-                    f"but its config needs {list(empty.shape)}"
-                )
+        weights = empty_weights({name: one.shape for name, one in module.state_dict().items()}, self.dtype)
+        for name, weight in weights.items():
+            self.checkpoint.read_into(f"{key}.{name}", weight)
         module.load_state_dict(weights, assign=True)
         return module
 

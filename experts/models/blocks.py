@@ -46,14 +46,16 @@ class Block(nn.Module):
         return self._run(x, context, None).to(hidden.dtype)
 
     def forward_cached(self, hidden: Tensor, step: Step) -> Tensor:
-        self._check(hidden)
-        x, key = hidden.to(self.dtype), (self._settings, self._window, self.dtype)
+        if hidden.dtype is not self.dtype:
+            return self.forward_cached(hidden.to(self.dtype), step).to(hidden.dtype)
+        x, key = hidden, (self._settings, self._window, self.dtype)
         if key not in step.shared:
+            self._check(hidden)
             # Without a mask, attention is causal from the first token, or sees everything if T is 1.
             plain = step.even and hidden.shape[1] in (1, step.length) and not self._needs_mask(step.length)
             mask = None if plain else visible(step.slots, step.length, self._window)
             step.shared[key] = self._context(x, step.positions.clamp(min=0), mask, None)
-        return self._run(x, step.shared[key], StepCache(step)).to(hidden.dtype)
+        return self._run(x, step.shared[key], StepCache(step))
 
     def example_inputs(self, rows: int) -> tuple[Tensor]:
         return (torch.randn(rows, 1, self._config.hidden_size, dtype=self.dtype),)

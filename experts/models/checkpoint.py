@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +62,27 @@ class Checkpoint:
         self, key: str, dtype: torch.dtype, index: int | tuple[slice, ...] | None = None
     ) -> torch.Tensor:
         """A copy of the tensor, or of the part at `index`."""
+        with self._open(key) as file:
+            mapped: torch.Tensor = file.get_tensor(key) if index is None else file.get_slice(key)[index]
+            return mapped.to(dtype, copy=True)
+
+    def read_into(self, key: str, target: torch.Tensor) -> None:
+        with self._open(key) as file:
+            if (mapped := file.get_tensor(key)).shape != target.shape:
+                raise ExpertsError(
+                    f"{key} of the model {self.name} has shape {list(mapped.shape)}, "
+                    f"but its config needs {list(target.shape)}"
+                )
+            target.copy_(mapped)
+
+    @contextmanager
+    def _open(self, key: str) -> Iterator[Any]:
+        """For each tensor anew, so that the pages that it maps do not pile up in our memory."""
         if key not in self._files:
             raise ExpertsError(f"the model {self.name} has no tensor {key}")
         try:
-            # Opened for each tensor, so that the pages it maps do not pile up in our memory.
             with safetensors.safe_open(self._path(self._files[key]), "pt") as file:
-                mapped: torch.Tensor = file.get_tensor(key) if index is None else file.get_slice(key)[index]
-                return mapped.to(dtype, copy=True)
+                yield file
         except (OSError, safetensors.SafetensorError) as error:
             raise ExpertsError(
                 f"{self._files[key]} of the model {self.name} cannot be read: {error}"

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from balancer.retry import Attempts
 from balancer.route import Span, count_micro_batches, fastest_route
 from balancer.values import Work
-from experts.client.convoy import Convoy
 from experts.client.failover import POLL_S, Patience, other_pools
 from experts.client.flight import Flight
 from experts.client.lease import Replica, outcome_of
 from experts.client.pool import Pool
 from experts.errors import NoReplicaError, ReplicaFault, few
+from experts.pipeline.booking import Booking
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,10 @@ class Stretch(NamedTuple):
     stop: int
     replicas: Sequence[Replica]
 
-    def book(self, pools: Sequence[Pool], work: Work) -> Convoy:
-        pairs = zip(pools[self.start : self.stop], self.replicas, strict=True)
-        return Convoy([pool.book(replica, work) for pool, replica in pairs])
+    def book(self, pools: Sequence[Pool], work: Work, blocks: int | None = None) -> Booking:
+        """Decoding books only one of its `blocks`: that tells as much of the server, in far less time."""
+        pairs = zip(pools[self.start : self.stop], self.replicas[:blocks], strict=False)
+        return Booking([pool.book(replica, work) for pool, replica in pairs], self.replicas)
 
 
 class RouteSearch:

@@ -209,7 +209,7 @@ class Stages:
             return reply.tensors[0]
 
         errand = Errand(Op.STEP, header, [hidden, positions], self._patience.forward_s)
-        return Flight(cache.stretch.book(self._pools, self._work(hidden)), errand, read)
+        return Flight(cache.stretch.book(self._pools, self._work(hidden), 1), errand, read)
 
     def _work(self, hidden: torch.Tensor) -> Work:
         by_token = self._pools and self._pools[0].unit == "tokens"

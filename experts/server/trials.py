@@ -20,6 +20,7 @@ from experts.wire.tensors import to_bytes
 
 logger = logging.getLogger(__name__)
 
+_MIN_TOKENS = 64  # in the largest trial of a block: fewer say little about a token's cost
 _MAX_TRIAL_BYTES = 64 << 20  # of held graph: the next trial is four times as large, and must fit anywhere
 
 
@@ -70,7 +71,9 @@ def measure(replica: Replica) -> None:
         ) from error
     with suppress(Exception):  # only to see whether it draws; it may be meant for inference alone
         forward(Program.of(replica), example(replica, 2, training=True))
-    max_rows = math.inf
+    max_rows, max_bytes = math.inf, _MAX_TRIAL_BYTES
+    if replica.forward_cached:  # a model's blocks are sized to fill their device
+        max_bytes = min(max_bytes, sum(weight.nbytes for weight in replica.module.parameters()) // 16)
 
     def trial(rows: int) -> tuple[float, float | None] | None:
         nonlocal max_rows
@@ -82,7 +85,7 @@ def measure(replica: Replica) -> None:
             logger.debug("%s stops at %d rows: %s", replica.uid, rows, error)
             return None
         nbytes = outputs.graph.nbytes if outputs.graph else sum(t.nbytes for t in outputs.tensors)
-        if nbytes > _MAX_TRIAL_BYTES:
+        if nbytes > (max_bytes if rows >= _MIN_TOKENS else _MAX_TRIAL_BYTES):
             max_rows = rows
         return outputs.compute_s, _time_backward(replica, outputs)
 
