@@ -18,6 +18,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Workers take whole files, the longest first so that they finish together. Other files follow.
 LONGEST = [
+    "hosts/test_hosts.py",
     "test_examples.py",
     "gateway/test_smollm.py",
     "training/test_replica_faults.py",

@@ -6,8 +6,18 @@ from typing import Annotated
 
 import typer
 
-from experts.server.options import require_loopback
-from experts_cli.running import Host, Namespace, Peers, exit_on_signal, require_peers, run_until_signal
+from experts_cli.running import (
+    Announce,
+    Host,
+    Namespace,
+    Open,
+    Peers,
+    SecretFile,
+    exit_on_signal,
+    require_consent,
+    require_peers,
+    run_until_signal,
+)
 
 
 def demo(
@@ -30,13 +40,25 @@ def dht(
     ] = None,
     peers: Peers = None,
     host: Host = "127.0.0.1",
+    announce: Announce = None,
+    secret_file: SecretFile = None,
+    open_to_all: Open = False,
 ) -> None:
-    """Run a long-lived entry point to a swarm."""
+    """Run a long-lived entry point to a swarm, and a relay for servers that take no inbound connection."""
     exit_on_signal()
-    require_loopback(host)
+    require_consent(host, secret_file, open_to_all)
     from experts.swarm.dht import addresses, start_node
 
-    node = start_node(peers or (), port=port, identity=identity)
+    node = start_node(
+        peers or (),
+        port=port,
+        identity=identity,
+        host=host,
+        announce=announce,
+        secret_file=secret_file,
+        open_to_all=open_to_all,
+        relay=True,
+    )
     try:
         run_until_signal(addresses(node))
     finally:

@@ -14,6 +14,7 @@ from experts_cli.running import (
     Namespace,
     Peers,
     Prefix,
+    SecretFile,
     Thin,
     exit_on_signal,
     require_peers,
@@ -32,6 +33,7 @@ def gateway(
         bool, typer.Option("--local", help="Start a new swarm, with a server of the whole model.")
     ] = False,
     namespace: Namespace = "",
+    secret_file: SecretFile = None,
     prefix: Prefix = None,
     dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
     thin: Thin = False,
@@ -59,6 +61,8 @@ def gateway(
         raise UsageError("--api-key is empty, or has spaces around it")
     if not (is_loopback(host) or api_key or open_to_all):
         raise UsageError(f"--host {host} can be reached from other machines: add --api-key KEY, or --open")
+    if local and secret_file:
+        raise UsageError("--local starts a swarm on loopback, which needs no --secret-file")
     if local and peers:
         raise UsageError("--local starts a swarm of its own: leave out --peers and EXPERTS_PEERS, or --local")
     addresses = [] if local else require_peers(peers)
@@ -82,7 +86,7 @@ def gateway(
             flags = sources.ModelFlags(None, "all" if thin else None, thin, dtype, prefix)
             swarm.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
-            dht = connect(addresses, namespace=namespace)
+            dht = connect(addresses, namespace=namespace, secret_file=secret_file)
             stack.callback(dht.shutdown)
         from experts.gateway.opening import open_gateway
 

@@ -7,7 +7,7 @@ import typer
 
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
-from experts_cli.running import Model, Namespace, Peers, Prefix, Thin, require_peers
+from experts_cli.running import Model, Namespace, Peers, Prefix, SecretFile, Thin, require_peers
 
 
 def generate(
@@ -15,6 +15,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
     peers: Peers = None,
     namespace: Namespace = "",
+    secret_file: SecretFile = None,
     prefix: Prefix = None,
     dtype: Annotated[str, typer.Option(help="Of the weights that stay here.")] = "auto",
     thin: Thin = False,
@@ -33,7 +34,7 @@ def generate(
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
     from experts.swarm.dht import connect
 
-    dht = connect(addresses, namespace=namespace)
+    dht = connect(addresses, namespace=namespace, secret_file=secret_file)
     try:
         import torch
         import transformers

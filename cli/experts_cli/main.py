@@ -8,7 +8,7 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, gateway, generate, serve
+from experts_cli import commands, gateway, generate, serve, trust
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -22,6 +22,8 @@ for command in (
     generate.generate,
     gateway.gateway,
     commands.dht,
+    trust.secret,
+    trust.doctor,
     commands.status,
 ):
     app.command()(command)

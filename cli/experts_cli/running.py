@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from experts import hosts
 from experts.errors import UsageError
 
 Peers = Annotated[
@@ -18,7 +19,14 @@ Peers = Annotated[
     ),
 ]
 Namespace = Annotated[str, typer.Option(help="Keeps teams that share a swarm apart.")]
-Host = Annotated[str, typer.Option(help="The address to listen on. Loopback only, for now.")]
+Host = Annotated[str, typer.Option(help="The address or name to listen on; 0.0.0.0 or :: for all.")]
+Announce = Annotated[
+    str | None, typer.Option(metavar="HOST", help="By which others reach it, if not --host.")
+]
+SecretFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The swarm secret. Or set EXPERTS_SECRET.")
+]
+Open = Annotated[bool, typer.Option("--open", help="Let other machines in with no secret.")]
 Model = Annotated[str, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face model, or its folder.")]
 Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names. Default: from its weights.")]
 Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]
@@ -28,6 +36,14 @@ def require_peers(peers: list[str] | None) -> list[str]:
     if not peers:
         raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
     return peers
+
+
+def require_consent(host: str, secret_file: str | None, open_to_all: bool) -> None:
+    """What `start_node` would refuse for its host or its secret, without the wait for torch."""
+    from experts.secret import find_secret
+
+    secret = find_secret(file=secret_file)
+    hosts.require_consent(f"--host {host}", hosts.is_loopback(host) or open_to_all or secret is not None)
 
 
 def exit_on_signal() -> None:

@@ -11,7 +11,18 @@ from experts.errors import UsageError
 from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli import sources
-from experts_cli.running import Host, Namespace, Peers, Prefix, exit_on_signal, run_until_signal
+from experts_cli.running import (
+    Announce,
+    Host,
+    Namespace,
+    Open,
+    Peers,
+    Prefix,
+    SecretFile,
+    exit_on_signal,
+    require_consent,
+    run_until_signal,
+)
 
 _DEFAULTS = ServerOptions()
 
@@ -57,7 +68,11 @@ def serve(
     ] = None,
     peers: Peers = None,
     namespace: Namespace = "",
-    host: Host = _DEFAULTS.host,
+    secret_file: SecretFile = None,
+    open_to_all: Open = False,
+    host: Host = "127.0.0.1",
+    announce: Announce = None,
+    dht_port: Annotated[int, typer.Option(min=0, max=65535, help="The port for the DHT and libp2p.")] = 0,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port for calls; 0 picks a free one.")] = 0,
     device: Annotated[str, typer.Option(help="auto tries CUDA, MPS, then CPU.")] = _DEFAULTS.device,
     threads: Annotated[int | None, typer.Option(min=1, help="torch's CPU threads.")] = None,
@@ -107,11 +122,11 @@ def serve(
 ) -> None:
     """Host experts, and publish their capacity. Without --peers, start a new swarm."""
     exit_on_signal()
+    require_consent(host, secret_file, open_to_all)
     budget = parse_size(memory, "--memory")
     if auto and (blocks or ends):
         raise UsageError("--auto moves an MoE model's experts: for blocks, use --blocks auto")
     options = ServerOptions(
-        host=host,
         port=port,
         device=device,
         threads=threads,
@@ -150,7 +165,15 @@ def serve(
     from experts.server.server import Server
     from experts.swarm.dht import addresses, start_node
 
-    dht = start_node(peers or (), namespace=namespace)
+    dht = start_node(
+        peers or (),
+        port=dht_port,
+        namespace=namespace,
+        host=host,
+        announce=announce,
+        secret_file=secret_file,
+        open_to_all=open_to_all,
+    )
     try:
         with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
             server = Server(dht, lambda: source(dht), options)

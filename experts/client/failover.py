@@ -154,4 +154,5 @@ def other_pools(pool: Pool) -> str:
         others = sorted(set(pool.directory.pools(_LISTING_S)) - {pool.uid})
     except SwarmError as error:
         return f" The other pools cannot be listed: {error}."
-    return f" Other pools in this swarm and namespace: {few(others) or 'none'}."
+    ignored = f" It is {pool.directory.complaint}." if pool.directory.complaint else ""
+    return f" Other pools in this swarm and namespace: {few(others) or 'none'}.{ignored}"

@@ -18,12 +18,12 @@ from balancer.values import Offer, Outcome, Quote, Work
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
 from experts.errors import ExpertsError
+from experts.swarm.dialing import reach
 from experts.swarm.discover import FIRST_LOOKUP_S, Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.frames import Header
-from experts.wire.link import link_to
 from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
@@ -334,7 +334,7 @@ class Pool:
                 if known and known.record.address == record.address:
                     known.record = record
                 else:
-                    known = Replica(record, link_to(record.id, record.address))
+                    known = Replica(record, reach(self.dht, record.id, record.address, record.p2p))
                 published[record.id], self.train, self.unit = known, record.train, record.unit
             elif record.id not in self._warned:
                 self._warned.add(record.id)

@@ -10,6 +10,7 @@ import torch
 from experts.gateway.limits import GREEDY_BELOW
 from experts.gateway.problems import Problem
 
+_FLOOR = -80.0  # of a log-chance: no draw is that fine, and smaller numbers are slow to compute
 _LIKELY = 256  # tokens that nearly always hold `top_p`: sorting a whole vocabulary costs milliseconds
 
 
@@ -37,7 +38,7 @@ class Sampler:
             raise Problem("the model's logits are not finite: serve it in a wider --dtype")
         scores = self._penalise(logits)
         greedy = self._settings.temperature < GREEDY_BELOW
-        token = int(scores.argmax()) if greedy else self._draw(scores.double() / self._settings.temperature)
+        token = int(scores.argmax()) if greedy else self._draw(scores)
         self._chosen[token] += 1
         return token, max(float(logits[token] - total), -1e9)
 
@@ -54,20 +55,21 @@ class Sampler:
         return logits
 
     def _draw(self, scores: torch.Tensor) -> int:
-        top_k, top_p, tokens = self._settings.top_k, self._settings.top_p, torch.arange(len(scores))
-        if 0 < top_k < len(scores):
-            scores, tokens = scores.topk(top_k)
-        chances = scores.softmax(0)
-        if top_p < 1:
+        settings, tokens = self._settings, None  # None stands for the whole vocabulary
+        if 0 < settings.top_k < len(scores):
+            scores, tokens = scores.topk(settings.top_k)
+        chances = (scores - scores.max()).div_(settings.temperature).clamp_(min=_FLOOR).exp_()
+        if settings.top_p < 1:
+            wanted = settings.top_p * float(chances.sum())
             best, places = chances.topk(min(_LIKELY, len(chances)))
-            if best.sum() < top_p:
+            if best.sum() < wanted:
                 best, places = chances.sort(descending=True)
-            count = max(1, int((best.cumsum(0) - best < top_p).sum()))
-            chances, tokens = best[:count], tokens[places[:count]]
-        if len(tokens) < len(scores) or top_k:
+            count = max(1, int((best.cumsum(0) - best < wanted).sum()))
+            chances, tokens = best[:count], places[:count] if tokens is None else tokens[places[:count]]
+        if tokens is not None:
             # In the vocabulary's order, so that two nearly equal tokens that swap ranks change no draw.
             tokens, places = tokens.sort()
             chances = chances[places]
-        sums = chances.cumsum(0)
-        drawn = torch.searchsorted(sums, sums[-1] * self._rng.random(), right=True)
-        return int(tokens[drawn.clamp(max=len(tokens) - 1)])
+        sums = chances.numpy().cumsum(dtype="float64")
+        drawn = min(int(sums.searchsorted(sums[-1] * self._rng.random(), "right")), len(sums) - 1)
+        return drawn if tokens is None else int(tokens[drawn])

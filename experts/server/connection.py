@@ -1,10 +1,11 @@
 """One client connection: read a request, wait for the device with a heartbeat, write the reply."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 
-from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
+from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, TimedOut
 from experts.server.service import Service
 from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
@@ -15,6 +16,11 @@ logger = logging.getLogger(__name__)
 
 CLIENT_SILENCE_S = 60.0  # in mid-frame; long, since a client may sit in a debugger or a long collection
 _IDLE_S = 3600.0  # frees the thread and graphs of a host that vanished; a live client just dials again
+_SLOWEST_BYTES_PER_S = 10_000  # a 5 Mbit/s link that 64 lanes share: a slower frame only holds memory
+_SMALL_HEADER_BYTES = 64 << 10  # a call to 700 experts fits
+_SWELLING = 64  # the most by which a header grows when it is decoded
+
+_large_headers = threading.Semaphore(8)  # being read at once, by the whole process
 
 
 class Connection:
@@ -29,17 +35,18 @@ class Connection:
     def serve(self) -> None:
         """Returns when the connection is over, with its graphs released."""
         try:
+            self.channel.shake_hands()
             while self.channel.readable(_IDLE_S) and not self.channel.ended():
                 self._request_id = 0
-                self._serve_one(self.channel.receive_head())
+                self._serve_one(*self._receive_head())
         except FrameError as error:
             logger.warning("dropped the connection from %s: %s", self._peer, error)
             with suppress(ConnectionFault):
                 self.channel.send(self._error(error))
-        except ConnectionFault as error:
+        except (ConnectionFault, TimedOut) as error:
             # Before its first full header, a peer that breaks off is a stranger and not a client that quit.
             level = logging.DEBUG if self._spoke_at else logging.WARNING
-            logger.log(level, "dropped the connection from %s in mid-frame: %s", self._peer, error)
+            logger.log(level, "dropped the connection from %s: %s", self._peer, error)
         finally:
             self.channel.close()
             self._service.part_with(self)
@@ -53,29 +60,44 @@ class Connection:
             self._spoke_at = time.monotonic()
             self.channel.nudge(frames.encode(Frame(Op.ALIVE, self._request_id, {})))
 
-    def _serve_one(self, head: Head) -> None:
+    def _receive_head(self) -> tuple[Head, int]:
+        """Also the memory that the request will take."""
+        deadline = time.monotonic() + CLIENT_SILENCE_S
+        prefix = self.channel.receive_prefix(deadline)
+        if prefix.header_bytes <= _SMALL_HEADER_BYTES:
+            return self.channel.receive_header(prefix, deadline), prefix.payload_bytes
+        if not _large_headers.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            raise TimedOut("too many large headers were arriving at once")
+        try:
+            return self.channel.receive_header(
+                prefix, deadline
+            ), prefix.payload_bytes + _SWELLING * prefix.header_bytes
+        finally:
+            _large_headers.release()
+
+    def _serve_one(self, head: Head, nbytes: int) -> None:
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
-        unread = True
+        unread, deadline = True, self._spoke_at + CLIENT_SILENCE_S + head.payload_bytes / _SLOWEST_BYTES_PER_S
         try:
             client = self._service.greet(head.header, self)
-            self._worker.admit(client, head.payload_bytes, always=self._service.must_admit(head))
+            self._worker.admit(client, nbytes, always=self._service.must_admit(head))
             try:
-                request = self._receive(head)
+                request = self._receive(head, deadline)
                 unread = False
                 plan = self._service.plan(request, self)
                 self.channel.send(_encode(self._compute(plan, client) if isinstance(plan, Task) else plan))
             finally:
-                self._worker.leave(client, head.payload_bytes)
-        except (ConnectionFault, FrameError):
+                self._worker.leave(client, nbytes)
+        except (ConnectionFault, FrameError, TimedOut):
             raise
         except ExpertsError as error:
             if unread:
-                self.channel.skip_body(head, self.beat)
+                self.channel.skip_body(head, deadline, self.beat)
             self.channel.send(self._error(error))
 
-    def _receive(self, head: Head) -> Frame:
+    def _receive(self, head: Head, deadline: float) -> Frame:
         try:
-            return self.channel.receive_body(head, on_tick=self.beat)
+            return self.channel.receive_body(head, deadline, self.beat)
         except MemoryError as error:
             raise Busy(f"it is out of memory: {error}") from None
 

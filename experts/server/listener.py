@@ -1,13 +1,22 @@
-"""The data port: accepts connections and gives each a thread."""
+"""Accepts connections, on the data port and from libp2p, and gives each a thread."""
 
 import logging
 import select
+import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
-from experts.hosts import listen
+from experts.errors import ConnectionFault
+from experts.hosts import listen, with_port
 from experts.server.connection import CLIENT_SILENCE_S, Connection
+from experts.swarm import streams
+from experts.swarm.channel import Channel as DhtChannel
+from experts.swarm.dht import place_of
+from experts.swarm.dialing import open_channel
+from experts.swarm.upstream import DHT
 from experts.wire.tcp import Address, Channel, close_on_fork
 
 logger = logging.getLogger(__name__)
@@ -17,14 +26,29 @@ _POLL_S = 0.1  # how soon the accepting thread notices `close`
 
 
 class Listener:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, dht: DHT, port: int) -> None:
         """Takes the port at once, so that a taken one fails before any slow start-up work."""
-        self._sock = close_on_fork(listen(host, port))
-        self._sock.setblocking(False)
-        self.address: Address = self._sock.getsockname()[:2]
+        self._dht, place = DhtChannel.of(dht), place_of(dht)
         self._connections: dict[Connection, threading.Thread] = {}
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
+        with ExitStack() as stack:
+            self._socks = [stack.enter_context(listen(place.ip, port))]
+            self.address: Address = (
+                (place.public, self._socks[0].getsockname()[1]) if place.public else ("", 0)
+            )
+            if place.exposed:
+                # Under /tmp, as p2pd's own is: the path of a socket must be short.
+                path = (
+                    f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='experts-', dir='/tmp'))}/calls"
+                )
+                self._socks.append(
+                    stack.enter_context(socket.create_server(path, family=socket.AF_UNIX, backlog=1024))
+                )  # type: ignore[arg-type]
+                streams.forward_streams(self._dht.daemon_socket(), path)
+            self._stack = stack.pop_all()
+        for sock in self._socks:
+            close_on_fork(sock).setblocking(False)
 
     def start(self, connect: Callable[[Channel, str], Connection]) -> None:
         self._thread = threading.Thread(target=self._run, args=[connect], name="experts-accept", daemon=True)
@@ -35,7 +59,7 @@ class Listener:
         self._closed.set()
         if self._thread:
             self._thread.join(timeout_s)
-        self._sock.close()
+        self._stack.close()
         connections = dict(self._connections)
         for connection in connections:
             connection.channel.interrupt()
@@ -43,31 +67,34 @@ class Listener:
             thread.join(max(0.0, deadline - time.monotonic()))
 
     def _run(self, connect: Callable[[Channel, str], Connection]) -> None:
-        poll = select.poll()
-        poll.register(self._sock, select.POLLIN)
+        poll, by_fd = select.poll(), {sock.fileno(): sock for sock in self._socks}
+        for fd in by_fd:
+            poll.register(fd, select.POLLIN)
         while not self._closed.is_set():
             if len(self._connections) >= MAX_CONNECTIONS:
                 self._closed.wait(_POLL_S)
-            elif poll.poll(_POLL_S * 1000):
+                continue
+            for fd, _ in poll.poll(_POLL_S * 1000):
                 try:
-                    self._accept(connect)
-                except (BlockingIOError, ConnectionError):
+                    self._accept(by_fd[fd], connect)
+                except (BlockingIOError, ConnectionError, ConnectionFault):
                     continue
                 except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
                     logger.warning("cannot accept a connection: %s", error)
                     self._closed.wait(1.0)
 
-    def _accept(self, connect: Callable[[Channel, str], Connection]) -> None:
-        sock, peer = self._sock.accept()
-        connection = connect(Channel(sock, CLIENT_SILENCE_S), f"{peer[0]}:{peer[1]}")
-        thread = threading.Thread(target=self._serve, args=[connection], name="experts-lane", daemon=True)
-        self._connections[connection] = thread
-        try:
+    def _accept(self, listening: socket.socket, connect: Callable[[Channel, str], Connection]) -> None:
+        sock, origin = listening.accept()
+        with ExitStack() as undo:
+            undo.enter_context(sock)
+            peer = streams.greet_stream(sock) if sock.family == socket.AF_UNIX else with_port(*origin[:2])
+            connection = connect(open_channel(self._dht, sock, True, CLIENT_SILENCE_S), peer)
+            undo.callback(connection.channel.close)
+            thread = threading.Thread(target=self._serve, args=[connection], name="experts-lane", daemon=True)
+            self._connections[connection] = thread
+            undo.callback(self._connections.pop, connection)
             thread.start()
-        except RuntimeError:
-            del self._connections[connection]
-            sock.close()
-            raise
+            undo.pop_all()
 
     def _serve(self, connection: Connection) -> None:
         try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from balancer.hosts import Target
 from experts.errors import ExpertsError
+from experts.swarm.dialing import Dialer
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
@@ -43,6 +44,7 @@ class Neighbours:
 
     def __init__(self, dht: DHT, me: str, prefixes: set[str]) -> None:
         self._directory, self._me, self._prefixes = Directory.of(dht), me, tuple(prefixes)
+        self._dht = dht
         self.known: dict[str, Neighbour] = {}
         self.own: dict[str, ReplicaRecord] = {}  # as the swarm sees them, so as old as the others'
 
@@ -56,7 +58,7 @@ class Neighbours:
         self.own = listed.pop(self._me, {})
         for key, records in listed.items():
             if key not in self.known and any(uid.startswith(self._prefixes) for uid in records):
-                self.known[key] = Neighbour(Link(key, next(iter(records.values())).address))
+                self.known[key] = Neighbour(self._link(next(iter(records.values()))))
             if key in self.known:
                 self.known[key].records = records
         answers = self.ask()
@@ -76,6 +78,9 @@ class Neighbours:
 def placing(sizes: dict[str, int], budget: int, target: Target) -> Header:
     """An `--auto` server's part of its answer."""
     return {"sizes": sizes, "budget": budget, "target": {key: sorted(uids) for key, uids in target.items()}}
+
+    def _link(self, record: ReplicaRecord) -> Link:
+        return Link(record.id, record.address, Dialer(self._dht, record.address, record.p2p))
 
 
 def _ask(link: Link) -> Answer | None:

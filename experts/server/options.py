@@ -15,8 +15,7 @@ TRAIN_MODES = ("frozen", "sync", "async")
 @dataclass(frozen=True)
 class ServerOptions:
     id: str = field(default_factory=lambda: secrets.token_hex(4))
-    host: str = "127.0.0.1"
-    port: int = 0
+    port: int = 0  # for calls, on the host that its DHT listens on
     device: str = "auto"
     threads: int | None = None  # torch's own default
     tensor_parallel: int = 1  # local devices that share each expert
@@ -39,7 +38,6 @@ class ServerOptions:
     drain_timeout_s: float = 25.0  # under the 30 s that Kubernetes and Slurm allow before SIGKILL
 
     def __post_init__(self) -> None:
-        require_loopback(self.host)
         if self.train not in TRAIN_MODES:
             raise UsageError(f"train is {self.train!r}, but must be one of: {', '.join(TRAIN_MODES)}")
         if self.train == "frozen" and (self.lr is not None or self.optimizer_args):
@@ -85,8 +83,3 @@ class ServerOptions:
         ]:
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"{name} is {value}, but must be at least {least}")
-
-
-def require_loopback(host: str) -> None:
-    if host not in ("127.0.0.1", "localhost"):
-        raise UsageError(f"cannot listen on {host}: only loopback (127.0.0.1) is supported for now")

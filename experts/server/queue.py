@@ -1,6 +1,7 @@
 """The order in which waiting work gets the device, and how much may wait. No threads or clocks here."""
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -75,13 +76,15 @@ class FairQueue(Generic[E]):
 class Room:
     """Bounds the requests that are being read, queued, run or answered."""
 
-    def __init__(self, max_calls: int, max_bytes: int) -> None:
-        self._max_calls, self._max_bytes = max_calls, max_bytes
+    def __init__(self, max_calls: int, max_bytes: int, hard_bytes: float = math.inf) -> None:
+        self._max_calls, self._max_bytes, self._hard_bytes = max_calls, max_bytes, hard_bytes
         self.calls = self._bytes = 0
         self._held: Counter[str] = Counter()
 
     def enter(self, client: str, nbytes: int, always: bool) -> None:
         """Raises Busy. A client under its share may overfill the room, to twice its size."""
+        if self._bytes + nbytes > self._hard_bytes:
+            raise Busy(f"{nbytes} more bytes would take its requests over {self._hard_bytes} in memory")
         if self.calls and not always:
             held = self._held[client]
             modest = not held or held < self._max_calls // len(self._held)

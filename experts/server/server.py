@@ -30,6 +30,7 @@ from experts.server.training.modes import Host, start_training
 from experts.server.training.optimizers import optimizer_maker
 from experts.server.worker import Worker
 from experts.swarm.announce import Announcer
+from experts.swarm.dht import p2p_addresses
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -55,10 +56,10 @@ class Server:
         options: ServerOptions,
     ) -> None:
         self.options = options
-        self._started = time.time()
+        self._started, self._p2p = time.time(), p2p_addresses(dht)
         with ExitStack() as stack:
             last = stack.enter_context(ExitStack())
-            self._listener = Listener(options.host, options.port)
+            self._listener = Listener(dht, options.port)
             stack.callback(self._listener.close, _JOIN_S)
             self.device = choose_device(options.device)
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
@@ -79,7 +80,10 @@ class Server:
             queue_bytes = _or(options.queue_bytes, memory_bytes(torch.device("cpu")) // 8)
             self.graphs = HeldGraphs(graph_bytes)
             self.sessions = Sessions(_or(options.cache_bytes, memory_bytes(self.device) // 4))
-            self._worker = Worker(Room(options.max_queue, queue_bytes), self._prepare_thread)
+            room = Room(
+                options.max_queue, queue_bytes, max(2 * queue_bytes, memory_bytes(torch.device("cpu")) // 2)
+            )
+            self._worker = Worker(room, self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
             service = self._service = Service(options.id, self.replicas, self.graphs, self.sessions)
             self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
@@ -155,6 +159,7 @@ class Server:
                 uid=uid,
                 id=self.options.id,
                 address=self._listener.address,
+                p2p=self._p2p,
                 hostname=socket.gethostname(),
                 identity=replica.identity,
                 protocol=frames.VERSION,

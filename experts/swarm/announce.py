@@ -117,7 +117,9 @@ class Announcer:
             for prefix in {prefix for prefix, _ in groups}
         ]
         if writes:
-            taken = self._channel.call(lookup.write, timeout_s, writes=writes + index)
+            taken = self._channel.call(
+                lookup.write, timeout_s, writes=writes + index, secret=self._channel.secret
+            )
             for (prefix, _), item in zip(slots, writes, strict=True):
                 if (item.key, item.subkey) not in taken:
                     raise SwarmError(

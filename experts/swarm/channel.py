@@ -10,10 +10,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from experts.errors import SwarmError, UsageError
+from experts.secret import Secret, find_secret
 from experts.swarm import lookup
 from experts.swarm.upstream import DHT, DHTNode
 
 MAX_UNANSWERED = 16  # each holds two descriptors until the DHT reads it; a healthy one has two or three
+ANSWER_TIMEOUT_S = 10.0  # for a question that needs no peer: only a starved machine gets near it
 LIVENESS_POLL_S = 0.1  # a DHT that dies does not fail its futures, so waiters look
 
 T = TypeVar("T")
@@ -26,6 +28,8 @@ class Channel:
 
     def __init__(self, dht: DHT) -> None:
         self.namespace: str = getattr(dht, "namespace", "")
+        self.secret: Secret | None = dht.secret if hasattr(dht, "secret") else find_secret()
+        self._daemon_socket: str | None = None
         self._dht = weakref.ref(dht)
         self._pid = os.getpid() if _is_our_child(dht) else None
         self._lock = threading.Lock()
@@ -54,6 +58,11 @@ class Channel:
             return dht.exitcode is not None
         except ValueError:  # Process.close() was called
             return True
+
+    def daemon_socket(self) -> str:
+        """The file through which p2pd takes requests. Raises SwarmError."""
+        self._daemon_socket = self._daemon_socket or self.call(_find_daemon, ANSWER_TIMEOUT_S)
+        return self._daemon_socket
 
     def stop_on_close(self, worker: Any) -> None:
         """Have `close` call `worker.stop_thread()`, if the worker is still around."""
@@ -113,6 +122,10 @@ async def _serve(
         return await work(dht, node, **kwargs), None
     except Exception as error:  # hivemind would print its traceback
         return None, repr(error)
+
+
+async def _find_daemon(dht: DHT, node: DHTNode) -> str:
+    return str(node.p2p.daemon_listen_maddr["unix"])
 
 
 def _make_reads_block(dht: DHT) -> None:

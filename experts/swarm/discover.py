@@ -86,6 +86,7 @@ class Directory:
         self._unserved = False  # some watch is waiting for its first lookup
         self._known: dict[str, dict[str, _Listing]] = {}  # by watched prefix, then by server id
         self._warned: set[str] = set()
+        self.complaint = ""  # about the last record that was ignored
         channel.stop_on_close(self)
 
     @staticmethod
@@ -129,7 +130,9 @@ class Directory:
         def read(keys: list[bytes]) -> dict[bytes, dict[str, lookup.Entry]]:
             while (left_s := deadline - time.monotonic()) > 0:
                 try:
-                    found = self._channel.call(lookup.read, left_s, keys=keys, patience_s=patience_s)
+                    found = self._channel.call(
+                        lookup.read, left_s, keys=keys, secret=self._channel.secret, patience_s=patience_s
+                    )
                 except SwarmError:
                     if time.monotonic() < deadline:
                         raise
@@ -147,6 +150,11 @@ class Directory:
         return {
             uid: pools[uid] for uid in sorted(pools, key=lambda uid: (layout.prefix_of(uid), len(uid), uid))
         }
+
+    def p2p_of(self, server_id: str) -> tuple[str, ...]:
+        """The libp2p addresses of a server that has a replica in a watched pool."""
+        listings = (own.get(server_id) for own in self._known.values())
+        return next((one.records[0].p2p for one in listings if one and one.records), ())
 
     def stop_thread(self) -> None:
         """Wait for the thread to notice that the DHT has ended."""
@@ -190,7 +198,9 @@ class Directory:
             refs = list(self._watches)
         keys = self._keys({layout.prefix_of(watch.uid) for watch in _alive(refs)})
         try:
-            found = self._channel.call(lookup.read, LOOKUP_TIMEOUT_S, keys=list(keys))
+            found = self._channel.call(
+                lookup.read, LOOKUP_TIMEOUT_S, keys=list(keys), secret=self._channel.secret
+            )
         except SwarmError as error:
             logger.debug("lookup failed: %s", error)
             found = {}
@@ -226,11 +236,12 @@ class Directory:
         return {server_id: listing for server_id, listing in merged.items() if listing.entry.expires > now}
 
     def _warn_once(self, server_id: str, prefix: str, fault: str) -> None:
+        self.complaint = f"ignoring a record of {prefix!r:.60} from server {server_id!r:.60}: {fault}"
         if server_id not in self._warned:
             if len(self._warned) >= MAX_WARNINGS:
                 self._warned.clear()
             self._warned.add(server_id)
-            logger.warning("ignoring a record of %.60r from server %.60r: %s", prefix, server_id, fault)
+            logger.warning("%s", self.complaint)
 
 
 def _alive(refs: Iterable[weakref.ref[Watch]]) -> Iterator[Watch]:

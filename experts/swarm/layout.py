@@ -14,10 +14,11 @@ from typing import Any
 
 import msgpack
 
-from experts.hosts import is_loopback
+from experts.hosts import is_host
 from experts.swarm.records import ReplicaRecord
 
 VERSION = 1  # raised only when old readers would misread a value; a new field does not raise it
+FOREIGN = b"foreign"  # stands for a value whose signature, or lack of one, does not fit our secret
 
 
 def prefix_of(uid: str) -> str:
@@ -49,6 +50,8 @@ def encode(records: Sequence[ReplicaRecord]) -> bytes:
 
 def decode(value: bytes, prefix: str, server_id: str) -> tuple[list[ReplicaRecord], str | None]:
     """The sound records in a value, and what was wrong with the others, if any. Never raises."""
+    if value == FOREIGN:
+        return [], "its swarm secret is not ours: give every member the same one"
     try:
         version, *body = msgpack.unpackb(value, use_list=False)
         if type(version) is int and version != VERSION:
@@ -75,8 +78,8 @@ def _bad_field(fields: dict[str, Any]) -> str | None:
     for name, value in fields.items():
         if not _CHECKS[name](value):
             return f"its {name} is {reprlib.repr(value)}"
-        if name == "address" and not (is_loopback(value[0]) and 0 < value[1] < 65536):
-            return f"its address {reprlib.repr(value)} is not a port on loopback"
+        if name == "address" and value != ("", 0) and not (is_host(value[0]) and 0 < value[1] < 65536):
+            return f"its address {reprlib.repr(value)} is not a host and a port"
     return None
 
 

@@ -11,10 +11,13 @@ import math
 import random
 import time
 from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from experts.swarm import lifetime
+from experts.secret import Secret
+from experts.swarm import layout, lifetime
+from experts.swarm.shallow import ShallowSerializer
+from experts.swarm.signing import Signer, is_signed
 from experts.swarm.upstream import DHT, DHTID, DHTNode, DHTRecord, DictionaryDHTValue, Multiaddr, PeerID
 
 BEAM = 8  # nodes asked per key: the five that hold it, and three that may have held it before
@@ -71,32 +74,42 @@ async def tend(dht: DHT, node: DHTNode, *, owner_pid: int) -> None:
     global _tended
     if not _tended:
         _tended = True
+        node.protocol.serializer = ShallowSerializer
         lifetime.adopt(node, owner_pid)
         _spawn(_keep_in_touch(dht, node))
 
 
 async def read(
-    dht: DHT, node: DHTNode, *, keys: Sequence[bytes], patience_s: float = PATIENCE_S
+    dht: DHT,
+    node: DHTNode,
+    *,
+    keys: Sequence[bytes],
+    secret: Secret | None = None,
+    patience_s: float = PATIENCE_S,
 ) -> dict[bytes, dict[str, Entry]]:
     """The latest entry under each subkey, over all copies. A key that no node answered for is left out."""
     ids = {DHTID.generate(source=key): key for key in keys}
     batches = _batches(list(ids))
     found: dict[bytes, dict[str, Entry]] = {}
+    signer = Signer(secret) if secret else None
     surveys = await asyncio.gather(*(_survey(node, batch, patience_s) for batch in batches))
     for batch, survey in zip(batches, surveys, strict=True):
         if survey.answered or not node.protocol.client_mode:
             found.update({ids[key_id]: {} for key_id in batch})
             for key_id, copy in survey.copies:
-                _merge(node, key_id, copy, found[ids[key_id]])
+                _merge(node, signer, key_id, copy, found[ids[key_id]])
     return found
 
 
-async def write(dht: DHT, node: DHTNode, *, writes: Sequence[Write]) -> set[tuple[bytes, str]]:
+async def write(
+    dht: DHT, node: DHTNode, *, writes: Sequence[Write], secret: Secret | None = None
+) -> set[tuple[bytes, str]]:
     """Store each entry on the nodes nearest to its key. Returns the keys and subkeys that some node took."""
     by_id: dict[DHTID, list[Write]] = {}
+    signer = Signer(secret) if secret else None
     for item in writes:
         key_id = DHTID.generate(source=item.key)
-        by_id.setdefault(key_id, []).append(item._replace(value=_seal(node, key_id, item)))
+        by_id.setdefault(key_id, []).append(item._replace(value=_seal(node, signer, key_id, item)))
     taken: set[tuple[bytes, str]] = set()
 
     async def send(peer: PeerID, key_ids: list[DHTID]) -> bool:
@@ -193,31 +206,41 @@ async def _keep_in_touch(dht: DHT, node: DHTNode) -> None:
         await asyncio.sleep(ROLL_CALL_S)
 
 
-def _merge(node: DHTNode, key_id: DHTID, copy: Any, entries: dict[str, Entry]) -> None:
+def _merge(node: DHTNode, signer: Signer | None, key_id: DHTID, copy: Any, entries: dict[str, Entry]) -> None:
     if not isinstance(copy, DictionaryDHTValue):
         return
     horizon = time.time() + MAX_LIFETIME_S
     for subkey, (sealed, expires) in copy.items():
         newest = entries[subkey].expires if subkey in entries else -math.inf
         if isinstance(subkey, str) and newest < expires < horizon:
-            entries[subkey] = Entry(_unseal(node, key_id, subkey, sealed, expires), expires)
+            if (value := _unseal(node, signer, key_id, subkey, sealed, expires)) is None:
+                entries.setdefault(subkey, Entry(layout.FOREIGN, 0.0))  # to be reported, and to hide nothing
+            else:
+                entries[subkey] = Entry(value, expires)
 
 
-def _seal(node: DHTNode, key_id: DHTID, item: Write) -> bytes:
+def _seal(node: DHTNode, signer: Signer | None, key_id: DHTID, item: Write) -> bytes:
     """Serialize and sign a value as `DHT.store` does."""
     dumps = node.protocol.serializer.dumps
     record = DHTRecord(key_id.to_bytes(), dumps(item.subkey), dumps(item.value), item.expires)
+    if signer:  # a DHT of the user's own does not know our secret
+        record = replace(record, value=signer.sign_value(record))
     return bytes(node.protocol.record_validator.sign_value(record))
 
 
-def _unseal(node: DHTNode, key_id: DHTID, subkey: str, sealed: bytes, expires: float) -> bytes:
-    """The bytes that were sealed, or none if something else was: the reader then reports it."""
+def _unseal(
+    node: DHTNode, signer: Signer | None, key_id: DHTID, subkey: str, sealed: bytes, expires: float
+) -> bytes | None:
+    """The bytes that were sealed, or none if something else was. None if its secret is not ours."""
     serializer = node.protocol.serializer
     with contextlib.suppress(Exception):  # anyone may have written anything
         record = DHTRecord(key_id.to_bytes(), serializer.dumps(subkey), sealed, expires)
-        if isinstance(value := serializer.loads(node.protocol.record_validator.strip_value(record)), bytes):
+        inner = replace(record, value=node.protocol.record_validator.strip_value(record))
+        if not (signer.validate(record) or signer.validate(inner) if signer else not is_signed(inner.value)):
+            return None
+        if isinstance(value := serializer.loads(signer.strip_value(inner) if signer else inner.value), bytes):
             return value
-    return b""
+    return None if signer else b""
 
 
 def _nearest(key_id: DHTID, nodes: Iterable[DHTID], count: int) -> list[DHTID]:

@@ -1,15 +1,16 @@
 """Peer addresses: reading them, and finding which of them answer."""
 
 import contextlib
+import queue
 import re
-import selectors
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from experts.errors import SwarmError, UsageError
-from experts.hosts import is_loopback
+from experts.hosts import is_wildcard
 from experts.swarm.upstream import Multiaddr
 
 PROBE_TIMEOUT_S = 3.0  # as long as hivemind waits for any reply
@@ -28,7 +29,7 @@ class Peer:
 
 
 def parse_peers(peers: str | Sequence[str]) -> list[Peer]:
-    """Read addresses separated by commas or white space. Raises UsageError for a bad or distant one."""
+    """Read addresses separated by commas or white space. Raises UsageError for a bad one."""
     items = peers if isinstance(peers, Sequence) and not isinstance(peers, str | bytes) else [peers]
     words = " ".join(map(str, items)).replace(",", " ").split()
     return [_parse(word) for word in dict.fromkeys(words)]
@@ -36,14 +37,12 @@ def parse_peers(peers: str | Sequence[str]) -> list[Peer]:
 
 def _parse(address: str) -> Peer:
     malformed = UsageError(
-        f"{address!r} is not a peer address: expected /ip4/127.0.0.1/tcp/PORT/p2p/PEER_ID, "
+        f"{address!r} is not a peer address: expected /ip4/HOST/tcp/PORT/p2p/PEER_ID, "
         "as printed after 'ready peers='"
     )
     match = _FORM.fullmatch(address)
-    if match is None or not 0 < int(match[3]) < 65536:
+    if match is None or is_wildcard(match[2]) or not 0 < int(match[3]) < 65536:
         raise malformed
-    if not match[1].startswith("ip") or not is_loopback(match[2]):
-        raise UsageError(f"{address} is not a loopback address: for now every peer must be on /ip4/127.0.0.1")
     try:
         Multiaddr(address)
     except Exception:  # each of its codecs has errors of its own
@@ -57,25 +56,29 @@ def answering(peers: Sequence[Peer]) -> list[Peer]:
     Left to itself, p2pd waits out every frozen peer and does not say which address failed.
     """
     faults: dict[Peer, str | None] = dict.fromkeys(peers, f"no answer in {PROBE_TIMEOUT_S:g} s")
+    results: queue.SimpleQueue[tuple[Peer, str | None]] = queue.SimpleQueue()
     deadline = time.monotonic() + PROBE_TIMEOUT_S
-    with contextlib.ExitStack() as stack:
-        selector = stack.enter_context(selectors.DefaultSelector())
-        for peer in peers:
-            try:
-                probe = stack.enter_context(socket.create_connection((peer.host, peer.port), STRAGGLER_S))
-                selector.register(probe, selectors.EVENT_READ, (peer, probe))
-            except OSError as error:
-                faults[peer] = (error.strerror or str(error)).lower()
-        while selector.get_map() and (events := selector.select(max(0.0, deadline - time.monotonic()))):
-            for key, _ in events:
-                peer, probe = key.data
-                selector.unregister(probe)
-                faults[peer] = "not a DHT's port"
-                with contextlib.suppress(OSError):
-                    if GREETING in probe.recv(64):
-                        faults[peer] = None
-                        deadline = min(deadline, time.monotonic() + STRAGGLER_S)
+    for peer in peers:  # on threads, since looking up a name cannot be given a deadline
+        threading.Thread(target=_probe, args=[peer, results], name="experts-probe", daemon=True).start()
+    with contextlib.suppress(queue.Empty):
+        for _ in peers:
+            peer, faults[peer] = results.get(timeout=max(0.0, deadline - time.monotonic()))
+            if faults[peer] is None:
+                deadline = min(deadline, time.monotonic() + STRAGGLER_S)
     if live := [peer for peer, fault in faults.items() if fault is None]:
         return live
     tried = ", ".join(f"{peer.address} ({fault})" for peer, fault in faults.items())
     raise SwarmError(f"cannot reach {tried}: check that it is running, and copy its 'ready peers=' address")
+
+
+def _probe(peer: Peer, results: "queue.SimpleQueue[tuple[Peer, str | None]]") -> None:
+    try:
+        with socket.create_connection((peer.host, peer.port), PROBE_TIMEOUT_S) as probe:
+            fault = None if GREETING in probe.recv(64) else "not a DHT's port"
+    except TimeoutError:
+        fault = f"no answer in {PROBE_TIMEOUT_S:g} s"
+    except ConnectionResetError:
+        fault = "not a DHT's port"
+    except (OSError, ValueError) as error:
+        fault = (getattr(error, "strerror", None) or str(error)).lower()
+    results.put((peer, fault))

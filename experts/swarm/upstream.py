@@ -44,9 +44,10 @@ with _postponed("scipy.optimize"):
     from hivemind.averaging.control import AveragingStage
     from hivemind.dht import DHT, DHTID, DHTNode
     from hivemind.dht.storage import DictionaryDHTValue
-    from hivemind.dht.validation import DHTRecord
+    from hivemind.dht.validation import DHTRecord, RecordValidatorBase
     from hivemind.p2p import P2P, PeerID
-    from hivemind.utils import MPFuture
+    from hivemind.proto import p2pd_pb2
+    from hivemind.utils import MPFuture, MSGPackSerializer
     from hivemind.utils.multiaddr import Multiaddr
 
 # The import switches torch to `file_system`, which starts a torch_shm_manager and can leak files.
@@ -64,8 +65,11 @@ __all__ = [
     "DHTRecord",
     "DecentralizedAverager",
     "DictionaryDHTValue",
+    "MSGPackSerializer",
     "Multiaddr",
     "PeerID",
+    "RecordValidatorBase",
+    "p2pd_pb2",
 ]
 
 _REPLY_S = 2.0  # a live DHT holds the lock for one write to a pipe

@@ -11,13 +11,13 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 import torch
 
 from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
-from experts.wire import frames, messages
+from experts.wire import frames, messages, tcp
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.tcp import SILENCE_S, Address, Channel
 
@@ -25,6 +25,8 @@ MAX_LANES = 64  # requests in flight to one server: enough to fill a batch, and 
 _MAX_RELEASES = 1 << 16  # past this the server's graph budget does the freeing
 _TEND_S = 0.1  # how long a freed graph outlives its client's when no request carries the news
 _PROBE_S = (0.1, 2.0)  # first and longest pause between pings of a server that is down
+
+Dial = Callable[[float, bool], Channel]  # from a deadline, and whether it is only for a ping
 
 
 class Exchange:
@@ -65,8 +67,9 @@ class Exchange:
 class Link:
     """Get one from `link_to`. Its lanes close when the last reference goes."""
 
-    def __init__(self, server_id: str, address: Address) -> None:
+    def __init__(self, server_id: str, address: Address, dial: Dial | None = None) -> None:
         self.server_id = server_id
+        self.dial: Dial = dial or (lambda deadline, _: Channel(tcp.dial(address, deadline)))
         self.address = address
         self.down: str | None = None  # why the server is unreachable, until it answers a ping
         self._idle: list[Channel] = []
@@ -116,7 +119,7 @@ class Link:
         encoded = frames.encode(Frame(op, request_id, header, tensors))
         lane = None
         try:
-            lane = self._take_lane(deadline, wait_for_lane)
+            lane = self._take_lane(deadline, wait_for_lane, op is Op.PING)
             lane.send(encoded, deadline)
         except BaseException as error:
             if lane:
@@ -141,6 +144,7 @@ class Link:
         self._probe_at = time.monotonic() + self._probe_pause_s
         self._probe_pause_s = min(2 * self._probe_pause_s, _PROBE_S[1])
         self.down = str(error)
+        _close_all(self._idle)  # after a partition, each would cost a probe its whole timeout
 
     def tend(self) -> None:
         """Probes a server that is down, or delivers releases, without ever blocking the caller."""
@@ -164,7 +168,7 @@ class Link:
                 taken.append(self._releases.popleft())
         return taken
 
-    def _take_lane(self, deadline: float, wait: bool) -> Channel:
+    def _take_lane(self, deadline: float, wait: bool, probing: bool) -> Channel:
         if not self._free_lanes.acquire(timeout=max(0.0, deadline - time.monotonic()) if wait else 0):
             raise Busy(f"all {MAX_LANES} connections to it stayed in use")
         try:
@@ -174,15 +178,16 @@ class Link:
                     lane.close()
                 return lane
             _registry.keep_tending()  # a forked child has its parent's links, but not the thread
-            return Channel.dial(self.address, deadline)
+            return self.dial(deadline, probing)
         except BaseException:
             self._free_lanes.release()
             raise
 
 
 def _close_all(lanes: list[Channel]) -> None:
-    while lanes:
-        lanes.pop().close()
+    with suppress(IndexError):
+        while True:
+            lanes.pop().close()
 
 
 class _Registry:
@@ -191,14 +196,17 @@ class _Registry:
     _tending: bool
 
     def __init__(self) -> None:
-        self._links: weakref.WeakValueDictionary[tuple[str, Address], Link] = weakref.WeakValueDictionary()
+        self._links: weakref.WeakValueDictionary[Hashable, Link] = weakref.WeakValueDictionary()
         self._start()
 
-    def link_to(self, server_id: str, address: Address) -> Link:
+    def link_to(
+        self, server_id: str, address: Address, dial: Dial | None = None, via: Hashable = (None, None)
+    ) -> Link:
+        """`dial` is used only if there is no link yet with this `via`, which stands for how it dials."""
         with self._lock:
-            link = self._links.get((server_id, address))
+            link = self._links.get((server_id, address, via))
             if link is None:
-                link = self._links[server_id, address] = Link(server_id, address)
+                link = self._links[server_id, address, via] = Link(server_id, address, dial)
         self.keep_tending()
         return link
 

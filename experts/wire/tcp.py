@@ -1,4 +1,4 @@
-"""The direct carrier: frames over one TCP connection, written from and read into tensor memory."""
+"""Frames over one connection, written from and read into tensor memory."""
 
 import math
 import os
@@ -11,17 +11,20 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from experts.errors import ConnectionFault, ConnectionLost, TimedOut
+from experts.hosts import with_port
 from experts.wire import frames, tensors
-from experts.wire.frames import Encoded, Frame, Head
+from experts.wire.frames import Encoded, Frame, Head, Prefix
 
 Address = tuple[str, int]
 
 HEARTBEAT_S = 1.0  # how often a server says that it is still working
 SILENCE_S = 8.0  # eight missed heartbeats: a frozen host then costs well under 15 s
-_TICK = struct.pack("ll", 0, 250_000)  # a blocked transfer looks at its deadline four times a second
+TICK_S = 0.25  # how often a blocked transfer looks at its deadline
+_TICK = struct.pack("ll", 0, int(TICK_S * 1e6))
 # Waking a sleeping core doubles a small call's time, so a wait that was this short last time is spun.
 _SPIN_S = 0.001
 _AHEAD_BYTES = 8 << 10  # a small frame takes one read: each read hands the GIL to another thread
+_PIECE_BYTES = 64 << 10  # a header takes memory as it arrives, and not as it is promised
 _MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
 _MAX_READ = 1 << 30  # macOS refuses a single transfer of 2 GiB
 
@@ -42,6 +45,14 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
+def dial(address: Address, deadline: float) -> socket.socket:
+    timeout_s = max(0.001, min(SILENCE_S, deadline - time.monotonic()))
+    try:
+        return socket.create_connection(address, timeout_s)
+    except (OSError, ValueError) as error:
+        raise ConnectionFault(f"cannot connect to {with_port(*address)}: {error}") from None
+
+
 class Channel:
     """One connection, used by one thread at a time. Only `interrupt` may come from another.
 
@@ -56,20 +67,16 @@ class Channel:
         sock.settimeout(None)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._brisk = False
         self._buffer = memoryview(bytearray(_AHEAD_BYTES))
         self._ahead = self._buffer[:0]  # read, and not yet taken
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
-    @classmethod
-    def dial(cls, address: Address, deadline: float) -> "Channel":
-        timeout_s = max(0.001, min(SILENCE_S, deadline - time.monotonic()))
-        try:
-            return cls(socket.create_connection(address, timeout_s))
-        except OSError as error:
-            raise ConnectionFault(f"cannot connect to {address[0]}:{address[1]}: {error}") from None
+    def shake_hands(self, deadline: float = math.inf) -> None:
+        """There is nothing to prove without a secret."""
 
     def fileno(self) -> int:
         return self._sock.fileno()
@@ -102,8 +109,8 @@ class Channel:
         progress = time.monotonic()
         while True:
             try:
-                sent = self._sock.sendmsg(_next_write(pending))
-                progress = time.monotonic()
+                if sent := self._write(pending):
+                    progress = time.monotonic()
             except BlockingIOError:
                 sent = 0
             except OSError as error:
@@ -123,14 +130,22 @@ class Channel:
         self.interrupt()
 
     def receive_head(self, deadline: float = math.inf) -> Head:
+        return self.receive_header(self.receive_prefix(deadline), deadline)
+
+    def receive_prefix(self, deadline: float) -> Prefix:
         start = bytearray(frames.PREFIX.size)
         self._read_ahead()
         if len(self._ahead) < len(start):
             frames.check_magic(bytes(self._ahead))
         self._fill(memoryview(start), deadline)
-        prefix = frames.decode_prefix(bytes(start))
-        header = bytearray(prefix.header_bytes)
+        return frames.decode_prefix(bytes(start))
+
+    def receive_header(self, prefix: Prefix, deadline: float) -> Head:
+        header = bytearray(min(prefix.header_bytes, _PIECE_BYTES))
         self._fill(memoryview(header), deadline)
+        while left := prefix.header_bytes - len(header):
+            self._fill(memoryview(piece := bytearray(min(left, _PIECE_BYTES))), deadline)
+            header += piece
         return frames.decode_head(prefix, header)
 
     def receive_body(
@@ -143,10 +158,12 @@ class Channel:
                 self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)
         return Frame(head.op, head.request_id, head.header, received)
 
-    def skip_body(self, head: Head, on_tick: Callable[[], None] | None = None) -> None:
+    def skip_body(
+        self, head: Head, deadline: float = math.inf, on_tick: Callable[[], None] | None = None
+    ) -> None:
         scratch = memoryview(bytearray(min(head.payload_bytes, 1 << 18)))
         for done in range(0, head.payload_bytes, len(scratch) or 1):
-            self._fill(scratch[: head.payload_bytes - done], math.inf, on_tick)
+            self._fill(scratch[: head.payload_bytes - done], deadline, on_tick)
 
     def check_time(self, progress: float, deadline: float) -> None:
         now = time.monotonic()
@@ -158,7 +175,7 @@ class Channel:
     def interrupt(self) -> None:
         """Ends the connection, and wakes the thread that is using it."""
         with suppress(OSError):
-            self._sock.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # beneath TLS, which is not thread-safe
 
     def close(self) -> None:
         self._sock.close()
@@ -175,6 +192,9 @@ class Channel:
                 on_tick()
             if view:
                 self.check_time(progress, deadline)
+
+    def _write(self, pending: list[memoryview]) -> int:
+        return self._sock.sendmsg(_next_write(pending))
 
     def _read_ahead(self) -> None:
         if not self._ahead:

@@ -60,10 +60,10 @@ class Process:
         assert select.select([self.popen.stdout], [], [], TIMEOUT_S)[0], self.stderr
         return self.popen.stdout.readline().decode()
 
-    def ready(self):
+    def ready(self, host="/ip4/127.0.0.1"):
         """The address in its ready line, which must be the first thing that it prints."""
         line = self.line()
-        assert line.startswith("ready peers=/ip4/127.0.0.1/tcp/"), line + self.stderr
+        assert line.startswith(f"ready peers={host}/tcp/"), line + self.stderr
         self.descendants()
         self.announced = dict(field.split("=") for field in line.split()[1:])
         return self.announced["peers"]

@@ -12,7 +12,7 @@ from experts.server.server import Server
 from experts.swarm.dht import start_node
 from experts.wire import frames, messages
 from experts.wire.frames import Frame, Op
-from experts.wire.tcp import Channel
+from experts.wire.tcp import Channel, dial
 from tests.helpers import assert_same, eventually
 from tests.modules import DIM, Apply, Ffn, Paced, seeded
 
@@ -42,7 +42,7 @@ def ask(server, changes, tensors=(X,)):
         "mode": [False, True, None],
         "wanted": [0],
     }
-    channel = Channel.dial(record.address, time.monotonic() + 5)
+    channel = Channel(dial(record.address, time.monotonic() + 5))
     channel.send(frames.encode(Frame(Op.FORWARD, 1, header | changes, tensors)))
     return channel, channel.receive_body(channel.receive_head())
 

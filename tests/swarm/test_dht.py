@@ -86,12 +86,11 @@ def test_a_malformed_address_shows_the_expected_form(address):
         peers.parse_peers(address)
 
 
-@pytest.mark.parametrize("host", ["ip4/192.0.2.1", "ip4/0.0.0.0", "ip6/2001:db8::1", "dns4/example.invalid"])
-@pytest.mark.parametrize("join", [connect, start_node])
-def test_a_distant_peer_is_refused_before_any_dialling(join, host, closed_port, monkeypatch):
+@pytest.mark.parametrize("host", ["ip4/192.0.2.1", "ip6/2001:db8::1", "dns4/example.invalid"])
+def test_a_full_node_dials_no_distant_peer_without_a_secret_or_consent(host, closed_port, monkeypatch):
     monkeypatch.setattr(socket, "create_connection", lambda *_: pytest.fail("dialled"))
-    with pytest.raises(UsageError, match="loopback"):
-        join([closed_port, f"/{host}/tcp/4000/p2p/{PEER_ID}"])
+    with pytest.raises(UsageError, match="--open"):
+        start_node([closed_port, f"/{host}/tcp/4000/p2p/{PEER_ID}"])
 
 
 def test_dead_peers_among_live_ones_are_no_error(nodes, closed_port, silent_port, monkeypatch):

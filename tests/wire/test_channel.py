@@ -11,7 +11,7 @@ import torch
 from experts.errors import ConnectionLost, FrameError
 from experts.wire import frames
 from experts.wire.frames import Encoded, Frame, Op
-from experts.wire.tcp import Channel
+from experts.wire.tcp import Channel, dial
 
 TIMEOUT_S = 120.0
 
@@ -20,7 +20,7 @@ TIMEOUT_S = 120.0
 def pair():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(TIMEOUT_S)
-        sender = Channel.dial(listener.getsockname(), time.monotonic() + TIMEOUT_S)
+        sender = Channel(dial(listener.getsockname(), time.monotonic() + TIMEOUT_S))
         receiver = Channel(listener.accept()[0])
     yield sender, receiver
     sender.close()

@@ -13,13 +13,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
 
 import torch
 
 from experts.errors import Busy, SwarmError
+from experts.swarm.channel import Channel
+from experts.swarm.dht import addresses, place_of
+from experts.swarm.upstream import DHT
 
 _START_S = 120.0  # importing torch takes seconds, and many times that on a crowded machine
 _ROUND_S = 30.0  # beyond the wait for a group: three of the averager's timeouts for a silent peer
@@ -31,19 +33,26 @@ _POLL_S = 0.1  # how soon a wait notices that the server is stopping
 class AveragerHelper:
     """For one thread. Its methods raise SwarmError or OSError if it fails, and then it must be closed."""
 
-    def __init__(self, peers: Sequence[str], stopped: threading.Event) -> None:
+    def __init__(self, dht: DHT, stopped: threading.Event) -> None:
+        place, secret = place_of(dht), Channel.of(dht).secret
+        # The entry points too, since only they relay.
+        peers = [dht.nearby_address, *dht.initial_peers] if place.exposed else addresses(dht)
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith("EXPERTS_SECRET")
+        }
+        inherited |= {"EXPERTS_SECRET": secret.text} if secret else {}
         self._stopped = stopped
         self._values = _nameless_file()
         fd, main = self._values.fileno(), f"{__package__}.averager_main"
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
-            [sys.executable, "-m", main, str(fd), str(os.getpid()), *peers],
+            [sys.executable, "-m", main, str(fd), str(os.getpid()), place.ip, *peers],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             pass_fds=[fd],
             cwd="/",  # -m would import from the working folder first
-            env={**os.environ, "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+            env={**inherited, "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the server
         )
 

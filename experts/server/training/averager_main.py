@@ -1,6 +1,6 @@
 """The averaging helper's main program: a line of JSON in and one out, for each half of a round.
 
-Arguments: the descriptor of the values, the server's pid, and addresses in the swarm.
+Arguments: the descriptor of the values, the server's pid and host, and addresses in the swarm.
 """
 
 import json
@@ -15,7 +15,7 @@ import time
 _WATCH_S = 0.1  # how soon we follow a server that was killed
 
 
-def main(values_fd: int, owner_pid: int, peers: list[str]) -> None:
+def main(values_fd: int, owner_pid: int, host: str, peers: list[str]) -> None:
     scratch = multiprocessing.util.get_temp_dir()  # made now, so that our forks share it
 
     def leave(*_: object) -> None:
@@ -30,19 +30,19 @@ def main(values_fd: int, owner_pid: int, peers: list[str]) -> None:
     signal.signal(signal.SIGTERM, leave)
     threading.Thread(target=follow, daemon=True).start()  # before the imports, which take seconds
     try:
-        _serve(values_fd, peers)
+        _serve(values_fd, host, peers)
     except Exception as error:
         print(json.dumps({"fault": repr(error)}), flush=True)
     finally:
         leave()
 
 
-def _serve(values_fd: int, peers: list[str]) -> None:
+def _serve(values_fd: int, host: str, peers: list[str]) -> None:
     multiprocessing.set_start_method("fork")  # hivemind's futures work across nothing else
     from experts.server.training.averager import Averager
     from experts.swarm.dht import start_node
 
-    dht = start_node(peers)
+    dht = start_node(peers, host=host, open_to_all=True)  # the server has checked, and passed its secret on
     averager = Averager(dht, values_fd)
     print("{}", flush=True)
     for line in sys.stdin:
@@ -59,4 +59,4 @@ def _serve(values_fd: int, peers: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])

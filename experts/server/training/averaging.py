@@ -18,7 +18,7 @@ from experts.server.training.independent import Independent
 from experts.server.training.kin import Kin
 from experts.server.training.peers import Peers
 from experts.server.worker import Task, Worker
-from experts.swarm.dht import addresses
+from experts.swarm.channel import Channel
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
@@ -123,7 +123,7 @@ class Averaging:
 
     def _tend(self, uids: list[str]) -> None:
         if self._helper is None:
-            self._helper = AveragerHelper(addresses(self._dht), self._stopped)
+            self._helper = AveragerHelper(self._dht, self._stopped)
             self._helper.await_start()
         if not all(map(self._is_settled, uids)):
             self._announce()  # an idle peer comes when it sees that we have moved
@@ -144,6 +144,8 @@ class Averaging:
     def _average(self, helper: AveragerHelper, uids: list[str]) -> None:
         trainings = [self._trainings[uid] for uid in uids]
         group = repr([getattr(self._dht, "namespace", ""), [(uid, self._identities[uid]) for uid in uids]])
+        if secret := Channel.of(self._dht).secret:  # whoever knows a group's name can join it
+            group += secret.derive("averaging").hex()
         versions = [training.version for training in trainings]
         helper.find_group(group, versions, random.SystemRandom().uniform(*_GROUP_WAIT_S))
         # Only now: an average that lands a second's steps after it was taken pushes replicas past each other.

@@ -51,7 +51,7 @@ def start_training(host: Host, make_optimizer: MakeOptimizer) -> Callable[[], No
         checkpoints = Checkpoints(host.replicas, host.worker, host.options)
         host.stack.callback(checkpoints.stop)
         host.last.callback(checkpoints.save_last)
-    peers = Peers({uid: replica.identity for uid, replica in host.replicas.items()})
+    peers = Peers(host.dht, {uid: replica.identity for uid, replica in host.replicas.items()})
     host.stack.callback(peers.close)
     return (_start_sync if host.options.train == "sync" else _start_async)(host, peers)
 

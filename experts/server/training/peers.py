@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from threading import Lock
 from typing import Any
 
+from experts.swarm.dialing import reach
+from experts.swarm.discover import Directory
+from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Header, Op
-from experts.wire.link import Link, link_to
+from experts.wire.link import Link
 from experts.wire.tcp import Address
 
 _MAX_LINKS = 128  # kept open; a larger pool dials again
@@ -16,8 +19,8 @@ _TIMEOUT_S = 3600.0  # heartbeats catch a dead peer long before
 
 
 class Peers:
-    def __init__(self, identities: Mapping[str, str]) -> None:
-        self._identities = identities
+    def __init__(self, dht: DHT, identities: Mapping[str, str]) -> None:
+        self._dht, self._identities = dht, identities
         self._links: OrderedDict[str, Link] = OrderedDict()
         self._lock = Lock()
 
@@ -26,7 +29,9 @@ class Peers:
     ) -> tuple[dict[str, Any], float]:
         """The answer about each expert, and the seconds that the peer spent before sending it."""
         with self._lock:
-            link = self._links[server[0]] = link_to(*server)
+            link = self._links[server[0]] = reach(
+                self._dht, *server, Directory.of(self._dht).p2p_of(server[0])
+            )
             self._links.move_to_end(server[0])
             if len(self._links) > _MAX_LINKS:
                 self._links.popitem(last=False)

@@ -1,0 +1,95 @@
+"""Says why a peer cannot be reached: each entry point, and then each server by each carrier."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from experts.errors import ExpertsError, SwarmError
+from experts.swarm.dialing import Dialer
+from experts.swarm.discover import Directory
+from experts.swarm.peers import Peer, answering
+from experts.swarm.records import ReplicaRecord
+from experts.swarm.upstream import DHT
+from experts.wire import frames
+from experts.wire.frames import Op
+from experts.wire.link import Link
+from experts.wire.tcp import SILENCE_S, Channel
+
+_AT_ONCE = 32  # so that a few silent servers cost one timeout
+
+
+class Finding(NamedTuple):
+    level: str  # "ok", "note" or "FAIL"
+    text: str
+
+
+def examine(peers: list[Peer], join: Callable[[], DHT]) -> Iterator[Finding]:
+    """`join` connects to the swarm. Raises only UsageError."""
+    reached = False
+    for peer in peers:
+        try:
+            reached = bool(answering([peer]))
+            yield Finding("ok", f"{peer.address} answers")
+        except SwarmError as error:
+            yield Finding("FAIL", str(error))
+    if not reached:
+        return
+    try:
+        dht = join()
+        try:
+            yield Finding("ok", "joined: the clock and the secret agree with the entry point's")
+            yield from _examine_servers(dht)
+        finally:
+            dht.shutdown()
+    except SwarmError as error:
+        yield Finding("FAIL", str(error))
+
+
+def _examine_servers(dht: DHT) -> Iterator[Finding]:
+    directory, servers = Directory.of(dht), dict[str, list[ReplicaRecord]]()
+    for pool in directory.pools().values():
+        for record in pool:
+            servers.setdefault(record.id, []).append(record)
+    if directory.complaint:
+        yield Finding("FAIL", directory.complaint)
+    if not servers:
+        yield Finding("note", "no server is listed in this namespace")
+    with ThreadPoolExecutor(_AT_ONCE, "experts-doctor") as threads:
+        yield from threads.map(lambda records: _examine_server(dht, records), servers.values())
+
+
+def _examine_server(dht: DHT, records: list[ReplicaRecord]) -> Finding:
+    record = records[0]
+    more = f" and {len(records) - 1} more" if records[1:] else ""
+    name = f"server {record.id} on {record.hostname} ({record.uid}{more})"
+    if record.protocol != frames.VERSION:
+        versions = f"protocol version {record.protocol}, and this release speaks {frames.VERSION}"
+        return Finding("FAIL", f"{name} speaks {versions}: upgrade the older side")
+    dialer, faults = Dialer(dht, record.address, record.p2p), []
+    carriers = {"directly": dialer.direct, "through libp2p": dialer.through_libp2p}
+    if not record.address[0]:
+        del carriers["directly"]
+        faults.append("it listens only on its own loopback")
+    for how, dial in carriers.items():
+        try:
+            answer = f"{name} answers {how} in {_ping_s(record, dial) * 1000:.1f} ms"
+        except ExpertsError as error:
+            faults.append(str(error))
+        else:
+            return (
+                Finding("note", f"{answer}, which is slower: {faults[0]}")
+                if faults
+                else Finding("ok", answer)
+            )
+    return Finding(
+        "FAIL", f"{name}: {'; '.join(faults)}. Check that it runs, its --host and --announce, and firewalls"
+    )
+
+
+def _ping_s(record: ReplicaRecord, dial: Callable[[float], Channel]) -> float:
+    link = Link(record.id, record.address, lambda deadline, _: dial(deadline))
+    for _ in range(2):  # the first also dials
+        started = time.monotonic()
+        link.request(Op.PING, {}, (), started + SILENCE_S)
+    return time.monotonic() - started

@@ -1,0 +1,99 @@
+"""The libp2p carrier: p2pd turns a local socket into a stream to a peer, through a relay if need be.
+
+hivemind's client of p2pd is asynchronous and lives in the DHT's process, and a call needs a plain socket.
+"""
+
+import math
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from experts.errors import ConnectionFault
+from experts.swarm.upstream import Multiaddr, PeerID, p2pd_pb2
+
+PROTOCOL = "/balanced-experts/frames/1"
+LOCAL_S = 5.0  # for what p2pd can answer by itself
+_P2P_CODE = b"\xa5\x03"  # 421, as a varint
+_MAX_MESSAGE_BYTES = 1 << 16  # its answers hold an address or an error
+
+
+def open_stream(daemon: str, addresses: Sequence[str], deadline: float) -> socket.socket:
+    """`addresses` all end in the same peer's id. Raises ConnectionFault."""
+    try:
+        routes, _, names = zip(*(address.rpartition("/p2p/") for address in addresses), strict=True)
+        peer, packed = PeerID.from_base58(names[0]).to_bytes(), list(map(_pack, routes))
+    except Exception:  # each of the codecs has errors of its own
+        raise ConnectionFault(f"its libp2p addresses are malformed: {addresses!r:.200}") from None
+    timeout_s, kinds = max(1, math.floor(deadline - time.monotonic())), p2pd_pb2.Request
+    connect = p2pd_pb2.ConnectRequest(peer=peer, addrs=packed, timeout=timeout_s)
+    _request(daemon, kinds(type=kinds.CONNECT, connect=connect), deadline).close()
+    opening = p2pd_pb2.StreamOpenRequest(peer=peer, proto=[PROTOCOL], timeout=timeout_s)
+    return _request(daemon, kinds(type=kinds.STREAM_OPEN, streamOpen=opening), deadline)
+
+
+def forward_streams(daemon: str, path: str) -> None:
+    """Has p2pd connect to the socket at `path` for each stream that a peer opens. Raises ConnectionFault."""
+    handler = p2pd_pb2.StreamHandlerRequest(
+        addr=Multiaddr(f"/unix{path}").to_bytes(), proto=[PROTOCOL], balanced=False
+    )
+    request = p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_HANDLER, streamHandler=handler)
+    _request(daemon, request, time.monotonic() + LOCAL_S).close()
+
+
+def greet_stream(sock: socket.socket) -> str:
+    """Reads what p2pd sends ahead of a stream's own bytes. Returns the peer's id. Raises OSError."""
+    sock.settimeout(LOCAL_S)
+    return str(PeerID(p2pd_pb2.StreamInfo.FromString(_read_message(sock)).peer))
+
+
+def _pack(route: str) -> bytes:
+    """hivemind packs a relay's id as a CID, which p2pd cannot read."""
+    place, _, relay = route.removesuffix("/p2p-circuit").partition("/p2p/")
+    packed: bytes = Multiaddr(place).to_bytes()
+    if relay:
+        name = PeerID.from_base58(relay).to_bytes()
+        packed += _P2P_CODE + bytes([len(name)]) + name + Multiaddr("/p2p-circuit").to_bytes()
+    return packed
+
+
+def _request(daemon: str, request: Any, deadline: float) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(max(0.001, deadline - time.monotonic()))
+        sock.connect(daemon)
+        body, size = request.SerializeToString(), bytearray()
+        length = len(body)
+        while length > 127:
+            size.append(length & 127 | 128)
+            length >>= 7
+        sock.sendall(bytes([*size, length]) + body)
+        if (response := p2pd_pb2.Response.FromString(_read_message(sock))).type != response.OK:
+            raise OSError(" ".join(response.error.msg.split())[:300])
+    except BaseException as error:
+        sock.close()
+        if isinstance(error, OSError):
+            raise ConnectionFault(f"libp2p cannot reach it: {error}") from None
+        raise
+    return sock
+
+
+def _read_message(sock: socket.socket) -> bytes:
+    """A varint length and that many bytes, and not one more: the stream's own follow."""
+
+    def read(count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := sock.recv(count - len(data))):
+                raise OSError("p2pd has closed the connection")
+            data += more
+        return data
+
+    length = 0
+    for shift in (0, 7, 14):
+        length |= ((byte := read(1)[0]) & 127) << shift
+        if byte < 128:
+            break
+    if byte >= 128 or length > _MAX_MESSAGE_BYTES:
+        raise OSError("p2pd sent a message that is too long")
+    return read(length)
