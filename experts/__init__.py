@@ -8,7 +8,9 @@ from experts.errors import ExpertsError, NonFiniteGradientError, NoReplicaError,
 if TYPE_CHECKING:
     from experts.client.expert import BalancedRemoteExpert
     from experts.client.load_balancer import LoadBalancer
+    from experts.client.metrics import MetricsCollector, serve_metrics
     from experts.client.optimizer import RemoteOptimizer
+    from experts.client.profile import profile
     from experts.local.swarm import local_swarm
     from experts.models.auto import RemoteModelForCausalLM as RemoteModelForCausalLM
     from experts.models.offload import offload_experts as offload_experts
@@ -21,6 +23,7 @@ __all__ = [
     "BalancedRemoteExpert",
     "ExpertsError",
     "LoadBalancer",
+    "MetricsCollector",
     "NoReplicaError",
     "NonFiniteGradientError",
     "RemoteExpertError",
@@ -29,12 +32,17 @@ __all__ = [
     "RemoteSequential",
     "connect",
     "local_swarm",
+    "profile",
+    "serve_metrics",
 ]
 
 # Loaded on first use: importing torch takes seconds, and `experts --help` does not need it.
 _HOMES = {
     "BalancedRemoteExpert": "experts.client.expert",
     "LoadBalancer": "experts.client.load_balancer",
+    "MetricsCollector": "experts.client.metrics",
+    "serve_metrics": "experts.client.metrics",
+    "profile": "experts.client.profile",
     "RemoteMoE": "experts.moe.layer",
     "RemoteModelForCausalLM": "experts.models.auto",
     "offload_experts": "experts.models.offload",

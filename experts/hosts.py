@@ -18,7 +18,7 @@ def with_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port or --host") -> socket.socket:
     """Raises ExpertsError. `::` takes IPv4 too."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -26,5 +26,5 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, ValueError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise ExpertsError(
-            f"cannot listen on {with_port(host, port)}: {reason}; choose another --port or --host"
+            f"cannot listen on {with_port(host, port)}: {reason}; choose another {flag}"
         ) from None

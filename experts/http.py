@@ -15,10 +15,11 @@ _JOIN_S = 5.0  # beyond the drain
 
 
 class HttpServer:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, flag: str = "--port or --host") -> None:
         """Takes the port at once, so that a taken one fails before any slow start-up work."""
-        self._sock = listen(host, port)
-        self.url = f"http://{with_port(host, self._sock.getsockname()[1])}"
+        self._sock = listen(host, port, flag)
+        self.port: int = self._sock.getsockname()[1]
+        self.url = f"http://{with_port(host, self.port)}"
         self._running: tuple[uvicorn.Server, threading.Thread] | None = None
 
     def start(self, app: Any, drain_s: int) -> None:

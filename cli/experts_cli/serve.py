@@ -59,6 +59,9 @@ def serve(
     namespace: Namespace = "",
     host: Host = _DEFAULTS.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port for calls; 0 picks a free one.")] = 0,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="PORT", help="For Prometheus; 0 picks a free one.")
+    ] = None,
     device: Annotated[str, typer.Option(help="auto tries CUDA, MPS, then CPU.")] = _DEFAULTS.device,
     threads: Annotated[int | None, typer.Option(min=1, help="torch's CPU threads.")] = None,
     tensor_parallel: Annotated[
@@ -113,6 +116,7 @@ def serve(
     options = ServerOptions(
         host=host,
         port=port,
+        metrics_port=metrics_port,
         device=device,
         threads=threads,
         tensor_parallel=tensor_parallel,
@@ -155,7 +159,7 @@ def serve(
         with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
             server = Server(dht, lambda: source(dht), options)
         with server:
-            run_until_signal(addresses(dht), check=server.check)
+            run_until_signal(addresses(dht), server.metrics.url if server.metrics else None, server.check)
     finally:
         dht.shutdown()
 

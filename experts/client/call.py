@@ -11,6 +11,7 @@ from experts.client.flight import Errand, Flight, fly_all
 from experts.client.lease import Lease
 from experts.client.ledger import Entry
 from experts.client.pool import Pool
+from experts.client.stopwatch import copies
 from experts.errors import FrameError
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import Mode, field, indices, optional, versions
@@ -143,8 +144,7 @@ class Call:
             else self._replay(given, [*sent, *inputs()], credit, tried)
         )
         if credit and ledger:
-            # Copies, since the caller may refill its buffers before the commit.
-            kept = [tensor.detach().to("cpu", copy=True) for tensor in (*sent, *inputs())]
+            kept = copies([*sent, *inputs()], (self._pool.uid, self._holder))
 
             def replay() -> str:
                 self._replay(given, kept, credit, None)

@@ -30,6 +30,9 @@ class Convoy(Lease):
         for lease in self.leases:
             lease.end(error)
 
+    def members(self) -> Sequence[Lease]:
+        return self.leases
+
     def forgive(self) -> None:
         for lease in self.leases:
             lease.forgive()

@@ -12,6 +12,7 @@ from balancer.values import Work
 from experts.client.flight import Flight, fly_hedged
 from experts.client.lease import Lease, outcome_of
 from experts.client.pool import Pool
+from experts.client.stopwatch import timed
 from experts.errors import (
     Behind,
     GraphLost,
@@ -90,6 +91,7 @@ class Search:
 
     def note(self, flight: Flight[Any]) -> None:
         replica, error = flight.lease.replica, flight.setback
+        self._pool.tally.retry(error)
         if isinstance(error, GraphLost):  # an eviction: nobody's fault, and no reason to go elsewhere
             return
         if isinstance(error, ReplicaFault) and replica.id not in self._stories:
@@ -100,7 +102,8 @@ class Search:
         attempts = self._trouble()
         attempts.note(replica.id, outcome_of(error), time.monotonic())
         if delay_s := self._pool.retry_delay_s():
-            time.sleep(max(0.0, min(delay_s, attempts.deadline - time.monotonic())))
+            with timed("queue"):
+                time.sleep(max(0.0, min(delay_s, attempts.deadline - time.monotonic())))
 
     def lease(self, work: Work, wait_if_empty: bool = True) -> Lease:
         if self._attempts is None and (lease := self._pool.pick(work)):
@@ -123,7 +126,8 @@ class Search:
                 raise self._give_up(f"none took the call within {self._patience.wait_s:g} s")
             if not live:
                 self._pool.directory.hurry()
-            self._pool.wait(min(POLL_S, attempts.next_chance(now) - now) if looked_up else POLL_S)
+            with timed("queue"):
+                self._pool.wait(min(POLL_S, attempts.next_chance(now) - now) if looked_up else POLL_S)
 
     def _trouble(self) -> Attempts:
         if self._attempts is None:
@@ -135,6 +139,7 @@ class Search:
 
     def _give_up(self, reason: str) -> NoReplicaError:
         pool = self._pool
+        pool.tally.unserved += 1
         versions = [
             Version(*replica.record.version) for replica in pool.published().values() if not replica.link.down
         ]

@@ -1,11 +1,13 @@
 """Requests in the air. One thread flies any number of them, so Ctrl-C cancels them all at once."""
 
 import select
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from experts.client import stopwatch
 from experts.client.lease import Lease
 from experts.errors import Busy, GraphLost, ReplicaFault
 from experts.wire.frames import Frame, Header, Op
@@ -34,6 +36,8 @@ class Flight(Generic[T]):
     """
 
     value: T
+    _launched_at = 0.0
+    _lap: stopwatch.Lap | None = None  # while a profile is open
 
     def __init__(self, lease: Lease, errand: Errand, read: Callable[[Lease, Frame], T]) -> None:
         self.lease = lease
@@ -58,8 +62,13 @@ class Flight(Generic[T]):
         return self._exchange.lane.fileno()
 
     def launch(self, wait_for_lane: bool = True) -> None:
+        op, header, tensors, timeout_s = self._errand
+        self._launched_at = time.monotonic()
         try:
-            self._exchange = self.lease.send(*self._errand, wait_for_lane)
+            if watch := stopwatch.running:
+                self._lap = stopwatch.Lap(watch, self.lease, op, header)
+                tensors = self._lap.begin(tensors)
+            self._exchange = self.lease.send(op, header, tensors, timeout_s, wait_for_lane)
         except BaseException as error:
             self._fail(error)
 
@@ -83,9 +92,15 @@ class Flight(Generic[T]):
 
     def _land(self, error: BaseException | None) -> None:
         self.done = True
-        if self._exchange:
-            self._exchange.end(error)
+        traffic = self.lease.replica.tally.server
+        if exchange := self._exchange:
+            exchange.end(error)
+            traffic.sent_bytes += exchange.sent_bytes
+            traffic.received_bytes += exchange.received_bytes
         self.lease.end(error)
+        traffic.count(self._errand.op, error, time.monotonic() - self._launched_at)
+        if self._lap:
+            self._lap.end(error)
 
 
 def fly_all(flights: Sequence[Flight[Any]]) -> None:

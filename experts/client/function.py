@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 
 from experts.client.call import Grads, Request, Result, Tensors
+from experts.client.stopwatch import timed
 from experts.errors import ExpertsError
 from experts.wire.messages import Mode
 from experts.wire.nested import flatten, unflatten
@@ -95,7 +96,7 @@ def input_gradients(
     if any(grad is not None for grad in dense):
         with torch.no_grad():
             for index, grad in zip(wanted, call.backward(dense, inputs, train), strict=True):
-                found[index] = None if grad is None else grad.to(devices[index])
+                found[index] = grad if grad is None or devices[index] == _CPU else _move(grad, devices[index])
     if torch.is_grad_enabled() and wanted:  # create_graph=True
         return list(applier(_FirstOrderOnly)(found, *inputs(), *grads))
     return found
@@ -134,7 +135,12 @@ def _home(tensors: Tensors) -> torch.device:
 
 def bring_home(result: Result, inputs: Tensors) -> Sequence[torch.Tensor]:
     device = _home(inputs)
-    return result.tensors if device == _CPU else [tensor.to(device) for tensor in result.tensors]
+    return result.tensors if device == _CPU else [_move(tensor, device) for tensor in result.tensors]
+
+
+def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    with timed("copy"):
+        return tensor.to(device)
 
 
 def _autocast(device_type: str) -> str | None:

@@ -9,6 +9,7 @@ import torch
 
 from balancer.choose import Ticket
 from balancer.values import Outcome, Report, Work
+from experts.client.tally import replica_tally
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.records import ReplicaRecord
 from experts.wire.frames import Frame, Header, Op
@@ -25,6 +26,9 @@ class Replica:
     rows: float = 0
     calls: int = 0
     failures: int = 0
+
+    def __post_init__(self) -> None:
+        self.tally = replica_tally(self.uid, self.id)
 
     @property
     def id(self) -> str:
@@ -76,7 +80,13 @@ class Lease:
 
     def end(self, error: BaseException | None) -> None:
         if self._books:
-            self._books.end(self, outcome_of(error))
+            outcome = outcome_of(error)
+            self._books.end(self, outcome)
+            self.replica.tally.count(outcome, self.work, self.rows)
+
+    def members(self) -> Sequence["Lease"]:
+        """One booking for each expert that the request is for."""
+        return (self,)
 
     def expect_backward(self) -> None:
         self.owes = True

@@ -11,6 +11,7 @@ from torch import nn
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.info import describe
+from experts.client.stopwatch import timed
 from experts.client.training import state
 from experts.client.training.coordinator import Reduced
 from experts.client.training.groups import Settings, plan_groups
@@ -134,7 +135,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 )
             groups = [{k: v for k, v in group.items() if k != "params"} for group in self._own_groups]
             self._order = {"scale": float(self._factor) / self._trainer.size, "groups": groups}
-        self._trainer.apply(self._order)
+        with timed("commit"):
+            self._trainer.apply(self._order)
         if self.local:
             self.local.step()
         return loss
@@ -148,7 +150,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 and self._reduced[0] == self._trainer.changes
                 and not self._reduced[1].not_finite
             ):
-                self._reduced = (self._reduced[0], self._trainer.reduce(self._assignments, True))
+                with timed("commit"):
+                    self._reduced = (self._reduced[0], self._trainer.reduce(self._assignments, True))
         reduced = self._reduce()
         remote = math.inf if reduced.not_finite else math.hypot(*reduced.norms) * abs(float(self._factor))
         groups = self.local.param_groups if self.local else []
@@ -221,7 +224,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
             if float(self._factor) != 1:
                 # Unscaled and never stepped: GradScaler skipped it, and `model.zero_grad()` cannot tell us.
                 self._trainer.drop_marked()
-            reduced = self._trainer.reduce(self._assignments, self._clips)
+            with timed("commit"):
+                reduced = self._trainer.reduce(self._assignments, self._clips)
             if reduced.not_finite:
                 logger.info("the gradient of %s is not finite", "; ".join(reduced.not_finite))
                 self._trainer.discard()  # no later backward could mend the sum

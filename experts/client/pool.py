@@ -17,6 +17,7 @@ from balancer.joint import divide_jointly
 from balancer.values import Offer, Outcome, Quote, Work
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
+from experts.client.tally import expert_tally
 from experts.errors import ExpertsError
 from experts.swarm.discover import FIRST_LOOKUP_S, Directory
 from experts.swarm.records import ReplicaRecord
@@ -57,6 +58,7 @@ class Pool:
     def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
         self.dht = dht
         self.uid = uid
+        self.tally = expert_tally(uid)
         self.directory = Directory.of(dht)
         self.identity: str | None = None
         self.settled = False  # a call has succeeded, so the identity can no longer change
@@ -79,7 +81,8 @@ class Pool:
         self._looked_up = self._closed = False
         self._first_lookup_by = time.monotonic() + FIRST_LOOKUP_S
         self._reset()
-        _pools.add(self)
+        with _shared.lock:
+            _pools.add(self)
         self._watch = self.directory.watch(uid, _weakly(self._on_records), update_period_s)
 
     def copy(self) -> "Pool":
@@ -381,6 +384,11 @@ class Pool:
         self._down = set()
         self._dead: set[str] = set()
         self._admit()
+
+
+def open_pools() -> list[Pool]:
+    with _shared.lock:
+        return [pool for pool in _pools if not pool._closed]
 
 
 def _offer(record: ReplicaRecord) -> Offer:

@@ -2,6 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from experts.client.metrics import MetricsCollector
 from experts.gateway.engine import Engine
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -11,6 +12,7 @@ class GatewayMetrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(MetricsCollector())
         self.responses = Counter(
             "experts_gateway_responses", "HTTP responses.", ["route", "status"], registry=registry
         )

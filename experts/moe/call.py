@@ -17,6 +17,7 @@ from experts.client.flight import Errand, Flight
 from experts.client.lease import Lease
 from experts.client.ledger import Entry
 from experts.client.pool import Pool
+from experts.client.stopwatch import copies
 from experts.errors import FrameError
 from experts.moe.choices import Parcel, Piece
 from experts.moe.dispatch import Dispatcher, Pass, PoolGone
@@ -127,7 +128,7 @@ class MixCall:
 
     def _keep(self, found: Sequence[Found], grad: torch.Tensor, inputs: Tensors) -> None:
         """Files each piece in its expert's ledger. They share one copy of the tensors."""
-        kept_grad, *kept = (tensor.detach().to("cpu", copy=True) for tensor in (grad, *inputs))
+        kept_grad, *kept = copies([grad, *inputs])
         nbytes = sum(tensor.nbytes for tensor in (kept_grad, *kept))
 
         def replay(piece: Piece) -> str:

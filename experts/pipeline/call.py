@@ -11,6 +11,7 @@ from experts.client.failover import Patience
 from experts.client.info import describe
 from experts.client.ledger import Entry
 from experts.client.pool import Pool
+from experts.client.stopwatch import copies
 from experts.pipeline.relay import travel
 from experts.pipeline.routes import RouteSearch, cut, plan_micro_batches
 from experts.pipeline.trip import Trip
@@ -120,7 +121,7 @@ class ChainCall:
 
     def _keep(self, trip: Trip, tensors: Tensors, credits: dict[int, Header]) -> None:
         """Files each block's backward in its ledger. A replay passes them all, and counts on one."""
-        grad, *kept = (tensor.detach().to("cpu", copy=True) for tensor in tensors)
+        grad, *kept = copies(tensors)
         between = [leg.x for leg in trip.legs if leg.x is not None]
         nbytes = sum(tensor.nbytes for tensor in (grad, *kept, *between))
 

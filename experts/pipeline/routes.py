@@ -13,6 +13,7 @@ from experts.client.failover import POLL_S, Patience, other_pools
 from experts.client.flight import Flight
 from experts.client.lease import Replica, outcome_of
 from experts.client.pool import Pool
+from experts.client.stopwatch import timed
 from experts.errors import NoReplicaError, ReplicaFault, few
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,8 @@ class RouteSearch:
 
     def note(self, flight: Flight[Any]) -> None:
         replica, error = flight.lease.replica, flight.setback
+        for lease in flight.lease.members():
+            lease.replica.tally.expert.retry(error)
         if isinstance(error, ReplicaFault) and replica.id not in self._stories:
             logger.info("server %s failed on %s (%s); rerouting", replica.id, replica.uid, error)
         self._stories[replica.id] = str(error)
@@ -75,7 +78,8 @@ class RouteSearch:
                 raise self._give_up(blocked, f"none took the call within {self._patience.wait_s:g} s")
             if not live:
                 pool.directory.hurry()
-        pool.wait(min(POLL_S, max(attempts.next_chance(now) - now, POLL_S / 10)))
+        with timed("queue"):
+            pool.wait(min(POLL_S, max(attempts.next_chance(now) - now, POLL_S / 10)))
 
     def _trouble(self) -> Attempts:
         if self._attempts is None:
@@ -83,6 +87,8 @@ class RouteSearch:
         return self._attempts
 
     def _give_up(self, pools: Sequence[Pool], reason: str) -> NoReplicaError:
+        for pool in pools:
+            pool.tally.unserved += 1
         down = {replica.id: replica.link.down for replica in pools[0].members() if replica.link.down}
         stories = [f"{key}: {why}" for key, why in {**down, **self._stories, **pools[0].left_out()}.items()]
         message = f"no replica of {few([pool.uid for pool in pools])}: {reason}."

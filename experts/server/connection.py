@@ -10,6 +10,7 @@ from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
 from experts.wire.frames import Encoded, Frame, Head, Op
 from experts.wire.tcp import HEARTBEAT_S, Channel
+from experts.wire.traffic import OP_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Connection:
 
     def _serve_one(self, head: Head) -> None:
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
-        unread = True
+        unread, began = True, self._spoke_at
         try:
             client = self._service.greet(head.header, self)
             self._worker.admit(client, head.payload_bytes, always=self._service.must_admit(head))
@@ -63,12 +64,16 @@ class Connection:
                 request = self._receive(head)
                 unread = False
                 plan = self._service.plan(request, self)
-                self.channel.send(_encode(self._compute(plan, client) if isinstance(plan, Task) else plan))
+                reply = _encode(self._compute(plan, client, head.op) if isinstance(plan, Task) else plan)
+                self.channel.send(reply)
+                self._service.count(head, time.monotonic() - began, reply.payload_bytes, None)
             finally:
                 self._worker.leave(client, head.payload_bytes)
         except (ConnectionFault, FrameError):
+            self._service.count(head, 0.0, 0, InterruptedError())  # the client's doing
             raise
         except ExpertsError as error:
+            self._service.count(head, 0.0, 0, error)
             if unread:
                 self.channel.skip_body(head, self.beat)
             self.channel.send(self._error(error))
@@ -79,7 +84,7 @@ class Connection:
         except MemoryError as error:
             raise Busy(f"it is out of memory: {error}") from None
 
-    def _compute(self, task: Task, client: str) -> Frame:
+    def _compute(self, task: Task, client: str, op: Op) -> Frame:
         job = Job(task, client, self)
         self._worker.submit(job)
         while not job.wait(HEARTBEAT_S):
@@ -91,6 +96,8 @@ class Connection:
                 raise error
             finally:
                 del error
+        self._service.queue_s[OP_NAMES[op]].observe(job.started_at - job.queued_at)
+        self._service.compute_s[OP_NAMES[op]].observe(job.finished_at - job.started_at)
         job.reply.header.update(
             queue_s=job.started_at - job.queued_at,
             compute_s=job.finished_at - job.started_at,

@@ -15,7 +15,7 @@ class Demand:
         self._rates: dict[str, float] = {}
 
     def rates(self, replicas: Collection[Replica]) -> dict[str, float]:
-        """A replica counts from when it is first seen here, which leaves out its trials."""
+        """A replica counts from when it is first seen here."""
         now, rows = time.monotonic(), {replica.uid: replica.rows for replica in replicas}
         marks = {uid: min(count, self._rows.get(uid, count)) for uid, count in rows.items()}
         if (seconds := now - self._marked_at) >= _WINDOW_S:

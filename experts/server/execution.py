@@ -116,6 +116,8 @@ def backward(
     sent = [None if (grad := next(found)) is None else grad.to_dense().cpu() for _ in graph.inputs]
     meters = [part.replica.speed.backward for part in program.parts]
     _observe(program.parts, graph.rows, time.perf_counter() - started, meters)
+    for part in program.parts:
+        part.replica.backward_rows += part.rows or graph.rows
     for training, credit, rows, changes in counted:
         own = [next(found) for _ in training.learner.parameters]
         sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}

@@ -66,6 +66,7 @@ class HeldGraphs:
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self.nbytes = 0
+        self.evicted = 0  # or turned away as too large
         self._graphs: OrderedDict[Handle, Graph] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -74,11 +75,13 @@ class HeldGraphs:
 
     def hold(self, handle: Handle, graph: Graph) -> bool:
         if graph.nbytes > self.budget_bytes:
+            self.evicted += 1
             return False
         with self._lock:
             self._remove(handle)
             while self.nbytes + graph.nbytes > self.budget_bytes:
                 self._remove(next(iter(self._graphs)))
+                self.evicted += 1
             self._graphs[handle] = graph
             self.nbytes += graph.nbytes
         return True

@@ -17,6 +17,7 @@ class ServerOptions:
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     host: str = "127.0.0.1"
     port: int = 0
+    metrics_port: int | None = None  # for Prometheus, on the same host; 0 picks a free one
     device: str = "auto"
     threads: int | None = None  # torch's own default
     tensor_parallel: int = 1  # local devices that share each expert
@@ -64,6 +65,8 @@ class ServerOptions:
         pace = (self.target_rows, self.average_every_s)
         if self.train != "async" and pace != (ServerOptions.target_rows, ServerOptions.average_every_s):
             raise UsageError("--target-rows and --average-every need --train async")
+        if self.metrics_port is not None and self.metrics_port not in range(65536):
+            raise UsageError(f"metrics_port is {self.metrics_port!r}, but must be from 0 to 65535")
         if self.checkpoint_dir == "":
             raise UsageError("--checkpoint-dir is empty: name a folder")
         if self.checkpoint_dir is None and (

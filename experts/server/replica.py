@@ -33,7 +33,7 @@ class Replica:
         self.on_cpu = device.type == "cpu"
         self.generators = Generators(device)
         self.speed = Speed()
-        self.rows = 0  # of all its forwards
+        self.rows = self.backward_rows = 0  # of all its forwards and backwards, since its trials
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
         self.random_modes: set[bool] = set()  # the values of `training` in which it has drawn
         self.rowwise = False

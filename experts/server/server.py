@@ -60,6 +60,12 @@ class Server:
             last = stack.enter_context(ExitStack())
             self._listener = Listener(options.host, options.port)
             stack.callback(self._listener.close, _JOIN_S)
+            self.metrics = None
+            if options.metrics_port is not None:
+                from experts.server.metrics import MetricsPort  # uvicorn, which other servers do without
+
+                self.metrics = MetricsPort(options.host, options.metrics_port)
+                stack.callback(self.metrics.close)
             self.device = choose_device(options.device)
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
             self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
@@ -102,6 +108,8 @@ class Server:
             )
             await_admission = start_training(host, make_optimizer) if make_optimizer else None
 
+            if self.metrics:
+                self.metrics.show(options, self.replicas, service, self._worker)
             self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
             stack.callback(self._announcer.close)
             self._announcer.start()
@@ -156,6 +164,7 @@ class Server:
                 id=self.options.id,
                 address=self._listener.address,
                 hostname=socket.gethostname(),
+                metrics_port=self.metrics.port if self.metrics else 0,
                 identity=replica.identity,
                 protocol=frames.VERSION,
                 started=self._started,
@@ -192,6 +201,7 @@ class Server:
         if self.options.rowwise:
             rowwise.verify(replica)
             replica.rowwise = True
+        replica.rows = replica.backward_rows = 0  # nobody asked for these
 
     def _prepare_thread(self) -> None:
         if self._threads:

@@ -28,6 +28,7 @@ from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Head, Header, Op
 from experts.wire.messages import field, indices, optional
+from experts.wire.traffic import Traffic, histograms
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
@@ -40,6 +41,7 @@ class Service:
         self._server_id = server_id
         self._replicas = replicas
         self.graphs, self.sessions = graphs, sessions
+        self.traffic, self.queue_s, self.compute_s = Traffic(), histograms(), histograms()
         self.commits: Commits | None = None
         self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
         self.clients: dict[Hashable, str] = {}  # whose each open connection is
@@ -67,6 +69,12 @@ class Service:
                 self.graphs.take((client, request_id))
                 self.sessions.drop((client, request_id))
         return client
+
+    def count(self, head: Head, seconds: float, sent_bytes: int, error: BaseException | None) -> None:
+        """A request has ended."""
+        self.traffic.received_bytes += head.payload_bytes
+        self.traffic.sent_bytes += sent_bytes
+        self.traffic.count(head.op, error, seconds)
 
     def must_admit(self, head: Head) -> bool:
         """Whether a request is taken even with the queue full: refusing it would only make more work."""

@@ -112,6 +112,11 @@ class Worker:
     def idle(self) -> bool:
         return not self._room.calls
 
+    @property
+    def requests(self) -> int:
+        """That are being read, queued, run or answered."""
+        return self._room.calls
+
     def busy_s(self) -> float:
         """Time spent computing since the start."""
         with self._lock:

@@ -72,6 +72,7 @@ class Head(NamedTuple):
 class Encoded(NamedTuple):
     buffers: list[memoryview]
     owners: list[torch.Tensor]  # the buffers point into these
+    payload_bytes: int = 0
 
 
 def encode(frame: Frame) -> Encoded:
@@ -88,7 +89,7 @@ def encode(frame: Frame) -> Encoded:
     if problem := _over_limit(len(header), payload_bytes, len(descriptions)):
         raise ValueError(problem)
     prefix = PREFIX.pack(MAGIC, VERSION, frame.op, frame.request_id, len(header), payload_bytes)
-    return Encoded([memoryview(prefix + header), *buffers], owners)
+    return Encoded([memoryview(prefix + header), *buffers], owners, payload_bytes)
 
 
 def check_magic(start: bytes) -> None:

@@ -37,6 +37,7 @@ class Exchange:
         self._deadline = deadline
         self._heard = time.monotonic()
         self._answered = False
+        self.sent_bytes = self.received_bytes = 0  # of tensors
 
     def end(self, error: BaseException | None) -> None:
         self._link.put_back(self.lane, reusable=self._answered)
@@ -56,6 +57,7 @@ class Exchange:
             if reply.request_id != self.request_id or reply.op not in (Op.OK, Op.ALIVE):
                 raise FrameError(f"got {reply.op.name} {reply.request_id} for request {self.request_id}")
             if reply.op is Op.OK:
+                self.received_bytes = head.payload_bytes
                 self._answered = True
                 return reply
         self.lane.check_time(self._heard, self._deadline)
@@ -124,7 +126,9 @@ class Link:
             if isinstance(error, ConnectionFault):
                 self.mark_down(error)
             raise
-        return Exchange(self, lane, request_id, deadline)
+        exchange = Exchange(self, lane, request_id, deadline)
+        exchange.sent_bytes = encoded.payload_bytes
+        return exchange
 
     def release(self, request_id: int) -> None:
         """Lets the server drop the graph or session with this id. Takes no lock: finalizers may call it."""

@@ -1,0 +1,145 @@
+"""Times requests, copies and waits while a profile is open. With none open, `running` is None."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from experts.client.lease import Lease
+from experts.client.timeline import CLIENT, Activity, Key, Mark, Timeline
+from experts.errors import Busy
+from experts.wire.frames import Header, Op
+from experts.wire.traffic import OP_NAMES
+
+running: "Stopwatch | None" = None  # for the whole process, since autograd has threads of its own
+_UNTIMED = nullcontext()
+
+
+class Stopwatch:
+    """Thread-safe. What is still under way when it stops is left out."""
+
+    def __init__(self) -> None:
+        self.timeline = Timeline(time.monotonic())
+        self.rows: defaultdict[Key, float] = defaultdict(float)  # of forwards
+        self._stopped = False
+        self._lock = threading.Lock()
+
+    def stop(self) -> None:
+        with self._lock:
+            self.timeline.advance(time.monotonic())
+            self._stopped = True
+
+    @contextmanager
+    def span(self, activity: Activity) -> Iterator[None]:
+        with self._lock:
+            self._advance()
+            self.timeline.open.append(activity)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._advance()
+                self.timeline.open.remove(activity)
+
+    def depart(self) -> Mark | None:
+        with self._lock:
+            return None if self._stopped else self.timeline.depart(time.monotonic())
+
+    def arrive(self, lap: "Lap", mark: Mark, error: BaseException | None) -> None:
+        with self._lock:
+            if not self._stopped:
+                now = time.monotonic()
+                self.timeline.arrive(mark, now, lap.divide(now - mark.at, error))
+                for own in lap.lease.members():
+                    if error is None and not own.work.backward:
+                        self.rows[own.replica.uid, own.replica.id] += own.rows
+
+    def _advance(self) -> None:
+        if not self._stopped:
+            self.timeline.advance(time.monotonic())
+
+
+class Lap:
+    """One request's time, from `begin` to `end`."""
+
+    def __init__(self, watch: Stopwatch, lease: Lease, op: Op, header: Header) -> None:
+        self.lease = lease
+        self._watch, self._op, self._header = watch, OP_NAMES[op], header
+        self._mark: Mark | None = None
+        self._copy_s = 0.0
+
+    def begin(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Moves the tensors to the host, as sending would, so that this is timed apart from the wire."""
+        if self._op == "other":  # such as a trainer's heartbeat, which nothing waits for
+            return tensors
+        devices = _finish_kernels(tensors)
+        self._mark = self._watch.depart()
+        if devices and self._mark:
+            tensors = [tensor.detach().cpu() if tensor.device in devices else tensor for tensor in tensors]
+            self._copy_s = time.monotonic() - self._mark.at
+        return tensors
+
+    def end(self, error: BaseException | None) -> None:
+        if self._mark:
+            self._watch.arrive(self, self._mark, error)
+
+    def divide(self, seconds: float, error: BaseException | None) -> dict[Activity, float]:
+        """Among its stages, and the replicas that it was for."""
+        spent: defaultdict[Activity, float] = defaultdict(float)
+        stages = self._stages(seconds, error)
+        for uid, share in self._shares():
+            for stage, own_s in stages.items():
+                spent[(uid, self.lease.replica.id), stage] += share * own_s
+        return spent
+
+    def _stages(self, seconds: float, error: BaseException | None) -> dict[str, float]:
+        work, report = self.lease.members()[0].work, self.lease.report
+        if self._op == "commit":
+            return {"commit": seconds}
+        if isinstance(error, Busy):
+            return {"queue": seconds}
+        if error is not None or (work.forward and work.backward):
+            return {"replay": seconds}
+        queue_s, compute_s = (report.queue_s, report.compute_s) if report else (0.0, 0.0)
+        wire_s = max(0.0, seconds - self._copy_s - queue_s - compute_s)
+        return {"copy": self._copy_s, "wire": wire_s, "queue": queue_s, "compute": compute_s}
+
+    def _shares(self) -> list[tuple[str, float]]:
+        if self._op == "commit":
+            return [(part["uid"], 1 / len(self._header["parts"])) for part in self._header["parts"]]
+        members = self.lease.members()
+        return [
+            (own.replica.uid, own.report.share if own.report and len(members) > 1 else 1 / len(members))
+            for own in members
+        ]
+
+
+def timed(stage: str, key: Key = CLIENT) -> AbstractContextManager[None]:
+    """The block's time goes to `stage`, but for the requests within it, which are timed by themselves."""
+    return watch.span((key, stage)) if (watch := running) else _UNTIMED
+
+
+def copies(tensors: Sequence[torch.Tensor], key: Key = CLIENT) -> list[torch.Tensor]:
+    """On the host, to keep for a replay: the caller may refill its buffers before the commit."""
+    with timed("copy", key):
+        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+
+def _finish_kernels(tensors: Sequence[torch.Tensor]) -> set[torch.device]:
+    """Or a copy would be blamed for the local work that is queued before it. Returns their devices."""
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}
+    for device in devices:
+        torch.accelerator.synchronize(device)
+    return devices
+
+
+def _after_fork() -> None:
+    global running
+    running = None
+
+
+os.register_at_fork(after_in_child=_after_fork)

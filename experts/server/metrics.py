@@ -1,0 +1,90 @@
+"""A server's Prometheus metrics. Only a server with a metrics port imports this."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from experts.http import HttpServer
+from experts.metrics import DRAIN_S, counter, gauge, histogram, metrics_app
+from experts.server.options import ServerOptions
+from experts.server.replica import Replica
+from experts.server.service import Service
+from experts.server.worker import Worker
+from experts.wire.tcp import close_on_fork
+
+
+class MetricsPort(HttpServer):
+    def __init__(self, host: str, port: int) -> None:
+        super().__init__(host, port, "--metrics-port")
+        close_on_fork(self._sock)
+
+    def show(
+        self, options: ServerOptions, replicas: Mapping[str, Replica], service: Service, worker: Worker
+    ) -> None:
+        self.start(metrics_app(_Collector(options, replicas, service, worker)), DRAIN_S)
+
+
+class _Collector(Collector):
+    """Never waits for the device, so a server that is stuck in a kernel can still be seen."""
+
+    def __init__(
+        self, options: ServerOptions, replicas: Mapping[str, Replica], service: Service, worker: Worker
+    ) -> None:
+        self._options, self._replicas, self._service, self._worker = options, replicas, service, worker
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_replicas()
+        yield from self._of_requests()
+        yield from self._of_device()
+        yield from self._of_memory()
+
+    def _of_replicas(self) -> Iterator[Metric]:
+        rows, capacity, serving, steps = {}, {}, {}, {}
+        for uid, replica in dict(self._replicas).items():
+            rows[uid, "forward"], rows[uid, "backward"] = replica.rows, replica.backward_rows
+            for op, meter in [("forward", replica.speed.forward), ("backward", replica.speed.backward)]:
+                if rows_per_s := meter.rows_per_s:
+                    capacity[uid, op] = rows_per_s
+            training = replica.training
+            serving[uid] = not self._service.closing and (not training or training.standing()[0] == "serving")
+            if training:
+                steps[uid] = training.version.step
+        yield counter("experts_server_rows", "Rows computed.", rows, "expert", "op")
+        yield gauge(
+            "experts_server_capacity_rows_per_second", "Rows per busy second.", capacity, "expert", "op"
+        )
+        yield gauge("experts_server_serving", "Whether the replica takes new calls.", serving, "expert")
+        yield gauge("experts_server_step", "The optimizer step of a trained replica.", steps, "expert")
+
+    def _of_requests(self) -> Iterator[Metric]:
+        service, traffic = self._service, self._service.traffic
+        yield counter("experts_server_requests", "Requests that ended.", traffic.requests(), "op", "outcome")
+        yield counter("experts_server_tensor_bytes", "Tensor bytes moved.", traffic.nbytes(), "direction")
+        yield histogram(
+            "experts_server_request_seconds", "From a request's header to its reply.", traffic.served, "op"
+        )
+        yield histogram("experts_server_queue_seconds", "Waiting for the device.", service.queue_s, "op")
+        yield histogram("experts_server_compute_seconds", "On the device.", service.compute_s, "op")
+        yield gauge("experts_server_connections", "Open connections of clients.", len(service.clients))
+
+    def _of_device(self) -> Iterator[Metric]:
+        worker = self._worker
+        yield counter("experts_server_busy_seconds", "Time that the device has computed.", worker.busy_s())
+        yield gauge(
+            "experts_server_backlog_seconds", "Predicted time of unfinished work.", worker.backlog_s()
+        )
+        yield gauge("experts_server_queue_requests", "Requests taken and not yet answered.", worker.requests)
+        yield gauge("experts_server_queue_budget_requests", "--max-queue.", self._options.max_queue)
+
+    def _of_memory(self) -> Iterator[Metric]:
+        graphs, sessions = self._service.graphs, self._service.sessions
+        yield gauge("experts_server_graphs", "Graphs held for a backward.", len(graphs))
+        yield gauge("experts_server_graph_bytes", "Memory of held graphs.", graphs.nbytes)
+        yield gauge("experts_server_graph_budget_bytes", "--graph-bytes.", graphs.budget_bytes)
+        yield counter(
+            "experts_server_graph_evictions", "Graphs that the budget had no room for.", graphs.evicted
+        )
+        yield gauge("experts_server_sessions", "Open sessions.", len(sessions))
+        yield gauge("experts_server_cache_bytes", "Memory of sessions' caches.", sessions.nbytes)
+        yield gauge("experts_server_cache_budget_bytes", "--cache-bytes.", sessions.budget_bytes)
