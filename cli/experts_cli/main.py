@@ -8,7 +8,7 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, gateway, generate, serve
+from experts_cli import commands, dashboard, gateway, generate, serve
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -23,6 +23,7 @@ for command in (
     gateway.gateway,
     commands.dht,
     commands.status,
+    dashboard.dashboard,
 ):
     app.command()(command)
 
