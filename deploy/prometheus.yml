@@ -1,4 +1,4 @@
-# prometheus --config.file deploy/prometheus.yml
+# prometheus --config.file deploy/prometheus.yml --storage.tsdb.path DIR
 # It expects `experts dashboard` on this host, at its default port. Otherwise change both addresses.
 global:
   scrape_interval: 5s

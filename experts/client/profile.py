@@ -1,6 +1,5 @@
 """`experts.profile()`: where a step's time went, and what held it up."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -53,16 +52,14 @@ class Profile:
     def __enter__(self) -> "Profile":
         if stopwatch.running:
             raise UsageError("a profile is already open in this process, and it covers every thread")
-        self._started_at = time.monotonic()
         self._watch = stopwatch.running = stopwatch.Stopwatch()
         return self
 
     def __exit__(self, *error: object) -> None:
         stopwatch.running = None
         self._watch.stop()
-        self.wall_s = time.monotonic() - self._started_at
         seconds, waited_s = self._watch.timeline.seconds, self._watch.timeline.waited_s
-        self.local_s = seconds[LOCAL]
+        self.wall_s, self.local_s = self._watch.timeline.wall_s, seconds[LOCAL]
         self.replicas = [
             ReplicaTimes(*key, self._watch.rows[key], *(seconds[key, stage] for stage in STAGES))
             for key in sorted({key for key, stage in seconds if stage in STAGES}, key=_natural)

@@ -29,9 +29,13 @@ class Timeline:
         self.seconds: defaultdict[Activity, float] = defaultdict(float)
         self.waited_s: defaultdict[Activity, float] = defaultdict(float)
         self.open = [LOCAL]
-        self._now = now
+        self._began = self._now = now
         self._out = 0
         self._shared_s = 0.0  # what a request that had been out all along would have borne
+
+    @property
+    def wall_s(self) -> float:
+        return self._now - self._began
 
     def advance(self, now: float) -> None:
         passed_s, self._now = now - self._now, now

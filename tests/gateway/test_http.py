@@ -210,6 +210,7 @@ def test_500_requests_at_once_each_get_an_answer_or_503(client):
     assert len(served) >= 40 and set(served) == {expected} and len(served) + len(refused) == 500
     assert {(r.headers["retry-after"], r.json()["error_type"]) for r in refused} == {("1", "overloaded")}
     assert f'responses_total{{route="/",status="503"}} {len(refused)}.0' in client.get("/metrics").text
+    assert "# TYPE experts_client_rows_total counter" in client.get("/metrics").text
 
 
 @pytest.mark.parametrize("kind", ["prompt", "lora"])
