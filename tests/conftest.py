@@ -33,6 +33,7 @@ LONGEST = [
     "server/test_placement.py",
     "cli/test_endings.py",
     "swarm/test_discover.py",
+    "monitoring/test_swarm.py",
     "test_benchmarks.py",
     "moe/test_layer.py",
     "swarm/test_lifetime.py",

@@ -15,7 +15,7 @@ _ADVICE = {
     "copy": "Tensors are copied to and from the host: send fewer bytes, or a narrower dtype.",
     "wire": "Send fewer and larger calls, or a narrower dtype, or move closer to the servers.",
     "queue": "Calls wait for a device: add replicas.",
-    "compute": "Use a faster device, or more replicas with --rowwise so that calls are split.",
+    "compute": "Use faster devices, or add replicas: with --rowwise, one call is split over them.",
     "replay": "Work is done twice: look for failing servers, or raise --graph-bytes.",
     "commit": "Take more rows for each step, or use fewer replicas.",
 }
@@ -69,7 +69,7 @@ class Profile:
             by_stage[stage][server] += own_s
         stage, servers = max(by_stage.items(), key=lambda item: sum(item[1].values()), default=("local", {}))
         share = sum(servers.values()) / self.wall_s if self.wall_s else 1.0
-        self.bottleneck = Bottleneck(stage, share, max(servers, key=servers.__getitem__, default=""))
+        self.bottleneck = Bottleneck(stage, share, max(servers, key=lambda key: servers[key], default=""))
 
     def __repr__(self) -> str:
         if not hasattr(self, "bottleneck"):
