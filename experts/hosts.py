@@ -19,7 +19,7 @@ def with_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port or --host") -> socket.socket:
     """Raises ExpertsError. `::` takes IPv4 too."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, ValueError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise ExpertsError(
-            f"cannot listen on {with_port(host, port)}: {reason}; choose another port, or 0 for a free one"
+            f"cannot listen on {with_port(host, port)}: {reason}; choose another {flag}"
         ) from None
 
 
@@ -68,11 +68,6 @@ def is_host(text: str) -> bool:
 
 def is_wildcard(host: str) -> bool:
     return (ip := _as_ip(host)) is not None and ip.is_unspecified
-
-
-def is_public(host: str) -> bool:
-    """Whether it is an address on the internet itself."""
-    return (ip := _as_ip(host)) is not None and ip.is_global
 
 
 def as_multiaddr(host: str, port: int) -> str:

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, gateway, generate, serve, trust
+from experts_cli import commands, dashboard, gateway, generate, serve, trust
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -25,6 +25,7 @@ for command in (
     trust.secret,
     trust.doctor,
     commands.status,
+    dashboard.dashboard,
 ):
     app.command()(command)
 

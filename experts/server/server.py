@@ -30,7 +30,7 @@ from experts.server.training.modes import Host, start_training
 from experts.server.training.optimizers import optimizer_maker
 from experts.server.worker import Worker
 from experts.swarm.announce import Announcer
-from experts.swarm.dht import p2p_addresses
+from experts.swarm.dht import p2p_addresses, place_of
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -61,6 +61,12 @@ class Server:
             last = stack.enter_context(ExitStack())
             self._listener = Listener(dht, options.port)
             stack.callback(self._listener.close, _JOIN_S)
+            self.metrics = None
+            if options.metrics_port is not None:
+                from experts.server.metrics import MetricsPort  # uvicorn, which other servers do without
+
+                self.metrics = MetricsPort(place_of(dht).ip, options.metrics_port)
+                stack.callback(self.metrics.close)
             self.device = choose_device(options.device)
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
             self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
@@ -106,6 +112,8 @@ class Server:
             )
             await_admission = start_training(host, make_optimizer) if make_optimizer else None
 
+            if self.metrics:
+                self.metrics.show(options, self.replicas, service, self._worker)
             self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
             stack.callback(self._announcer.close)
             self._announcer.start()
@@ -161,6 +169,7 @@ class Server:
                 address=self._listener.address,
                 p2p=self._p2p,
                 hostname=socket.gethostname(),
+                metrics_port=self.metrics.port if self.metrics else 0,
                 identity=replica.identity,
                 protocol=frames.VERSION,
                 started=self._started,
@@ -197,6 +206,7 @@ class Server:
         if self.options.rowwise:
             rowwise.verify(replica)
             replica.rowwise = True
+        replica.rows = replica.backward_rows = 0  # nobody asked for these
 
     def _prepare_thread(self) -> None:
         if self._threads:

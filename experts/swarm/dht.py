@@ -17,7 +17,7 @@ from experts import hosts
 from experts.errors import ExpertsError, SwarmError, UsageError
 from experts.hosts import Place
 from experts.secret import Secret, explain_mismatch, find_secret
-from experts.swarm import greeting, lifetime
+from experts.swarm import greeting, lifetime, relays
 from experts.swarm.channel import ANSWER_TIMEOUT_S, LIVENESS_POLL_S, Channel
 from experts.swarm.peers import Peer, answering, parse_peers
 from experts.swarm.signing import Signer
@@ -88,15 +88,6 @@ def start_node(
         options["announce_maddrs"] = [hosts.as_multiaddr(place.public, port)]
     if place.exposed and place.public and (relay or not live):
         options["force_reachability"] = "public"  # p2pd relays only if it takes itself to be reachable
-    elif place.exposed:
-        # Only on the internet can p2pd find out whether it needs a relay. Elsewhere it always keeps one.
-        finds_out = hosts.is_public(place.public)
-        options |= {
-            "use_auto_relay": True,
-            "trusted_relays": [peer.address for peer in live],  # or it would take 15 s to find them
-            "auto_nat": finds_out,
-            "force_reachability": None if finds_out else "private",
-        }
     return _start(
         live,
         namespace,
@@ -192,6 +183,8 @@ class _OwnedDHT(DHT):  # type: ignore[misc]
             raise _Refused(f"the swarm at {found[0]} {explain_mismatch(self.secret, found[1])}")
         if public or self.place.exposed:
             channel.call(greeting.offer, ANSWER_TIMEOUT_S, fingerprint=fingerprint)
+        if self.place.exposed and self.initial_peers:
+            channel.call(relays.keep_places, ANSWER_TIMEOUT_S)
 
     def shutdown(self) -> None:
         """End the node and all that serves it. Safe to repeat; does nothing in a forked child."""
@@ -278,7 +271,7 @@ def _check_port(ip: str, port: int, choose: bool) -> int:
         raise UsageError(f"port {port!r} is not between 0 and 65535")
     try:
         # Without SO_REUSEPORT, so that another libp2p node counts as taking the port.
-        with hosts.listen(ip, port) as probe:
+        with hosts.listen(ip, port, "port, or 0 for a free one") as probe:
             return int(probe.getsockname()[1]) if choose or ip == "::" else port
     except ExpertsError as error:
         raise SwarmError(str(error)) from None

@@ -1,21 +1,23 @@
 """What an entry point tells a newcomer, so that a wrong secret fails at once. Runs in the DHT's process."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from experts.swarm.upstream import DHT, DHTNode, Multiaddr, PeerID
 
 ASK_S = 2.0
-_PROTOCOL = "/balanced-experts/greeting/1"
+_HOLD_S = 3600.0  # a server keeps the stream open, to learn when its connection to us breaks
+PROTOCOL = "/balanced-experts/greeting/1"
 
 
 async def offer(dht: DHT, node: DHTNode, *, fingerprint: str) -> None:
     async def answer(_: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.write(f"{fingerprint}\n".encode())
-        writer.close()
+        with closing(writer), suppress(OSError, asyncio.TimeoutError):
+            await asyncio.wait_for(reader.read(1), _HOLD_S)
 
-    await node.p2p.add_binary_stream_handler(_PROTOCOL, answer)
+    await node.p2p.add_binary_stream_handler(PROTOCOL, answer)
 
 
 async def ask(dht: DHT, node: DHTNode) -> tuple[str, str] | None:
@@ -23,7 +25,7 @@ async def ask(dht: DHT, node: DHTNode) -> tuple[str, str] | None:
 
     async def one(address: str) -> tuple[str, str]:
         peer = PeerID.from_base58(Multiaddr(address)["p2p"])
-        _, reader, writer = await node.p2p.call_binary_stream_handler(peer, _PROTOCOL)
+        _, reader, writer = await node.p2p.call_binary_stream_handler(peer, PROTOCOL)
         try:
             return address, (await reader.readuntil()).decode().strip()
         finally:
