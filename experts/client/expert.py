@@ -35,6 +35,9 @@ class BalancedRemoteExpert(nn.Module):
 
     `forward_timeout` and `backward_timeout` limit one attempt on one replica; None means an hour.
     `max_crashes` is how many servers may die under one call before it is given up as their killer.
+
+    `hivemind_servers` also uses stock hivemind experts named `{uid_prefix}{index}.N`. Nothing checks their
+    weights, and each backward steps one of them, so a retry may train twice: see docs/hivemind.md.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class BalancedRemoteExpert(nn.Module):
         backward_task_size_multiplier: float = 2.5,
         wait_timeout: float | None = 60.0,
         max_crashes: int = MAX_CRASHES,
+        hivemind_servers: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(uid_prefix, str) or not uid_prefix:
@@ -73,6 +77,7 @@ class BalancedRemoteExpert(nn.Module):
             update_period,
             wait_timeout=wait_timeout,
             backward_task_size_multiplier=backward_task_size_multiplier,
+            hivemind_servers=hivemind_servers,
         )
         self._background = Background()
 

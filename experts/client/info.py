@@ -31,11 +31,13 @@ class ExpertInfo(dict[str, Any]):
 
 def describe(pool: Pool, patience: Patience, fresh: bool = False) -> Header:
     """A replica's reply to INFO, asked for once. Raises NoReplicaError."""
-    if fresh or not pool.description:
+    description = pool.description
+    if fresh or not description:
         errand = Errand(Op.INFO, {}, (), patience.forward_s)
-        pool.description = Search(pool, patience).run(Work(0), lambda lease: Flight(lease, errand, _read))
-        pool.random_modes.update(map(bool, pool.description["random_modes"]))
-    return pool.description
+        description = Search(pool, patience).run(Work(0), lambda lease: Flight(lease, errand, _read))
+        pool.description = description
+        pool.random_modes.update(map(bool, description["random_modes"]))
+    return description
 
 
 def _read(lease: Lease, reply: Frame) -> Header:

@@ -18,7 +18,8 @@ class LoadBalancer:
     """Spreads work over the replicas of one expert, such as `key="ffn.0."`. Thread-safe.
 
     It keeps the pool fresh in the background, and uses only the replicas of one identity: the most
-    common one when it is first used. `close()` is optional.
+    common one when it is first used. `close()` is optional. With `hivemind_servers`, stock hivemind experts
+    named `ffn.0.N` are replicas too.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class LoadBalancer:
         *,
         wait_timeout: float | None = 60.0,
         backward_task_size_multiplier: float = 2.5,
+        hivemind_servers: bool = False,
     ) -> None:
         if not isinstance(dht, DHT):
             raise UsageError(f"dht should be a hivemind.DHT, such as connect(peers) returns, not {dht!r:.80}")
@@ -41,7 +43,12 @@ class LoadBalancer:
         self.key = key
         self._patience = Patience(wait_s=duration("wait_timeout", wait_timeout, zero=True))
         period_s = duration("update_period", update_period)
-        self._pool = Pool(dht, key.removesuffix("."), period_s, backward_task_size_multiplier)
+        kind = Pool
+        if hivemind_servers:
+            from experts.client.stock.pool import MixedPool
+
+            kind = MixedPool
+        self._pool = kind(dht, key.removesuffix("."), period_s, backward_task_size_multiplier)
 
     @contextmanager
     def use_another_expert(self, task_size: float) -> Iterator[Replica]:

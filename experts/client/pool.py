@@ -23,7 +23,7 @@ from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.frames import Header
-from experts.wire.link import link_to
+from experts.wire.link import Link, link_to
 from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Pool:
         self._watch = self.directory.watch(uid, _weakly(self._on_records), update_period_s)
 
     def copy(self) -> "Pool":
-        twin = Pool(self.dht, self.uid, *self._settings)
+        twin = type(self)(self.dht, self.uid, *self._settings)
         with twin._changed:
             twin.identity, twin.settled, twin._seen = self.identity, self.settled, self._seen
             twin._admit()
@@ -334,7 +334,7 @@ class Pool:
                 if known and known.record.address == record.address:
                     known.record = record
                 else:
-                    known = Replica(record, link_to(record.id, record.address))
+                    known = Replica(record, self._link_to(record))
                 published[record.id], self.train, self.unit = known, record.train, record.unit
             elif record.id not in self._warned:
                 self._warned.add(record.id)
@@ -354,6 +354,9 @@ class Pool:
         self._balancer.update(
             {key: _offer(replica.record) for key, replica in members.items()}, time.monotonic()
         )
+
+    def _link_to(self, record: ReplicaRecord) -> Link:
+        return link_to(record.id, record.address)
 
     def _most_common_identity(self) -> str | None:
         """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
