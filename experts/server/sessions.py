@@ -52,7 +52,7 @@ class Order(NamedTuple):
             if len(order) != rows or not all(type(source) is int for source in order):
                 raise FrameError(f"the order should name a source for each of {rows} rows")
             arrangement = (field(header, "serial", int), order)
-        handle = (header["client"], field(header, "session", int))
+        handle = (field(header, "client", str), field(header, "session", int))
         return cls(handle, rows, first, starts, arrangement, tail, hidden, positions)
 
 

@@ -17,6 +17,8 @@ from experts.wire.tensors import DTYPE_NAMES, DTYPES
 Tree = Any
 
 MAX_DEPTH = 64  # real arguments nest three or four deep; this also stops a list that holds itself
+MAX_INT_BITS = 14_000  # Python refuses to print an int of over 4,300 digits, even in an error message
+MAX_FIELDS = 1024  # of a namedtuple: its stand-in is compiled, and then cached
 
 _TENSOR, _TUPLE, _LIST, _DICT, _NAMED, _SIZE, _DTYPE, _BIG_INT = range(8)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
@@ -25,7 +27,7 @@ _PLAIN = frozenset({type(None), bool, float, str, bytes})
 def flatten(value: object) -> tuple[Tree, list[torch.Tensor]]:
     """Takes the tensors out of `value`. A tensor that appears twice is listed once.
 
-    Raises TypeError for a type that cannot travel, and ValueError for nesting past MAX_DEPTH.
+    Raises TypeError for a type that cannot travel, and ValueError for a value over one of the limits.
     """
     found: dict[int, tuple[int, torch.Tensor]] = {}
     tree = _flatten(value, found, 0)
@@ -36,7 +38,7 @@ def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     """Rebuilds a value with `leaves` in its tensors' places. Raises FrameError for a malformed tree."""
     try:
         return _unflatten(tree, leaves, 0)
-    except (LookupError, OverflowError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, OverflowError, SyntaxError, TypeError, ValueError, RuntimeError) as error:
         raise FrameError(f"malformed value tree: {error!r:.200}") from None
 
 
@@ -53,12 +55,12 @@ def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]], depth: int)
         if kind is torch.Size:
             return [_SIZE, *items]
         if kind is not tuple and (fields := _fields(kind)):
-            return [_NAMED, kind.__module__, kind.__name__, list(fields), *items]
+            return [_NAMED, kind.__module__, kind.__name__, list(_few(fields)), *items]
         return [_TUPLE if isinstance(value, tuple) else _LIST, *items]
     if isinstance(value, Mapping):
         return [_DICT, *(_flatten(item, found, depth + 1) for pair in value.items() for item in pair)]
     if isinstance(value, int):
-        return int(value) if -(2**63) <= value < 2**63 else [_BIG_INT, hex(value)]
+        return int(value) if -(2**63) <= value < 2**63 else [_BIG_INT, hex(_printable(value))]
     if isinstance(value, float):
         return float(value)
     if isinstance(value, torch.dtype) and value in DTYPE_NAMES:
@@ -84,7 +86,7 @@ def _unflatten(tree: Tree, leaves: Sequence[Any], depth: int) -> Any:
     if tag == _DTYPE:
         return DTYPES[tree[1]]
     if tag == _BIG_INT:
-        return int(tree[1], 16)
+        return _printable(int(tree[1], 16))
     items = [_unflatten(item, leaves, depth + 1) for item in tree[4 if tag == _NAMED else 1 :]]
     if tag == _TUPLE:
         return tuple(items)
@@ -93,10 +95,24 @@ def _unflatten(tree: Tree, leaves: Sequence[Any], depth: int) -> Any:
     if tag == _DICT:
         return dict(zip(items[::2], items[1::2], strict=True))
     if tag == _SIZE:
+        if not all(-(2**63) <= size < 2**63 for size in items):  # torch would take it, and fail to print it
+            raise ValueError("a size does not fit in 64 bits")
         return torch.Size(items)
     if tag == _NAMED:
-        return _named(tree[1], tree[2], tuple(tree[3]), items)
+        return _named(tree[1], tree[2], _few(tuple(tree[3])), items)
     raise ValueError(f"unknown tag {tag!r}")
+
+
+def _printable(value: int) -> int:
+    if value.bit_length() > MAX_INT_BITS:
+        raise ValueError(f"an int of {value.bit_length()} bits is over the limit of {MAX_INT_BITS}")
+    return value
+
+
+def _few(fields: tuple[str, ...]) -> tuple[str, ...]:
+    if len(fields) > MAX_FIELDS:
+        raise ValueError(f"a namedtuple of {len(fields)} fields is over the limit of {MAX_FIELDS}")
+    return fields
 
 
 def _fields(kind: type) -> tuple[str, ...]:

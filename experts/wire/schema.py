@@ -41,11 +41,18 @@ def read_schema(schema: Any) -> Any:
     """The nested value with a TensorSchema in each tensor's place, or None if it is not known yet."""
     if schema is None:
         return None
-    try:
-        tree, leaves = schema
-        return unflatten(tree, [TensorSchema(DTYPES[name], tuple(shape)) for name, shape in leaves])
-    except (KeyError, TypeError, ValueError):
-        raise FrameError(f"malformed schema {schema!r:.80}") from None
+    match schema:
+        case [tree, list(leaves)]:
+            return unflatten(tree, [_read_leaf(leaf) for leaf in leaves])
+    raise FrameError(f"malformed schema {schema!r:.80}")
+
+
+def _read_leaf(leaf: Any) -> TensorSchema:
+    match leaf:
+        case [str(name), list(shape)] if name in DTYPES:
+            if all(size is None or (type(size) is int and size >= 0) for size in shape):
+                return TensorSchema(DTYPES[name], tuple(shape))
+    raise FrameError(f"malformed tensor in a schema: {leaf!r:.80}")
 
 
 def per_row_inputs(schema: Any, tree: Tree, tensors: Sequence[torch.Tensor]) -> list[bool] | None:

@@ -109,6 +109,26 @@ def test_a_tree_cannot_name_a_tensor_that_is_not_there(index):
         nested.unflatten([tensor_tag, index], TENSORS)
 
 
+@pytest.mark.parametrize(
+    "tree",
+    [
+        [nested._NAMED, "m", "Twins", ["a", "\xaa"], 1, 2],  # one name, once Python has normalised them
+        [nested._NAMED, "m", "Wide", [""] * 1025, *[0] * 1025],
+        [nested._BIG_INT, "f" * 5000],
+        [nested._SIZE, 2**63],
+    ],
+)
+def test_a_value_that_python_could_not_build_or_print_is_refused(tree):
+    with pytest.raises(FrameError):
+        nested.unflatten(tree, [])
+
+
+def test_the_sender_refuses_an_int_that_the_receiver_would():
+    assert round_trip(2**nested.MAX_INT_BITS - 1) == 2**nested.MAX_INT_BITS - 1
+    with pytest.raises(ValueError, match="over the limit"):
+        nested.flatten(2**nested.MAX_INT_BITS)
+
+
 def test_a_schema_marks_tensors_as_per_row_or_shared():
     tree, leaves = nested.flatten((torch.ones(5, 3), {"mask": torch.ones(3, dtype=torch.bool)}))
     x, keywords = schema.read_schema(schema.write_schema(tree, leaves, [True, False]))
