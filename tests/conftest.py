@@ -29,6 +29,8 @@ LONGEST = [
     "training/test_checkpoints.py",
     "server/test_parallel.py",
     "gateway/test_http.py",
+    "client/test_stock.py",
+    "hosts/test_trust.py",
     "client/test_resources.py",
     "training/test_simulation.py",
     "server/test_placement.py",
