@@ -1,13 +1,12 @@
 """The small commands. Each imports the library when it runs, so that `--help` never loads torch."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from experts.server.options import require_loopback
-from experts_cli.running import Host, Namespace, Peers, exit_on_signal, require_peers, run_until_signal
+from experts_cli.running import Host, Peers, exit_on_signal, run_until_signal
 
 
 def demo(
@@ -41,44 +40,3 @@ def dht(
         run_until_signal(addresses(node))
     finally:
         node.shutdown()
-
-
-def status(
-    peers: Peers = None,
-    namespace: Namespace = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-) -> None:
-    """List the pools of a swarm, as their servers publish them."""
-    peers = require_peers(peers)
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    from experts.swarm.dht import connect
-    from experts.swarm.discover import Directory
-    from experts.swarm.records import ReplicaRecord
-
-    node = connect(peers, namespace=namespace)
-    try:
-        pools = dict(sorted(Directory.of(node).pools().items()))
-    finally:
-        node.shutdown()
-
-    def describe(record: ReplicaRecord) -> dict[str, object]:
-        return {**vars(record), "step": record.version[-1]}
-
-    if as_json:
-        print(
-            json.dumps({"pools": {uid: [describe(record) for record in pool] for uid, pool in pools.items()}})
-        )
-        return
-    table = Table("expert", "replica", "state", "rows/s", "load", "device", "train", "identity", box=None)
-    for record in (record for pool in pools.values() for record in pool):
-        capacity = (
-            f"{record.capacity:,.0f}{' tokens' * (record.unit == 'tokens')}" if record.capacity else "?"
-        )
-        state = f"{record.state}: {record.note}" if record.note else record.state
-        train = record.train if record.train == "frozen" else f"{record.train}, step {record.version[-1]}"
-        cells = [record.uid, record.id, state, capacity, f"{record.load:.0%}", record.device, train]
-        table.add_row(*map(Text, [*cells, record.identity[:8]]))
-    Console().print(table if pools else "No experts are served in this swarm and namespace.")

@@ -1,6 +1,6 @@
 """`experts dashboard`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Annotated
 
 import typer
@@ -35,6 +35,7 @@ def dashboard(
         dht = connect(addresses, namespace=namespace)
         stack.callback(dht.shutdown)
         http = stack.enter_context(HttpServer(host, port))
-        monitor = stack.enter_context(Monitor(dht))
+        monitor = stack.enter_context(closing(Monitor(dht)))
+        monitor.start()
         http.start(make_app(lambda: monitor.snapshot, namespace), _DRAIN_S)
         run_until_signal(addresses, http.url)

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, dashboard, gateway, generate, serve
+from experts_cli import commands, dashboard, gateway, generate, serve, status
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -22,7 +22,7 @@ for command in (
     generate.generate,
     gateway.gateway,
     commands.dht,
-    commands.status,
+    status.status,
     dashboard.dashboard,
 ):
     app.command()(command)
@@ -37,9 +37,9 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("EXPERTS_TRACEBACK"):
             raise
-        message, status = _explain(error)
+        message, code = _explain(error)
         print("error:", *message.split(), file=sys.stderr)
-        sys.exit(status)
+        sys.exit(code)
     finally:
         gc.freeze()  # or the interpreter's exit spends most of a second searching torch for garbage
 

@@ -8,7 +8,7 @@ from experts.swarm.records import ReplicaRecord
 
 SERVING, UNREACHABLE, GONE = "serving", "unreachable", "gone"
 
-LEFTOVER_S = 15.0  # a dead server's records last 12 s at most: one that is still listed after this lives
+LEFTOVER_S = 15.0  # a dead server's records show for 12 s: one that is still listed after this lives
 GONE_S = 60.0  # how long a replica that left stays in sight
 UNSERVED_S = 24 * 3600.0  # how long a pool that vanished is missed: an alert must outlast a night
 MAX_REMEMBERED = 1 << 14  # replicas that left, and pools that vanished: each 20 times the largest model
@@ -40,6 +40,14 @@ class Snapshot:
 
 def servers_of(listing: Listing) -> dict[str, ReplicaRecord]:
     return {record.id: record for pool in listing.values() for record in pool}
+
+
+def union(older: Listing, newer: Listing) -> Listing:
+    """One lookup may miss a record, so a replica has left only when two in a row lack it."""
+    return {
+        uid: list({record.id: record for record in (*older.get(uid, ()), *newer.get(uid, ()))}.values())
+        for uid in {**older, **newer}
+    }
 
 
 class Memory:

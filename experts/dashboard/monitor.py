@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from experts.dashboard.memory import Listing, Memory, Snapshot, servers_of
+from experts.dashboard.memory import Listing, Memory, Snapshot, servers_of, union
 from experts.dashboard.probe import PING_S, Prober
 from experts.errors import SwarmError
 from experts.swarm.discover import Directory
@@ -20,11 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Looks once when made, which raises SwarmError if no peer answers. Inside `with`, it keeps looking."""
+    """Looks once when made, which raises SwarmError if no peer answers. Once started, it keeps looking."""
 
     def __init__(self, dht: DHT) -> None:
         self._directory = Directory.of(dht)
-        self._found: tuple[Listing, str] = (self._directory.pools(), "")
+        self._last: Listing = self._directory.pools()
+        self._found = (self._last, "")  # the listing to show, and why it is old
         self._memory, self._prober = Memory(), Prober()
         self._stopped = threading.Event()
         self._threads = [
@@ -34,13 +35,9 @@ class Monitor:
         self.snapshot = Snapshot()
         self._refresh(PING_S + QUICK_S)
 
-    def __enter__(self) -> "Monitor":
+    def start(self) -> None:
         for thread in self._threads:
             thread.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._stopped.set()
@@ -62,9 +59,11 @@ class Monitor:
 
     def _look_up(self) -> None:
         try:
-            self._found = (self._directory.pools(), "")
+            listing = self._directory.pools()
         except SwarmError as error:
-            self._found = (self._found[0], str(error))
+            self._found = (self._last, str(error))
+        else:
+            self._found, self._last = (union(self._last, listing), ""), listing
 
     def _refresh(self, wait_s: float = QUICK_S) -> None:
         listing, error = self._found

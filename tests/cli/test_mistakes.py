@@ -50,6 +50,7 @@ def test_help_does_not_import_torch(without_torch, argv):
         ("serve ffn.0 --module a:b --host 0.0.0.0", "only loopback"),
         ("dht --host 0.0.0.0", "only loopback"),
         ("status", "EXPERTS_PEERS"),
+        ("dashboard --host 0.0.0.0", "add --open"),
         ("serve ffn.0 --module a:b --model c", "either --module"),
         ("serve ffn.0 --module a:b --experts 0:4", "--experts needs --model"),
         ("serve --model c --experts 4:2", "'4:2' should be like"),

@@ -79,13 +79,13 @@ def test_status_lists_the_pools_of_one_namespace(swarm):
     ):
         assert (as_json.finish(), as_table.finish()) == (0, 0)
         pools = json.loads(as_json.line())["pools"]
-        rows = as_table.popen.stdout.read().decode().splitlines()[1:]
+        rows = as_table.popen.stdout.read().decode().splitlines()
         assert as_json.stderr == as_table.stderr == ""
     assert list(pools) == ["ffn.0", "moe.2", "moe.3"]
     assert all(
         replica["id"] and replica["state"] and replica["capacity"] > 0 for (replica,) in pools.values()
     )
-    assert [row.split()[0] for row in rows] == ["moe.0", "moe.1"]
+    assert [row.split()[0] for row in rows if " serving " in row] == ["moe.0", "moe.1"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,87 @@
+"""`experts status`."""
+
+import json
+import signal
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from experts_cli.running import Namespace, Peers, exit_on_signal, require_peers
+
+if TYPE_CHECKING:
+    from experts.dashboard.memory import Snapshot
+    from experts.dashboard.monitor import Monitor
+
+_REDRAW_S = 1.0  # as often as the monitor looks
+_PIPE_WIDTH = 240  # so that a file or grep gets each replica on one line
+
+
+def status(
+    peers: Peers = None,
+    namespace: Namespace = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+) -> None:
+    """Show each pool's replicas, their shares of work and capacity, and what nobody serves."""
+    peers = require_peers(peers)
+    if watch:
+        exit_on_signal()
+    from experts.dashboard.monitor import Monitor
+    from experts.swarm.dht import connect
+
+    with ExitStack() as stack:
+        node = connect(peers, namespace=namespace)
+        stack.callback(node.shutdown)
+        monitor = stack.enter_context(closing(Monitor(node)))
+        if watch:
+            monitor.start()
+            # As exceptions from here on, so that the terminal gets its screen and cursor back.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.default_int_handler)
+            stack.callback(exit_on_signal)
+            stack.enter_context(suppress(KeyboardInterrupt))
+        _show(monitor, as_json, watch)
+
+
+def _show(monitor: "Monitor", as_json: bool, watch: bool) -> None:
+    from rich.console import Console, RenderableType
+    from rich.live import Live
+
+    from experts.dashboard.terminal import render
+    from experts.dashboard.view import view_of
+
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    plain = not console.is_terminal or console.options.ascii_only
+
+    def picture() -> RenderableType:
+        return render(view_of(monitor.snapshot), console.width, plain)
+
+    if watch and console.is_terminal and not (as_json or console.is_dumb_terminal):
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(picture(), refresh=True)
+                time.sleep(_REDRAW_S)
+    while True:
+        if as_json:
+            print(json.dumps(_as_json(monitor.snapshot)), flush=True)
+        else:
+            console.print(picture())
+        if not watch:
+            return
+        time.sleep(_REDRAW_S)
+
+
+def _as_json(snapshot: "Snapshot") -> dict[str, object]:
+    from experts.dashboard.names import natural
+
+    pools = {
+        uid: [
+            {**vars(one.record), "state": one.state, "note": one.note, "step": one.record.version[-1]}
+            for one in snapshot.pools[uid]
+        ]
+        for uid in sorted(snapshot.pools, key=natural)
+    }
+    return {"pools": pools, **({"error": snapshot.error} if snapshot.error else {})}

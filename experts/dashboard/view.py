@@ -1,0 +1,204 @@
+"""What the page and the terminal show, as plain values: a pure function of a snapshot."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from experts.dashboard import names
+from experts.dashboard.memory import GONE, SAMPLE_S, SERVING, UNREACHABLE, Sighting, Snapshot
+from experts.errors import few
+from experts.hosts import with_port
+from experts.swarm.layout import prefix_of
+
+MAX_APART = 4  # a group with more pools than this shows those on the same servers as one
+MAX_CELLS = 1024  # past this index a whole gap is one cell, so that `ffn.999999999` costs nothing
+
+Pools = dict[str, list[Sighting]]
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One server's part in a span."""
+
+    server: str
+    host: str
+    address: str
+    device: str
+    state: str
+    note: str
+    train: str
+    identity: str  # "" in a span of several pools
+    capacity: float | None  # for one pool: a server's replicas share its device
+    demand: float
+    load: float | None
+    work_share: float | None  # None while the span is idle
+    capacity_share: float | None  # None unless it serves and is measured
+
+
+@dataclass(frozen=True)
+class Span:
+    """One pool, or several that have the same servers in the same states."""
+
+    name: str
+    pools: int
+    serving: int
+    demand: float
+    unit: str
+    mixed: bool  # the replicas of one pool differ in identity, and a client uses only one kind
+    replicas: list[Replica]
+
+
+@dataclass(frozen=True)
+class Cell:
+    uid: str
+    count: int = 1  # of experts; more only for a long gap
+    seen: bool = False
+    serving: int = 0
+    ailing: int = 0  # replicas in any other state
+    demand: float = 0.0
+
+
+@dataclass(frozen=True)
+class Strip:
+    prefix: str
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The pools of one prefix, or of all layers of one model."""
+
+    name: str
+    total: int  # up to the highest index that was seen: no record tells how many a model has
+    served: int
+    unserved: list[str]
+    strips: list[Strip]
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class View:
+    groups: list[Group]
+    servers: dict[str, int]  # how many are "up", unreachable and gone
+    loads: dict[str, list[int | None]]  # by server: percent, oldest first
+    sample_s: float
+    error: str
+
+
+def view_of(snapshot: Snapshot) -> View:
+    families: dict[str, dict[str, Pools]] = {}
+    for uid in sorted(snapshot.pools, key=names.natural):
+        prefix = prefix_of(uid)
+        families.setdefault(names.family_of(prefix), {}).setdefault(prefix, {})[uid] = snapshot.pools[uid]
+    states: dict[str, set[str]] = {}
+    for sighting in (sighting for pool in snapshot.pools.values() for sighting in pool):
+        states.setdefault(sighting.record.id, set()).add(sighting.state)
+    worst = [GONE if of == {GONE} else UNREACHABLE if UNREACHABLE in of else "up" for of in states.values()]
+    return View(
+        groups=[_group(family, by_prefix) for family, by_prefix in families.items()],
+        servers={state: worst.count(state) for state in ("up", UNREACHABLE, GONE)},
+        loads={
+            server_id: [None if load is None else _percent(load) for load in loads]
+            for server_id, loads in snapshot.loads.items()
+        },
+        sample_s=SAMPLE_S,
+        error=snapshot.error,
+    )
+
+
+def span_of(name: str, pools: Sequence[Sequence[Sighting]]) -> Span:
+    """Of pools that list the same servers in the same order."""
+    servers = list(zip(*pools, strict=True))
+    demands = [sum(_demand(sighting) for sighting in server) for server in servers]
+    capacities = [_mean_capacity(server) for server in servers]
+    usable = [
+        (c or 0.0) * (server[0].state == SERVING) for c, server in zip(capacities, servers, strict=True)
+    ]
+    all_demand, all_usable = sum(demands), sum(usable)
+    replicas = []
+    for (first, *_), demand, capacity, offered in zip(servers, demands, capacities, usable, strict=True):
+        record, gone = first.record, first.state == GONE
+        replicas.append(
+            Replica(
+                server=record.id,
+                host=record.hostname or record.address[0],
+                address=with_port(*record.address) if record.address[0] else "through libp2p",
+                device=record.device,
+                state=first.state,
+                note=first.note,
+                train="frozen" if record.train == "frozen" else f"{record.train}, step {record.version[-1]}",
+                identity=record.identity[:8] if len(pools) == 1 else "",
+                capacity=capacity,
+                demand=demand,
+                load=None if gone else _percent(record.load) / 100,
+                work_share=demand / all_demand if all_demand and not gone else None,
+                capacity_share=offered / all_usable if offered else None,
+            )
+        )
+    unit = servers[0][0].record.unit if servers else "rows"
+    return Span(name, len(pools), _serving(pools[0]), all_demand, unit, _mixed(pools[0]), replicas)
+
+
+def _group(family: str, by_prefix: dict[str, Pools]) -> Group:
+    strips = [Strip(prefix, list(_cells(prefix, pools))) for prefix, pools in by_prefix.items()]
+    cells = [cell for strip in strips for cell in strip.cells]
+    pools = {uid: pool for some in by_prefix.values() for uid, pool in some.items()}
+    alike: dict[object, list[str]] = {}
+    for uid, pool in pools.items():
+        if pool:
+            kind = (_mixed(pool), *((sighting.record.id, sighting.state) for sighting in pool))
+            apart = len(pools) <= MAX_APART or names.index_of(uid) is None
+            alike.setdefault(uid if apart else kind, []).append(uid)
+
+    empty = [(cell, names.index_of(cell.uid)) for cell in cells if not cell.serving]
+    holes = names.joined((prefix_of(cell.uid), at, at + cell.count) for cell, at in empty if at is not None)
+    return Group(
+        name=family if len(strips) > 1 else strips[0].prefix,
+        total=sum(cell.count for cell in cells),
+        served=sum(cell.serving > 0 for cell in cells),
+        unserved=names.written(holes, by_prefix) + [cell.uid for cell, at in empty if at is None],
+        strips=strips,
+        spans=[
+            span_of(few(names.written(names.runs_of(uids), by_prefix) or uids), [pools[uid] for uid in uids])
+            for uids in alike.values()
+        ],
+    )
+
+
+def _cells(prefix: str, pools: Pools) -> Iterator[Cell]:
+    expected = 0
+    for uid, pool in pools.items():
+        if (index := names.index_of(uid)) is not None:
+            if index <= MAX_CELLS:
+                yield from (Cell(f"{prefix}{missing}") for missing in range(expected, index))
+            elif index > expected:
+                yield Cell(f"{prefix}{expected}", index - expected)
+            expected = index + 1
+        serving = _serving(pool)
+        yield Cell(uid, 1, True, serving, len(pool) - serving, round(sum(map(_demand, pool)), 2))
+
+
+def _serving(pool: Sequence[Sighting]) -> int:
+    return sum(sighting.state == SERVING for sighting in pool)
+
+
+def _mixed(pool: Sequence[Sighting]) -> bool:
+    return len({sighting.record.identity for sighting in pool if sighting.state == SERVING}) > 1
+
+
+def _demand(sighting: Sighting) -> float:
+    return fmean(map(_sane, sighting.demands))
+
+
+def _mean_capacity(server: Sequence[Sighting]) -> float | None:
+    measured = [_sane(sighting.record.capacity) for sighting in server if sighting.record.capacity]
+    return fmean(measured) if measured else None
+
+
+def _sane(rows_per_s: float) -> float:
+    """A record may hold any finite number, but their sums must stay finite too."""
+    return min(rows_per_s, 1e15)
+
+
+def _percent(load: float) -> int:
+    return round(100 * min(load, 1.0))

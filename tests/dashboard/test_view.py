@@ -1,0 +1,144 @@
+"""From records and pings to what is shown. No sockets: time and verdicts are given."""
+
+import io
+import json
+
+import pytest
+from rich.console import Console
+
+from experts.dashboard import memory, prometheus
+from experts.dashboard.memory import Memory, union
+from experts.dashboard.terminal import render
+from experts.dashboard.view import view_of
+from tests.swarm.helpers import record
+
+
+def listing(*records):
+    pools = {}
+    for one in records:
+        pools.setdefault(one.uid, []).append(one)
+    return pools
+
+
+def view(*records, **faults):
+    return view_of(Memory().update(listing(*records), faults, 0.0))
+
+
+def text(shown, width=80):
+    console = Console(file=io.StringIO(), width=width)
+    console.print(render(shown, width))
+    return console.file.getvalue()
+
+
+def states(snapshot, uid="ffn.0"):
+    return [sighting.state for sighting in snapshot.pools[uid]]
+
+
+def test_work_is_shared_among_the_listed_and_capacity_among_those_that_serve():
+    (group,) = view(
+        record(id="a", capacity=300.0, demand=10.0),
+        record(id="b", capacity=100.0, demand=30.0),
+        record(id="c", capacity=900.0, state="joining"),
+        record(id="d", capacity=900.0),
+        record(id="e"),
+        d="refused",
+    ).groups
+    assert [(one.state, one.work_share, one.capacity_share) for one in group.spans[0].replicas] == [
+        ("serving", 0.25, 0.75),
+        ("serving", 0.75, 0.25),
+        ("joining", 0, None),
+        ("unreachable", 0, None),
+        ("serving", 0, None),
+    ]
+
+
+def test_a_server_that_stops_answering_is_gone_unless_it_stays_listed():
+    seen, pools = Memory(), listing(record())
+    assert states(seen.update(pools, {"a": ""}, 0)) == ["serving"]
+    assert states(seen.update(pools, {"a": "refused"}, 1)) == ["gone"]
+    assert states(seen.update(pools, {"a": "refused"}, memory.LEFTOVER_S + 1)) == ["unreachable"]
+    assert states(seen.update(pools, {"a": ""}, memory.LEFTOVER_S + 2)) == ["serving"]
+
+
+def test_a_pool_that_vanished_is_missed_long_after_its_replica_is_forgotten():
+    seen = Memory()
+    seen.update(listing(record(capacity=5.0)), {"a": ""}, 0)
+    assert states(seen.update({}, {}, 1)) == ["gone"]
+    later = seen.update({}, {}, memory.GONE_S + 1)
+    assert (later.loads, view_of(later).groups[0].unserved) == ({}, ["ffn.0"])
+    samples = [line for line in prometheus.metrics(later).decode().splitlines() if line[0] != "#"]
+    assert samples == ['experts_swarm_replicas{expert="ffn.0"} 0.0']
+    assert seen.update({}, {}, memory.UNSERVED_S + 1).pools == {}
+
+
+def test_one_lookup_that_misses_a_record_does_not_drop_it():
+    older, newer = listing(record(id="a"), record(id="b"), record("ffn.1")), listing(record(id="b", load=1))
+    assert union(older, newer) == listing(record(id="a"), record(id="b", load=1), record("ffn.1"))
+
+
+def test_history_and_what_is_remembered_are_bounded(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_REMEMBERED", 3)
+    seen = Memory()
+    for tick in range(2 * memory.HISTORY):
+        pools = listing(record(load=tick / 1000), record(f"x.{tick}", f"s{tick}"))
+        snapshot = seen.update(pools, {}, tick * memory.SAMPLE_S)
+    assert snapshot.loads["a"] == tuple(tick / 1000 for tick in range(memory.HISTORY, 2 * memory.HISTORY))
+    assert snapshot.pools.keys() == {"ffn.0", "x.296", "x.297", "x.298", "x.299"}
+    assert len(snapshot.loads) == 5
+
+
+def test_80_blocks_are_a_few_spans_and_their_gaps_are_named():
+    held = {"a": range(2, 40), "b": range(30, 60), "c": range(64, 80)}
+    (group,) = view(*(record(f"llm.{i}", key) for key, blocks in held.items() for i in blocks)).groups
+    assert (group.served, group.total, group.unserved) == (74, 80, ["llm.0:2", "llm.60:64"])
+    assert [span.name for span in group.spans] == ["llm.2:30", "llm.30:40", "llm.40:60", "llm.64:80"]
+
+
+def test_768_experts_fit_one_screen_of_a_terminal():
+    records = [record(f"moe.{layer}.{i}", f"s{i // 8}") for layer in range(24) for i in range(32)]
+    shown = view(*records, s1="refused")
+    (group,) = shown.groups
+    assert (group.name, group.total, group.unserved) == ("moe.*.", 768, ["moe.*.8:16"])
+    lines = text(shown).splitlines()
+    assert len(lines) <= 24
+    assert "replicas 11111111-- ------1111 1111111111 11  moe.0. to moe.23." in lines
+    assert [line.split()[:4] for line in lines if "moe.*.8:16 " in line] == [
+        ["moe.*.8:16", "s1", "127.0.0.1", "unreachable"]
+    ]
+
+
+def test_odd_names_and_huge_numbers_cost_little_and_stay_json():
+    uids = ["ffn.999999999", "ffn.07", "ffn." + "9" * 5000, "ffn.", "ffn.0"]
+    huge = {"demand": 1e308, "capacity": 1e308, "load": 1e308}
+    shown = view(*(record(uid, key, **huge) for uid in uids for key in "ab"))
+    (group,) = shown.groups
+    assert (group.served, group.unserved, len(group.strips[0].cells)) == (5, ["ffn.1:999999999"], 6)
+    assert json.dumps(shown, default=vars, allow_nan=False)
+    assert "100%" in text(shown, 200)
+
+
+def test_replicas_that_differ_in_identity_are_pointed_out():
+    assert "differ in identity" in text(view(record(id="a"), record(id="b", identity="0" * 64)))
+    assert "differ in identity" not in text(view(record(id="a"), record(id="b")))
+
+
+@pytest.mark.parametrize("field", ["uid", "id", "hostname", "note", "unit", "device", "train", "state"])
+def test_markup_and_escapes_reach_the_terminal_as_text(field):
+    printed = text(view(record(**{field: "[/b]\x1b[2J.0"})), 200)
+    assert "[/b]?[2J." in printed
+    assert "\x1b" not in printed
+
+
+def test_targets_are_the_servers_with_a_metrics_port_and_an_address():
+    pools = listing(
+        record("ffn.0", "new", metrics_port=9000, hostname="one", started=2.0),
+        record("ffn.1", "new", metrics_port=9000, hostname="one", started=2.0),
+        record(id="old", metrics_port=9000, hostname="one", started=1.0),
+        record(id="six", metrics_port=9001, hostname="two", started=3.0, address=("::1", 4000)),
+        record(id="relayed", metrics_port=9002, address=("", 0)),
+        record(id="plain"),
+    )
+    assert prometheus.targets(Memory().update(pools, {}, 0)) == [
+        {"targets": ["127.0.0.1:9000"], "labels": {"server": "new", "host": "one"}},
+        {"targets": ["[::1]:9001"], "labels": {"server": "six", "host": "two"}},
+    ]
