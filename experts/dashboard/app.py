@@ -53,7 +53,7 @@ def make_app(latest: Callable[[], Snapshot], namespace: str = "") -> FastAPI:
     @app.get("/view")
     def view(pool: str | None = None) -> Response:
         snapshot = latest()
-        chosen = None if pool is None else span_of(pool, [snapshot.pools.get(pool, [])])
+        chosen = None if pool is None else span_of(pool, {pool: snapshot.pools.get(pool, [])})
         body = {**vars(view_of(snapshot)), "namespace": namespace, "chosen": chosen}
         return Response(json.dumps(body, default=vars), headers=_HEADERS, media_type="application/json")
 

@@ -25,7 +25,7 @@ class Monitor:
     def __init__(self, dht: DHT) -> None:
         self._directory = Directory.of(dht)
         self._last: Listing = self._directory.pools()
-        self._found = (self._last, "")  # the listing to show, and why it is old
+        self._found: tuple[Listing, str] = (self._last, "")  # the listing to show, and why it is old
         self._memory, self._prober = Memory(), Prober()
         self._stopped = threading.Event()
         self._threads = [

@@ -15,7 +15,6 @@ from experts.errors import few
 _ROOMY = 130  # columns that bars, the load's history and the lesser facts need
 _BAR = 8  # characters of a share's bar, and of the load's history
 _MAX_TEXT = 400  # characters of anything that a server wrote
-_LONG_NAME = 40  # characters; a longer one is a list, and is not repeated on each row
 _LEVELS = "▁▂▃▄▅▆▇█"
 _STYLES = {SERVING: "green", UNREACHABLE: "bold red", GONE: "red"}
 
@@ -75,15 +74,15 @@ def _table(spans: Sequence[Span], view: View, roomy: bool, plain: bool) -> Table
         header_style="dim",
     )
     for span in spans:
-        for position, replica in enumerate(span.replicas):
+        for replica in span.replicas:
             cells = _row(replica, view.loads.get(replica.server, []), roomy, roomy and not plain)
-            table.add_row(_text("" if position and len(span.name) > _LONG_NAME else span.name), *cells)
+            table.add_row(_text(span.name), *cells)
     return table
 
 
 def _row(replica: Replica, loads: Sequence[int | None], roomy: bool, drawn: bool) -> list[Text]:
     def share(value: float | None, style: str) -> Text:
-        bar = ("━" * round(_BAR * (value or 0))).ljust(_BAR) if drawn else ""
+        bar = ("━" * round(_BAR * (value or 0))).ljust(_BAR + 1) if drawn else ""
         return Text.assemble((bar, style), _percent(value))
 
     history = "".join(" " if load is None else _LEVELS[load * 7 // 100] for load in loads[-_BAR:])

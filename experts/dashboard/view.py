@@ -1,12 +1,11 @@
 """What the page and the terminal show, as plain values: a pure function of a snapshot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from experts.dashboard import names
 from experts.dashboard.memory import GONE, SAMPLE_S, SERVING, UNREACHABLE, Sighting, Snapshot
-from experts.errors import few
 from experts.hosts import with_port
 from experts.swarm.layout import prefix_of
 
@@ -40,7 +39,7 @@ class Span:
     """One pool, or several that have the same servers in the same states."""
 
     name: str
-    pools: int
+    pools: list[str]
     serving: int
     demand: float
     unit: str
@@ -106,9 +105,9 @@ def view_of(snapshot: Snapshot) -> View:
     )
 
 
-def span_of(name: str, pools: Sequence[Sequence[Sighting]]) -> Span:
+def span_of(name: str, pools: Pools) -> Span:
     """Of pools that list the same servers in the same order."""
-    servers = list(zip(*pools, strict=True))
+    servers = sorted(zip(*pools.values(), strict=True), key=lambda of: names.natural(of[0].record.hostname))
     demands = [sum(_demand(sighting) for sighting in server) for server in servers]
     capacities = [_mean_capacity(server) for server in servers]
     usable = [
@@ -136,7 +135,8 @@ def span_of(name: str, pools: Sequence[Sequence[Sighting]]) -> Span:
             )
         )
     unit = servers[0][0].record.unit if servers else "rows"
-    return Span(name, len(pools), _serving(pools[0]), all_demand, unit, _mixed(pools[0]), replicas)
+    typical = next(iter(pools.values()))
+    return Span(name, list(pools), _serving(typical), all_demand, unit, _mixed(typical), replicas)
 
 
 def _group(family: str, by_prefix: dict[str, Pools]) -> Group:
@@ -159,10 +159,14 @@ def _group(family: str, by_prefix: dict[str, Pools]) -> Group:
         unserved=names.written(holes, by_prefix) + [cell.uid for cell, at in empty if at is None],
         strips=strips,
         spans=[
-            span_of(few(names.written(names.runs_of(uids), by_prefix) or uids), [pools[uid] for uid in uids])
-            for uids in alike.values()
+            span_of(_title(uids, by_prefix), {uid: pools[uid] for uid in uids}) for uids in alike.values()
         ],
     )
+
+
+def _title(uids: list[str], prefixes: Collection[str]) -> str:
+    first, *others = names.written(names.runs_of(uids), prefixes) or uids
+    return f"{first}, ..." if others else first
 
 
 def _cells(prefix: str, pools: Pools) -> Iterator[Cell]:

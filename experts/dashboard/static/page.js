@@ -14,6 +14,7 @@ const expanded = new Set();
 let view = null;
 let lost = false;
 let chosen = null;
+let pointed; // the span under the pointer, whose cells stand out
 let byWork = false;
 let asked = 0;
 
@@ -52,7 +53,7 @@ function tiles() {
   const total = sum(view.groups.map((group) => group.total));
   const served = sum(view.groups.map((group) => group.served));
   const spans = view.groups.flatMap((group) => group.spans);
-  const alone = sum(spans.map((span) => (span.serving === 1 ? span.pools : 0)));
+  const alone = sum(spans.map((span) => (span.serving === 1 ? span.pools.length : 0)));
   const down = ["unreachable", "gone"].filter((state) => view.servers[state]);
   const histories = Object.values(view.loads);
   const length = most(histories.map((loads) => loads.length));
@@ -80,7 +81,7 @@ function tiles() {
     ),
     tile(
       "Replicas",
-      sum(spans.map((span) => span.serving * span.pools)).toLocaleString("en"),
+      sum(spans.map((span) => span.serving * span.pools.length)).toLocaleString("en"),
       alone ? `${count(alone, "expert")} with no spare` : served ? "each expert has a spare" : "none",
     ),
     tile("Mean load", mean.at(-1) == null ? "–" : `${mean.at(-1)}%`, chart(mean)),
@@ -117,10 +118,14 @@ function coverage(group) {
   const numbered = !layered && cells.length <= NUMBERED_CELLS;
   const hottest = most(cells.map((cell) => cell.demand));
   const entry = cells.find((cell) => cell.uid === chosen) ?? cells[0];
+  const lit = new Set(group.spans.find((span) => span.name === pointed)?.pools);
   const button = (cell, prefix) => {
-    const level = byWork ? 1 + Math.min(3, Math.floor((4 * cell.demand) / (hottest || 1))) : Math.min(cell.serving, 4);
+    // A root, or one hot expert would leave all others in the palest shade.
+    const heat = Math.max(1, Math.ceil(4 * Math.sqrt(cell.demand / (hottest || 1))));
+    const level = cell.serving && (byWork ? heat : Math.min(cell.serving, 4));
+    const faded = lit.size && !lit.has(cell.uid);
     return h(
-      `button.cell.level${cell.serving ? level : 0}.${cell.serving && cell.ailing ? "ailing" : ""}`,
+      `button.cell.level${level}.${level && cell.ailing ? "ailing" : ""}.${faded ? "faded" : ""}`,
       {
         "data-pool": cell.uid,
         title: describe(cell),
@@ -191,13 +196,13 @@ function replicaRow(replica, span) {
 
 function spanBlock(span, picked) {
   const facts = [
-    span.pools > 1 && count(span.pools, "expert"),
-    span.serving > 0 && `${count(span.serving, "replica")}${span.pools > 1 ? " each" : ""}`,
-    span.serving > 0 && (span.demand ? `${compact.format(span.demand)} ${span.unit}/s` : "idle"),
+    span.pools.length > 1 && count(span.pools.length, "expert"),
+    span.serving > 0 && `${count(span.serving, "replica")}${span.pools.length > 1 ? " each" : ""}`,
+    span.serving > 0 && (span.demand ? `${compact.format(span.demand)} ${span.unit}/s in all` : "idle"),
   ];
   return h(
     `div.span.${picked ? "picked" : ""}`,
-    {},
+    { "data-span": span.name },
     h(
       "div.title",
       {},
@@ -283,6 +288,13 @@ main.addEventListener("click", ({ target }) => {
   }
   if (group !== undefined && !expanded.delete(group)) expanded.add(group);
   if (shade !== undefined) byWork = shade === "work";
+  draw();
+});
+
+document.addEventListener("pointerover", ({ target }) => {
+  const span = target.closest(".span:not(.picked)")?.dataset.span;
+  if (span === pointed) return;
+  pointed = span;
   draw();
 });
 
