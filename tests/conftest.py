@@ -31,6 +31,7 @@ LONGEST = [
     "gateway/test_http.py",
     "client/test_stock.py",
     "hosts/test_trust.py",
+    "dashboard/test_live.py",
     "client/test_resources.py",
     "training/test_simulation.py",
     "server/test_placement.py",

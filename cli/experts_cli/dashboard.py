@@ -1,13 +1,13 @@
 """`experts dashboard`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Annotated
 
 import typer
 
 from experts.errors import UsageError
 from experts.hosts import is_loopback
-from experts_cli.running import Namespace, Peers, exit_on_signal, require_peers, run_until_signal
+from experts_cli.running import Namespace, Peers, SecretFile, exit_on_signal, require_peers, run_until_signal
 
 _DRAIN_S = 1  # every answer comes from memory
 
@@ -15,6 +15,7 @@ _DRAIN_S = 1  # every answer comes from memory
 def dashboard(
     peers: Peers = None,
     namespace: Namespace = "",
+    secret_file: SecretFile = None,
     host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
     open_to_all: Annotated[bool, typer.Option("--open", help="Serve off loopback, with no login.")] = False,
@@ -32,9 +33,10 @@ def dashboard(
 
     with ExitStack() as stack:
         # The DHT is a fork, and would keep the port open if it came second.
-        dht = connect(addresses, namespace=namespace)
+        dht = connect(addresses, namespace=namespace, secret_file=secret_file)
         stack.callback(dht.shutdown)
         http = stack.enter_context(HttpServer(host, port))
-        monitor = stack.enter_context(Monitor(dht))
+        monitor = stack.enter_context(closing(Monitor(dht)))
+        monitor.start()
         http.start(make_app(lambda: monitor.snapshot, namespace), _DRAIN_S)
         run_until_signal(addresses, http.url)

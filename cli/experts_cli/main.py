@@ -8,7 +8,7 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, dashboard, gateway, generate, serve, trust
+from experts_cli import commands, dashboard, gateway, generate, serve, status, trust
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -22,9 +22,9 @@ for command in (
     generate.generate,
     gateway.gateway,
     commands.dht,
-    trust.secret,
+    status.status,
     trust.doctor,
-    commands.status,
+    trust.secret,
     dashboard.dashboard,
 ):
     app.command()(command)
@@ -39,9 +39,9 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("EXPERTS_TRACEBACK"):
             raise
-        message, status = _explain(error)
+        message, code = _explain(error)
         print("error:", *message.split(), file=sys.stderr)
-        sys.exit(status)
+        sys.exit(code)
     finally:
         gc.freeze()  # or the interpreter's exit spends most of a second searching torch for garbage
 

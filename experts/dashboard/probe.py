@@ -5,22 +5,21 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from experts.errors import ExpertsError, Refusal
+from experts.swarm.dialing import reach
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.upstream import DHT
 from experts.wire.frames import Op
-from experts.wire.link import Link, link_to
+from experts.wire.link import Link
 
 PING_S = 4.0  # a busy server answers well within this, and a frozen one still shows within 10 s
 MAX_PINGS = 128  # in flight; only silent servers hold a thread for long
 
 
-def _link(record: ReplicaRecord) -> Link:
-    return link_to(record.id, record.address)
-
-
 class Prober:
     """For one thread. A silent server delays no other's verdict."""
 
-    def __init__(self) -> None:
+    def __init__(self, dht: DHT) -> None:
+        self._dht = dht
         self._threads = ThreadPoolExecutor(MAX_PINGS, "experts-probe")
         self._pings: dict[str, Future[str]] = {}
         self._links: dict[str, Link] = {}  # held so that their connections stay open
@@ -35,7 +34,8 @@ class Prober:
             if ping := self._pings.pop(server_id, None):
                 ping.cancel()
         for server_id in servers.keys() - self._pings.keys():
-            link = self._links[server_id] = _link(servers[server_id])
+            record = servers[server_id]
+            link = self._links[server_id] = reach(self._dht, server_id, record.address, record.p2p)
             self._pings[server_id] = self._threads.submit(_ping, link)
         wait(self._pings.values(), wait_s)
         self._collect()

@@ -44,7 +44,7 @@ class Listener:
                 )
                 self._socks.append(
                     stack.enter_context(socket.create_server(path, family=socket.AF_UNIX, backlog=1024))
-                )  # type: ignore[arg-type]
+                )
                 streams.forward_streams(self._dht.daemon_socket(), path)
             self._stack = stack.pop_all()
         for sock in self._socks:

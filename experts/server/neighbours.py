@@ -58,7 +58,8 @@ class Neighbours:
         self.own = listed.pop(self._me, {})
         for key, records in listed.items():
             if key not in self.known and any(uid.startswith(self._prefixes) for uid in records):
-                self.known[key] = Neighbour(self._link(next(iter(records.values()))))
+                one = next(iter(records.values()))
+                self.known[key] = Neighbour(Link(key, one.address, Dialer(self._dht, one.address, one.p2p)))
             if key in self.known:
                 self.known[key].records = records
         answers = self.ask()
@@ -78,9 +79,6 @@ class Neighbours:
 def placing(sizes: dict[str, int], budget: int, target: Target) -> Header:
     """An `--auto` server's part of its answer."""
     return {"sizes": sizes, "budget": budget, "target": {key: sorted(uids) for key, uids in target.items()}}
-
-    def _link(self, record: ReplicaRecord) -> Link:
-        return Link(record.id, record.address, Dialer(self._dht, record.address, record.p2p))
 
 
 def _ask(link: Link) -> Answer | None:

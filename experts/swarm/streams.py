@@ -22,14 +22,18 @@ def open_stream(daemon: str, addresses: Sequence[str], deadline: float) -> socke
     """`addresses` all end in the same peer's id. Raises ConnectionFault."""
     try:
         routes, _, names = zip(*(address.rpartition("/p2p/") for address in addresses), strict=True)
-        peer, packed = PeerID.from_base58(names[0]).to_bytes(), list(map(_pack, routes))
+        peer, packed = PeerID.from_base58(names[0]), list(map(_pack, routes))
     except Exception:  # each of the codecs has errors of its own
         raise ConnectionFault(f"its libp2p addresses are malformed: {addresses!r:.200}") from None
-    timeout_s, kinds = max(1, math.floor(deadline - time.monotonic())), p2pd_pb2.Request
-    connect = p2pd_pb2.ConnectRequest(peer=peer, addrs=packed, timeout=timeout_s)
-    _request(daemon, kinds(type=kinds.CONNECT, connect=connect), deadline).close()
-    opening = p2pd_pb2.StreamOpenRequest(peer=peer, proto=[PROTOCOL], timeout=timeout_s)
-    return _request(daemon, kinds(type=kinds.STREAM_OPEN, streamOpen=opening), deadline)
+    connect = p2pd_pb2.ConnectRequest(peer=peer.to_bytes(), addrs=packed, timeout=_left_s(deadline))
+    _request(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.CONNECT, connect=connect), deadline).close()
+    return open_to(daemon, peer, PROTOCOL, deadline)
+
+
+def open_to(daemon: str, peer: PeerID, protocol: str, deadline: float) -> socket.socket:
+    """p2pd looks for the peer if it has to. Raises ConnectionFault."""
+    opening = p2pd_pb2.StreamOpenRequest(peer=peer.to_bytes(), proto=[protocol], timeout=_left_s(deadline))
+    return _request(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_OPEN, streamOpen=opening), deadline)
 
 
 def forward_streams(daemon: str, path: str) -> None:
@@ -45,6 +49,10 @@ def greet_stream(sock: socket.socket) -> str:
     """Reads what p2pd sends ahead of a stream's own bytes. Returns the peer's id. Raises OSError."""
     sock.settimeout(LOCAL_S)
     return str(PeerID(p2pd_pb2.StreamInfo.FromString(_read_message(sock)).peer))
+
+
+def _left_s(deadline: float) -> int:
+    return max(1, math.floor(deadline - time.monotonic()))
 
 
 def _pack(route: str) -> bytes:

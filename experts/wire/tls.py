@@ -92,10 +92,10 @@ class SecureChannel(Channel):
 
     def _read(self, view: memoryview, flags: int) -> int:
         """It returns after a short record, so that a trickle cannot keep it from its deadline."""
-        got, read = 0, self._sock.read
+        got = 0
         try:
-            while more := read(len(view) - got, view[got:]):  # type: ignore[arg-type]
-                got += more  # type: ignore[operator]
+            while more := self._sock.recv_into(view[got:]):
+                got += more
                 if not flags or more < _RECORD_BYTES or got >= min(len(view), _WRITE_BYTES):
                     return got
         except OSError as error:
@@ -110,8 +110,8 @@ def _context(seed: bytes, serving: bool) -> ssl.SSLContext:
     key = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "balanced-experts swarm")])
     # Valid for ever, so that no clock matters.
-    dates = [datetime.datetime(year, 1, 1, tzinfo=datetime.timezone.utc) for year in (1970, 9999)]
-    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).sign(key, None)
+    since, until = [datetime.datetime(year, 1, 1, tzinfo=datetime.timezone.utc) for year in (1970, 9999)]
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, since, until).sign(key, None)
     pem, password = certificate.public_bytes(serialization.Encoding.PEM), secrets.token_hex(32).encode()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serving else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, False

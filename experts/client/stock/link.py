@@ -175,6 +175,8 @@ class StockLink:
 class _Exchange:
     """A request that has been sent. It must be ended."""
 
+    sent_bytes = received_bytes = 0  # not counted for stock servers
+
     def __init__(self, link: StockLink, lane: Stream, rpc: _Rpc, request_id: int) -> None:
         self.lane = lane
         self.request_id = request_id
@@ -214,6 +216,8 @@ class _Answered(NamedTuple):
     """A request whose reply was at hand."""
 
     reply: Frame
+    sent_bytes: int = 0
+    received_bytes: int = 0
 
     def poll(self, timeout_s: float) -> Frame:
         return self.reply

@@ -11,6 +11,7 @@ from experts.client.lease import Lease
 from experts.client.pool import Pool
 from experts.client.stock.link import StockLink
 from experts.client.stock.scout import Scout
+from experts.errors import UsageError
 from experts.swarm.channel import Channel
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
@@ -26,6 +27,10 @@ class MixedPool(Pool):
     """Our own replicas, if there are any, decide the pool's identity and training mode."""
 
     def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
+        if Channel.of(dht).secret:
+            raise UsageError(
+                "hivemind servers cannot prove a swarm secret: use hivemind_servers=True only without one"
+            )
         self._ours: list[ReplicaRecord] = []
         self._stock: dict[str, StockLink] = {}
         self._trials: Counter[str] = Counter()

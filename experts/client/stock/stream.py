@@ -20,6 +20,7 @@ from experts.errors import (
     ReplicaFault,
     TimedOut,
 )
+from experts.swarm import streams
 from experts.swarm import upstream_moe as hivemind
 from experts.swarm.stock import Listing
 from experts.swarm.upstream import PeerID
@@ -39,23 +40,13 @@ class Stream:
     def __init__(self, listing: Listing, deadline: float) -> None:
         self._listing = listing
         self._deadline = deadline
-        self._sock = close_on_fork(socket.socket(socket.AF_UNIX))
-        self._sock.settimeout(_TICK_S)
+        self._sock = socket.socket(socket.AF_UNIX)  # stands in until `open`
 
     def open(self, daemon: str, method: str) -> None:
-        try:
-            self._sock.settimeout(SILENCE_S)
-            self._sock.connect(daemon)
-            self._sock.settimeout(_TICK_S)
-        except OSError as error:
-            raise ConnectionFault(f"cannot reach our own DHT's p2pd: {error}") from None
-        peer = PeerID.from_base58(self._listing.peer).to_bytes()
-        wish = hivemind.p2pd_pb2.StreamOpenRequest(peer=peer, proto=[f"ConnectionHandler.{method}"])
-        request = hivemind.p2pd_pb2.Request(type=hivemind.p2pd_pb2.Request.STREAM_OPEN, streamOpen=wish)
-        self._write(_varint(request.ByteSize()) + request.SerializeToString())
-        response = self._read_message(hivemind.p2pd_pb2.Response, self._read_varint())
-        if response.type == hivemind.p2pd_pb2.Response.ERROR:
-            raise ConnectionFault(f"cannot connect: {' '.join(response.error.msg.split()):.200}")
+        self._sock.close()
+        peer, deadline = PeerID.from_base58(self._listing.peer), time.monotonic() + SILENCE_S
+        self._sock = close_on_fork(streams.open_to(daemon, peer, f"ConnectionHandler.{method}", deadline))
+        self._sock.settimeout(_TICK_S)
 
     def send(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -111,15 +102,6 @@ class Stream:
             return ReplicaFault(f"it no longer hosts {uid}")
         return RemoteExpertError(f"{uid}, on a hivemind server, raised: {message[:MAX_ERROR_CHARS]}")
 
-    def _read_varint(self) -> int:
-        value = 0
-        for shift in range(0, 64, 7):
-            (byte,) = self._read(1)
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
     def _read_message(self, kind: Any, length: int) -> Any:
         if length > _MAX_MESSAGE_BYTES:
             raise FrameError(f"a message of {length} bytes is over the limit of {_MAX_MESSAGE_BYTES}")
@@ -159,7 +141,3 @@ def _tensor(chunks: list[Any]) -> torch.Tensor:
         raise FrameError(f"unreadable tensor: {error!r:.100}") from None
     # Not a view: autograd forbids changing one in place once it has left a Function.
     return tensor.detach()
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

@@ -98,8 +98,9 @@ class Commits:
             raise
         if reduction.pull_s:
             self._byte_s.append(reduction.pull_s)
+        byte_s = min(self._byte_s) if len(self._byte_s) > 1 else 0.0  # the first may have paid for dialling
         for uid, (participant, _) in asked.items():
-            participant.link_s = min(self._byte_s, default=0.0) * participant.learner.gradient_bytes
+            participant.link_s = byte_s * participant.learner.gradient_bytes
             answers[uid]["link_s"] = participant.link_s
         return [answers[uid] for uid in asked]
 
