@@ -54,7 +54,6 @@ def dht(
         announce=announce,
         secret_file=secret_file,
         open_to_all=open_to_all,
-        relay=True,
     )
     try:
         run_until_signal(addresses(node))

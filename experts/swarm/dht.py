@@ -59,9 +59,8 @@ def start_node(
     announce: str | None = None,
     secret_file: str | os.PathLike[str] | None = None,
     open_to_all: bool = False,
-    relay: bool = False,
 ) -> DHT:
-    """Start a full node. With no peers it is the first of a new swarm, and a relay for those who join it.
+    """Start a full node. With no peers it is the first of a new swarm.
 
     `identity` is a key file, made if it is missing; with a fixed `port` it keeps the node's address the
     same across restarts. A host or a peer off loopback needs a secret, or `open_to_all`.
@@ -86,8 +85,6 @@ def start_node(
     options: dict[str, Any] = {"record_validators": [Signer(secret)] if secret else []}
     if announce is not None:
         options["announce_maddrs"] = [hosts.as_multiaddr(place.public, port)]
-    if place.exposed and place.public and (relay or not live):
-        options["force_reachability"] = "public"  # p2pd relays only if it takes itself to be reachable
     return _start(
         live,
         namespace,
@@ -112,11 +109,10 @@ def place_of(dht: DHT) -> Place:
 
 
 def p2p_addresses(dht: DHT) -> tuple[str, ...]:
-    """Every way in which libp2p may reach a node that other machines are meant to reach."""
+    """Its own and its relays', if other machines are meant to reach it."""
     if not place_of(dht).exposed:
         return ()
-    relayed = [f"{peer}/p2p-circuit/p2p/{dht.own_id}" for peer in dht.initial_peers]
-    return (*(dht.addresses if dht.place.public else ()), *relayed)
+    return (dht.addresses[0] if dht.place.public else f"/p2p/{dht.own_id}", *dht.initial_peers)
 
 
 class _Refused(SwarmError):
@@ -183,8 +179,8 @@ class _OwnedDHT(DHT):  # type: ignore[misc]
             raise _Refused(f"the swarm at {found[0]} {explain_mismatch(self.secret, found[1])}")
         if public or self.place.exposed:
             channel.call(greeting.offer, ANSWER_TIMEOUT_S, fingerprint=fingerprint)
-        if self.place.exposed and self.initial_peers:
-            channel.call(relays.keep_places, ANSWER_TIMEOUT_S)
+        if self.place.exposed and public:
+            channel.call(relays.offer, ANSWER_TIMEOUT_S)
 
     def shutdown(self) -> None:
         """End the node and all that serves it. Safe to repeat; does nothing in a forked child."""

@@ -21,7 +21,7 @@ class Dialer:
 
     def __init__(self, dht: DHT, address: Address, p2p: Sequence[str]) -> None:
         self._dht, self._address, self._p2p = DhtChannel.of(dht), address, p2p
-        self.carrier = ""
+        self.carrier = self._way = ""  # the second is the libp2p address that last worked
         self._detour_until = 0.0
 
     def __call__(self, deadline: float, probing: bool) -> Channel:
@@ -55,9 +55,22 @@ class Dialer:
             daemon = self._dht.daemon_socket()
         except SwarmError as error:
             raise ConnectionFault(f"libp2p cannot be used: {error}") from None
-        sock = streams.open_stream(daemon, self._p2p, min(deadline, time.monotonic() + SILENCE_S))
-        channel, self.carrier = self._open(sock, deadline), "libp2p"
-        return channel
+        (own, *relays), faults = self._p2p, []
+        ways = [own] * (not own.startswith("/p2p/")) + relays
+        for way in sorted(ways, key=lambda way: way != self._way):
+            until = min(deadline, time.monotonic() + (_DIRECT_S if way == own and relays else SILENCE_S))
+            try:
+                sock = (
+                    streams.open_stream(daemon, own, until)
+                    if way == own
+                    else streams.open_relayed(daemon, way, own, until)
+                )
+            except ConnectionFault as error:
+                faults.append(str(error))
+                continue
+            channel, self.carrier, self._way = self._open(sock, deadline), "libp2p", way
+            return channel
+        raise ConnectionFault(", and ".join(faults) or "it has no relay")
 
     def _open(self, sock: socket.socket, deadline: float) -> Channel:
         channel = open_channel(self._dht, sock, serving=False)

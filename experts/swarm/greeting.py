@@ -1,23 +1,21 @@
 """What an entry point tells a newcomer, so that a wrong secret fails at once. Runs in the DHT's process."""
 
 import asyncio
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from experts.swarm.upstream import DHT, DHTNode, Multiaddr, PeerID
 
 ASK_S = 2.0
-_HOLD_S = 3600.0  # a server keeps the stream open, to learn when its connection to us breaks
-PROTOCOL = "/balanced-experts/greeting/1"
+_PROTOCOL = "/balanced-experts/greeting/1"
 
 
 async def offer(dht: DHT, node: DHTNode, *, fingerprint: str) -> None:
     async def answer(_: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.write(f"{fingerprint}\n".encode())
-        with closing(writer), suppress(OSError, asyncio.TimeoutError):
-            await asyncio.wait_for(reader.read(1), _HOLD_S)
+        writer.close()
 
-    await node.p2p.add_binary_stream_handler(PROTOCOL, answer)
+    await node.p2p.add_binary_stream_handler(_PROTOCOL, answer)
 
 
 async def ask(dht: DHT, node: DHTNode) -> tuple[str, str] | None:
@@ -25,7 +23,7 @@ async def ask(dht: DHT, node: DHTNode) -> tuple[str, str] | None:
 
     async def one(address: str) -> tuple[str, str]:
         peer = PeerID.from_base58(Multiaddr(address)["p2p"])
-        _, reader, writer = await node.p2p.call_binary_stream_handler(peer, PROTOCOL)
+        _, reader, writer = await node.p2p.call_binary_stream_handler(peer, _PROTOCOL)
         try:
             return address, (await reader.readuntil()).decode().strip()
         finally:

@@ -27,4 +27,4 @@ class ReplicaRecord:
     demand: float = 0.0  # forward rows per second that it has lately served
     hostname: str = ""  # for people to read
     metrics_port: int = 0  # on the address's host, if the server has --metrics-port
-    p2p: tuple[str, ...] = ()  # its libp2p addresses, for when the direct one cannot be reached
+    p2p: tuple[str, ...] = ()  # its own libp2p address, and then its relays'

@@ -1,45 +1,48 @@
-"""Keeps a place at each entry point's relay, so that others can reach us. Runs in the DHT's process.
+"""Passes streams on to servers that take no inbound connection. Runs in an entry point's DHT process.
 
-p2pd would do this itself, but only after three minutes unless it knows four relays.
+Such a server stays connected to its entry points by its pings. p2pd's own relay would not do: it cuts a
+connection after 128 KiB, whatever its flags say.
 """
 
 import asyncio
 from contextlib import closing, suppress
+from typing import Any
 
-from experts.swarm import greeting
-from experts.swarm.upstream import DHT, DHTNode, Multiaddr, PeerID
+from experts.swarm import streams
+from experts.swarm.upstream import DHT, DHTNode, PeerID
 
-_HOP = "/libp2p/circuit/relay/0.2.0/hop"
-_RESERVE = b"\x02\x08\x00"  # a HopMessage of type RESERVE, after its length
-_RENEW_S = 1500.0  # a place lasts an hour, and a relay allows a peer four requests in half an hour
-_RETRY_S = 2.0
-_ASK_S = 5.0
-
-_tasks: list[asyncio.Task[None]] = []  # asyncio holds tasks weakly
+MAX_STREAMS = 400  # each takes two descriptors, of the usual 1,024
+_OPEN_S = 5.0
+_IDLE_S = 7200.0  # beyond the hour after which a server closes an idle connection
+_PIECE_BYTES = 1 << 18
 
 
-async def keep_places(dht: DHT, node: DHTNode) -> None:
-    """Returns once one relay has answered, or none has in time."""
-    asked = asyncio.Event()
-    for address in dht.initial_peers:
-        _tasks.append(asyncio.create_task(_keep(node, PeerID.from_base58(Multiaddr(address)["p2p"]), asked)))
-    with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(asked.wait(), _ASK_S)
+async def offer(dht: DHT, node: DHTNode) -> None:
+    places = asyncio.Semaphore(MAX_STREAMS)
+
+    async def relay(_: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(Exception):  # the peer sees its stream end
+            if not places.locked():
+                async with places:
+                    await _splice(node, reader, writer)
+
+    await node.p2p.add_binary_stream_handler(streams.RELAY_PROTOCOL, relay)
 
 
-async def _keep(node: DHTNode, relay: PeerID, asked: asyncio.Event) -> None:
-    call = node.p2p.call_binary_stream_handler
-    while True:
-        with suppress(Exception):  # it is down, or no relay
-            # A relay forgets us when the connection breaks, and this stream ends with that.
-            _, watched, writer = await asyncio.wait_for(call(relay, greeting.PROTOCOL), _ASK_S)
-            with closing(writer):
-                with suppress(Exception):
-                    _, reader, asking = await asyncio.wait_for(call(relay, _HOP), _ASK_S)
-                    with closing(asking):
-                        asking.write(_RESERVE)
-                        await asyncio.wait_for(reader.read(1), _ASK_S)
-                asked.set()
-                await asyncio.wait_for(watched.readuntil(b"\0"), _RENEW_S)
-        asked.set()
-        await asyncio.sleep(_RETRY_S)
+async def _splice(node: DHTNode, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    target = PeerID.from_base58((await asyncio.wait_for(reader.readline(), _OPEN_S)).decode().strip())
+    opening = node.p2p.call_binary_stream_handler(target, streams.PROTOCOL)
+    _, far_reader, far_writer = await asyncio.wait_for(opening, _OPEN_S)
+    with closing(far_writer):
+        writer.write(streams.RELAYED)
+        ways = [asyncio.create_task(_copy(*ends)) for ends in ((reader, far_writer), (far_reader, writer))]
+        await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+        for way in ways:
+            way.cancel()
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError, asyncio.TimeoutError):
+        while data := await asyncio.wait_for(reader.read(_PIECE_BYTES), _IDLE_S):
+            writer.write(data)
+            await asyncio.wait_for(writer.drain(), _IDLE_S)

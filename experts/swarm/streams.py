@@ -1,4 +1,4 @@
-"""The libp2p carrier: p2pd turns a local socket into a stream to a peer, through a relay if need be.
+"""The libp2p carrier: p2pd turns a local socket into a stream to a peer.
 
 hivemind's client of p2pd is asynchronous and lives in the DHT's process, and a call needs a plain socket.
 """
@@ -6,28 +6,41 @@ hivemind's client of p2pd is asynchronous and lives in the DHT's process, and a 
 import math
 import socket
 import time
-from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from experts.errors import ConnectionFault
 from experts.swarm.upstream import Multiaddr, PeerID, p2pd_pb2
 
 PROTOCOL = "/balanced-experts/frames/1"
+RELAY_PROTOCOL = "/balanced-experts/relay/1"  # a line with a peer's id, then RELAYED, then that peer's frames
+RELAYED = b"+"
 LOCAL_S = 5.0  # for what p2pd can answer by itself
-_P2P_CODE = b"\xa5\x03"  # 421, as a varint
 _MAX_MESSAGE_BYTES = 1 << 16  # its answers hold an address or an error
 
 
-def open_stream(daemon: str, addresses: Sequence[str], deadline: float) -> socket.socket:
-    """`addresses` all end in the same peer's id. Raises ConnectionFault."""
+def open_stream(daemon: str, address: str, deadline: float, protocol: str = PROTOCOL) -> socket.socket:
+    """`address` ends in the peer's id. Raises ConnectionFault."""
     try:
-        routes, _, names = zip(*(address.rpartition("/p2p/") for address in addresses), strict=True)
-        peer, packed = PeerID.from_base58(names[0]), list(map(_pack, routes))
+        place, _, name = address.rpartition("/p2p/")
+        peer, packed = PeerID.from_base58(name), Multiaddr(place).to_bytes()
     except Exception:  # each of the codecs has errors of its own
-        raise ConnectionFault(f"its libp2p addresses are malformed: {addresses!r:.200}") from None
-    connect = p2pd_pb2.ConnectRequest(peer=peer.to_bytes(), addrs=packed, timeout=_left_s(deadline))
+        raise ConnectionFault(f"its libp2p address is malformed: {address!r:.200}") from None
+    connect = p2pd_pb2.ConnectRequest(peer=peer.to_bytes(), addrs=[packed], timeout=_left_s(deadline))
     _request(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.CONNECT, connect=connect), deadline).close()
-    return open_to(daemon, peer, PROTOCOL, deadline)
+    return open_to(daemon, peer, protocol, deadline)
+
+
+def open_relayed(daemon: str, relay: str, address: str, deadline: float) -> socket.socket:
+    """Raises ConnectionFault."""
+    sock = open_stream(daemon, relay, deadline, RELAY_PROTOCOL)
+    with suppress(OSError):
+        sock.settimeout(max(0.001, deadline - time.monotonic()))
+        sock.sendall(f"{address.rpartition('/')[2]}\n".encode())
+        if sock.recv(1) == RELAYED:
+            return sock
+    sock.close()
+    raise ConnectionFault(f"its relay, {relay.partition('/p2p/')[0]}, is full or cannot reach it")
 
 
 def open_to(daemon: str, peer: PeerID, protocol: str, deadline: float) -> socket.socket:
@@ -53,16 +66,6 @@ def greet_stream(sock: socket.socket) -> str:
 
 def _left_s(deadline: float) -> int:
     return max(1, math.floor(deadline - time.monotonic()))
-
-
-def _pack(route: str) -> bytes:
-    """hivemind packs a relay's id as a CID, which p2pd cannot read."""
-    place, _, relay = route.removesuffix("/p2p-circuit").partition("/p2p/")
-    packed: bytes = Multiaddr(place).to_bytes()
-    if relay:
-        name = PeerID.from_base58(relay).to_bytes()
-        packed += _P2P_CODE + bytes([len(name)]) + name + Multiaddr("/p2p-circuit").to_bytes()
-    return packed
 
 
 def _request(daemon: str, request: Any, deadline: float) -> socket.socket:
