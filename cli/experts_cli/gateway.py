@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from experts.errors import UsageError
+from experts.errors import ExpertsError, UsageError
 from experts.gateway.limits import Limits
 from experts.hosts import is_loopback
 from experts_cli import sources
@@ -71,14 +71,16 @@ def gateway(
     )
 
     from experts.http import HttpServer
+    from experts.local.process import LocalServer
     from experts.local.swarm import LocalSwarm
     from experts.swarm.dht import connect
 
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))
+        own: list[LocalServer] = []
         if local:
             swarm = stack.enter_context(LocalSwarm({}, {"rowwise": True}, namespace))
-            dht, addresses = swarm.dht, swarm.peers
+            dht, addresses, own = swarm.dht, swarm.peers, swarm.servers
             flags = sources.ModelFlags(None, "all" if thin else None, thin, dtype, prefix)
             swarm.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
@@ -94,4 +96,9 @@ def gateway(
             "remote": {"wait_timeout": wait_timeout},
         }
         stack.enter_context(open_gateway(http, model, limits, api_key, adapter, **loading))
-        run_until_signal(addresses, http.url)
+
+        def check() -> None:
+            if not all(server.alive for server in own):  # nothing would ever replace it
+                raise ExpertsError("the server that --local started has ended, perhaps for lack of memory")
+
+        run_until_signal(addresses, http.url, check)

@@ -1,13 +1,32 @@
 """`experts generate`."""
 
+import math
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts_cli.running import Model, Namespace, Peers, Prefix, Thin, require_peers
+
+if TYPE_CHECKING:
+    from experts.gateway.writing import Writer
+
+
+class _Printer:
+    """A streamer. transformers' own drops a SentencePiece model's space at the start of every line."""
+
+    def __init__(self, writer: "Writer") -> None:
+        self._writer, self._past_prompt = writer, False
+
+    def put(self, tokens: Any) -> None:
+        for token in tokens.flatten().tolist() if self._past_prompt else ():
+            print(self._writer.add(token, last=False), end="", flush=True)
+        self._past_prompt = True
+
+    def end(self) -> None:
+        print(self._writer.add(None, last=True))
 
 
 def generate(
@@ -28,7 +47,9 @@ def generate(
 ) -> None:
     """Continue a prompt with a model that the swarm serves, printing the text as it comes."""
     addresses = require_peers(peers)
-    text = sys.stdin.read() if prompt is None else prompt
+    if not math.isfinite(temperature):
+        raise UsageError(f"--temperature should be a number from 0 up, not {temperature}")
+    text = sys.stdin.read().removeprefix("\ufeff") if prompt is None else prompt
     if not text:
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
     from experts.swarm.dht import connect
@@ -36,8 +57,8 @@ def generate(
     dht = connect(addresses, namespace=namespace)
     try:
         import torch
-        import transformers
 
+        from experts.gateway.writing import Writer
         from experts.models.auto import RemoteModelForCausalLM
         from experts.models.text import encode_chat, load_tokenizer
 
@@ -55,7 +76,7 @@ def generate(
             if temperature >= GREEDY_BELOW
             else {"do_sample": False}
         )
-        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer = _Printer(Writer(tokenizer, [] if chat else ids[0].tolist(), (), False))
         lm.generate(
             ids,
             attention_mask=torch.ones_like(ids),

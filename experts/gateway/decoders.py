@@ -10,9 +10,14 @@ from typing import Any
 import torch
 
 from experts.client.expert import BalancedRemoteExpert
+from experts.errors import NoReplicaError
 from experts.models.attention import StepCache, visible, window_of
 from experts.models.causal import ChainForCausalLM
 from experts.rows import RowStore
+
+
+class Crowded(Exception):
+    """No server has room for a step with this many rows. It changed nothing."""
 
 
 class Decoder(ABC):
@@ -36,7 +41,10 @@ class Decoder(ABC):
         """Row i becomes what row `order[i]` was, or empty for -1. With no rows, the caches are freed."""
 
     def step(self, first: int, texts: Sequence[Sequence[int]]) -> torch.Tensor:
-        """Adds tokens to the rows from `first` on, and returns each one's next logits, [B, V]."""
+        """Adds tokens to the rows from `first` on, and returns each one's next logits, [B, V].
+
+        Raises Crowded, NoReplicaError or RemoteExpertError.
+        """
         width, starts = max(map(len, texts)), self._lengths()[first : first + len(texts)]
         tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
         offsets = torch.arange(width) - torch.tensor([[width - len(text)] for text in texts])
@@ -75,10 +83,21 @@ class ChainDecoder(Decoder):
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
         if self._model.embedding is None:
-            return self._stages.step(tokens, positions, first, tail=1)
+            return self._pass(tokens, positions, first)
         hidden = self._model.embedding(self._embed(tokens), None, positions.clamp(min=0))
-        logits: torch.Tensor = self._model.head(self._stages.step(hidden, positions, first, tail=1))
+        logits: torch.Tensor = self._model.head(self._pass(hidden, positions, first))
         return logits
+
+    def _pass(self, x: torch.Tensor, positions: torch.Tensor, first: int) -> torch.Tensor:
+        if (
+            len(self._stages.lengths) > 1
+        ):  # the batch itself may be what fills a server: waiting frees nothing
+            try:
+                return self._stages.step(x, positions, first, tail=1, wait=False)
+            except NoReplicaError:
+                if not self.missing():
+                    raise Crowded from None
+        return self._stages.step(x, positions, first, tail=1)
 
 
 class MoeDecoder(Decoder):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from experts.errors import NoReplicaError, few
-from experts.gateway.decoders import Decoder
+from experts.gateway.decoders import Crowded, Decoder
 from experts.gateway.jobs import Job
 from experts.gateway.limits import Limits
 from experts.gateway.problems import Problem, Unavailable
@@ -24,7 +24,8 @@ class Engine:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self._decoder, self._limits = decoder, limits
         self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []  # by row
+        self._running: list[Job] = []  # by row: those that decode, and then those still being read
+        self._places = limits.max_batch  # fewer, for a while, after the servers' caches were full
         self._stopped = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="experts-engine", daemon=True)
@@ -58,68 +59,103 @@ class Engine:
         with torch.inference_mode():
             while not self._stopped:
                 try:
-                    old = self._regroup()
-                    self._read_prompts(old)
-                    self._decode(old)
+                    self._admit()
+                    try:
+                        self._read_prompts()
+                        self._dismiss()
+                        self._decode()
+                    except Crowded:
+                        self._set_aside()
+                    self._dismiss()
                 except Exception as error:  # or every later request would wait for ever
                     logger.exception("a batch failed")
                     self._fail(self._running, error)
+                    self._keep([])
         self._fail([*self._running, *self._waiting], NoReplicaError("the gateway is shutting down"))
         self._decoder.arrange([])
 
-    def _regroup(self) -> int:
-        """Lets jobs leave and join, waiting if there are none. Returns how many were running before."""
-        order = list(range(len(self._running)))
-        for row in reversed(order):
-            if self._running[row].over:  # the last row fills the gap, so that no other moves
-                order[row] = order[-1]
-                order.pop()
-        if not order:
-            self._decoder.arrange([])
+    def _admit(self) -> None:
+        """Gives rows to waiting jobs. Waits if there is nothing to do."""
         with self._changed:
-            before, self._running = len(self._running), [self._running[row] for row in order]
             while not (self._running or self._waiting or self._stopped):
+                self._places = self._limits.max_batch
                 self._changed.wait()
-            new: list[Job] = []
-            while self._waiting and len(order) + len(new) < self._limits.max_batch:
-                if sum(len(job.prompt) for job in new) >= _READ_TOKENS:
+            if self._running and self._running[-1].read is not None:
+                return
+            old, new = len(self._running), list[Job]()
+            while self._waiting and old + len(new) < self._places:
+                if sum(len(job.tokens) for job in new) >= _READ_TOKENS or (new and new[-1].set_aside):
                     break
                 if not (job := self._waiting.popleft()).over:
                     new.append(job)
-            self._running += sorted(new, key=lambda job: len(job.prompt))
-        if new or len(order) < before:
-            self._decoder.arrange(order + [-1] * len(new))
-        return len(order)
+            self._running += sorted(new, key=lambda job: len(job.tokens))
+        if new:
+            self._decoder.arrange([*range(old), *[-1] * len(new)])
 
-    def _read_prompts(self, first: int) -> None:
-        """Prompts of like length are read together, and a long one in parts."""
+    def _read_prompts(self) -> None:
+        """Prompts of like length are read together, and a long one a part at a time."""
+        first = self._count_decoding()
         while rest := self._running[first:]:
             count = next((n for n in range(1, len(rest)) if not _go_together(rest[: n + 1])), len(rest))
-            texts = [[*self._decoder.lead, *job.prompt] for job in rest[:count]]
-            width = _READ_TOKENS if count == 1 else len(texts[-1])
+            texts = [[*self._decoder.lead, *job.tokens][job.read :] for job in rest[:count]]
+            partly = len(rest) == 1 and len(texts[0]) > _READ_TOKENS
             try:
-                for at in range(0, len(texts[-1]), width):
-                    logits = self._decoder.step(first, [text[at : at + width] for text in texts])
+                logits = self._decoder.step(first, [texts[0][:_READ_TOKENS]] if partly else texts)
+            except Crowded:
+                raise
             except Exception as error:  # the other rows are as they were
                 self._fail(rest[:count], error)
+                for job in rest[:count]:
+                    job.read = None
             else:
                 for job, own in zip(rest, logits, strict=False):
-                    job.advance(own)
+                    job.read = (job.read or 0) + _READ_TOKENS if partly else None
+                    if not partly:
+                        job.advance(own)
             first += count
 
-    def _decode(self, old: int) -> None:
-        # A newcomer that has failed has no tokens to follow, so it leaves before the next step.
-        jobs = self._running[:old] if any(job.over for job in self._running[old:]) else self._running
-        if all(job.over for job in jobs):
-            return
-        try:
-            logits = self._decoder.step(0, [[job.latest] for job in jobs])
-        except NoReplicaError as error:
-            # If every block has a server, they are full: with fewer rows the others may fit.
-            self._fail(jobs if self._decoder.missing() else jobs[len(jobs) // 2 :], error)
-            return
-        for job, own in zip(jobs, logits, strict=True):
-            job.advance(own)
+    def _decode(self) -> None:
+        if jobs := self._running[: self._count_decoding()]:
+            try:
+                logits = self._decoder.step(0, [job.tokens[-1:] for job in jobs])
+            except NoReplicaError as error:
+                self._fail(jobs, error)
+                return
+            for job, own in zip(jobs, logits, strict=True):
+                job.advance(own)
+
+    def _dismiss(self) -> None:
+        """Frees the rows of the jobs that are over."""
+        decoding = self._count_decoding()
+        order = list(range(decoding))
+        for row in reversed(range(decoding)):
+            if self._running[row].over:  # the last row fills the gap, so that no other moves
+                order[row] = order[-1]
+                order.pop()
+        order += [row for row in range(decoding, len(self._running)) if not self._running[row].over]
+        if gone := len(self._running) - len(order):
+            self._places = min(self._places + gone, self._limits.max_batch)
+            self._keep(order)
+
+    def _set_aside(self) -> None:
+        """Every row has the room of the longest, so that one waits, and is read anew when another leaves."""
+        rows = range(len(self._running))
+        longest = max(reversed(rows), key=lambda row: len(self._running[row].tokens))
+        job = self._running[longest]
+        job.read, job.set_aside, self._places = 0, True, len(rows) - 1
+        with self._changed:
+            self._waiting.appendleft(job)
+            self._keep([row for row in rows if row != longest])
+
+    def _keep(self, order: Sequence[int]) -> None:
+        with self._changed:
+            self._running = [self._running[row] for row in order]
+        self._decoder.arrange(order)
+
+    def _count_decoding(self) -> int:
+        return next(
+            (row for row, job in enumerate(self._running) if job.read is not None), len(self._running)
+        )
 
     @staticmethod
     def _fail(jobs: Sequence[Job], error: Exception) -> None:
@@ -130,5 +166,5 @@ class Engine:
 
 def _go_together(jobs: Sequence[Job]) -> bool:
     """`jobs` has the longest prompt last."""
-    padded = len(jobs) * len(jobs[-1].prompt)
-    return padded <= _READ_TOKENS and padded - sum(len(job.prompt) for job in jobs) <= _PADDING
+    padded = len(jobs) * len(jobs[-1].tokens)
+    return padded <= _READ_TOKENS and padded - sum(len(job.tokens) for job in jobs) <= _PADDING

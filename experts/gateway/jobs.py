@@ -30,8 +30,9 @@ class Job:
         ends: Container[int],
         emit: Callable[[Token | Problem], None],
     ) -> None:
-        self.prompt = prompt
-        self.latest = 0  # the token that the model has yet to read
+        self.tokens = list(prompt)  # and then those chosen, of which the model has yet to read the last
+        self.read: int | None = 0  # how far the model has read them; None once it decodes
+        self.set_aside = False  # it has had to give up its row
         self.over = False  # any thread may set it, to give up the job's place
         self._left, self._sampler, self._writer, self._ends, self._emit = (
             max_new_tokens,
@@ -45,13 +46,14 @@ class Job:
         if self.over:
             return
         try:
-            self.latest, logprob = self._sampler.choose(logits)
+            token, logprob = self._sampler.choose(logits)
         except Problem as problem:
             self.fail(problem)
             return
+        self.tokens.append(token)
         self._left -= 1
-        ended = self.latest in self._ends
-        text = self._writer.add(None if ended else self.latest, last=ended or not self._left)
+        ended = token in self._ends
+        text = self._writer.add(None if ended else token, last=ended or not self._left)
         finish = (
             "stop_sequence"
             if self._writer.stopped
@@ -62,7 +64,7 @@ class Job:
             else "length"
         )
         self.over |= finish is not None
-        self._emit(Token(self.latest, text, logprob, ended, finish))
+        self._emit(Token(token, text, logprob, ended, finish))
 
     def fail(self, problem: Problem) -> None:
         if not self.over:

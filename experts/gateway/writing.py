@@ -13,6 +13,9 @@ class Writer:
         self.stopped = False
         self._tokenizer, self._stops, self._keep_stop = tokenizer, stops, keep_stop
         self._tokens = list(context[-_CONTEXT:])
+        # After half a character, SentencePiece writes every byte token that follows as a broken one too.
+        while self._decode(self._tokens).startswith("\ufffd"):
+            del self._tokens[0]
         self._written = len(self._tokens)  # of those
         self._text, self._sent = "", 0
 

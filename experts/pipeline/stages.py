@@ -5,7 +5,7 @@ Shapes: a step brings T tokens for each of B neighbouring rows. Each row has a l
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -84,29 +84,35 @@ class Stages:
         self._store = RowStore()
 
     def step(
-        self, hidden: torch.Tensor, positions: torch.Tensor, first: int = 0, tail: int | None = None
+        self,
+        hidden: torch.Tensor,
+        positions: torch.Tensor,
+        first: int = 0,
+        tail: int | None = None,
+        wait: bool = True,
     ) -> torch.Tensor:
         """Adds `hidden` [B, T, ...] to the rows from `first` on, and returns its last `tail` outputs.
 
-        `positions` [B, T] is negative for padding. Raises RemoteExpertError or NoReplicaError.
+        `positions` [B, T] is negative for padding. Without `wait`, each server is tried only once.
+        Raises RemoteExpertError or NoReplicaError.
         """
         hidden, positions = hidden.detach().cpu(), positions.cpu()
         step = self._store.begin(
             len(self.lengths), first, self.lengths[first : first + len(hidden)], positions
         )
-        search = RouteSearch(self._pools, self._patience)
+        search = RouteSearch(self._pools, self._patience if wait else replace(self._patience, wait_s=0.0))
         try:
             while not (passed := self._try(search, step, hidden, tail)):
                 pass
+            step.extend("positions", positions)
+            for stage, inputs in zip(self._stages, passed, strict=False):
+                assert stage.cache
+                stage.cache.order = None
+                step.extend(stage.start, inputs)
         except BaseException:  # a cancelled request may still run, so no cache can be trusted
             for stage in self._stages:
                 stage.drop()
             raise
-        step.extend("positions", positions)
-        for stage, inputs in zip(self._stages, passed, strict=False):
-            assert stage.cache
-            stage.cache.order = None
-            step.extend(stage.start, inputs)
         step.finish()
         return passed[-1]
 

@@ -17,6 +17,7 @@ from huggingface_hub.errors import ValidationError
 
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.errors import UsageError
+from experts.gateway.decoders import Crowded
 from experts.gateway.limits import Limits
 from experts.gateway.opening import open_gateway
 from experts.http import HttpServer
@@ -47,7 +48,7 @@ def swarm(dense, moe):
     loader = BlockLoader(Checkpoint(dense))
     with local_swarm({}, replicas=0, rowwise=True) as swarm:
         first = {**CheckpointBlocks(loader, [0], ends=True), **CheckpointExperts(Checkpoint(moe), None)}
-        start(swarm, first, *[CheckpointBlocks(loader, [1, 2])] * 2)
+        start(swarm, first, *[CheckpointBlocks(loader, [1, 2])] * 2, cache_bytes=6_000_000)
         yield swarm
 
 
@@ -125,6 +126,30 @@ def test_each_of_many_mixed_requests_gets_the_text_that_it_would_get_alone(swarm
         == [locally(local, p, own["max_new_tokens"]) for _, (p, own) in greedy]
         != []
     )
+
+
+def test_a_request_too_long_for_the_caches_waits_its_turn_and_its_neighbours_go_on(swarm, dense):
+    short, long = [("a", {"max_new_tokens": 30})] * 30, "abc" * 330
+    with gateway(swarm, dense) as client, ThreadPoolExecutor(1) as background:
+        service, widths, crowded = client.service, [], []
+        step = service.decoder.step
+
+        def watched(first, texts):
+            widths.append(len(texts[0]))
+            if max(widths) == 1 and sum(service.engine.load()) < 31:  # until all have come
+                eventually(lambda: sum(service.engine.load()) == 31)
+            try:
+                return step(first, texts)
+            except Crowded:
+                crowded.append(len(service.engine._running))
+                raise
+
+        service.decoder.step = watched
+        texts = background.submit(generate_all, client, short, 30)
+        eventually(lambda: sum(service.engine.load()) == 30)
+        assert generate(client, long, max_new_tokens=5) == locally(tiny.load(dense), long, 5)
+        assert texts.result() == [locally(tiny.load(dense), "a", 30)] * 30
+    assert crowded and widths[widths.index(512) + 1] == 1  # others decode between a prompt's parts
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -47,3 +48,17 @@ def test_pieces_join_to_the_text_up_to_its_first_stop_and_never_split_a_characte
         pieces.append(writer.add(tokens.pop(0), last=not tokens))
     before, found, _ = text.partition(stop)
     assert ("".join(pieces), writer.stopped) == (before + found * keep, bool(found))
+
+
+@pytest.mark.parametrize("prompt", ["a", "語😀", "😀😀", "a\n"])
+def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_characters_after_any_prompt(prompt):
+    pieces = ["▁", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, [], byte_fallback=True)
+    core, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    core.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(left=1)]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    for text in ("語\n▁▁a😀", "▁a▁語"):
+        writer = Writer(tokenizer, tokenizer.encode("▁" + prompt), [], False)
+        assert "".join(writer.add(token, False) for token in tokenizer.encode(text)) == text.replace("▁", " ")
