@@ -18,6 +18,7 @@ from experts.gateway.problems import HungUp, Invalid, Problem
 from experts.gateway.sampling import Sampler, Sampling
 from experts.gateway.writing import Writer
 from experts.models.text import encode_chat
+from experts.pipeline.config import context_of
 
 
 class Order(NamedTuple):
@@ -42,7 +43,7 @@ class Service:
         self._tokenizer, self._vocabulary = tokenizer, model.config.vocab_size
         ends = model.generation_config.eos_token_id
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
-        context = getattr(model.config, "max_position_embeddings", None)
+        context = context_of(model.config)
         self.context: int = (
             context - len(decoder.lead) if context else limits.max_input_tokens + limits.max_new_tokens
         )

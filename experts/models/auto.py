@@ -1,9 +1,6 @@
 """`RemoteModelForCausalLM`: loads the part of a model that stays with the client."""
 
-from contextlib import suppress
 from typing import Any
-
-import transformers
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError
@@ -12,6 +9,7 @@ from experts.models.block_loading import BlockLoader
 from experts.models.causal import ChainForCausalLM
 from experts.models.checkpoint import Checkpoint
 from experts.models.offload import load_without_experts
+from experts.pipeline.advice import note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
 
@@ -39,6 +37,7 @@ class RemoteModelForCausalLM:
         """
         where = {key: options[key] for key in _WHERE if key in options}
         checkpoint = Checkpoint(str(name_or_path), **where)
+        generation = checkpoint.generation_config()
         if dense.is_moe(checkpoint.config):
             if thin:
                 raise UsageError(
@@ -51,6 +50,8 @@ class RemoteModelForCausalLM:
             )
         dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
         loader = BlockLoader(checkpoint, str(dtype).removeprefix("torch."))
+        flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
+        flags += [] if dtype == "auto" else ["--dtype", str(dtype).removeprefix("torch.")]
         prefix, settings = prefix or dense.default_prefix(checkpoint), dict(remote or {})
         blocks = RemoteSequential(loader.config, dht, prefix, **settings)
         for_experts = {
@@ -66,8 +67,6 @@ class RemoteModelForCausalLM:
             else (loader.embedding(), loader.head())
         )
         model: Any = ChainForCausalLM(loader.config, blocks, ends)
-        with suppress(OSError):  # the file is optional
-            model.generation_config = transformers.GenerationConfig.from_pretrained(
-                checkpoint.source, **where
-            )
+        note_model(model.chain._pools, flags)
+        model.generation_config = generation or model.generation_config
         return model.eval()

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError
 from experts.models.blocks import Embedding, Head
+from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential
 from experts.pipeline.session import InferenceSession
 
@@ -66,7 +67,7 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         self.head: Head | None = last if isinstance(last, Head) else None
         self.chain: Chain = blocks
         if isinstance(first, BalancedRemoteExpert) and isinstance(last, BalancedRemoteExpert):
-            self.chain = Chain([first, *blocks.children(), last], blocks.micro_batches)  # type: ignore[list-item]
+            self.chain = Chain([first, *blocks.children(), last], blocks.micro_batches, blocks.context)  # type: ignore[list-item]
             self.anchor = nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device
         self.loss_type = "ForCausalLM"
 
@@ -103,6 +104,8 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         if position_ids is None:
             past = 0 if cache is None else cache.session.position
             position_ids = torch.arange(past, past + x.shape[1], device=x.device)[None]
+        if position_ids.numel():
+            check_context(int(position_ids.max()) + 1, self.blocks.context)
         if self.embedding is not None:
             x = self.embedding(x, None, position_ids)
         if cache is None:
@@ -126,6 +129,8 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             or kwargs.get("use_cache") is False
         ):
             return super().generate(*args, **kwargs)
+        if self.embedding is None and kwargs.get("inputs_embeds") is not None:  # tokens could not follow them
+            raise UsageError("a thin model cannot generate from inputs_embeds: load it without thin=True")
         cache, result = self.new_cache(), None
         try:
             result = super().generate(*args, **{**kwargs, "cache": cache, "use_cache": True})

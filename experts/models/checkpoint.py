@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from experts.errors import ExpertsError, UsageError
+from experts.models.marks import refuse_marks
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -29,6 +30,8 @@ class Checkpoint:
         self._paths: dict[str, Path] = {}
         if not self._folder and (folder.exists() or name_or_path.startswith(("/", ".", "~"))):
             raise UsageError(f"the model {name_or_path} is not a folder")
+        if self._folder:
+            refuse_marks(self._folder / where.get("subfolder", ""))
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 self.source, trust_remote_code=False, **where
@@ -49,6 +52,18 @@ class Checkpoint:
 
     def stored_config(self) -> dict[str, Any]:
         return dict(json.loads(self._path("config.json").read_bytes()))
+
+    def generation_config(self) -> Any:
+        """None if there is none. transformers would pass over a broken one, and lose its end tokens."""
+        try:
+            stored = json.loads(self._path("generation_config.json").read_bytes())
+            return transformers.GenerationConfig.from_dict(stored)
+        except (FileNotFoundError, huggingface_hub.errors.EntryNotFoundError):
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(
+                f"generation_config.json of the model {self.name} cannot be read: {error}"
+            ) from None
 
     def dtype(self, name: str) -> torch.dtype:
         """ "auto" is the checkpoint's own."""

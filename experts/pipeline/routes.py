@@ -13,7 +13,8 @@ from experts.client.failover import POLL_S, Patience, other_pools
 from experts.client.flight import Flight
 from experts.client.lease import Replica, outcome_of
 from experts.client.pool import Pool
-from experts.errors import NoReplicaError, ReplicaFault, few
+from experts.errors import GraphLost, NoReplicaError, ReplicaFault, few
+from experts.pipeline.advice import serve_command
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,9 @@ class RouteSearch:
         replica, error = flight.lease.replica, flight.setback
         if isinstance(error, ReplicaFault) and replica.id not in self._stories:
             logger.info("server %s failed on %s (%s); rerouting", replica.id, replica.uid, error)
+        if replica.id in self._stories or not isinstance(error, GraphLost):  # one eviction is no trouble
+            self._trouble().note(replica.id, outcome_of(error), time.monotonic())
         self._stories[replica.id] = str(error)
-        self._trouble().note(replica.id, outcome_of(error), time.monotonic())
 
     def forget(self) -> None:
         """The blocks that were in trouble have been passed."""
@@ -87,7 +89,7 @@ class RouteSearch:
         stories = [f"{key}: {why}" for key, why in {**down, **self._stories, **pools[0].left_out()}.items()]
         message = f"no replica of {few([pool.uid for pool in pools])}: {reason}."
         message += f" Servers: {few(stories, '; ')}." if stories else other_pools(pools[0])
-        return NoReplicaError(message)
+        return NoReplicaError(message + serve_command(pools))
 
 
 def plan_micro_batches(pools: Sequence[Pool], route: Sequence[Stretch], work: Work, rows: int) -> int:

@@ -1,6 +1,6 @@
 """`RemoteSequential`: a chain of experts that looks like one `nn.Sequential`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from experts.client.function import describe_call, uncompiled
 from experts.client.pool import Pool
 from experts.client.randomness import draw_seed
 from experts.errors import NeedsRandomness, UsageError
+from experts.pipeline.advice import note_model
 from experts.pipeline.call import ChainCall
+from experts.pipeline.config import check_context, context_of, count_blocks, setting
 from experts.pipeline.routes import RouteSearch
 from experts.pipeline.session import InferenceSession
 from experts.pipeline.stages import Stages
@@ -22,13 +24,15 @@ from experts.swarm.upstream import DHT
 
 
 class Chain(nn.Module):
-    """Any experts, in order. They are its children, and it does not own them."""
+    """Any experts, in order. They are its children, and it does not own them. `context` is in tokens."""
 
-    def __init__(self, blocks: Sequence[BalancedRemoteExpert], micro_batches: int | None) -> None:
+    def __init__(
+        self, blocks: Sequence[BalancedRemoteExpert], micro_batches: int | None, context: int | None
+    ) -> None:
         super().__init__()
         if micro_batches is not None and (not isinstance(micro_batches, int) or micro_batches < 1):
             raise UsageError(f"micro_batches should be at least 1, or None, not {micro_batches!r}")
-        self.micro_batches = micro_batches
+        self.micro_batches, self.context = micro_batches, context
         self._blocks = list(blocks)
         for index, block in enumerate(blocks):
             self.add_module(str(index), block)
@@ -44,7 +48,7 @@ class Chain(nn.Module):
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """For decoding. Caches grow with use, so `max_length` is only a guard."""
-        return InferenceSession(self.stages(), max_length)
+        return InferenceSession(self.stages(), max_length, self.context)
 
     def stages(self) -> Stages:
         return Stages(self._pools, self._patience, self.micro_batches)
@@ -60,6 +64,10 @@ class Chain(nn.Module):
             return hidden
         if any(pool.train is None for pool in pools):  # whether they train decides what autograd must record
             RouteSearch(pools, self._patience).route(0, len(pools), Work(0))
+        if pools[0].unit == "tokens" and hidden.ndim > 1:
+            given = kwargs.get("position_ids")
+            counted = isinstance(given, torch.Tensor) and given.numel() and int(given.max()) + 1
+            check_context(counted or hidden.shape[1], self.context)
         trained = any(pool.train != "frozen" for pool in pools)
         request, tensors = describe_call((hidden, *args), kwargs, self.training, trained)
         while True:
@@ -90,6 +98,7 @@ class RemoteSequential(Chain):
     A span is tried again after up to `max_retries` of its servers die under it. `micro_batches` is into how
     many parts a batch is cut; by default, as many as pay, if the blocks are served `--rowwise`. `options` are
     BalancedRemoteExpert's. An index or a slice is a RemoteSequential too, which shares this one's blocks.
+    With a transformers config it begins in eval mode, as a pretrained model does.
     """
 
     def __init__(
@@ -109,10 +118,14 @@ class RemoteSequential(Chain):
         prefix, options = prefix.removesuffix("."), {"max_crashes": max_retries + 1, **options}
         blocks = [
             BalancedRemoteExpert(dht=dht, uid_prefix=f"{prefix}.", index=index, **options)
-            for index in range(_count_blocks(config))
+            for index in range(count_blocks(config))
         ]
-        super().__init__(blocks, micro_batches)
+        super().__init__(blocks, micro_batches, context_of(config))
         self.config, self.prefix, self.max_retries, self._owner = config, prefix, max_retries, True
+        if setting(config, "model_type"):
+            self.eval()
+            if name := setting(config, "_name_or_path"):
+                note_model(self._pools, ["--model", name, "--prefix", prefix])
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -125,7 +138,7 @@ class RemoteSequential(Chain):
             raise IndexError(f"block {index} is not one of these {len(self)}")
         view = RemoteSequential.__new__(RemoteSequential)
         blocks = self._blocks[index] if isinstance(index, slice) else [self._blocks[index]]
-        Chain.__init__(view, blocks, self.micro_batches)
+        Chain.__init__(view, blocks, self.micro_batches, self.context)
         view.config, view.prefix, view.max_retries = self.config, self.prefix, self.max_retries
         view._owner, view.training = False, self.training
         return view
@@ -140,14 +153,3 @@ class RemoteSequential(Chain):
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _count_blocks(config: Any) -> int:
-    names = ("num_hidden_layers", "n_layer")
-    found = [
-        config.get(name) if isinstance(config, Mapping) else getattr(config, name, None) for name in names
-    ]
-    count = next((one for one in (*found, config) if type(one) is int), -1)
-    if count < 0:
-        raise UsageError(f"config should be a count of blocks, or have {' or '.join(names)}: {config!r:.100}")
-    return count

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from experts.errors import UsageError
+from experts.pipeline.config import check_context
 from experts.pipeline.stages import Stages
 
 
@@ -17,8 +18,8 @@ class InferenceSession:
     For one thread at a time. The caches are freed by `close`, or when the session is forgotten.
     """
 
-    def __init__(self, stages: Stages, max_length: int | None = None) -> None:
-        self._stages, self._max_length = stages, max_length
+    def __init__(self, stages: Stages, max_length: int | None = None, context: int | None = None) -> None:
+        self._stages, self._max_length, self._context = stages, max_length, context
         self._real: torch.Tensor | None = None  # [B, position]: which tokens were not padding
         self._like: tuple[torch.dtype, torch.Size] | None = None
         self._closed = False
@@ -62,7 +63,9 @@ class InferenceSession:
             positions = real.cumsum(1) + torch.tensor(self._stages.lengths, device="cpu")[:, None] - 1
         elif ((positions := self._last("position_ids", position_ids, rows, tokens).long()) < 0)[real].any():
             raise UsageError(f"position_ids should not be negative, but hold {int(positions.min())}")
-        output = self._stages.step(hidden, positions.masked_fill(~real, -1), tail=tail)
+        positions = positions.masked_fill(~real, -1)
+        check_context(int(positions.max()) + 1, self._context)
+        output = self._stages.step(hidden, positions, tail=tail)
         self._real = real if self._real is None else torch.cat([self._real, real], 1)
         self._like = (hidden.dtype, hidden.shape[2:])
         return output.to(hidden.device)

@@ -1,11 +1,13 @@
 """A chain of remote blocks gives transformers' own numbers, for every family."""
 
+import shutil
+
 import peft
 import pytest
 import torch
 import transformers
 
-from experts import RemoteExpertError, RemoteModelForCausalLM, RemoteSequential, local_swarm
+from experts import NoReplicaError, RemoteExpertError, RemoteModelForCausalLM, RemoteSequential, local_swarm
 from experts.errors import ExpertsError, UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
@@ -153,15 +155,64 @@ def test_a_session_rewinds_reorders_and_resets_with_left_padding(swarm, folders)
 def test_a_step_that_a_block_rejects_leaves_the_session_as_it_was(swarm, folders):
     model, local = both(swarm, folders["gpt2"], thin=True)
     cache = model(IDS, use_cache=True).cache
-    with pytest.raises(RemoteExpertError, match="position 76 is past the 64 tokens"):
-        model(IDS.repeat(1, 10), cache=cache)
+    with pytest.raises(RemoteExpertError, match="index out of range"):
+        model(IDS + 97, cache=cache)
     assert_close(model(IDS, cache=cache).logits, local(IDS.repeat(1, 2)).logits[:, 7:])
+
+
+def test_a_chain_with_a_transformers_config_has_no_dropout_until_it_is_told_to_train(swarm, folders):
+    checkpoint, x = Checkpoint(folders["gpt2"]), torch.randn(2, 5, 32)
+    chain = RemoteSequential(checkpoint.config, swarm.dht, default_prefix(checkpoint))
+    with chain.inference_session() as session:
+        assert_close(chain(x), session.step(x))
+    assert not torch.allclose(chain.eval()(x), chain.train()(x))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_context_past_the_models_limit_is_refused_with_both_numbers(swarm, folders, kind):
+    model, _ = both(swarm, folders[kind])
+    most = model.config.max_position_embeddings
+    ids, hidden = torch.ones(1, most + 1).long(), torch.zeros(1, most + 1, 32)
+    for call, x in [
+        (model, ids),
+        (model.blocks, hidden),
+        (model.blocks[1:].inference_session().step, hidden),
+    ]:
+        with pytest.raises(UsageError, match=f"{most + 1} tokens is past the model's limit of {most}"):
+            call(x)
+    assert model(ids[:, 1:], logits_to_keep=1).logits.isfinite().all()
+
+
+def test_missing_blocks_come_with_the_command_that_serves_them(swarm, folders):
+    model, _ = both(swarm, folders["llama"], prefix="absent", thin=True, remote={"wait_timeout": 0})
+    with pytest.raises(NoReplicaError) as caught:
+        model(IDS)
+    assert f"serve --model {folders['llama']} --prefix absent --blocks 0:4 --ends --peers" in str(
+        caught.value
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "words"),
+    [
+        ("config.json", "\ufeff", "byte-order mark"),
+        ("generation_config.json", "\ufeff", "byte-order mark"),
+        ("generation_config.json", ",", "cannot be read"),
+    ],
+)
+def test_a_file_that_transformers_cannot_read_is_named(swarm, folders, tmp_path, name, start, words):
+    path = shutil.copytree(folders["llama"], tmp_path / "copy") / name
+    path.write_bytes(start.encode() + path.read_bytes())
+    with pytest.raises(UsageError, match=f"{name}.*{words}"):
+        RemoteModelForCausalLM.from_pretrained(path.parent, dht=swarm.dht)
 
 
 def test_mistakes_are_refused_by_name(swarm, folders, tmp_path):
     model, _ = both(swarm, folders["llama"])
     with pytest.raises(UsageError, match="output_hidden_states"):
         model(IDS, output_hidden_states=True)
+    with pytest.raises(UsageError, match="thin model cannot generate from inputs_embeds"):
+        both(swarm, folders["llama"], thin=True)[0].generate(inputs_embeds=torch.zeros(1, 2, 32))
     with pytest.raises(UsageError, match="device_map"):
         both(swarm, folders["llama"], device_map="auto")
     with pytest.raises(UsageError, match=r"architecture opt is not supported\. As blocks: bloom"):

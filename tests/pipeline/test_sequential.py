@@ -101,7 +101,7 @@ def test_a_replayed_backward_draws_the_masks_of_its_forward(swarm):
 def test_errors_name_the_block_or_the_mistake(swarm, chain):
     with pytest.raises(RemoteExpertError, match=r"b\.0"):
         chain(torch.zeros(1, 1, 3))
-    with pytest.raises(NoReplicaError, match=r"no replica of b\.5, b\.6"):
+    with pytest.raises(NoReplicaError, match=r"no replica of b\.5, b\.6.*experts serve b\.5:7 --module"):
         RemoteSequential(7, swarm.dht, "b", wait_timeout=0)(sample(1, 1))
     with pytest.raises(UsageError, match="num_hidden_layers or n_layer"):
         RemoteSequential(object(), swarm.dht, "b")
@@ -135,6 +135,14 @@ def test_a_cache_grows_with_use_and_a_full_server_says_so_until_there_is_room(sw
     del other
     gc.collect()
     eventually(lambda: not any(usage(chain, "cache_bytes")))
+
+
+def test_an_expired_cache_is_rebuilt_without_any_waiting(swarm):
+    chain, x = RemoteSequential(5, swarm.dht, "b", wait_timeout=0), sample(2, 4)
+    with chain.inference_session() as session:
+        session.step(x[:, :3])
+        session._stages._stages[1].cache.release()
+        assert_close(session.step(x[:, 3:]), locally(BLOCKS, x)[:, 3:])
 
 
 def test_the_cache_of_a_killed_client_is_freed(swarm, chain):
