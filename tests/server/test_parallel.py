@@ -7,7 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from experts import BalancedRemoteExpert, ExpertsError, RemoteExpertError, RemoteModelForCausalLM, local_swarm
+from experts import (
+    BalancedRemoteExpert,
+    ExpertsError,
+    NoReplicaError,
+    RemoteExpertError,
+    RemoteModelForCausalLM,
+    local_swarm,
+)
 from experts.errors import UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
@@ -34,6 +41,16 @@ class Together(ChainMap):
         return next((one.skeleton(uid) for one in self.maps[1:] if uid in list(one)), None)
 
 
+class Lopsided(Ffn):
+    """Given 13 rows, it raises on rank 0 alone."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        if len(x) == 13 and not torch.distributed.get_rank():
+            raise ValueError("only here")
+        return y
+
+
 def with_biases(folder):
     """They start as zeros, which would hide one that is added twice."""
     model = tiny.load(folder)
@@ -58,7 +75,9 @@ def swarm(folders):
         CheckpointBlocks(BlockLoader(Checkpoint(folder)), None, ends=True) for folder in folders.values()
     ]
     with local_swarm({}, replicas=0) as swarm:
-        swarm.add_server(Together(EXPERTS_BY_NAME, *blocks), tensor_parallel=2, device="cpu")
+        swarm.add_server(
+            Together(EXPERTS_BY_NAME | {"lopsided.0": Lopsided()}, *blocks), tensor_parallel=2, device="cpu"
+        )
         yield swarm
 
 
@@ -83,6 +102,8 @@ def test_a_sharded_expert_gives_the_whole_ones_numbers_also_after_a_bad_input(sw
     expert, x = remote(swarm, uid[:-1]), torch.randn(5, DIM)
     with pytest.raises(RemoteExpertError):
         expert(torch.randn(5, 3))
+    with pytest.raises(RemoteExpertError):
+        expert(torch.ones(5, 3, dtype=torch.int16))  # which gloo cannot send
     for rows in (x, x[:0]):
         assert_close(output_and_grad(expert, rows), output_and_grad(EXPERTS_BY_NAME[uid].train(), rows))
 
@@ -141,3 +162,9 @@ def test_when_a_rank_dies_its_server_exits_and_a_whole_replica_takes_over(swarm,
         assert sharded.finish() == 1
         assert "its rank 1 has ended" in sharded.stderr
         eventually(lambda: len(expert.expert_balancer.stats()) == 1, 8)
+
+
+def test_an_error_on_one_rank_alone_ends_the_server(swarm):
+    with pytest.raises(NoReplicaError, match=r"rank 0 met ValueError\('only here'\)"):
+        remote(swarm, "lopsided.", wait_timeout=0)(torch.randn(13, DIM))
+    eventually(lambda: not swarm.servers[0].alive)

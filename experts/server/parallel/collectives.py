@@ -14,6 +14,7 @@ from experts.errors import RankLost
 from experts.server.parallel.plan import Plan
 
 TIMEOUT_S = 120.0  # ranks do equal work, so one that is this late is frozen
+AGREE_S = 10.0  # for all to meet an error that one has met: after the same sum, little work is left
 
 
 def join(folder: str, rank: int, size: int, device: torch.device) -> None:
@@ -29,8 +30,9 @@ def join(folder: str, rank: int, size: int, device: torch.device) -> None:
 
 
 def broadcast(tensor: torch.Tensor) -> None:
+    """Of a contiguous tensor, as bytes: the backends lack some dtypes."""
     if tensor.numel():
-        _guarded(lambda: dist.broadcast(tensor, 0))
+        _guarded(lambda: dist.broadcast(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), 0))
 
 
 def connect(module: nn.Module, plan: Plan) -> None:

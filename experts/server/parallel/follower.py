@@ -23,15 +23,26 @@ def main(pipe_fd: int, owner_pid: int) -> None:
     pipe = Connection(pipe_fd)
     sys.path[:] = pickle.loads(pipe.recv_bytes())
     from experts.errors import RankLost
-    from experts.server.parallel.mirror import Mirror
+    from experts.server.parallel.collectives import AGREE_S
+    from experts.server.parallel.mirror import Failed, Mirror
 
     try:
         mirror = Mirror(pickle.loads(pipe.recv_bytes()))
         pipe.send_bytes(b"")
         pipe.recv_bytes()  # every rank has loaded
         mirror.join()
-        while True:
-            mirror.obey(*pickle.loads(pipe.recv_bytes()))
+        agree_by = None  # after an error here, when rank 0 must have met it too
+        while agree_by is None or pipe.poll(max(0.0, agree_by - time.monotonic())):
+            dropped, order, specs = pickle.loads(pipe.recv_bytes())
+            if order is not None:
+                if isinstance(order, Failed) != (agree_by is not None):
+                    break
+                agree_by = None
+            if not mirror.obey(dropped, order, specs):
+                pipe.send_bytes(b"")
+                agree_by = time.monotonic() + AGREE_S
+        print("an error was met by some ranks and not by others, so they are out of step", file=sys.stderr)
+        os._exit(1)
     except (EOFError, ConnectionError, RankLost):
         os._exit(0)
 

@@ -1,7 +1,7 @@
 """Rank 0's shards, as modules that a server hosts like any other."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from experts.rows import RowStore, Step
 from experts.server import identity
 from experts.server.device import Generators
 from experts.server.parallel import collectives
-from experts.server.parallel.mirror import Backward, Begin, Decode, Forward, run_forward
+from experts.server.parallel.mirror import Backward, Begin, Decode, Forward, Order, run_forward
 from experts.server.parallel.ranks import Ranks
 from experts.server.parallel.shards import make_shard, open_whole
 from experts.server.rowwise import gap_between
@@ -45,15 +45,13 @@ class Sharded(nn.Module):
 
     def _forward_cached(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         shard: Any = self.shard
-        with in_step(self.ranks):
-            if step.shared.setdefault(Begin, self) is self:
-                if step.store not in _sessions:
-                    _sessions[step.store] = self.ranks.handle_for(step.store)
-                begin = Begin(
-                    _sessions[step.store], len(step.store.lengths), step.first, step.starts, step.order
-                )
-                self.ranks.order(begin, [step.positions])
-            self.ranks.order(Decode(self.uid), [hidden])
+        if step.shared.setdefault(Begin, self) is self:
+            if step.store not in _sessions:
+                _sessions[step.store] = self.ranks.handle_for(step.store)
+            begin = Begin(_sessions[step.store], len(step.store.lengths), step.first, step.starts, step.order)
+            with in_step(self.ranks, begin, [step.positions]):
+                pass  # rank 0 has begun already
+        with in_step(self.ranks, Decode(self.uid), [hidden]):
             y: torch.Tensor = shard.forward_cached(hidden, step)
             return y
 
@@ -70,8 +68,7 @@ class _Together(torch.autograd.Function):
     def forward(ctx: Any, module: Sharded, order: Forward, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.ranks, ctx.count, ctx.graph = module.ranks, len(tensors), _Graph()
         ctx.order = order._replace(handle=module.ranks.handle_for(ctx.graph)) if order.wanted else order
-        with in_step(module.ranks):
-            module.ranks.order(ctx.order, tensors)
+        with in_step(module.ranks, ctx.order, tensors):
             ctx.graph.output, ctx.graph.leaves = run_forward(module.shard, order, tensors)
         if not isinstance(output := ctx.graph.output, torch.Tensor):
             raise TypeError(
@@ -81,18 +78,24 @@ class _Together(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        with in_step(ctx.ranks):
-            ctx.ranks.order(Backward(ctx.order.handle), [grad])
+        with in_step(ctx.ranks, Backward(ctx.order.handle), [grad]):
             found = torch.autograd.grad(ctx.graph.output, ctx.graph.leaves, grad, allow_unused=True)
         by_index = dict(zip(ctx.order.wanted, found, strict=True))
         return None, None, *map(by_index.get, range(ctx.count))
 
 
 @contextmanager
-def in_step(ranks: Ranks) -> Iterator[None]:
-    """Bad inputs fail on every rank alike. Anything that can fail on one alone ends the server."""
+def in_step(ranks: Ranks, order: Order, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """The body is rank 0's share of the order. Bad inputs fail on all ranks; all else ends the server."""
     try:
-        yield
+        ranks.order(order, tensors)
+        try:
+            yield
+        except (RankLost, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            ranks.agree_on(error)
+            raise
     except (RankLost, MemoryError, torch.OutOfMemoryError) as error:
         raise ranks.fail(str(error) or "it ran out of memory") from None
 

@@ -53,7 +53,11 @@ class Decode(NamedTuple):
     uid: str
 
 
-Order = Forward | Backward | Begin | Decode
+class Failed(NamedTuple):
+    """The last order raised on rank 0."""
+
+
+Order = Forward | Backward | Begin | Decode | Failed
 Specs = Sequence[tuple[torch.Size, torch.dtype]]
 
 
@@ -69,12 +73,11 @@ def run_forward(
 
 
 class Mirror:
-    _step: Step
-
     def __init__(self, post: Post) -> None:
         self._post, self._generators = post._replace(modules={}), Generators(post.device)
         self._shards: dict[str, nn.Module] = {}
         self._kept: dict[int, Any] = {}  # graphs and sessions, until rank 0 drops its own
+        self._step: Step | None = None
         torch.set_num_threads(post.threads)
         if post.device.type == "cuda":
             torch.cuda.set_device(post.device)
@@ -87,10 +90,12 @@ class Mirror:
     def join(self) -> None:
         collectives.join(self._post.folder, self._post.rank, self._post.size, self._post.device)
 
-    def obey(self, dropped: Sequence[int], order: Order | None, specs: Specs) -> None:
-        """Raises only what rank 0 may not have met, after which the ranks are out of step."""
+    def obey(self, dropped: Sequence[int], order: Order | None, specs: Specs) -> bool:
+        """False if the module raised. After what this raises itself, the ranks are out of step."""
         for handle in dropped:
-            self._kept.pop(handle, None)
+            kept = self._kept.pop(handle, None)
+            if self._step and self._step.store is kept:
+                self._step = None
         tensors = [torch.empty(shape, dtype=dtype, device=self._post.device) for shape, dtype in specs]
         for tensor in tensors:
             collectives.broadcast(tensor)
@@ -98,8 +103,9 @@ class Mirror:
             self._run(order, tensors)
         except (RankLost, MemoryError, torch.OutOfMemoryError):
             raise
-        except Exception:  # the same inputs fail at the same place on rank 0, which tells the client
-            return
+        except Exception:  # bad inputs fail at the same place on rank 0, which tells the client
+            return False
+        return True
 
     def _run(self, order: Order | None, tensors: Sequence[torch.Tensor]) -> None:
         if isinstance(order, Forward):

@@ -22,7 +22,7 @@ from torch import nn
 
 from experts.errors import RankLost, UsageError
 from experts.server.parallel import collectives, follower
-from experts.server.parallel.mirror import Order, Post
+from experts.server.parallel.mirror import Failed, Order, Post
 from experts.server.parallel.shards import device_of
 
 _LOAD_S = 3600.0  # a rank may have to download its shards
@@ -43,6 +43,7 @@ class Ranks:
             )
         self.size, self.device = size, device
         self._failure: str | None = None
+        self._cause = ""
         self._handles, self._dropped = itertools.count(), deque[int]()
         self._lock = threading.Lock()  # of the pipes
         self._others: list[tuple[subprocess.Popen[bytes], Connection]] = []
@@ -62,16 +63,12 @@ class Ranks:
     def failure(self) -> str | None:
         for rank, (process, _) in enumerate(self._others, 1):
             if process.poll() is not None:
-                return f"its rank {rank} has ended, with status {process.returncode}"
-        return self._failure
+                return f"its rank {rank} has ended, with status {process.returncode}{self._cause}"
+        return self._failure and self._failure + self._cause
 
     def join(self) -> None:
         """Returns when every rank has loaded. Raises RankLost."""
-        deadline = time.monotonic() + _LOAD_S
-        for _, pipe in self._others:
-            while not pipe.poll(_POLL_S):
-                if self.failure or time.monotonic() > deadline:
-                    raise self.fail(f"a rank had not loaded after {_LOAD_S:g} s")
+        self._hear_all(_LOAD_S, f"a rank had not loaded after {_LOAD_S:g} s")
         self._tell(b"")
         collectives.join(self._folder, 0, self.size, self.device)
         self._stack.callback(dist.destroy_process_group)
@@ -91,12 +88,30 @@ class Ranks:
         for tensor in tensors:
             collectives.broadcast(tensor.detach().contiguous())
 
+    def agree_on(self, error: Exception) -> None:
+        """Returns if the last order raised on every other rank too. If not, raises RankLost."""
+        self._cause = f", after rank 0 met {error!r:.200}"
+        self.order(Failed())
+        self._hear_all(collectives.AGREE_S, "its ranks are out of step")
+        self._cause = ""
+
     def fail(self, reason: str) -> RankLost:
         self._failure = self._failure or reason
         return RankLost(self.failure)
 
     def close(self) -> None:
         self._stack.close()
+
+    def _hear_all(self, timeout_s: float, reason: str) -> None:
+        deadline = time.monotonic() + timeout_s
+        for _, pipe in self._others:
+            while not pipe.poll(_POLL_S):
+                if self.failure or time.monotonic() > deadline:
+                    raise self.fail(reason)
+            try:
+                pipe.recv_bytes()
+            except (EOFError, OSError):
+                raise self.fail("a rank has closed its pipe") from None
 
     def _tell(self, message: bytes) -> None:
         try:
