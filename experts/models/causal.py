@@ -3,6 +3,7 @@
 Shapes: B rows, T tokens, D features.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,7 +81,7 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Any:
         """With a `cache`, or `use_cache=True`, it is a step of a session, and no gradient passes the blocks.
@@ -97,6 +98,8 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             input_ids is not None and inputs_embeds is not None
         ):
             raise UsageError("give either input_ids or inputs_embeds")
+        if attention_mask is not None and attention_mask.ndim != 2:
+            raise UsageError(f"attention_mask should be [rows, tokens], not {list(attention_mask.shape)}")
         if cache is None and use_cache and labels is None and not x.requires_grad:
             cache = self.new_cache()
         if cache is not None and not isinstance(cache, RemoteCache):
@@ -108,10 +111,13 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             check_context(int(position_ids.max()) + 1, self.blocks.context)
         if self.embedding is not None:
             x = self.embedding(x, None, position_ids)
+        tail = logits_to_keep if isinstance(logits_to_keep, int) else 0
         if cache is None:
-            x = self.chain(x, attention_mask=attention_mask, position_ids=position_ids)[:, -logits_to_keep:]
+            x = self.chain(x, attention_mask=attention_mask, position_ids=position_ids)[:, -tail:]
         else:
-            x = cache.session.step(x, attention_mask, position_ids, tail=logits_to_keep or None)
+            x = cache.session.step(x, attention_mask, position_ids, tail=tail or None)
+        if isinstance(logits_to_keep, Tensor):
+            x = x[:, logits_to_keep]
         logits = x if self.head is None else self.head(x)
         loss = (
             None
@@ -121,19 +127,24 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
         return output.to_tuple() if as_dict is False else output
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' own, in a session that ends with it, unless its cache is returned."""
         if (
             kwargs.get("cache") is not None
             or kwargs.get("past_key_values") is not None
             or kwargs.get("use_cache") is False
         ):
-            return super().generate(*args, **kwargs)
+            return super().generate(inputs, generation_config, *args, **kwargs)
         if self.embedding is None and kwargs.get("inputs_embeds") is not None:  # tokens could not follow them
             raise UsageError("a thin model cannot generate from inputs_embeds: load it without thin=True")
+        forced = {"use_cache": True, "cache_implementation": None}  # the servers have one kind
+        if generation_config is None:
+            kwargs |= forced
+        else:  # transformers deprecates settings beside a config
+            vars(generation_config := copy.copy(generation_config)).update(forced)
         cache, result = self.new_cache(), None
         try:
-            result = super().generate(*args, **{**kwargs, "cache": cache, "use_cache": True})
+            result = super().generate(inputs, generation_config, *args, **{**kwargs, "cache": cache})
             return result
         finally:
             if getattr(result, "cache", None) is not cache:

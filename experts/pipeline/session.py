@@ -65,10 +65,16 @@ class InferenceSession:
             raise UsageError(f"position_ids should not be negative, but hold {int(positions.min())}")
         positions = positions.masked_fill(~real, -1)
         check_context(int(positions.max()) + 1, self._context)
-        output = self._stages.step(hidden, positions, tail=tail)
-        self._real = real if self._real is None else torch.cat([self._real, real], 1)
-        self._like = (hidden.dtype, hidden.shape[2:])
-        return output.to(hidden.device)
+        before, lengths = (self._real, self._like), list(self._stages.lengths)
+        try:
+            output = self._stages.step(hidden, positions, tail=tail)
+            self._real = real if self._real is None else torch.cat([self._real, real], 1)
+            self._like = (hidden.dtype, hidden.shape[2:])
+            return output.to(hidden.device)
+        except BaseException:  # Ctrl-C may come after the stages have counted the step
+            self._real, self._like = before
+            self._stages.truncate(lengths)
+            raise
 
     def rewind(self, position: int) -> None:
         """Forgets every token from `position` on."""

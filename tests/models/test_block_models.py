@@ -94,6 +94,10 @@ def test_streamers_stopping_criteria_and_drafts_work_and_leave_no_cache_behind(s
         return (
             streamer.seen,
             drafted.tolist(),
+            model.generate(
+                IDS, transformers.GenerationConfig(max_new_tokens=3, cache_implementation="static")
+            ).tolist(),
+            model(IDS, logits_to_keep=torch.tensor([1, 3])).logits.argmax(-1).tolist(),
             model.generate(IDS, max_new_tokens=3, use_cache=False).tolist(),
         )
 
@@ -213,6 +217,8 @@ def test_mistakes_are_refused_by_name(swarm, folders, tmp_path):
         model(IDS, output_hidden_states=True)
     with pytest.raises(UsageError, match="thin model cannot generate from inputs_embeds"):
         both(swarm, folders["llama"], thin=True)[0].generate(inputs_embeds=torch.zeros(1, 2, 32))
+    with pytest.raises(UsageError, match=r"attention_mask should be \[rows, tokens\]"):
+        model(IDS, attention_mask=torch.ones(3, 1, 7, 7))
     with pytest.raises(UsageError, match="device_map"):
         both(swarm, folders["llama"], device_map="auto")
     with pytest.raises(UsageError, match=r"architecture opt is not supported\. As blocks: bloom"):
