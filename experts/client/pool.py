@@ -88,14 +88,14 @@ class Pool:
 
     def copy(self) -> "Pool":
         twin = type(self)(self.dht, self.uid, *self._settings)
-        with twin._changed:
+        with twin._lock:
             twin.identity, twin.settled, twin._seen = self.identity, self.settled, self._seen
             twin._admit()
         return twin
 
     def close(self) -> None:
         self._watch.close()
-        with self._changed:
+        with self._lock:
             self._closed, self._records = True, []
             self._admit()
             self._changed.notify_all()
@@ -115,7 +115,7 @@ class Pool:
         """Takes a trainer's word for where the pool stands, and who is in it."""
         self._seen, chosen = version, None if members is None else set(members)
         if chosen != self._chosen:
-            with self._changed:
+            with self._lock:
                 self._chosen, self.settled = chosen, True
                 self._admit()
 
@@ -136,7 +136,7 @@ class Pool:
 
     def pick(self, work: Work, avoid: Container[str] = ()) -> Lease | None:
         """Books the best replica, or returns None if there is none right now."""
-        with self._changed:
+        with self._lock:
             now = self._review()
             while ticket := self._balancer.pick(work, now, avoid):
                 if leases := self._lease_all([ticket], work, now):
@@ -145,7 +145,7 @@ class Pool:
 
     def split(self, work: Work) -> list[Lease]:
         """Books the rows on as many replicas as pays: possibly one, or none if there is none right now."""
-        with self._changed:
+        with self._lock:
             now = self._review()
             while tickets := self._balancer.split(work, now):
                 if leases := self._lease_all(tickets, work, now):
@@ -182,7 +182,7 @@ class Pool:
 
     def quotes(self, work: Work, avoid: Container[str]) -> tuple[dict[str, Replica], dict[str, Quote]]:
         """The members, and what each that can be used right now would cost."""
-        with self._changed:
+        with self._lock:
             found, members = self._balancer.quotes(work, self._review()), self._replicas
             return members, {
                 k: one for k, one in found.items() if k not in avoid and not members[k].link.down
@@ -191,23 +191,23 @@ class Pool:
     def hedge_after_s(self, lease: Lease) -> float | None:
         if len(self._replicas) < 2 or not lease.ticket:
             return None
-        with self._changed:
+        with self._lock:
             return self._balancer.hedge_after_s(lease.ticket)
 
     def hedge(self, work: Work, avoid: Container[str]) -> Lease | None:
         """Books a second copy of a request, if the budget allows."""
-        with self._changed:
+        with self._lock:
             now = self._review()
             ticket = self._balancer.hedge(work, now, avoid)
             return next(iter(self._lease_all([ticket], work, now)), None) if ticket else None
 
     def retry_delay_s(self) -> float:
-        with self._changed:
+        with self._lock:
             return self._balancer.retry_delay_s(time.monotonic())
 
     def book(self, replica: Replica, work: Work) -> Lease:
         """Books a request that only this replica can serve, even if it has left the pool."""
-        with self._changed:
+        with self._lock:
             now = self._settle_debts()
             return self._lease(replica, self._balancer.book(replica.id, work, now), work)
 
@@ -226,16 +226,16 @@ class Pool:
 
     def wait(self, timeout_s: float) -> None:
         """Returns when the pool's records change, or after `timeout_s`."""
-        with self._changed:
+        with self._lock:
             self._changed.wait(timeout_s)
 
     def members(self) -> list[Replica]:
-        with self._changed:
+        with self._lock:
             return list(self._replicas.values())
 
     def left_out(self) -> dict[str, str]:
         """Why each replica that is published but not a member is not used."""
-        with self._changed:
+        with self._lock:
             return {
                 record.id: self._objection(record)
                 or f"it is {record.state} ({record.note or 'not up to date'})"
@@ -244,7 +244,7 @@ class Pool:
             }
 
     def stats(self) -> list[ReplicaStats]:
-        with self._changed:
+        with self._lock:
             now = time.monotonic()
             return [
                 ReplicaStats(r.id, r.capacity, self._state(r, now), r.rows, r.calls, r.failures)
@@ -279,7 +279,7 @@ class Pool:
 
     def end(self, lease: Lease, outcome: Outcome) -> None:
         replica = lease.replica
-        with self._changed:
+        with self._lock:
             now = time.monotonic()
             self._in_flight -= 1
             if lease.ticket:
@@ -321,7 +321,7 @@ class Pool:
         return now
 
     def _on_records(self, records: list[ReplicaRecord]) -> None:
-        with self._changed:
+        with self._lock:
             if not self._closed:
                 self._records, self._looked_up = records, True
                 self._settle_debts()
@@ -381,7 +381,8 @@ class Pool:
         return None
 
     def _reset(self) -> None:
-        self._changed = threading.Condition(_shared.lock)
+        self._lock = _shared.lock  # taken by itself: Ctrl-C within a Condition's Python could leave it held
+        self._changed = threading.Condition(self._lock)
         self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)
         self._forgiven: deque[Ticket] = deque()  # as many as there were held graphs
         self._in_flight = 0

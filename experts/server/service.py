@@ -79,7 +79,10 @@ class Service:
     def must_admit(self, head: Head) -> bool:
         """Whether a request is taken even with the queue full: refusing it would only make more work."""
         if head.op is Op.STEP:
-            return not self.closing and any(optional(head.header, "starts", list) or ())
+            return (
+                not self.closing
+                and (head.header["client"], field(head.header, "session", int)) in self.sessions
+            )
         return head.op is not Op.FORWARD
 
     def plan(self, request: Frame, connection: Hashable) -> Frame | Task:

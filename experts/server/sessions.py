@@ -76,6 +76,9 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._sessions)
 
+    def __contains__(self, handle: Handle) -> bool:
+        return handle in self._sessions
+
     def step(self, program: Program, order: Order) -> torch.Tensor:
         """Needs the device's turn. Raises a Refusal, or whatever a module does."""
         started = time.perf_counter()

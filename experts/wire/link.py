@@ -6,6 +6,7 @@ its own I/O, a small call never waits behind a large one, and closing the lane c
 
 import itertools
 import os
+import queue
 import secrets
 import threading
 import time
@@ -80,7 +81,10 @@ class Link:
 
     def reset(self) -> None:
         self._idle.clear()
-        self._free_lanes = threading.Semaphore(MAX_LANES)
+        # Not a Semaphore, which is slower, and whose inner lock Ctrl-C can leave held.
+        self._free_lanes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(MAX_LANES):
+            self._free_lanes.put(None)
         self._releases: deque[int] = deque(maxlen=_MAX_RELEASES)
         self._errand: threading.Thread | None = None
         self._probe_at, self._probe_pause_s = 0.0, _PROBE_S[0]
@@ -88,9 +92,7 @@ class Link:
     @property
     def full(self) -> bool:
         """Whether a request would have to wait for a lane."""
-        if free := self._free_lanes.acquire(blocking=False):
-            self._free_lanes.release()
-        return not free
+        return self._free_lanes.empty()
 
     def request(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Frame:
         exchange = self.send(op, header, tensors, deadline)
@@ -142,7 +144,7 @@ class Link:
             self._idle.append(lane)
         else:
             lane.close()
-        self._free_lanes.release()
+        self._free_lanes.put(None)
 
     def mark_down(self, error: ConnectionFault) -> None:
         self._probe_at = time.monotonic() + self._probe_pause_s
@@ -173,8 +175,10 @@ class Link:
         return taken
 
     def _take_lane(self, deadline: float, wait: bool, probing: bool) -> Channel:
-        if not self._free_lanes.acquire(timeout=max(0.0, deadline - time.monotonic()) if wait else 0):
-            raise Busy(f"all {MAX_LANES} connections to it stayed in use")
+        try:
+            self._free_lanes.get(wait, max(0.0, deadline - time.monotonic()))
+        except queue.Empty:
+            raise Busy(f"all {MAX_LANES} connections to it stayed in use") from None
         try:
             with suppress(IndexError):
                 # An idle lane with something to read has been closed by the server.
@@ -184,7 +188,7 @@ class Link:
             _registry.keep_tending()  # a forked child has its parent's links, but not the thread
             return self.dial(deadline, probing)
         except BaseException:
-            self._free_lanes.release()
+            self._free_lanes.put(None)
             raise
 
 

@@ -54,7 +54,7 @@ class MixedPool(Pool):
         return super().pick(work, others) or super().pick(work, avoid)
 
     def _trial(self, work: Work, avoid: Container[str]) -> Lease | None:
-        with self._changed:
+        with self._lock:
             now = self._review()
             for key, link in self._stock.items():
                 idle = not (link.down or link.clock.in_flight or self._balancer.resting(key, now))
@@ -64,7 +64,7 @@ class MixedPool(Pool):
             return None
 
     def _on_records(self, records: list[ReplicaRecord]) -> None:
-        with self._changed:
+        with self._lock:
             if records and not self._ours:
                 self.description = {}  # it may be a stock server's
             self._ours, self._looked_up = records, True
@@ -72,7 +72,7 @@ class MixedPool(Pool):
             self._merge()
 
     def _on_stock(self, links: list[StockLink]) -> None:
-        with self._changed:
+        with self._lock:
             self._stock = {f"{link.listing.uid}@{link.listing.peer[-8:]}": link for link in links}
             self._trials = Counter({key: self._trials[key] for key in self._stock})
             self._scouted = True
