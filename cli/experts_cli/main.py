@@ -8,7 +8,8 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, gateway, generate, serve
+from experts_cli import commands, gateway, generate, serve, wait
+from experts_cli.config import Configurable
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -23,8 +24,9 @@ for command in (
     gateway.gateway,
     commands.dht,
     commands.status,
+    wait.wait,
 ):
-    app.command()(command)
+    app.command(cls=Configurable)(command)
 
 
 def main() -> None:

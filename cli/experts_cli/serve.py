@@ -11,6 +11,7 @@ from experts.errors import UsageError
 from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli import sources
+from experts_cli.deadline import exit_within
 from experts_cli.running import Host, Namespace, Peers, Prefix, exit_on_signal, run_until_signal
 
 _DEFAULTS = ServerOptions()
@@ -89,6 +90,9 @@ def serve(
     adopt_checkpoint: Annotated[
         bool, typer.Option("--adopt-checkpoint", help="Resume although the module's code has changed.")
     ] = False,
+    drain_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="From SIGTERM to the exit, saving and draining included.")
+    ] = _DEFAULTS.drain_timeout_s,
     rowwise: Annotated[
         bool, typer.Option("--rowwise", help="Rows are independent: calls may be split and batched.")
     ] = False,
@@ -125,6 +129,7 @@ def serve(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every_s=checkpoint_every,
         adopt_checkpoint=adopt_checkpoint,
+        drain_timeout_s=drain_timeout,
         rowwise=rowwise or model is not None,
         auto=auto,
         memory=None if blocks == "auto" else budget,
@@ -156,6 +161,7 @@ def serve(
             server = Server(dht, lambda: source(dht), options)
         with server:
             run_until_signal(addresses(dht), check=server.check)
+            exit_within(drain_timeout, server.unsaved)
     finally:
         dht.shutdown()
 

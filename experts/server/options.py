@@ -70,7 +70,7 @@ class ServerOptions:
             self.adopt_checkpoint or self.checkpoint_every_s != ServerOptions.checkpoint_every_s
         ):
             raise UsageError("--checkpoint-every and --adopt-checkpoint need --checkpoint-dir DIR")
-        for name in ["checkpoint_every_s", "average_every_s"]:
+        for name in ["checkpoint_every_s", "average_every_s", "drain_timeout_s"]:
             if not 0 < (seconds := getattr(self, name)) < threading.TIMEOUT_MAX:
                 raise UsageError(f"{name} is {seconds}, but must be a finite number of seconds above 0")
         for name, least in [

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _BACKWARD_GRACE_S = 2.0  # a draining server waits this long for backwards; later ones are replayed elsewhere
 _JOIN_S = 2.0  # threads end at once unless a module is still computing
+_EXIT_S = 1.5  # of the drain timeout, kept for ending the threads, the DHT and the interpreter
 
 
 class Server:
@@ -97,7 +99,7 @@ class Server:
                 )
                 service.candidates = frozenset(modules)
                 self._placer = Placer(dht, options.id, shelf, service, self._announcer.nudge)
-            host = Host(
+            host = self._host = Host(
                 dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack, last
             )
             await_admission = start_training(host, make_optimizer) if make_optimizer else None
@@ -127,24 +129,43 @@ class Server:
                 raise ExpertsError(f"the server has stopped, since {failure}")
 
     def close(self) -> None:
-        """Withdraws, finishes the calls that it has taken (up to the drain timeout), and stops.
+        """Withdraws, saves trained state, finishes the calls that it has taken, saves again, and stops.
 
+        It plans to end within the drain timeout, but a stuck module or disk can hold it for longer.
         Raises ExpertsError, with everything stopped, if the last checkpoint cannot be saved.
         """
         with self._stack:
-            start = time.monotonic()
+            start, timeout_s, departure = time.monotonic(), self.options.drain_timeout_s, self._host.departure
             self._service.closing = True
             self._worker.refuse("it is shutting down")
-            self._announcer.close()
+            # On its own thread, so that a slow DHT does not hold up the save.
+            withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)
+            withdrawal.start()
+            if departure:
+                departure.save()
+            save_s = time.monotonic() - start
+            until = start + timeout_s - min(_EXIT_S, timeout_s / 2) - 1.5 * save_s  # room for one more
+            if departure:
+                departure.warn_of_loss(timeout_s / 2)
+            withdrawal.join(max(0.0, until - time.monotonic()))
             if self._placer:
                 self._placer.close()
-            quiet_at = time.monotonic() + _BACKWARD_GRACE_S
-            while (now := time.monotonic()) < start + self.options.drain_timeout_s:
-                if not self._worker.idle:
-                    quiet_at = now + _BACKWARD_GRACE_S
-                elif not self.graphs or now >= quiet_at:
-                    break
-                time.sleep(0.01)
+            self._drain(until)
+            if departure and not self._worker.idle:  # stopping a busy worker may take all the time left
+                departure.save()
+
+    def unsaved(self) -> list[str]:
+        """The experts that have changed since their checkpoint. Any thread may ask."""
+        return self._host.departure.unsaved() if self._host.departure else []
+
+    def _drain(self, until: float) -> None:
+        quiet_at = time.monotonic() + _BACKWARD_GRACE_S
+        while (now := time.monotonic()) < until:
+            if not self._worker.idle:
+                quiet_at = now + _BACKWARD_GRACE_S
+            elif not self.graphs or now >= quiet_at:
+                break
+            time.sleep(0.01)
 
     def records(self) -> list[ReplicaRecord]:
         unlisted = self._placer.unlisted if self._placer else ()

@@ -49,7 +49,7 @@ class Averaging:
         self._identities = {uid: replica.identity for uid, (replica, _) in replicas.items()}
         self._trainings = {uid: training for uid, (_, training) in replicas.items()}
         self._peers, self._worker, self._announce = peers, worker, announce
-        self._kin = Kin(options.id, self._identities)
+        self.kin = Kin(options.id, self._identities)
         self._in_touch_at = dict.fromkeys(replicas, -float("inf"))
         self._helper: AveragerHelper | None = None
         self._stopped = threading.Event()
@@ -57,13 +57,13 @@ class Averaging:
 
     def start(self) -> None:
         """Returns once every replica has the newest state that a peer would give it."""
-        self._kin.start(Directory.of(self._dht))
+        self.kin.start(Directory.of(self._dht))
         self._catch_up()
         self._thread.start()
 
     def close(self) -> None:
         self._stopped.set()
-        self._kin.close()
+        self.kin.close()
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
 
@@ -97,7 +97,7 @@ class Averaging:
                 continue
             # An untrained replica asks anyone, since a peer's record may be older than its first steps.
             own = training.version
-            sources = [r for r in self._kin.of(uid) if r.version > own or own == Version()]
+            sources = [r for r in self.kin.of(uid) if r.version > own or own == Version()]
             if not sources or any(self._copy(uid, r) for r in sources if not self._stopped.is_set()):
                 self._in_touch_at[uid] = time.monotonic()
 
@@ -117,7 +117,7 @@ class Averaging:
         """Experts that the same servers host share a round. Every server takes them in the same order."""
         cohorts: dict[frozenset[str], list[str]] = {}
         for uid in sorted(self._trainings):
-            if servers := frozenset(record.id for record in self._kin.of(uid)):
+            if servers := frozenset(record.id for record in self.kin.of(uid)):
                 cohorts.setdefault(servers, []).append(uid)
         return list(cohorts.values())
 
@@ -139,7 +139,7 @@ class Averaging:
         """Whether nobody has stepped since the last average."""
         own = self._trainings[uid].version
         averaged = own.attempt > 0 or own == Version()
-        return averaged and all(record.version == own for record in self._kin.of(uid))
+        return averaged and all(record.version == own for record in self.kin.of(uid))
 
     def _average(self, helper: AveragerHelper, uids: list[str]) -> None:
         trainings = [self._trainings[uid] for uid in uids]

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from experts.server.replica import Replica
 from experts.server.training.base import State, Training
 from experts.server.training.checkpoint_file import CheckpointFile
 from experts.server.training.checkpoint_format import CheckpointError, Owner
+from experts.server.training.learner import copy_to_host
 from experts.server.worker import Worker
 from experts.wire.nested import flatten
 from experts.wire.version import Version
@@ -41,9 +42,19 @@ class Checkpoints:
         self._stopped.set()
         self._thread.join(_JOIN_S)
 
+    def save_now(self, first: Container[str]) -> None:
+        """Ends the periodic saves, and waits for no running call. `save_last` reports what fails."""
+        self._stopped.set()
+        for keeper in sorted(self._keepers, key=lambda keeper: keeper.file.owner.uid not in first):
+            keeper.save()
+
+    def unsaved(self) -> list[str]:
+        """Takes no lock."""
+        return [keeper.file.owner.uid for keeper in self._keepers if not keeper.is_saved]
+
     def save_last(self) -> None:
         """Call it once the worker has stopped. Tries every replica, then raises CheckpointError."""
-        failures = [failure for keeper in self._keepers if (failure := keeper.save(lambda read: read()))]
+        failures = [failure for keeper in self._keepers if (failure := keeper.save())]
         if failures:
             more = f" (and {len(failures) - 1} more experts)" if len(failures) > 1 else ""
             raise CheckpointError(failures[0] + more)
@@ -74,6 +85,11 @@ class _Keeper:
         self._saved = Version()
         # An attention mask holds -inf from the start.
         self._masks = set(_not_finite(replica.module.state_dict()))
+        self._buffers = dict(replica.module.named_buffers(remove_duplicate=False))
+
+    @property
+    def is_saved(self) -> bool:
+        return self._training.version == self._saved
 
     def resume(self, adopt: bool) -> None:
         if (found := self.file.read()) is None:
@@ -109,12 +125,12 @@ class _Keeper:
             self.file.adopt(owner)
         logger.info("resumed %s at step %d from %s", own.uid, self._training.version.step, self.file.path)
 
-    def save(self, turn: Turn) -> str | None:
+    def save(self, turn: Turn | None = None) -> str | None:
         """What went wrong, if anything."""
-        if self._training.version == self._saved:
+        if self.is_saved:
             return None
         try:
-            state = turn(self._snapshot)
+            state = turn(self._snapshot) if turn else self._snapshot_out_of_turn()
             bad = [key for key in _not_finite(state["weights"]) if key not in self._masks]
             bad += [f"the optimizer's state for {key}" for key in _not_finite(state["moments"])]
             if bad:
@@ -127,8 +143,15 @@ class _Keeper:
         return None
 
     def _snapshot(self) -> State:
-        with self._training.changed:  # a step that outlasts the worker's stop still holds this
+        with self._training.changed:
             return self._training.snapshot()
+
+    def _snapshot_out_of_turn(self) -> State:
+        with self._training.changed:  # a step holds this
+            state = self._training.snapshot()
+            # A running forward has put scratch copies in the buffers' places.
+            buffers = {name: one for name, one in self._buffers.items() if name in state["weights"]}
+            return {**state, "weights": state["weights"] | copy_to_host(buffers)}
 
 
 def _not_finite(values: Mapping[str, Any]) -> list[str]:

@@ -38,7 +38,7 @@ class Follower:
     ) -> None:
         self._own_id, self._replicas = own_id, replicas
         self._peers, self._worker, self._announce = peers, worker, announce
-        self._kin = Kin(own_id, {uid: pair[0].identity for uid, pair in replicas.items()}, self._on_news)
+        self.kin = Kin(own_id, {uid: pair[0].identity for uid, pair in replicas.items()}, self._on_news)
         self._copied_at: dict[str, float] = {}
         self._trained_elsewhere: set[str] = set()  # the source of their last copy had a live trainer
         self._wake, self._stopped = threading.Event(), threading.Event()
@@ -46,7 +46,7 @@ class Follower:
 
     def start(self, directory: Directory) -> None:
         """Returns once every replica has the newest state that a peer would give it."""
-        self._kin.start(directory)
+        self.kin.start(directory)
         self._catch_up()
         self._thread.start()
 
@@ -65,7 +65,7 @@ class Follower:
     def close(self) -> None:
         self._stopped.set()
         self._wake.set()
-        self._kin.close()
+        self.kin.close()
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
 
@@ -75,7 +75,7 @@ class Follower:
             pass
 
     def _on_news(self, uid: str) -> None:
-        peers = self._kin.of(uid)
+        peers = self.kin.of(uid)
         self._replicas[uid][1].published = Version(*peers[0].version) if peers else Version()
 
     def _run(self) -> None:
@@ -90,7 +90,7 @@ class Follower:
 
     def _catch_up(self) -> None:
         for uid, (_, participant) in self._replicas.items():
-            published = [(record.id, record.address) for record in self._kin.of(uid)]
+            published = [(record.id, record.address) for record in self.kin.of(uid)]
             sources = sources_for(participant, published)
             if sources and participant.led and participant.standby and self._is_fresh(uid):
                 continue

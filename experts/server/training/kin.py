@@ -33,10 +33,13 @@ class Kin:
         """Those of our identity, the newest weights first."""
         return self._records.get(uid, [])
 
+    def among(self, uid: str, records: list[ReplicaRecord]) -> list[ReplicaRecord]:
+        peers = [r for r in records if r.identity == self._identities[uid] and r.id != self._own_id]
+        return sorted(peers, key=lambda record: record.version, reverse=True)
+
     def close(self) -> None:
         self._watches = []
 
     def _note(self, uid: str, records: list[ReplicaRecord]) -> None:
-        peers = [r for r in records if r.identity == self._identities[uid] and r.id != self._own_id]
-        self._records[uid] = sorted(peers, key=lambda record: record.version, reverse=True)
+        self._records[uid] = self.among(uid, records)
         self._on_news(uid)

@@ -13,8 +13,10 @@ from experts.server.service import Service
 from experts.server.training.averaging import Averaging
 from experts.server.training.checkpoints import Checkpoints
 from experts.server.training.commits import Commits
+from experts.server.training.departure import Departure
 from experts.server.training.follower import Follower
 from experts.server.training.independent import Independent
+from experts.server.training.kin import Kin
 from experts.server.training.learner import Learner, MakeOptimizer
 from experts.server.training.participant import Participant
 from experts.server.training.peers import Peers
@@ -35,6 +37,7 @@ class Host:
     announce: Callable[[], None]
     stack: ExitStack
     last: ExitStack  # unwound once the worker has stopped and no reply can leave
+    departure: Departure | None = None  # set by `start_training`
 
 
 def start_training(host: Host, make_optimizer: MakeOptimizer) -> Callable[[], None]:
@@ -47,28 +50,31 @@ def start_training(host: Host, make_optimizer: MakeOptimizer) -> Callable[[], No
             replica.training = Participant(learner, on_change, host.service.connected, time.monotonic)
         else:
             replica.training = Independent(uid, learner, on_change, host.options.target_rows)
+    checkpoints = None
     if host.options.checkpoint_dir is not None:
         checkpoints = Checkpoints(host.replicas, host.worker, host.options)
         host.stack.callback(checkpoints.stop)
         host.last.callback(checkpoints.save_last)
     peers = Peers({uid: replica.identity for uid, replica in host.replicas.items()})
     host.stack.callback(peers.close)
-    return (_start_sync if host.options.train == "sync" else _start_async)(host, peers)
+    kin, await_admission = (_start_sync if host.options.train == "sync" else _start_async)(host, peers)
+    host.departure = Departure(host.replicas, checkpoints, kin, peers, Directory.of(host.dht))
+    return await_admission
 
 
-def _start_async(host: Host, peers: Peers) -> Callable[[], None]:
+def _start_async(host: Host, peers: Peers) -> tuple[Kin, Callable[[], None]]:
     pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, Independent)}
     averaging = Averaging(host.dht, host.options, pairs, peers, host.worker, host.announce)
     host.stack.callback(averaging.close)
     host.service.share_state = averaging.share
     averaging.start()
-    return lambda: None
+    return averaging.kin, lambda: None
 
 
-def _start_sync(host: Host, peers: Peers) -> Callable[[], None]:
+def _start_sync(host: Host, peers: Peers) -> tuple[Kin, Callable[[], None]]:
     pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, Participant)}
     follower = Follower(host.options.id, pairs, peers, host.worker, host.announce)
     host.stack.callback(follower.close)
     host.service.commits = Commits(host.options.id, peers, host.worker, follower.wake)
     follower.start(Directory.of(host.dht))
-    return follower.await_admission
+    return follower.kin, follower.await_admission

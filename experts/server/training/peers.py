@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from threading import Lock
 from typing import Any
 
+from experts.errors import ExpertsError
 from experts.wire import orders
 from experts.wire.frames import Header, Op
 from experts.wire.link import Link, link_to
+from experts.wire.messages import field
 from experts.wire.tcp import Address
 
 _MAX_LINKS = 128  # kept open; a larger pool dials again
@@ -25,16 +27,27 @@ class Peers:
         self, server: tuple[str, Address], op: Op, asks: dict[str, Header]
     ) -> tuple[dict[str, Any], float]:
         """The answer about each expert, and the seconds that the peer spent before sending it."""
+        parts = [{"uid": uid, "identity": self._identities[uid]} for uid in asks]
+        header, tensors = orders.write_request(parts, {}, list(asks.values()))
+        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + _TIMEOUT_S)
+        spent_s = float(reply.header.get("compute_s", 0.0))
+        return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
+
+    def keeping(self, server: tuple[str, Address], deadline: float) -> set[str]:
+        """The experts that it goes on hosting: none if it is stopping, or does not answer."""
+        try:
+            reply = self._link_to(server).request(Op.PING, {"hosted": True}, (), deadline)
+            return set(field(reply.header, "keeping", dict))
+        except ExpertsError:
+            return set()
+
+    def close(self) -> None:
+        self._links.clear()
+
+    def _link_to(self, server: tuple[str, Address]) -> Link:
         with self._lock:
             link = self._links[server[0]] = link_to(*server)
             self._links.move_to_end(server[0])
             if len(self._links) > _MAX_LINKS:
                 self._links.popitem(last=False)
-        parts = [{"uid": uid, "identity": self._identities[uid]} for uid in asks]
-        header, tensors = orders.write_request(parts, {}, list(asks.values()))
-        reply = link.request(op, header, tensors, time.monotonic() + _TIMEOUT_S)
-        spent_s = float(reply.header.get("compute_s", 0.0))
-        return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
-
-    def close(self) -> None:
-        self._links.clear()
+        return link
