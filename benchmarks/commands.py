@@ -16,9 +16,10 @@ Process = subprocess.Popen[str]
 
 
 @contextmanager
-def running(*command: str, env: Mapping[str, str] = SHARING_CORES) -> Iterator[Process]:
+def running(*command: str, env: Mapping[str, str] = SHARING_CORES, apart: bool = False) -> Iterator[Process]:
+    """`apart` gives it its own session. Linux shares the cores among sessions, so others cannot starve it."""
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env, start_new_session=apart
     ) as process:
         try:
             yield process

@@ -8,6 +8,7 @@ Exits 1 on a wrong result, a failed call, a hang, or memory, threads or descript
 import argparse
 import os
 import random
+import signal
 import statistics
 import sys
 import threading
@@ -55,9 +56,11 @@ class Client:
 def start_clients(fleet: Fleet, seed: int) -> list[Client]:
     script, clients = str(Path(__file__).parent / "soaking" / "client.py"), []
     for n, kind in enumerate(CLIENTS):
-        process = fleet.enter_context(running(sys.executable, script, kind, str(8 * seed + n), fleet.peers))
+        command = [sys.executable, script, kind, str(len(CLIENTS) * seed + n), fleet.peers]
+        process = fleet.enter_context(running(*command, apart=True))
         clients.append(Client(kind, f"client {n} ({kind})", process))
-        clients[-1].await_result()  # eight imports of torch at once can starve a DHT past its 15 s to start
+    for client in clients:
+        client.await_result()
     return clients
 
 
@@ -102,6 +105,7 @@ def report(clients: list[Client], samples: dict[str, list[usage.Usage]]) -> list
 
 
 def main(minutes: float, seed: int) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the servers are ended too
     stopped = threading.Event()
     with Fleet() as fleet, ThreadPoolExecutor(1) as thread:
         fleet.start()

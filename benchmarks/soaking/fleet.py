@@ -26,9 +26,11 @@ _EXIT_S = 30.0  # the default drain timeout, and some
 class Fleet(ExitStack):
     def start(self) -> None:
         self.faults: Counter[str] = Counter()
-        self.entry = self.enter_context(running(*EXPERTS, "dht"))
+        self.entry = self.enter_context(running(*EXPERTS, "dht", apart=True))
         self.peers = await_ready(self.entry)["peers"]
         self.servers = {(group, n): self._launch(group) for group in GROUPS for n in range(REPLICAS)}
+        for server in self.servers.values():
+            await_ready(server)
 
     def long_lived(self) -> dict[str, Process]:
         return {"entry point": self.entry} | {f"{group} server": self.servers[group, 0] for group in GROUPS}
@@ -49,9 +51,8 @@ class Fleet(ExitStack):
 
     def _launch(self, group: str) -> Process:
         flags = ["--module", f"{Path(__file__).with_name('hosted.py')}:make", "--device=cpu", "--threads=1"]
-        server = self.enter_context(running(*EXPERTS, "serve", *GROUPS[group], *flags, "--peers", self.peers))
-        await_ready(server)
-        return server
+        command = [*EXPERTS, "serve", *GROUPS[group], *flags, "--peers", self.peers]
+        return self.enter_context(running(*command, apart=True))
 
     def _freeze(self, victim: Process, seconds: float, stopped: threading.Event) -> None:
         """With its DHT, as when a host hangs."""
@@ -70,3 +71,4 @@ class Fleet(ExitStack):
         except subprocess.TimeoutExpired:
             raise SystemExit(f"a {group} server still ran {_EXIT_S:g} s after SIGTERM") from None
         self.servers[group, n] = self._launch(group)
+        await_ready(self.servers[group, n])

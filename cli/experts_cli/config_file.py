@@ -126,7 +126,7 @@ def _read_one(value: Any, flag: Flag, origin: str, folder: Path) -> Any:
     if type(value) is not kind:
         wanted = "a table" if flag.pairs else _KINDS[kind] + ", or a list of such" * flag.repeats
         raise UsageError(f"{origin} should be {wanted}, not {_KINDS.get(type(value), 'a date or a time')}")
-    if kind is str and _is_path(value, flag, folder):
+    if isinstance(value, str) and _is_path(value, flag, folder):
         return os.path.join(folder, os.path.expanduser(value))
     return value
 

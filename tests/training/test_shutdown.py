@@ -2,10 +2,11 @@
 
 import copy
 import signal
+import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,9 +39,13 @@ class Stuck(torch.nn.BatchNorm1d):
 
 
 def test_a_rolling_restart_of_every_server_fails_no_call_and_keeps_the_loss_curve():
+    stopping = threading.Event()
+
     def roll():
         for server in list(swarm.servers):
+            stopping.set()
             server.stop()
+            stopping.clear()
             assert server._process.returncode == 0
             swarm.add_server()
 
@@ -52,7 +57,7 @@ def test_a_rolling_restart_of_every_server_fails_no_call_and_keeps_the_loss_curv
         losses, rolling = train(*job, range(5), ROWS), thread.submit(roll)
         while not rolling.done():
             losses += train(*job, [len(losses)], ROWS)
-            time.sleep(0.02)
+            stopping.wait(0.2)  # full speed through a drain, and gently while a newcomer imports torch
         rolling.result()
         losses += train(*job, range(len(losses), len(losses) + 5), ROWS)
         assert [server.alive for server in swarm.servers] == [False, False, True, True]
@@ -62,11 +67,9 @@ def test_a_rolling_restart_of_every_server_fails_no_call_and_keeps_the_loss_curv
 
 @pytest.fixture(scope="module")
 def node():
-    class Node:
-        dht = start_node()
-
-    yield Node
-    Node.dht.shutdown()
+    dht = start_node()
+    yield SimpleNamespace(dht=dht)
+    dht.shutdown()
 
 
 @pytest.fixture
@@ -116,41 +119,36 @@ def test_last_copies_are_saved_first_and_what_changes_in_the_drain_again(serve, 
     monkeypatch.setattr(CheckpointFile, "write", note)
     server._worker.admit("client", 0, always=True)
     threading.Thread(target=step_while_draining).start()
+    assert server.unsaved() == ["kept.0", "last.0"]
     server.close()
-    assert written == [("last.0", 7), ("kept.0", 7), ("last.0", 8)]
+    assert (written, server.unsaved()) == ([("last.0", 7), ("kept.0", 7), ("last.0", 8)], [])
 
 
-@pytest.mark.parametrize("disk_hangs", [False, True], ids=["saved", "disk-hangs"])
-def test_a_stuck_call_or_disk_does_not_outlast_the_drain_timeout(node, tmp_path, disk_hangs):
+def test_a_stuck_call_holds_up_neither_the_save_nor_the_exit(node, tmp_path):
     (tmp_path / "stuck.py").write_text(STUCK)
-    name, started = f"stuck{'disk' * disk_hangs}.", tmp_path / "started"
     (tmp_path / "experts.toml").write_text(
-        f"names = '{name}0'\nmodule = 'stuck.py:Stuck'\narg.num_features = {DIM}\n"
+        f"names = 'stuck.0'\nmodule = 'stuck.py:Stuck'\narg.num_features = {DIM}\n"
         f"train = 'sync'\ncheckpoint-dir = 'saved'\npeers = '{addresses(node.dht)[0]}'"
     )
-    argv = [EXPERTS, "serve", "--config", tmp_path / "experts.toml", "--drain-timeout", 3]
-    with Process(*argv) as server, ExitStack() as stack:
+    with Process(EXPERTS, "serve", "--config", tmp_path / "experts.toml", "--drain-timeout", 3) as server:
         server.ready()
-        expert = stack.enter_context(remote(node, name, wait_timeout=1))
-        optimizer, x = RemoteOptimizer(expert), torch.randn(4, DIM) + 5
-        expert(x).sin().sum().backward()
-        optimizer.step()
-        committed = dict(expert.state_dict())
-        optimizer.close()
-        if disk_hangs:
-            stack.enter_context(CheckpointFile(*_file_of(tmp_path, name))._locked())
-        else:
-            expert.submit(x, started_file=str(started))
-            eventually(started.exists)
-        server.signal(signal.SIGTERM)
-        server.popen.wait(15)  # the default timeout is 25 s, and the lock is awaited for 20
-        assert server.finish() == disk_hangs, server.stderr
-        if disk_hangs:
-            assert f"ran out before the latest state of {name}0 was saved" in server.stderr
-        else:
-            saved = checkpoint_format.read(tmp_path / "saved" / f"{name}0.safetensors")[1]
-            assert_same(saved["weights"], committed)  # without the stuck call's statistics
+        with remote(node, "stuck.", wait_timeout=1) as expert:
+            optimizer, x = RemoteOptimizer(expert), torch.randn(4, DIM) + 5
+            expert(x).sin().sum().backward()
+            optimizer.step()
+            committed = dict(expert.state_dict())
+            optimizer.close()
+            expert.submit(x, started_file=str(tmp_path / "started"))
+            eventually((tmp_path / "started").exists)
+            server.signal(signal.SIGTERM)
+            assert server.finish() == 0, server.stderr
+        assert "--drain-timeout (3 s) ran out, so the server stops now" in server.stderr
+    saved = checkpoint_format.read(tmp_path / "saved" / "stuck.0.safetensors")[1]
+    assert_same(saved["weights"], committed)  # without the stuck call's statistics
 
 
-def _file_of(folder, name):
-    return folder / "saved", checkpoint_format.Owner(f"{name}0", "", "")
+def test_a_save_that_outlasts_the_timeout_is_named_and_fails_the_exit():
+    script = "from experts_cli.deadline import exit_within; exit_within(0.1, lambda: ['ffn.0']); input()"
+    with Process(sys.executable, "-c", script) as process:
+        assert process.finish() == 1
+        assert "ran out before the latest state of ffn.0 was saved" in process.stderr
