@@ -8,7 +8,8 @@ import sys
 import typer
 
 from experts.errors import ExpertsError, UsageError
-from experts_cli import commands, dashboard, gateway, generate, serve, status, trust
+from experts_cli import commands, dashboard, gateway, generate, serve, status, trust, wait
+from experts_cli.config import Configurable
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -23,11 +24,12 @@ for command in (
     gateway.gateway,
     commands.dht,
     status.status,
+    wait.wait,
     trust.doctor,
     trust.secret,
     dashboard.dashboard,
 ):
-    app.command()(command)
+    app.command(cls=Configurable)(command)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from experts.wire.link import Link, link_to
 from experts.wire.tcp import SILENCE_S, Address, Channel
 
 _DIRECT_S = 2.5  # when there is another way: enough for one lost packet to be sent again
+_UNRELAYED_S = 1.0  # for libp2p without a relay: what has blocked one port has usually blocked the other
 _DETOUR_S = 60.0  # until the direct carrier is tried again
 
 
@@ -58,7 +59,7 @@ class Dialer:
         (own, *relays), faults = self._p2p, []
         ways = [own] * (not own.startswith("/p2p/")) + relays
         for way in sorted(ways, key=lambda way: way != self._way):
-            until = min(deadline, time.monotonic() + (_DIRECT_S if way == own and relays else SILENCE_S))
+            until = min(deadline, time.monotonic() + (_UNRELAYED_S if way == own and relays else SILENCE_S))
             try:
                 sock = (
                     streams.open_stream(daemon, own, until)
