@@ -77,7 +77,12 @@ def start_node(
         hosts.require_consent(what, open_to_all or secret is not None)
     port = _check_port(place.ip, port, choose=announce is not None)
     own_id = None if identity is None else _load_identity(Path(identity))
-    live = answering(parsed) if parsed else []
+    try:
+        live = answering(parsed) if parsed else []
+    except SwarmError:
+        if any(peer.peer_id != own_id for peer in parsed):
+            raise
+        live = []  # a fleet's shared settings name the entry point to itself
     if twin := next((peer for peer in live if peer.peer_id == own_id), None):
         raise SwarmError(
             f"the identity in {identity} is in use by {twin.address}: give each node its own file"
