@@ -15,7 +15,7 @@ import re
 import sys
 from dataclasses import asdict
 
-from contenders import CONTENDERS, ROW_BYTES, Cell
+from contenders import CONTENDERS, ROW_BYTES, Cell, targets
 from contenders.processes import ContenderError, measure_in_fresh_processes
 from contenders.report import UNITS, describe_machine, markdown
 
@@ -54,9 +54,8 @@ def parse_arguments() -> argparse.Namespace:
         "--contenders",
         nargs="+",
         choices=list(CONTENDERS),
-        default=list(CONTENDERS),
         metavar="NAME",
-        help=f"who runs (default: {' '.join(CONTENDERS)})",
+        help=f"who runs, of: {' '.join(CONTENDERS)} (default: all, and then the targets' trials)",
     )
     parser.add_argument(
         "--seconds",
@@ -74,7 +73,7 @@ def main() -> int:
     machine = describe_machine()  # first, so that the load it reports is not our own
     cells: list[Cell] = []
     failures: dict[str, str] = {}
-    for name in dict.fromkeys(arguments.contenders):
+    for name in dict.fromkeys(arguments.contenders or CONTENDERS):
         print(f"measuring {name}", file=sys.stderr)
         try:
             cells += measure_in_fresh_processes(name, sizes, arguments.seconds)
@@ -86,7 +85,9 @@ def main() -> int:
         report = {"machine": machine, "cells": [asdict(cell) for cell in cells], "failures": failures}
         print(json.dumps(report, indent=2))
     elif cells:
-        print(markdown(cells, machine))
+        print(markdown(cells, machine), "\n\n| our time or memory | target | found | |\n|---|--:|--:|---|")
+        for target in [*targets.from_cells(cells), *(() if arguments.contenders else targets.from_trials())]:
+            print(target)
     return 1 if failures else 0
 
 

@@ -51,7 +51,7 @@ def locate(host: str, announce: str | None, peers: Sequence[str]) -> Place:
         public = _own_address(ip, distant)
     else:
         public = "" if is_loopback(ip) and distant else ip if is_loopback(host) else host
-    return Place(ip, public, bool(distant) or not is_loopback(ip) or not is_loopback(public))
+    return Place(ip, public, bool(distant) or not is_loopback(ip) or announce is not None)
 
 
 def require_consent(what: str, allowed: bool) -> None:

@@ -11,17 +11,22 @@ import pytest
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
-def test_every_contender_is_measured_and_leaves_no_process(tmp_path: Path) -> None:
+def test_contenders_are_measured_and_leave_no_process(tmp_path: Path) -> None:
     command = [sys.executable, str(BENCHMARKS / "calls.py"), "--sizes", "8KiB", "--seconds", "0.01", "--json"]
+    names = [
+        "balanced-experts",
+        "hivemind",
+        "torch-rpc",
+        "socket",
+    ]  # the other carriers would double the time
+    command += ["--contenders", *names]
     marked = os.environ | {"BENCHMARK_RUN": str(tmp_path)}  # orphans inherit it too
     result = subprocess.run(command, cwd=tmp_path, env=marked, capture_output=True, text=True, timeout=300)
 
     assert result.returncode == 0, result.stderr
     cells = json.loads(result.stdout)["cells"]
     assert [(cell["contender"], cell["operation"]) for cell in cells] == [
-        (contender, operation)
-        for contender in ("balanced-experts", "hivemind", "torch-rpc", "socket")
-        for operation in ("forward", "forward+backward")
+        (contender, operation) for contender in names for operation in ("forward", "forward+backward")
     ]
     assert all(cell["payload_bytes"] == 8192 and cell["median_ms"] > 0 for cell in cells)
 

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 OURS = "balanced-experts"
-CONTENDERS = {OURS: "ours", "hivemind": "hivemind_expert", "torch-rpc": "torch_rpc", "socket": "raw_socket"}
+CONTENDERS = {
+    OURS: "ours",
+    "hivemind": "hivemind_expert",
+    "torch-rpc": "torch_rpc",
+    "socket": "raw_socket",
+    "local": "local",
+    f"{OURS}-tls": "ours_tls",
+    "tls": "raw_tls",
+    f"{OURS}-libp2p": "ours_libp2p",
+    "libp2p": "raw_libp2p",
+}
 
 WIDTH = 1024
 ROW_BYTES = WIDTH * 4

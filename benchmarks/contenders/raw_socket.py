@@ -1,8 +1,9 @@
 """The floor: a TCP echo into reused buffers, with no header and no expert. Backward is a second echo."""
 
 import socket
+import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -15,8 +16,9 @@ SIZE_BYTES = 8
 
 
 def receive(connection: socket.socket, buffer: memoryview) -> None:
+    flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_WAITALL
     while buffer:
-        count = connection.recv_into(buffer, 0, socket.MSG_WAITALL)
+        count = connection.recv_into(buffer, 0, flags)
         if count == 0:
             raise ConnectionError("the other side closed the connection")
         buffer = buffer[count:]
@@ -33,7 +35,6 @@ class Echo:
         self.connection = connection
         self.reply = torch.empty_like(like)
         self.reply_bytes = bytes_of(self.reply)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(like.nbytes.to_bytes(SIZE_BYTES, "big"))
 
     def __call__(self, payload: Tensor) -> Tensor:
@@ -45,8 +46,8 @@ class Echo:
 class EchoClient:
     reference = nn.Identity()
 
-    def __init__(self, port: int, connections: ExitStack) -> None:
-        self.port = port
+    def __init__(self, open_one: Callable[[], socket.socket], connections: ExitStack) -> None:
+        self.open_one = open_one
         self.connections = connections
         self.echoes: dict[tuple[str, int], Echo] = {}
 
@@ -59,14 +60,13 @@ class EchoClient:
     def echo(self, direction: str, payload: Tensor) -> Tensor:
         key = (direction, payload.nbytes)
         if key not in self.echoes:
-            connection = self.connections.enter_context(socket.create_connection(("127.0.0.1", self.port)))
+            connection = self.connections.enter_context(self.open_one())
             self.echoes[key] = Echo(connection, payload)
         return self.echoes[key](payload)
 
 
 def echo_until_closed(connection: socket.socket) -> None:
     with connection, suppress(ConnectionError):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         size = bytearray(SIZE_BYTES)
         receive(connection, memoryview(size))
         buffer = memoryview(bytearray(int.from_bytes(size, "big")))
@@ -75,20 +75,35 @@ def echo_until_closed(connection: socket.socket) -> None:
             connection.sendall(buffer)
 
 
-def accept_all(listener: socket.socket) -> None:
-    while True:
-        connection, _ = listener.accept()
-        threading.Thread(target=echo_until_closed, args=(connection,), daemon=True).start()
+def serve_echoes(
+    listener: socket.socket, address: object, prepare: Callable[[socket.socket], socket.socket]
+) -> None:
+    def accept_all() -> None:
+        while True:
+            threading.Thread(
+                target=echo_until_closed, args=[prepare(listener.accept()[0])], daemon=True
+            ).start()
+
+    threading.Thread(target=accept_all, daemon=True).start()
+    print(address, flush=True)
+    wait_until_dismissed()
+
+
+def prompt(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def dial(port: str) -> socket.socket:
+    return prompt(socket.create_connection(("127.0.0.1", int(port))))
 
 
 def serve() -> None:
     listener = socket.create_server(("127.0.0.1", 0))
-    threading.Thread(target=accept_all, args=(listener,), daemon=True).start()
-    print(listener.getsockname()[1], flush=True)
-    wait_until_dismissed()
+    serve_echoes(listener, listener.getsockname()[1], prompt)
 
 
 @contextmanager
 def connect() -> Iterator[Client]:
     with server_process("socket") as port, ExitStack() as connections:
-        yield EchoClient(int(port), connections)
+        yield EchoClient(lambda: dial(port), connections)

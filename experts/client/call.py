@@ -125,6 +125,7 @@ class Call:
             "parts": [self._part(lease, self._credit)],
             "graph": held.request_id,
             "given": given,
+            "wanted": self._request.wanted,
         }
         return Flight(lease, Errand(Op.BACKWARD, header, sent, self._patience.backward_s), read)
 

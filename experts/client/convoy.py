@@ -10,7 +10,7 @@ from experts.wire.frames import Frame
 class Convoy(Lease):
     def __init__(self, leases: Sequence[Lease]) -> None:
         super().__init__(None, leases[0].replica, None, Work(0))
-        self.leases = leases
+        self.leases, self.compression = leases, leases[0].compression
 
     def note(self, reply: Frame) -> Frame:
         """Each expert is told of the share of the time that its record predicts."""

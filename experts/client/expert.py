@@ -12,6 +12,7 @@ from balancer.retry import MAX_CRASHES
 from experts.client.anchored import run_any_call
 from experts.client.background import Background
 from experts.client.call import Request, Tensors
+from experts.client.compression import Compression, Setting
 from experts.client.failover import Patience, duration
 from experts.client.function import describe_call, uncompiled
 from experts.client.info import ExpertInfo, describe
@@ -36,6 +37,7 @@ class BalancedRemoteExpert(nn.Module):
     `forward_timeout` and `backward_timeout` limit one attempt on one replica; None means an hour.
     `max_crashes` is how many servers may die under one call before it is given up as their killer.
 
+    `compression` trades exactness for bytes: "fp16", "bf16" or "int8", or a dict of them by direction.
     `hivemind_servers` also uses stock hivemind experts named `{uid_prefix}{index}.N`. Nothing checks their
     weights, and each backward steps one of them, so a retry may train twice: see docs/hivemind.md.
     """
@@ -53,6 +55,7 @@ class BalancedRemoteExpert(nn.Module):
         backward_task_size_multiplier: float = 2.5,
         wait_timeout: float | None = 60.0,
         max_crashes: int = MAX_CRASHES,
+        compression: Setting = None,
         hivemind_servers: bool = False,
     ) -> None:
         super().__init__()
@@ -71,6 +74,7 @@ class BalancedRemoteExpert(nn.Module):
             duration("wait_timeout", wait_timeout, zero=True),
             max_crashes,
         )
+        codecs = None if compression is None else Compression(compression)
         self.expert_balancer = LoadBalancer(
             dht,
             f"{self.uid}.",
@@ -79,6 +83,7 @@ class BalancedRemoteExpert(nn.Module):
             backward_task_size_multiplier=backward_task_size_multiplier,
             hivemind_servers=hivemind_servers,
         )
+        self._pool.compression = codecs
         self._background = Background()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

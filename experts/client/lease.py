@@ -9,6 +9,7 @@ import torch
 
 from balancer.choose import Ticket
 from balancer.values import Outcome, Report, Work
+from experts.client.compression import Compression
 from experts.client.tally import replica_tally
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.records import ReplicaRecord
@@ -61,6 +62,8 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 
 class Books(Protocol):
+    compression: Compression | None
+
     def end(self, lease: "Lease", outcome: Outcome) -> None: ...
 
     def forgive(self, ticket: Ticket) -> None: ...
@@ -77,6 +80,7 @@ class Lease:
         self.report: Report | None = None
         self.owes = False  # its graph is held, and the balancer expects a backward until `forgive`
         self._books = books
+        self.compression = books.compression if books else None
 
     def end(self, error: BaseException | None) -> None:
         if self._books:
@@ -101,6 +105,8 @@ class Lease:
         self, op: Op, header: Header, tensors: Sequence[torch.Tensor], timeout_s: float, wait_for_lane: bool
     ) -> Exchange:
         header = {"parts": [self.replica.part], **header}
+        if self.compression:
+            header |= self.compression.header(op, header, len(tensors))
         return self.replica.link.send(op, header, tensors, time.monotonic() + timeout_s, wait_for_lane)
 
     def note(self, reply: Frame) -> Frame:

@@ -15,6 +15,7 @@ from balancer.choose import Balancer, Ticket
 from balancer.devices import Devices
 from balancer.joint import divide_jointly
 from balancer.values import Offer, Outcome, Quote, Work
+from experts.client.compression import Compression
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
 from experts.client.tally import expert_tally
@@ -69,6 +70,7 @@ class Pool:
         self.train: str | None = None  # the servers' mode, once one has been seen
         self.unit = "rows"  # of its capacity
         self.trainer: Any = None  # while a RemoteOptimizer has this pool
+        self.compression: Compression | None = None
         self.ledger: Ledger | None = None
         self.missed_backward = self.weights_loaded = False
         self._seen = self._newest = Version()  # in replies, and in the records
@@ -90,6 +92,7 @@ class Pool:
         twin = type(self)(self.dht, self.uid, *self._settings)
         with twin._lock:
             twin.identity, twin.settled, twin._seen = self.identity, self.settled, self._seen
+            twin.compression = self.compression
             twin._admit()
         return twin
 

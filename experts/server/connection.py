@@ -11,6 +11,7 @@ from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
 from experts.wire.frames import Encoded, Frame, Head, Op
 from experts.wire.tcp import HEARTBEAT_S, Channel
+from experts.wire.tensors import decoded_bytes
 from experts.wire.traffic import OP_NAMES
 
 logger = logging.getLogger(__name__)
@@ -66,12 +67,13 @@ class Connection:
         deadline = time.monotonic() + CLIENT_SILENCE_S
         prefix = self.channel.receive_prefix(deadline)
         if prefix.header_bytes <= _SMALL_HEADER_BYTES:
-            return self.channel.receive_header(prefix, deadline), prefix.payload_bytes
+            head = self.channel.receive_header(prefix, deadline)
+            return head, sum(map(decoded_bytes, head.specs))
         if not _large_headers.acquire(timeout=max(0.0, deadline - time.monotonic())):
             raise TimedOut("too many large headers were arriving at once")
         try:
             head = self.channel.receive_header(prefix, deadline)
-            return head, prefix.payload_bytes + _SWELLING * prefix.header_bytes
+            return head, sum(map(decoded_bytes, head.specs)) + _SWELLING * prefix.header_bytes
         finally:
             _large_headers.release()
 
@@ -86,7 +88,12 @@ class Connection:
                 request = self._receive(head, deadline)
                 unread = False
                 plan = self._service.plan(request, self)
-                reply = _encode(self._compute(plan, client, head.op) if isinstance(plan, Task) else plan)
+                answer = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
+                if "reply_codecs" in head.header:
+                    answer.header["codecs"] = messages.reply_codecs(
+                        head.header, answer.header, len(answer.tensors)
+                    )
+                reply = _encode(answer)
                 self.channel.send(reply)
                 self._service.count(head, time.monotonic() - began, reply.payload_bytes, None)
             finally:

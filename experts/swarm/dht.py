@@ -69,11 +69,7 @@ def start_node(
     parsed, secret = parse_peers(peers), find_secret(file=secret_file)
     place = hosts.locate(host, announce, [peer.host for peer in parsed])
     if place.exposed:
-        what = (
-            f"listening as {place.public}"
-            if place.public and not hosts.is_loopback(place.public)
-            else "joining a distant peer"
-        )
+        what = f"listening as {place.public}" if place.public else "joining a distant peer"
         hosts.require_consent(what, open_to_all or secret is not None)
     port = _check_port(place.ip, port, choose=announce is not None)
     own_id = None if identity is None else _load_identity(Path(identity))

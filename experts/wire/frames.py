@@ -10,6 +10,7 @@ import torch
 
 from experts.errors import FrameError
 from experts.wire import tensors
+from experts.wire.codecs import RAW
 from experts.wire.tensors import MAX_BYTES, Spec
 
 MAGIC = b"BEXP"
@@ -76,10 +77,14 @@ class Encoded(NamedTuple):
 
 
 def encode(frame: Frame) -> Encoded:
-    """Raises TypeError or ValueError for what cannot travel or is over a limit."""
+    """Raises TypeError or ValueError for what cannot travel or is over a limit.
+
+    The header may have `codecs`, with the one wished for each tensor.
+    """
     descriptions, owners, buffers, payload_bytes = [], [], [], 0
-    for tensor in frame.tensors:
-        description, owner, nbytes = tensors.describe(tensor)
+    codecs = frame.header.get("codecs")
+    for at, tensor in enumerate(frame.tensors):
+        description, owner, nbytes = tensors.describe(tensor, codecs[at] if codecs else RAW)
         descriptions.append(description)
         if nbytes:
             owners.append(owner)

@@ -17,6 +17,7 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
+from experts.wire.codecs import CODECS, RAW
 from experts.wire.frames import Header
 from experts.wire.version import Version
 
@@ -88,6 +89,17 @@ def read_mode(header: Header) -> Mode:
         case [bool(training), bool(grad), None | "float16" | "bfloat16" as autocast]:
             return Mode(training, grad, autocast)
     raise FrameError(f"malformed mode {header.get('mode')!r:.80}")
+
+
+def reply_codecs(request: Header, reply: Header, count: int) -> list[int]:
+    """For each of a reply's `count` tensors. A request asks with one for all, or with a list."""
+    asked = request["reply_codecs"]
+    listed = asked if type(asked) is list else [asked]
+    if not all(type(codec) is int and codec in CODECS.values() for codec in listed):
+        raise FrameError(f"unknown codec in {asked!r:.80}")
+    if type(asked) is not list:
+        return listed * count
+    return [listed[at] if at < len(listed) else RAW for at in reply.get("present", range(count))]
 
 
 def blame_module(where: str, error: BaseException) -> RemoteExpertError:

@@ -153,9 +153,11 @@ class Channel:
     ) -> Frame:
         """Raises MemoryError before reading anything, so that `skip_body` can follow."""
         received = [tensors.allocate(spec) for spec in head.specs]
-        for tensor, spec in zip(received, head.specs, strict=True):
+        for at, spec in enumerate(head.specs):
             if spec.nbytes:
-                self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)
+                self._fill(tensors.memory(received[at], spec.nbytes), deadline, on_tick)
+            if spec.codec:
+                received[at] = tensors.decode(spec, received[at])
         return Frame(head.op, head.request_id, head.header, received)
 
     def skip_body(

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import FrameError
+from experts.wire import codecs
+from experts.wire.codecs import RAW
 
 MAX_DIMS = 64  # torch's own limit for most operations
 MAX_BYTES = 64 << 30  # per tensor and per frame: about all that the largest single GPU could take
-RAW = 0  # the only codec so far: the tensor's memory as it is
 
 _HUGE_PAGE = 2 << 20  # x86-64 and most arm64 kernels
 _ADDRESS_SPACE = ctypes.c_char * (MAX_BYTES + 1)
@@ -33,10 +34,11 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     shape: list[int]
     strides: list[int] | None  # None when contiguous
-    nbytes: int
+    nbytes: int  # on the wire
+    codec: int = RAW
 
 
-def describe(tensor: torch.Tensor) -> tuple[list[Any], torch.Tensor, int]:
+def describe(tensor: torch.Tensor, codec: int = RAW) -> tuple[list[Any], torch.Tensor, int]:
     """Returns the description, a CPU tensor whose memory is to be sent, and that memory's length.
 
     Permuted and expanded tensors keep their strides, so that they need no copy and meet the same
@@ -52,6 +54,8 @@ def describe(tensor: torch.Tensor) -> tuple[list[Any], torch.Tensor, int]:
             f"a tensor of shape {list(tensor.shape)} and {tensor.nbytes} bytes is over the limit "
             f"of {MAX_DIMS} dimensions and {MAX_BYTES} bytes"
         )
+    if codec and (coded := codecs.encode(tensor, codec)) is not None:
+        return [DTYPE_NAMES[tensor.dtype], list(tensor.shape), None, codec], coded, len(coded)
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     shape, strides, count = list(tensor.shape), None, tensor.numel()
@@ -76,7 +80,12 @@ def check(description: Any) -> Spec:
     if type(name) is not str or name not in DTYPES:
         raise FrameError(f"unknown dtype {name!r:.40}")
     if codec != RAW:
-        raise FrameError(f"unknown codec {codec!r:.40}")
+        if type(codec) is not int or codec not in codecs.CODECS.values():
+            raise FrameError(f"unknown codec {codec!r:.40}")
+        if strides is not None or DTYPES[name] not in codecs.FLOATS:
+            raise FrameError(f"codec {codec} is only for contiguous floats, and not for this {name}")
+        spec = _check_layout(name, shape, None)
+        return spec._replace(nbytes=codecs.coded_bytes(codec, math.prod(shape)), codec=codec)
     if strides is None and type(shape) is list and len(shape) <= MAX_DIMS and set(map(type, shape)) <= {int}:
         return _check_contiguous(name, tuple(shape))
     return _check_layout(name, shape, strides)
@@ -102,8 +111,24 @@ def _check_layout(name: str, shape: Any, strides: Any) -> Spec:
     return Spec(dtype, shape, strides, count * dtype.itemsize)
 
 
+def decoded_bytes(spec: Spec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize if spec.codec else spec.nbytes
+
+
+def decode(spec: Spec, received: torch.Tensor) -> torch.Tensor:
+    """Raises FrameError."""
+    try:
+        return codecs.decode(
+            received, spec.codec, allocate(Spec(spec.dtype, spec.shape, None, decoded_bytes(spec)))
+        )
+    except MemoryError as error:
+        raise FrameError(f"a coded tensor is too large: {error}") from None
+
+
 def allocate(spec: Spec) -> torch.Tensor:
     """An uninitialised CPU tensor to receive into. Raises MemoryError."""
+    if spec.codec:
+        spec = Spec(torch.uint8, [spec.nbytes], None, spec.nbytes)
     try:
         if spec.strides is None:
             tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")

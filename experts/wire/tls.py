@@ -34,7 +34,7 @@ class SecureChannel(Channel):
     def __init__(
         self, sock: socket.socket, secret: Secret, serving: bool, silence_s: float = SILENCE_S
     ) -> None:
-        context = _context(secret.derive("tls"), serving)
+        context = context_for(secret, serving)
         super().__init__(context.wrap_socket(sock, serving, do_handshake_on_connect=False), silence_s)
 
     def shake_hands(self, deadline: float = math.inf) -> None:
@@ -103,6 +103,10 @@ class SecureChannel(Channel):
                 return got
             raise ConnectionLost(f"connection lost: {error}") from None
         raise ConnectionLost("connection closed by the peer")
+
+
+def context_for(secret: Secret, serving: bool) -> ssl.SSLContext:
+    return _context(secret.derive("tls"), serving)
 
 
 @lru_cache(maxsize=16)
