@@ -4,6 +4,8 @@ import copy
 import signal
 import sys
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -16,6 +18,7 @@ from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint_format
 from experts.server.training.checkpoint_file import CheckpointFile
+from experts.server.training.peers import Peers
 from experts.swarm.dht import addresses, start_node
 from experts.wire.version import Version
 from tests.cli.processes import EXPERTS, Process
@@ -101,6 +104,20 @@ def test_a_peer_that_is_stopping_too_is_no_copy(serve, caplog):
     second._service.closing = True  # and its record is still listed
     first.close()
     assert "last copy of both.0" in caplog.text
+
+
+def test_the_connection_to_a_peer_that_has_gone_is_not_kept(serve, monkeypatch):
+    gone, staying, peers = serve("gone.0"), serve("staying.0"), Peers({})
+
+    def ask(server):
+        return peers.keeping((server.options.id, server._listener.address), time.monotonic() + 30)
+
+    assert ask(gone) == {"gone.0"}
+    link = weakref.ref(peers._links[gone.options.id][0])
+    gone.close()
+    monkeypatch.setattr("experts.server.training.peers._IDLE_S", 0.0)
+    assert ask(staying) == {"staying.0"}
+    eventually(lambda: link() is None)
 
 
 def test_last_copies_are_saved_first_and_what_changes_in_the_drain_again(serve, tmp_path, monkeypatch):

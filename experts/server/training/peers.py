@@ -14,13 +14,14 @@ from experts.wire.messages import field
 from experts.wire.tcp import Address
 
 _MAX_LINKS = 128  # kept open; a larger pool dials again
+_IDLE_S = 30.0  # a restarted peer has a new id, so the link to its old one would stay for good
 _TIMEOUT_S = 3600.0  # heartbeats catch a dead peer long before
 
 
 class Peers:
     def __init__(self, identities: Mapping[str, str]) -> None:
         self._identities = identities
-        self._links: OrderedDict[str, Link] = OrderedDict()
+        self._links: OrderedDict[str, tuple[Link, float]] = OrderedDict()  # and when it was last used
         self._lock = Lock()
 
     def ask(
@@ -42,12 +43,14 @@ class Peers:
             return set()
 
     def close(self) -> None:
-        self._links.clear()
+        with self._lock:
+            self._links.clear()
 
     def _link_to(self, server: tuple[str, Address]) -> Link:
         with self._lock:
-            link = self._links[server[0]] = link_to(*server)
+            link, now = link_to(*server), time.monotonic()
+            self._links[server[0]] = link, now
             self._links.move_to_end(server[0])
-            if len(self._links) > _MAX_LINKS:
+            while len(self._links) > _MAX_LINKS or next(iter(self._links.values()))[1] < now - _IDLE_S:
                 self._links.popitem(last=False)
         return link
