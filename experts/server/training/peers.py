@@ -17,13 +17,14 @@ from experts.wire.messages import field
 from experts.wire.tcp import Address
 
 _MAX_LINKS = 128  # kept open; a larger pool dials again
+_IDLE_S = 30.0  # a restarted peer has a new id, so the link to its old one would stay for good
 _TIMEOUT_S = 3600.0  # heartbeats catch a dead peer long before
 
 
 class Peers:
     def __init__(self, dht: DHT, identities: Mapping[str, str]) -> None:
         self._dht, self._identities = dht, identities
-        self._links: OrderedDict[str, Link] = OrderedDict()
+        self._links: OrderedDict[str, tuple[Link, float]] = OrderedDict()  # and when it was last used
         self._lock = Lock()
 
     def ask(
@@ -45,14 +46,14 @@ class Peers:
             return set()
 
     def close(self) -> None:
-        self._links.clear()
+        with self._lock:
+            self._links.clear()
 
     def _link_to(self, server: tuple[str, Address]) -> Link:
         with self._lock:
-            link = self._links[server[0]] = reach(
-                self._dht, *server, Directory.of(self._dht).p2p_of(server[0])
-            )
+            link, now = reach(self._dht, *server, Directory.of(self._dht).p2p_of(server[0])), time.monotonic()
+            self._links[server[0]] = link, now
             self._links.move_to_end(server[0])
-            if len(self._links) > _MAX_LINKS:
+            while len(self._links) > _MAX_LINKS or next(iter(self._links.values()))[1] < now - _IDLE_S:
                 self._links.popitem(last=False)
         return link
