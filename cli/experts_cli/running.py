@@ -1,10 +1,12 @@
 """What the long-running commands share: their swarm flags, the ready line, and stopping on a signal."""
 
+import gc
 import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -44,6 +46,17 @@ def require_consent(host: str, secret_file: str | None, open_to_all: bool) -> No
 
     secret = find_secret(file=secret_file)
     hosts.require_consent(f"--host {host}", hosts.is_loopback(host) or open_to_all or secret is not None)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Searching torch and transformers for garbage as they load would add a tenth to the start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def exit_on_signal() -> None:

@@ -21,6 +21,7 @@ from experts_cli.running import (
     Prefix,
     SecretFile,
     exit_on_signal,
+    importing,
     require_consent,
     run_until_signal,
 )
@@ -171,8 +172,9 @@ def serve(
             "give either --module FILE.py:CALLABLE with the experts' names, or --model NAME_OR_PATH"
         )
 
-    from experts.server.server import Server
-    from experts.swarm.dht import addresses, start_node
+    with importing():
+        from experts.server.server import Server
+        from experts.swarm.dht import addresses, start_node
 
     dht = start_node(
         peers or (),

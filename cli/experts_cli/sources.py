@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from experts.errors import UsageError
 from experts.server import loading
+from experts_cli.running import importing
 
 if TYPE_CHECKING:
     from torch import nn
@@ -100,11 +101,12 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Sour
         loading.expand_names([f"{flags.prefix}.0"])
 
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
-        from experts.models.block_loading import BlockLoader, CheckpointBlocks
-        from experts.models.checkpoint import Checkpoint
-        from experts.models.dense import default_prefix, is_moe
-        from experts.models.served import CheckpointExperts
-        from experts.models.spans import choose_blocks
+        with importing():
+            from experts.models.block_loading import BlockLoader, CheckpointBlocks
+            from experts.models.checkpoint import Checkpoint
+            from experts.models.dense import default_prefix, is_moe
+            from experts.models.served import CheckpointExperts
+            from experts.models.spans import choose_blocks
 
         checkpoint, dtype = Checkpoint(name_or_path), flags.dtype or "auto"
         if experts is not None or (not as_blocks and is_moe(checkpoint.config)):

@@ -10,6 +10,7 @@ import torch
 
 from experts import RemoteMoE, connect, local_swarm
 from experts.errors import UsageError
+from experts.models.checkpoint import Checkpoint
 from experts.models.served import CheckpointExperts
 from experts.server import placer
 from experts.server.loading import build
@@ -158,7 +159,7 @@ def test_the_command_hosts_what_fits_with_the_weights_of_a_fixed_server():
 
 def test_the_command_hosts_what_fits_of_a_model_with_the_checkpoints_weights(tmp_path):
     folder = tiny.save(tmp_path, "mixtral", **tiny.MOE["mixtral"])
-    local = dict(CheckpointExperts(folder, None))
+    local = dict(CheckpointExperts(Checkpoint(folder), None))
     size = sum(weight.nbytes for weight in next(iter(local.values())).parameters())
     with Process(EXPERTS, "serve", "--model", folder, "--auto", "--memory", 5 * size + 1) as server:
         client = connect(server.ready())
