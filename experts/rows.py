@@ -12,6 +12,7 @@ import torch
 
 MAX_ROWS = 65_536  # in one session: far above any batch of beams
 _PAGE = 32  # tokens: room grows by at least this much, so that copying is rare
+_FEW = 128  # positions that Python counts sooner than torch does
 _SLACK = 4  # room is given back when it is this many times what is used
 
 
@@ -79,8 +80,10 @@ class Step:
     def __init__(self, store: RowStore, first: int, starts: Sequence[int], positions: torch.Tensor) -> None:
         self.store, self.first, self.starts = store, first, list(starts)
         self.positions = positions  # [B, T]: each token's place in its text; negative for padding
-        self._real = positions >= 0
-        counts: list[int] = self._real.sum(1).tolist()
+        few = positions.numel() <= _FEW
+        counts = (
+            [sum(at >= 0 for at in row) for row in positions.tolist()] if few else self._real.sum(1).tolist()
+        )
         self.ends = [start + count for start, count in zip(starts, counts, strict=True)]
         self.length = max(1, *self.ends)
         # No padding, and equal starts: a plain causal mask will do.
@@ -110,6 +113,10 @@ class Step:
     def finish(self) -> None:
         """Until now the new tokens did not count, so a step that fails can be made again."""
         self.store.lengths[self.first : self.first + len(self.ends)] = self.ends
+
+    @cached_property
+    def _real(self) -> torch.Tensor:
+        return self.positions >= 0
 
     @cached_property
     def _places(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

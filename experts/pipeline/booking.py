@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from balancer.values import Report
 from experts.client.convoy import Convoy
-from experts.client.lease import Lease, Replica
+from experts.client.lease import Lease, Replica, outcome_of
 from experts.wire.frames import Frame
 
 
@@ -26,3 +26,9 @@ class Booking(Convoy):
                 waited_s = report.queue_s + report.compute_s - cost * scale
                 lease.report = Report(waited_s, cost * scale, report.backlog_s)
         return reply
+
+    def end(self, error: BaseException | None) -> None:
+        super().end(error)
+        first = self.leases[0]
+        for replica in self._replicas[len(self.leases) :]:
+            replica.tally.count(outcome_of(error), first.work, first.rows)

@@ -10,7 +10,7 @@ from tests.cli import hosted
 from tests.cli.processes import EXPERTS, Process
 
 SCRIPT = """
-import sys, torch, experts
+import select, sys, torch, experts
 if sys.argv[1:]:
     dht = experts.connect(sys.argv[1])
 else:
@@ -19,7 +19,8 @@ else:
 ffn = experts.BalancedRemoteExpert(dht=dht, uid_prefix="ffn.")
 y = ffn(torch.ones(2, 4, requires_grad=True))
 print("called", flush=True)
-sys.stdin.read()
+while not select.select([sys.stdin], [], [], 0.1)[0]:  # a read would miss a signal that came just before it
+    pass
 """
 
 
