@@ -35,6 +35,7 @@ def detach(owner_pid: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _drop_network_sockets()
     os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # or two nodes could share a port without knowing
+    os.environ.setdefault("GOGC", "25")  # or p2pd lets its heap double before it collects
     if "HIVEMIND_LOGLEVEL" not in os.environ:
         logging.disable(logging.CRITICAL)  # failures reach the owner as errors
 
