@@ -102,7 +102,7 @@ class Connection:
 
     def _receive(self, head: Head, deadline: float) -> Frame:
         try:
-            return self.channel.receive_body(head, deadline, self.beat)
+            return self.channel.receive_body(head, deadline, self.beat, self._service.allocator(head.op))
         except MemoryError as error:
             raise Busy(f"it is out of memory: {error}") from None
 
@@ -126,7 +126,7 @@ class Connection:
             backlog_s=self._worker.backlog_s(),
             share=job.share,
         )
-        return job.reply
+        return self._service.fetch(op, job.reply)
 
     def _error(self, error: ExpertsError) -> Encoded:
         return frames.encode(Frame(Op.ERROR, self._request_id, messages.write_error(error)))

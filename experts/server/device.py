@@ -1,12 +1,17 @@
-"""The one device that a server computes on: choosing it, sizing it, and its random generator."""
+"""The one device that a server computes on: choosing it, its memory, its clock and its random generator."""
 
 import os
-from typing import Any
+import time
+from typing import Any, Protocol
 
 import torch
 
 from experts.errors import UsageError
+from experts.server.cuda import EventClock
 from experts.wire.tensors import to_bytes
+
+# Only torch's CUDA allocator has an error type of its own: the driver, cuBLAS and MPS have just their words.
+_OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "MPS backend out of memory")
 
 
 def choose_device(name: str) -> torch.device:
@@ -27,6 +32,36 @@ def memory_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def hand_over(result: torch.Tensor) -> torch.Tensor:
+    """What a turn leaves for its reply. A GPU's results are fetched after the turn, and others now."""
+    return result.detach() if result.is_cuda else result.detach().cpu()
+
+
+class Clock(Protocol):
+    def start(self) -> Any: ...
+
+    def stop(self, started: Any) -> float:
+        """The seconds since. What has been handed over is complete when it returns."""
+
+
+class _HostClock:
+    def start(self) -> float:
+        return time.perf_counter()
+
+    def stop(self, started: float) -> float:
+        return time.perf_counter() - started
+
+
+def clock_of(device: torch.device) -> Clock:
+    return EventClock(device) if device.type == "cuda" else _HostClock()
+
+
 class Generators:
     """The process's random generators, as one device uses them."""
 
@@ -35,7 +70,11 @@ class Generators:
         self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
 
     def adopt(self, lent: bytes) -> None:
-        """Takes on the caller's CPU stream, so that a module draws what it would locally."""
+        """Takes on the caller's CPU stream, so that a module draws what it would locally.
+
+        An accelerator is seeded by the stream's next draw: a replay gets the same seed, and the caller,
+        who gets the stream back, never lends that seed again.
+        """
         torch.set_rng_state(_as_tensor(lent))
         if self._accelerator:
             seed = int(torch.randint(2**62, (), device="cpu"))

@@ -1,6 +1,5 @@
 """A program's forward and backward, with no sockets or queues in sight. Both need the device's turn."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -9,8 +8,12 @@ import torch
 
 from experts.errors import FrameError, GraphLost, NeedsRandomness
 from experts.server.capacity import Meter
+from experts.server.device import hand_over
 from experts.server.graphs import Graph, Weigher
 from experts.server.programs import Part, Program
+from experts.server.training.base import Training
+from experts.server.training.learner import Sums
+from experts.wire.frames import Header
 from experts.wire.messages import Mode
 from experts.wire.nested import Tree, flatten, unflatten
 from experts.wire.schema import count_rows, write_schema
@@ -31,11 +34,20 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     tree: Tree
-    tensors: list[torch.Tensor]  # on the CPU
+    tensors: list[torch.Tensor]  # on the CPU, or still on the GPU
     differentiable: list[int]
     graph: Graph | None
     random_state: bytes | None
     compute_s: float
+
+
+class Share(NamedTuple):
+    """What a backward adds to one replica's sum."""
+
+    training: Training
+    credit: Header
+    rows: int
+    sums: Sums
 
 
 class _Enter(torch.autograd.Function):
@@ -56,11 +68,11 @@ _enter: Callable[..., tuple[torch.Tensor, ...]] = _Enter.apply
 
 def forward(program: Program, inputs: Inputs) -> Outputs:
     """Raises a Refusal, WeightsChanged, FrameError, or whatever a module does."""
-    started = time.perf_counter()
     check_weights(program)
     replicas = [part.replica for part in program.parts]
     first, rows = replicas[0], replicas[0].size_of(inputs.tensors)
     tensors = [tensor if first.on_cpu else tensor.to(first.device) for tensor in inputs.tensors]
+    started = first.clock.start()
     leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
     weigher = None
     if leaves or (inputs.trains and any(replica.training for replica in replicas)):
@@ -81,11 +93,11 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
         ]
         nbytes = weigher.total([*leaves, *outputs])
         graph = Graph([r.uid for r in replicas], versions(program), rows, leaves, outputs, nbytes, changes)
-    sent = outputs if first.on_cpu else [output.detach().cpu() for output in outputs]
+    sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.joined:
         batch = count_rows(tensors)
         first.schemas = (_guess_schema(inputs.tree, tensors, batch), _guess_schema(tree, sent, batch))
-    compute_s = time.perf_counter() - started
+    compute_s = first.clock.stop(started)
     count_forward(program, rows, compute_s)
     return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
 
@@ -97,13 +109,23 @@ def backward(
 
     A part with a credit that its replica has not met before adds its weights' gradients to the replica's sum.
     """
-    started = time.perf_counter()
+    found, shares = differentiate(program, graph, given, grads)
+    count_backward(shares)
+    return found
+
+
+def differentiate(
+    program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor | None], list[Share]]:
+    """A backward that has not counted yet."""
     check_weights(program)
     if graph.uids != [part.replica.uid for part in program.parts] or graph.versions != versions(program):
         raise GraphLost("its weights have changed since the forward")
     outputs = [graph.outputs[index] for index in given]
-    if not program.parts[0].replica.on_cpu:
+    first = program.parts[0].replica
+    if not first.on_cpu:
         grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
+    started = first.clock.start()
     counted = [
         (training, part.credit, part.rows or graph.rows, changes)
         for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
@@ -113,16 +135,24 @@ def backward(
     # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
     # fails halfway must leave nothing in the sum.
     found = iter(torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ())
-    sent = [None if (grad := next(found)) is None else grad.to_dense().cpu() for _ in graph.inputs]
+    sent = [None if (grad := next(found)) is None else grad.to_dense() for _ in graph.inputs]
+    if not first.on_cpu:
+        sent = [None if grad is None else hand_over(grad) for grad in sent]
     meters = [part.replica.speed.backward for part in program.parts]
-    _observe(program.parts, graph.rows, time.perf_counter() - started, meters)
+    _observe(program.parts, graph.rows, first.clock.stop(started), meters)
     for part in program.parts:
         part.replica.backward_rows += part.rows or graph.rows
+    shares = []
     for training, credit, rows, changes in counted:
         own = [next(found) for _ in training.learner.parameters]
         sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
-        training.add(credit, sums | changes, rows)
-    return sent
+        shares.append(Share(training, credit, rows, sums | changes))
+    return sent, shares
+
+
+def count_backward(shares: Sequence[Share]) -> None:
+    for training, credit, rows, sums in shares:
+        training.add(credit, sums, rows)
 
 
 def count_forward(program: Program, rows: int, seconds: float) -> None:

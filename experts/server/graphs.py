@@ -101,10 +101,13 @@ class HeldGraphs:
             for handle in [handle for handle, graph in self._graphs.items() if doomed(graph)]:
                 self._remove(handle)
 
-    def clear(self) -> None:
+    def shed(self) -> bool:
+        """Evicts them all. Whether there were any."""
         with self._lock:
+            count = len(self._graphs)
             self._graphs.clear()
-            self.nbytes = 0
+            self.nbytes, self.evicted = 0, self.evicted + count
+        return count > 0
 
     def _remove(self, handle: Handle) -> Graph | None:
         graph = self._graphs.pop(handle, None)

@@ -11,7 +11,7 @@ from torch import nn
 from experts.rows import Step
 from experts.server import identity
 from experts.server.capacity import Speed
-from experts.server.device import Generators
+from experts.server.device import Generators, clock_of
 from experts.server.training.base import Training
 from experts.wire.frames import Header
 from experts.wire.nested import unflatten
@@ -32,6 +32,7 @@ class Replica:
         self.device = device
         self.on_cpu = device.type == "cpu"
         self.generators = Generators(device)
+        self.clock = clock_of(device)
         self.speed = Speed()
         self.rows = self.backward_rows = 0  # of all its forwards and backwards, since its trials
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs

@@ -111,6 +111,6 @@ def gap_between(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
         return None
     inexact = actual.is_floating_point() or actual.is_complex()
     tolerance = torch.finfo(actual.dtype).eps ** 0.5 if inexact else 0.0
-    ours, theirs = (t.to(torch.complex128).nan_to_num(0, 0, 0) for t in (actual, expected))
+    ours, theirs = (t.to("cpu", torch.complex128).nan_to_num(0, 0, 0) for t in (actual, expected))
     gap = float((ours - theirs).abs().max())
     return gap if gap > tolerance * float(theirs.abs().max()) else None

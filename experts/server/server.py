@@ -16,6 +16,7 @@ from experts.server import rowwise, trials
 from experts.server.connection import Connection
 from experts.server.demand import Demand
 from experts.server.device import choose_device, memory_bytes
+from experts.server.ferry import ferry_for
 from experts.server.graphs import HeldGraphs
 from experts.server.listener import Listener
 from experts.server.options import ServerOptions
@@ -93,7 +94,8 @@ class Server:
             )
             self._worker = Worker(room, self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
-            service = self._service = Service(options.id, self.replicas, self.graphs, self.sessions)
+            ferry = ferry_for(self.device)
+            service = self._service = Service(options.id, self.replicas, self.graphs, self.sessions, ferry)
             self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
             self._announcer = Announcer(dht, self.records)
             self._demand, self._placer = Demand(), None

@@ -1,6 +1,6 @@
 """What each request means: from a frame to work on a replica, and from its result to a frame."""
 
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 import torch
 
@@ -15,8 +15,10 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
-from experts.server import execution, rowwise
+from experts.server import execution, pieces, rowwise, shortage
+from experts.server.device import is_out_of_memory
 from experts.server.execution import Inputs, Outputs
+from experts.server.ferry import Cargo, Ferry
 from experts.server.graphs import Graph, HeldGraphs
 from experts.server.programs import Program, read_program
 from experts.server.replica import Replica
@@ -28,19 +30,27 @@ from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Head, Header, Op
 from experts.wire.messages import field, indices, optional
+from experts.wire.tensors import Spec, allocate
 from experts.wire.traffic import Traffic, histograms
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
+_FERRIED = (Op.FORWARD, Op.BACKWARD, Op.STEP)  # a commit's tensors may be kept, and would stay pinned
 
 
 class Service:
     def __init__(
-        self, server_id: str, replicas: Mapping[str, Replica], graphs: HeldGraphs, sessions: Sessions
+        self,
+        server_id: str,
+        replicas: Mapping[str, Replica],
+        graphs: HeldGraphs,
+        sessions: Sessions,
+        ferry: Ferry | None,
     ) -> None:
         self._server_id = server_id
         self._replicas = replicas
         self.graphs, self.sessions = graphs, sessions
+        self._ferry = ferry
         self.traffic, self.queue_s, self.compute_s = Traffic(), histograms(), histograms()
         self.commits: Commits | None = None
         self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
@@ -85,6 +95,19 @@ class Service:
             )
         return head.op is not Op.FORWARD
 
+    def allocator(self, op: Op) -> Callable[[Spec], torch.Tensor]:
+        """What makes the tensors that a request is received into."""
+        return self._ferry.allocate if self._ferry and op in _FERRIED else allocate
+
+    def fetch(self, op: Op, reply: Frame) -> Frame:
+        """The reply with its tensors on the host. It needs no turn."""
+        if not self._ferry or op not in _FERRIED:
+            return reply
+        try:
+            return reply._replace(tensors=self._ferry.fetch(reply.tensors))
+        except Exception as error:
+            raise self._blame("sending the expert's result", error) from None
+
     def plan(self, request: Frame, connection: Hashable) -> Frame | Task:
         """Returns the reply itself if the request does not need the device."""
         if request.op is Op.FORWARD:
@@ -113,10 +136,15 @@ class Service:
     def _forward(self, request: Frame, connection: Hashable) -> Task:
         program = read_program(request.header, self._parts(request.header))
         inputs = _read_inputs(request.header, list(request.tensors))
+        key = rowwise.batch_key(program, inputs)
+        cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
+
+        def whole(tensors: Sequence[torch.Tensor]) -> Outputs:
+            return execution.forward(program, inputs._replace(tensors=tensors))
 
         def run() -> Frame:
             try:
-                outputs = execution.forward(program, inputs)
+                outputs = shortage.survive(self.graphs, cargo, whole, lambda: pieces.forward(program, inputs))
             except BaseException as error:
                 raise self._blame(program.name, error) from None
             held = False
@@ -127,7 +155,7 @@ class Service:
             return _forward_reply(request, program, outputs, held)
 
         rows, batchable = program.size_of(inputs.tensors), None
-        if key := rowwise.batch_key(program, inputs):
+        if key:
             extra_s = rows * program.parts[0].replica.speed.forward.row_s
             batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
         return Task(run, execution.predict_s(program, rows, True, False), batchable)
@@ -139,7 +167,7 @@ class Service:
         given = indices(header, "given", 2**31)
         if len(given) > len(request.tensors):
             raise FrameError(f"{len(given)} gradients are named, but {len(request.tensors)} tensors came")
-        grads, rest = request.tensors[: len(given)], list(request.tensors[len(given) :])
+        rest = list(request.tensors[len(given) :])
         source: Graph | Inputs | None
         if (request_id := optional(header, "graph", int)) is None:
             source, rows = _read_inputs(header, rest), program.size_of(rest)
@@ -147,12 +175,14 @@ class Service:
             rows = source.rows
         else:
             raise GraphLost("it no longer holds the graph")
+        cargo = self._cargo(request.tensors)
 
         def run() -> Frame:
             try:
-                graph = execution.forward(program, source).graph if isinstance(source, Inputs) else source
-                # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
-                found = execution.backward(program, graph, given, grads) if graph else []
+                if isinstance(source, Inputs):
+                    found = self._replay(program, source, given, cargo)
+                else:
+                    found = self._resume(program, source, given, cargo)
             except BaseException as error:
                 raise self._blame(f"the backward of {program.name}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
@@ -161,16 +191,48 @@ class Service:
 
         return Task(run, execution.predict_s(program, rows, request_id is None, True))
 
+    def _resume(self, program: Program, graph: Graph, given: Sequence[int], cargo: Cargo) -> pieces.Grads:
+        def run(tensors: Sequence[torch.Tensor]) -> pieces.Grads:
+            return execution.backward(program, graph, given, tensors[: len(given)])
+
+        if (found := shortage.attempt(run, cargo.take())) is None:
+            graph.inputs = graph.outputs = ()  # half used, and the replay needs its memory
+            self.graphs.shed()
+            raise GraphLost("it ran out of memory in the backward")
+        return found
+
+    def _replay(self, program: Program, inputs: Inputs, given: Sequence[int], cargo: Cargo) -> pieces.Grads:
+        def whole(tensors: Sequence[torch.Tensor]) -> pieces.Grads:
+            graph = execution.forward(program, inputs._replace(tensors=tensors[len(given) :])).graph
+            # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
+            return execution.backward(program, graph, given, tensors[: len(given)]) if graph else []
+
+        grads = cargo.tensors[: len(given)]
+        return shortage.survive(
+            self.graphs, cargo, whole, lambda: pieces.replay(program, inputs, given, grads)
+        )
+
     def _step(self, request: Frame) -> Task:
         program, order = read_program(request.header, self._parts(request.header)), Order.read(request)
+        cargo = self._cargo(request.tensors)
 
         def run() -> Frame:
             try:
-                return Frame(Op.OK, request.request_id, {}, [self.sessions.step(program, order)])
+                hidden = self.sessions.step(program, order, cargo, self.graphs)
+                return Frame(Op.OK, request.request_id, {}, [hidden])
             except BaseException as error:
                 raise self._blame(program.name, error) from None
 
         return Task(run, execution.predict_s(program, program.size_of([order.hidden]), True, False))
+
+    def _cargo(self, tensors: Sequence[torch.Tensor]) -> Cargo:
+        cargo = Cargo(tensors)
+        if self._ferry:
+            try:
+                self._ferry.send_ahead(cargo)
+            except Exception as error:
+                raise self._blame("copying the inputs to the device", error) from None
+        return cargo
 
     def _hosted(self) -> Header:
         # Read on both sides of the copy: a mark is lifted once its replica has gone, or is to stay.
@@ -206,9 +268,9 @@ class Service:
 
     def _blame(self, where: str, error: BaseException) -> ExpertsError:
         """Turns whatever a replica raised into an error that says whose fault it is."""
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            self.graphs.clear()
-            return Busy("it is out of memory")
+        if is_out_of_memory(error):
+            self.graphs.shed()
+            return shortage.out_of_memory()
         if isinstance(error, _DEVICE_FAULTS):
             return ReplicaFault(f"its device failed: {error}")
         if isinstance(error, Refusal | FrameError | RankLost | WeightsChanged | TrainerConflict):

@@ -3,14 +3,18 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from experts.errors import Busy, FrameError, GraphLost
-from experts.rows import MAX_ROWS, RowStore
-from experts.server import execution
-from experts.server.graphs import Handle
+from experts.rows import MAX_ROWS, RowStore, Step
+from experts.server import execution, shortage
+from experts.server.device import hand_over
+from experts.server.ferry import Cargo
+from experts.server.graphs import Handle, HeldGraphs
+from experts.server.pieces import may_split
 from experts.server.programs import Program
 from experts.wire.frames import Frame
 from experts.wire.messages import field, indices, optional
@@ -79,11 +83,9 @@ class Sessions:
     def __contains__(self, handle: Handle) -> bool:
         return handle in self._sessions
 
-    def step(self, program: Program, order: Order) -> torch.Tensor:
-        """Needs the device's turn. Raises a Refusal, or whatever a module does."""
-        started = time.perf_counter()
+    def step(self, program: Program, order: Order, cargo: Cargo, graphs: HeldGraphs) -> torch.Tensor:
+        """Needs the device's turn. May shed `graphs`. Raises a Refusal, or whatever a module does."""
         execution.check_weights(program)
-        replicas = [part.replica for part in program.parts]
         try:
             session = self._open(order.handle, program)
             store, arranged = session.store, None
@@ -93,31 +95,17 @@ class Sessions:
             have = store.lengths[order.first :] + [0] * len(order.starts)
             if any(start > length for start, length in zip(order.starts, have, strict=False)):
                 raise GraphLost("it no longer holds the session")
-            device = replicas[0].device
-            step = store.begin(order.rows, order.first, order.starts, order.positions.to(device))
-            step.tail, step.order, hidden = order.tail, arranged, order.hidden.to(device)
-            with torch.inference_mode():
-                for replica in replicas:
-                    if replica.module.training:
-                        replica.module.eval()
-                    hidden = (
-                        replica.forward_cached(hidden, step)
-                        if replica.forward_cached
-                        else replica.module(hidden)
-                    )
-                    if not isinstance(hidden, torch.Tensor) or hidden.ndim < 2:
-                        raise TypeError(
-                            f"{replica.uid} should return one tensor of shape [rows, tokens, ...]"
-                        )
-            step.finish()
+            whole = partial(_step_whole, program, order, store, arranged)
+            if arranged is None:
+                hidden = shortage.survive(
+                    graphs, cargo, whole, lambda: _step_in_pieces(program, order, store)
+                )
+            else:  # a second attempt would make a sharded block's other ranks rearrange their rows twice
+                hidden = whole(cargo.take())
         except BaseException:  # its client starts afresh after any failure
             self.drop(order.handle)
             raise
-        if order.tail is not None:
-            hidden = hidden[:, max(0, hidden.shape[1] - order.tail) :].contiguous()
-        hidden = hidden.cpu()
         session.used_at = time.monotonic()
-        execution.count_forward(program, program.size_of([order.hidden]), time.perf_counter() - started)
         return hidden
 
     def drop(self, handle: Handle) -> None:
@@ -156,3 +144,51 @@ class Sessions:
                     f"and --cache-bytes is {self.budget_bytes:,}"
                 )
             self.nbytes, session.nbytes = others + nbytes, nbytes
+
+
+def _step_whole(
+    program: Program,
+    order: Order,
+    store: RowStore,
+    arranged: list[int] | None,
+    tensors: Sequence[torch.Tensor],
+) -> torch.Tensor:
+    (hidden, positions), device = tensors, program.parts[0].replica.device
+    step = store.begin(order.rows, order.first, order.starts, positions.to(device))
+    step.tail, step.order = order.tail, arranged
+    return _run(program, step, hidden.to(device))
+
+
+def _step_in_pieces(program: Program, order: Order, store: RowStore) -> torch.Tensor:
+    if not may_split(program, training=False):
+        raise shortage.out_of_memory()
+    device = program.parts[0].replica.device
+    store.begin(order.rows, order.first, order.starts, order.positions)  # the cache needs room for them all
+
+    def run(rows: slice) -> torch.Tensor:
+        step = Step(store, order.first + rows.start, order.starts[rows], order.positions[rows].to(device))
+        step.tail = order.tail
+        return _run(program, step, order.hidden[rows].to(device, copy=True)).cpu()
+
+    return torch.cat([hidden for _, hidden in shortage.in_pieces(len(order.starts), run)])
+
+
+def _run(program: Program, step: Step, hidden: torch.Tensor) -> torch.Tensor:
+    first = program.parts[0].replica
+    started, size = first.clock.start(), program.size_of([hidden])
+    with torch.inference_mode():
+        for replica, *_ in program.parts:
+            if replica.module.training:
+                replica.module.eval()
+            hidden = (
+                replica.forward_cached(hidden, step) if replica.forward_cached else replica.module(hidden)
+            )
+            if not isinstance(hidden, torch.Tensor) or hidden.ndim < 2:
+                raise TypeError(f"{replica.uid} should return one tensor of shape [rows, tokens, ...]")
+    step.finish()
+    if step.tail is not None:
+        hidden = hidden[:, max(0, hidden.shape[1] - step.tail) :].contiguous()
+    if not first.on_cpu:
+        hidden = hand_over(hidden)
+    execution.count_forward(program, size, first.clock.stop(started))
+    return hidden

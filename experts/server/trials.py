@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -112,10 +111,10 @@ def _time_backward(replica: Replica, outputs: Outputs) -> float | None:
     if not outputs.graph:
         return None
     grads = [torch.ones_like(outputs.tensors[index]) for index in outputs.differentiable]
-    started = time.perf_counter()
+    started = replica.clock.start()
     try:
         backward(Program.of(replica), outputs.graph, outputs.differentiable, grads)
     except Exception as error:  # it may be meant for inference alone
         logger.debug("%s has no backward: %s", replica.uid, error)
         return None
-    return time.perf_counter() - started
+    return replica.clock.stop(started)

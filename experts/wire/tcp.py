@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+import torch
+
 from experts.errors import ConnectionFault, ConnectionLost, TimedOut
 from experts.hosts import with_port
 from experts.wire import frames, tensors
@@ -149,10 +151,14 @@ class Channel:
         return frames.decode_head(prefix, header)
 
     def receive_body(
-        self, head: Head, deadline: float = math.inf, on_tick: Callable[[], None] | None = None
+        self,
+        head: Head,
+        deadline: float = math.inf,
+        on_tick: Callable[[], None] | None = None,
+        allocate: Callable[[tensors.Spec], torch.Tensor] = tensors.allocate,
     ) -> Frame:
         """Raises MemoryError before reading anything, so that `skip_body` can follow."""
-        received = [tensors.allocate(spec) for spec in head.specs]
+        received = [allocate(spec) for spec in head.specs]
         for tensor, spec in zip(received, head.specs, strict=True):
             if spec.nbytes:
                 self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)

@@ -23,7 +23,7 @@ class Link(nn.Module):
         self.dies_on = None  # the number of tokens in a step that kills its server
 
     def forward(self, x, shift=None):
-        counts = torch.arange(1, x.shape[1] + 1)[:, None]
+        counts = torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]
         return self._finish(x if shift is None else x + shift, x.cumsum(1) / counts)
 
     def forward_cached(self, x, step):

@@ -1,0 +1,111 @@
+"""A row-wise call that does not fit the device, computed a few rows at a time and joined on the host."""
+
+from collections.abc import Sequence
+
+import torch
+
+from experts.errors import NeedsRandomness
+from experts.server import execution
+from experts.server.execution import Inputs, Outputs, Share
+from experts.server.programs import Program
+from experts.server.shortage import in_pieces, out_of_memory
+from experts.server.training.learner import add
+from experts.wire.schema import count_rows, per_row_inputs
+
+Grads = Sequence[torch.Tensor | None]
+
+
+def forward(program: Program, inputs: Inputs) -> Outputs:
+    """Keeps no graph, so its backward is a replay. Raises Busy if the call cannot be split."""
+    cutter = _Cutter(program, inputs)
+
+    def run(rows: slice) -> Outputs:
+        outputs = cutter.forward(rows)
+        return outputs._replace(tensors=[tensor.detach().cpu() for tensor in outputs.tensors], graph=None)
+
+    results = [outputs for _, outputs in in_pieces(cutter.rows, run)]
+    if len(set(map(_form, results))) > 1:
+        raise out_of_memory()
+    return results[0]._replace(
+        tensors=[torch.cat(column) for column in zip(*(one.tensors for one in results), strict=True)],
+        compute_s=sum(one.compute_s for one in results),
+    )
+
+
+def replay(program: Program, inputs: Inputs, given: Sequence[int], grads: Sequence[torch.Tensor]) -> Grads:
+    """Forward and backward. The weights' gradients count once, after the last piece, or not at all."""
+    cutter = _Cutter(program, inputs)
+    if any(grad.shape[:1] != (cutter.rows,) for grad in grads):
+        raise out_of_memory()
+    totals: list[Share] | None = None
+
+    def run(rows: slice) -> Grads:
+        nonlocal totals
+        if not (graph := cutter.forward(rows).graph):
+            return [None] * len(inputs.wanted)
+        # Running statistics are averaged over a step's calls, and the pieces are one call.
+        weight = (rows.stop - rows.start) / cutter.rows
+        graph.buffer_changes = [{slot: weight * c for slot, c in own.items()} for own in graph.buffer_changes]
+        found, shares = execution.differentiate(cutter.program, graph, given, [grad[rows] for grad in grads])
+        found = [None if grad is None else grad.cpu() for grad in found]
+        totals = shares if totals is None else _add_shares(totals, shares)  # last: a piece may run again
+        return found
+
+    joined: list[torch.Tensor | None] = [None] * len(inputs.wanted)
+    for rows, found in in_pieces(cutter.rows, run):
+        for at, (index, grad) in enumerate(zip(inputs.wanted, found, strict=True)):
+            if grad is not None:
+                if (whole := joined[at]) is None:
+                    whole = joined[at] = grad.new_zeros(inputs.tensors[index].shape)
+                (whole[rows] if cutter.per_row[index] else whole).add_(grad)
+    execution.count_backward(totals or [])
+    return joined
+
+
+def may_split(program: Program, training: bool) -> bool:
+    """Not a mix, whose parts each have rows of their own."""
+    return all(
+        part.replica.rowwise and part.rows is None and training not in part.replica.random_modes
+        for part in program.parts
+    )
+
+
+class _Cutter:
+    def __init__(self, program: Program, inputs: Inputs) -> None:
+        schemas = [part.replica.schemas for part in program.parts]
+        first, *others = [own and per_row_inputs(own[0], inputs.tree, inputs.tensors) for own in schemas]
+        if not may_split(program, inputs.mode.training) or not first or any(own != first for own in others):
+            raise out_of_memory()
+        self.rows, self.per_row = count_rows(inputs.tensors), first
+        # Without seeds, a module that draws after all gives itself away.
+        self.program = program._replace(parts=[part._replace(seed=None) for part in program.parts])
+        self._inputs = inputs._replace(random_state=None)
+
+    def forward(self, rows: slice) -> Outputs:
+        device = self.program.parts[0].replica.device
+        tensors = [  # copies, since a module may work in place
+            (tensor[rows] if rowed else tensor).to(device, copy=True)
+            for tensor, rowed in zip(self._inputs.tensors, self.per_row, strict=True)
+        ]
+        try:
+            outputs = execution.forward(self.program, self._inputs._replace(tensors=tensors))
+        except NeedsRandomness:
+            raise out_of_memory() from None
+        # The check at the start saw only the examples, and other arguments may give other outputs.
+        if any(tensor.shape[:1] != (rows.stop - rows.start,) for tensor in outputs.tensors):
+            raise out_of_memory()
+        return outputs
+
+
+def _form(outputs: Outputs) -> str:
+    """Equal for pieces that join."""
+    return repr((outputs.tree, outputs.differentiable, [(t.dtype, t.shape[1:]) for t in outputs.tensors]))
+
+
+def _add_shares(totals: Sequence[Share], more: Sequence[Share]) -> list[Share]:
+    if [share.training for share in totals] != [share.training for share in more]:  # its trainer changed
+        raise out_of_memory()
+    return [
+        total._replace(rows=total.rows + share.rows, sums=add(total.sums, share.sums))
+        for total, share in zip(totals, more, strict=True)
+    ]

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from experts.server import capacity, server
+from experts.server.ferry import Ferry
+from experts.swarm.dht import start_node
+
+
+class PretendStreams:
+    """Stands in for the CUDA calls, so that all the code around them runs without a GPU."""
+
+    def pin(self, nbytes):
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def upload(self, tensors):
+        return [tensor.clone() for tensor in tensors]
+
+    def download(self, tensors, places):
+        pairs = zip(tensors, places, strict=True)
+        return [tensor.clone() if place is None else place.copy_(tensor.detach()) for tensor, place in pairs]
+
+
+@pytest.fixture(scope="module")
+def dht():
+    node = start_node()
+    yield node
+    node.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def brief_trials(monkeypatch):
+    monkeypatch.setattr(capacity, "_MAX_ROWS", 16)
+    monkeypatch.setattr(capacity, "_FIXED_TRIALS", 2)
+
+
+@pytest.fixture
+def pretend_streams():
+    return PretendStreams()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch, pretend_streams):
+    """A server on "cpu" goes through the ferry, as one on a GPU does."""
+    if request.param == "cpu":
+        monkeypatch.setattr(server, "ferry_for", lambda device: Ferry(pretend_streams, 64 << 20, 64 << 20))
+    elif not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    return request.param
