@@ -140,7 +140,9 @@ class Service:
         cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
 
         def whole(tensors: Sequence[torch.Tensor]) -> Outputs:
-            return execution.forward(program, inputs._replace(tensors=tensors))
+            return execution.forward(
+                program, inputs if tensors is inputs.tensors else inputs._replace(tensors=tensors)
+            )
 
         def run() -> Frame:
             try:

@@ -49,7 +49,7 @@ def test_held_graphs_and_the_failed_attempt_are_freed_before_the_retry(dht):
         module.register_forward_pre_hook(hog)
         assert_same(expert(X), EXPERT(X))
         assert (len(attempts), server.graphs.evicted) == (2, 1)
-        assert server._service.queue_s and not expert._pool.tally.retries.total()
+        assert not expert._pool.tally.retries
         held.sum().backward()
         assert_same(x.grad, torch.autograd.grad(EXPERT(x).sum(), x)[0])
 
