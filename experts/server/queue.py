@@ -1,8 +1,9 @@
 """The order in which waiting work gets the device, and how much may wait. No threads or clocks here."""
 
 import bisect
+import itertools
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
@@ -12,6 +13,7 @@ from experts.errors import Busy
 _AGEING = 64  # a call lets smaller ones pass for this many times its own cost: a client's whole queue
 _MIN_COST_S = 1e-4  # what any call costs, also when nothing has been measured yet
 _BATCH_S = 0.05  # a batch grows until it would hold up other calls for this long
+_MAX_MISFITS = 64  # calls too large for what is left of a batch that are looked past: a client's whole queue
 
 
 class Entry(Protocol):
@@ -25,10 +27,19 @@ class Entry(Protocol):
 E = TypeVar("E", bound=Entry)
 
 
+_Place = tuple[float, int, str]  # a client's device time after its next call, its line's serial, and its id
+
+
 @dataclass
 class _Line(Generic[E]):
     spent_s: float  # the device time that this client has had, on the queue's clock
+    serial: int  # ties go to the older line
     entries: list[E] = field(default_factory=list)
+
+    @property
+    def place(self) -> _Place:
+        first = self.entries[0]
+        return self.spent_s + first.cost_s, self.serial, first.client
 
 
 class FairQueue(Generic[E]):
@@ -37,40 +48,64 @@ class FairQueue(Generic[E]):
     def __init__(self) -> None:
         self.cost_s = 0.0
         self._lines: dict[str, _Line[E]] = {}
+        self._places: list[_Place] = []  # of all lines, sorted: a turn must not look at every client
+        self._mates: dict[Hashable, OrderedDict[E, None]] = {}  # by batch key, as they came
+        self._serials = itertools.count()
         self._clock_s = 0.0  # what each waiting client would have had if they all ran at once
 
     def __bool__(self) -> bool:
         return bool(self._lines)
 
     def push(self, entry: E) -> None:
-        line = self._lines.setdefault(entry.client, _Line(self._clock_s))
+        if line := self._lines.get(entry.client):
+            self._unplace(line)
+        else:
+            line = self._lines[entry.client] = _Line(self._clock_s, next(self._serials))
         bisect.insort(line.entries, entry, key=lambda one: one.queued_at + _AGEING * one.cost_s)
+        bisect.insort(self._places, line.place)
+        if entry.batch_key is not None:
+            self._mates.setdefault(entry.batch_key, OrderedDict())[entry] = None
         self.cost_s += entry.cost_s
 
     def pop(self) -> list[E]:
         """The next entry, and those already waiting that can run with it."""
-        line = min(self._lines.values(), key=lambda one: one.spent_s + one.entries[0].cost_s)
-        batch = [first := line.entries[0]]
-        if first.batch_key is not None:
-            mates = [e for one in self._lines.values() for e in one.entries if e.batch_key == first.batch_key]
-            room_s = max(_BATCH_S, 2 * (first.cost_s - first.extra_s))
-            for mate in sorted(mates, key=lambda one: one.queued_at):
-                if mate is not first and mate.extra_s <= room_s:
-                    room_s -= mate.extra_s
-                    batch.append(mate)
+        _, _, client = self._places[0]
+        first = self._lines[client].entries[0]
+        batch = [first] if first.batch_key is None else self._batch_with(first)
         clients = len(self._lines)
         for entry in batch:
             self._remove(entry, max(entry.cost_s if entry is first else entry.extra_s, _MIN_COST_S), clients)
         return batch
 
+    def _batch_with(self, first: E) -> list[E]:
+        batch, misfits = [first], 0
+        room_s = max(_BATCH_S, 2 * (first.cost_s - first.extra_s))
+        for mate in self._mates[first.batch_key]:
+            if mate is not first and mate.extra_s <= room_s:
+                room_s -= mate.extra_s
+                batch.append(mate)
+            elif (misfits := misfits + 1) > _MAX_MISFITS:
+                break
+        return batch
+
     def _remove(self, entry: E, charge_s: float, clients: int) -> None:
         line = self._lines[entry.client]
+        self._unplace(line)
         line.entries.remove(entry)
         line.spent_s += charge_s
         self._clock_s += charge_s / clients
-        if not line.entries:
+        if line.entries:
+            bisect.insort(self._places, line.place)
+        else:
             del self._lines[entry.client]
+        if entry.batch_key is not None:
+            del self._mates[entry.batch_key][entry]
+            if not self._mates[entry.batch_key]:
+                del self._mates[entry.batch_key]
         self.cost_s = self.cost_s - entry.cost_s if self._lines else 0.0
+
+    def _unplace(self, line: _Line[E]) -> None:
+        del self._places[bisect.bisect_left(self._places, line.place)]
 
 
 class Room:

@@ -70,6 +70,18 @@ def test_a_batch_takes_equal_keys_up_to_a_bounded_time():
     assert queue.cost_s == 0
 
 
+def test_a_batch_looks_past_calls_that_are_too_large_for_it():
+    large = [Entry(str(at), 1.0, at, "a", 1.0) for at in range(10)]
+    small = [Entry(client, 0.002, 10, "a", 0.001) for client in "xy"]
+    assert filled(*large, *small).pop() == small
+
+
+def test_a_thousand_equal_clients_are_served_in_turn():
+    queue = filled(*(Entry(str(client), 0.01, at) for at in range(3) for client in range(1000)))
+    assert [int(queue.pop()[0].client) for _ in range(3000)] == [*range(1000)] * 3
+    assert not queue
+
+
 def test_a_full_room_refuses_the_greedy_and_admits_the_modest_within_a_bound():
     room = Room(max_calls=4, max_bytes=1000)
     for _ in range(4):
