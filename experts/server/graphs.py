@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,7 @@ class HeldGraphs:
         self.nbytes = 0
         self.evicted = 0  # or turned away as too large
         self._graphs: OrderedDict[Handle, Graph] = OrderedDict()
+        self._owned: dict[Hashable, set[Handle]] = {}  # so that a closing connection looks only at its own
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -83,6 +84,7 @@ class HeldGraphs:
                 self._remove(next(iter(self._graphs)))
                 self.evicted += 1
             self._graphs[handle] = graph
+            self._owned.setdefault(graph.owner, set()).add(handle)
             self.nbytes += graph.nbytes
         return True
 
@@ -91,23 +93,26 @@ class HeldGraphs:
             return self._remove(handle)
 
     def drop_owned_by(self, owner: Hashable) -> None:
-        self._drop(lambda graph: graph.owner is owner)
+        with self._lock:
+            for handle in list(self._owned.get(owner, ())):
+                self._remove(handle)
 
     def drop_of(self, uid: str) -> None:
-        self._drop(lambda graph: uid in graph.uids)
-
-    def _drop(self, doomed: Callable[[Graph], bool]) -> None:
         with self._lock:
-            for handle in [handle for handle, graph in self._graphs.items() if doomed(graph)]:
+            for handle in [handle for handle, graph in self._graphs.items() if uid in graph.uids]:
                 self._remove(handle)
 
     def clear(self) -> None:
         with self._lock:
             self._graphs.clear()
+            self._owned.clear()
             self.nbytes = 0
 
     def _remove(self, handle: Handle) -> Graph | None:
         graph = self._graphs.pop(handle, None)
         if graph:
             self.nbytes -= graph.nbytes
+            self._owned[graph.owner].remove(handle)
+            if not self._owned[graph.owner]:
+                del self._owned[graph.owner]
         return graph

@@ -16,6 +16,7 @@ from experts.errors import (
     WeightsChanged,
 )
 from experts.server import execution, rowwise
+from experts.server.clients import Clients
 from experts.server.execution import Inputs, Outputs
 from experts.server.graphs import Graph, HeldGraphs
 from experts.server.programs import Program, read_program
@@ -44,17 +45,17 @@ class Service:
         self.traffic, self.queue_s, self.compute_s = Traffic(), histograms(), histograms()
         self.commits: Commits | None = None
         self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
-        self.clients: dict[Hashable, str] = {}  # whose each open connection is
+        self.clients = Clients()
         self.candidates: Container[str] = ()  # the experts that may come and go
         self.leaving: frozenset[str] = frozenset()  # no other server may count on these
         self.placing: Header = {}  # what other `--auto` servers need to plan with this one
         self.closing = False  # nor, then, on any
 
     def connected(self, client: str) -> bool:
-        return client in list(self.clients.values())
+        return client in self.clients
 
     def part_with(self, connection: Hashable) -> None:
-        client = self.clients.pop(connection, None)
+        client = self.clients.remove(connection)
         self.graphs.drop_owned_by(connection)
         if client and self.sessions and not self.connected(client):
             self.sessions.drop_of(client)
@@ -63,7 +64,8 @@ class Service:
         """Acts on what every request carries. Returns the client's id."""
         if (meant := field(header, "server", str)) != self._server_id:
             raise ReplicaFault(f"this address now belongs to server {self._server_id}, not {meant:.40}")
-        client = self.clients[connection] = field(header, "client", str)
+        client = field(header, "client", str)
+        self.clients.add(connection, client)
         for request_id in optional(header, "release", list) or ():
             if type(request_id) is int:
                 self.graphs.take((client, request_id))
