@@ -46,12 +46,12 @@ class Write(NamedTuple):
 
 @dataclass
 class _Survey:
-    """What a walk towards some keys found. Nodes are named by their DHT ids."""
+    """What a walk towards one key found. Nodes are named by their DHT ids."""
 
-    peers: dict[DHTID, PeerID] = field(default_factory=dict)
+    peers: dict[DHTID, PeerID]  # once the walk is over, without those that failed
+    asked: set[DHTID] = field(default_factory=set)
     answered: set[DHTID] = field(default_factory=set)
-    failed: set[DHTID] = field(default_factory=set)
-    copies: list[tuple[DHTID, Any]] = field(default_factory=list)  # a key, and one node's value for it
+    copies: list[Any] = field(default_factory=list)  # each node's value
 
 
 @dataclass
@@ -89,15 +89,14 @@ async def read(
 ) -> dict[bytes, dict[str, Entry]]:
     """The latest entry under each subkey, over all copies. A key that no node answered for is left out."""
     ids = {DHTID.generate(source=key): key for key in keys}
-    batches = _batches(list(ids))
     found: dict[bytes, dict[str, Entry]] = {}
     signer = Signer(secret) if secret else None
-    surveys = await asyncio.gather(*(_survey(node, batch, patience_s) for batch in batches))
-    for batch, survey in zip(batches, surveys, strict=True):
-        if survey.answered or not node.protocol.client_mode:
-            found.update({ids[key_id]: {} for key_id in batch})
-            for key_id, copy in survey.copies:
-                _merge(node, signer, key_id, copy, found[ids[key_id]])
+    for surveys in await asyncio.gather(*(_survey(node, batch, patience_s) for batch in _batches(list(ids)))):
+        for key_id, survey in surveys.items():
+            if survey.answered or not node.protocol.client_mode:
+                entries = found[ids[key_id]] = {}
+                for copy in survey.copies:
+                    _merge(node, signer, key_id, copy, entries)
     return found
 
 
@@ -145,47 +144,65 @@ async def write(
 
 
 async def _find_route(node: DHTNode, key_ids: list[DHTID]) -> _Route:
-    survey = await _survey(node, key_ids, PATIENCE_S)
+    # The id next to a key has the same holders and no value. A walk to the key itself would fetch the records
+    # of every server, for every server.
+    beside = [DHTID(key_id ^ 1) for key_id in key_ids]
+    surveys = await _survey(node, beside, PATIENCE_S)
     route = _Route(frozenset(node.protocol.routing_table.uid_to_peer_id), time.monotonic() + ROUTE_LIFETIME_S)
-    for key_id in key_ids:
-        holders = _nearest(key_id, survey.answered, node.num_replicas)
+    for key_id, survey in zip(key_ids, surveys.values(), strict=True):
+        holders = _nearest(key_id, survey.answered & survey.peers.keys(), node.num_replicas)
         route.holders.update(survey.peers[holder] for holder in holders)
         # A node that is merely late gets a copy too, but nobody waits for it.
-        for node_id in {*holders, *_nearest(key_id, survey.peers.keys() - survey.failed, node.num_replicas)}:
+        for node_id in {*holders, *_nearest(key_id, survey.peers, node.num_replicas)}:
             route.shares.setdefault(survey.peers[node_id], []).append(key_id)
     return route
 
 
-async def _survey(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> _Survey:
-    """Kademlia's walk, asking the whole beam at once and stepping around nodes that are late."""
-    protocol, survey = node.protocol, _Survey()
+async def _survey(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> dict[DHTID, _Survey]:
+    """Kademlia's walk to each key, asking the whole beam at once and stepping around nodes that are late."""
+    protocol, surveys = node.protocol, {}
     for key_id in key_ids:
-        survey.peers.update(protocol.routing_table.get_nearest_neighbors(key_id, protocol.bucket_size))
-        if local := protocol.storage.get(key_id):
-            survey.copies.append((key_id, local.value))
+        peers = dict(protocol.routing_table.get_nearest_neighbors(key_id, protocol.bucket_size))
+        local = protocol.storage.get(key_id)
+        surveys[key_id] = _Survey(peers, copies=[local.value] if local else [])
     asked: dict[asyncio.Task[Any], tuple[DHTID, float]] = {}  # open requests: to whom, and when it is late
+    useless = {node.node_id}  # ourselves, and those that failed
     deadline = time.monotonic() + SURVEY_TIMEOUT_S
     while (now := time.monotonic()) < deadline:
         late = {node_id for node_id, late_at in asked.values() if late_at <= now}
-        candidates = survey.peers.keys() - survey.failed - late - {node.node_id}
-        beam = {node_id for key_id in key_ids for node_id in _nearest(key_id, candidates, BEAM)}
-        for node_id in beam - survey.answered - {node_id for node_id, _ in asked.values()}:
-            asked[_spawn(protocol.call_find(survey.peers[node_id], key_ids))] = node_id, now + patience_s
+        for (node_id, peer), wanted in _next_questions(surveys, useless | late).items():
+            asked[_spawn(protocol.call_find(peer, wanted))] = node_id, now + patience_s
         due = [late_at for _, late_at in asked.values() if late_at > now]
-        if not asked or (survey.answered and not due):
+        if not asked or (not due and any(survey.answered for survey in surveys.values())):
             break
         timeout_s = min(due, default=deadline) - now
         done, _ = await asyncio.wait(asked, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             node_id, _ = asked.pop(task)
-            reply = task.result() or {}
-            (survey.answered if reply else survey.failed).add(node_id)
+            if not (reply := task.result() or {}):
+                useless.add(node_id)
             for key_id, (stored, neighbours) in reply.items():
+                survey = surveys[key_id]
+                survey.answered.add(node_id)
                 survey.peers.update(neighbours)
                 if stored is not None:
-                    survey.copies.append((key_id, stored.value))
-    survey.peers.pop(node.node_id, None)
-    return survey
+                    survey.copies.append(stored.value)
+    for survey in surveys.values():
+        survey.peers = {node_id: peer for node_id, peer in survey.peers.items() if node_id not in useless}
+    return surveys
+
+
+def _next_questions(
+    surveys: dict[DHTID, _Survey], shunned: set[DHTID]
+) -> dict[tuple[DHTID, PeerID], list[DHTID]]:
+    """Whom to ask about which keys. A node gets only those that it is near: it names 20 peers for each."""
+    questions: dict[tuple[DHTID, PeerID], list[DHTID]] = {}
+    for key_id, survey in surveys.items():
+        for node_id in _nearest(key_id, survey.peers.keys() - shunned, BEAM):
+            if node_id not in survey.asked:
+                survey.asked.add(node_id)
+                questions.setdefault((node_id, survey.peers[node_id]), []).append(key_id)
+    return questions
 
 
 async def _keep_in_touch(dht: DHT, node: DHTNode) -> None:
@@ -244,7 +261,7 @@ def _unseal(
 
 
 def _nearest(key_id: DHTID, nodes: Iterable[DHTID], count: int) -> list[DHTID]:
-    return heapq.nsmallest(count, nodes, key=key_id.xor_distance)
+    return heapq.nsmallest(count, nodes, key=key_id.__xor__)  # xor_distance, without its Python
 
 
 def _batches(key_ids: list[DHTID]) -> list[list[DHTID]]:
