@@ -1,7 +1,7 @@
 """Chooses the replica for each request, and books it there."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from random import Random
 
 from balancer.budget import Budget
@@ -14,6 +14,7 @@ from balancer.values import Offer, Outcome, Quote, Report, Work
 
 _SCANNED = 16  # a pool up to this size is read whole, and a larger one is sampled
 _SAMPLED = 12  # the best of 12 is nearly always idle at 80% load: 0.8 ** 12 is 7%
+_QUOTED = 32  # free replicas of a block that a route chooses among: more than a pick's, as spans must meet
 _CROWD_DRAWS = 3  # more would trust stale news enough to herd
 _CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one's latency
 _MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
@@ -54,6 +55,7 @@ class Balancer:
         self._devices = Devices() if devices is None else devices
         self._replicas: dict[str, Replica] = {}
         self._order: list[Replica] = []  # in a small pool, the last used comes last
+        self._ranked: list[Replica] | None = None  # for quotes, since the last update
         self._crowd = Crowd()
         self._budget = Budget()
         self._informed = False  # the latest request that was served came with a report
@@ -80,7 +82,7 @@ class Balancer:
         if members.keys() != self._replicas.keys():
             self._order = list(members.values())
             self._rng.shuffle(self._order)  # or all clients would break ties alike
-        self._replicas, self._updated_at = members, now
+        self._replicas, self._updated_at, self._ranked = members, now, None
         self._crowd.publish(self._order)
         # Joining a queue also delays the calls that will come before it empties.
         self._pressure = 1 / max(1 - self._crowd.load, 1 / _MAX_PRESSURE)
@@ -131,17 +133,25 @@ class Balancer:
         replicas = self._order if len(self._order) <= 2 * MAX_PARTS else self._draw(2 * MAX_PARTS, now)
         return {r.id: self._lane(r, work, now) for r in replicas if r.out_until <= now}
 
-    def quotes(self, work: Work, now: float) -> dict[str, Quote]:
-        """Of every reachable replica, for a route that is then booked with `book`."""
-        found = {}
-        for replica in self._order:
-            if replica.reachable:
+    def quotes(
+        self, work: Work, now: float, usable: Callable[[str], bool] = lambda _: True
+    ) -> dict[str, Quote]:
+        """Of reachable and usable replicas, for a route that is then booked with `book`.
+
+        A large pool stops once it has quoted enough that are healthy and have no call of ours.
+        """
+        found, free = {}, 0
+        for replica in self._order if len(self._order) <= _QUOTED else self._ranking():
+            if replica.reachable and usable(replica.id):
                 device = replica.device
                 hop_s = device.wait_s(now) + device.owed_s * _OWED_WEIGHT + work.nbytes * device.byte_s
                 hop_s += _RESTING_S if replica.out_until > now else 0.0
-                crowding = 1 / (1 - min(replica.load, _MAX_LOAD))
+                crowding = _crowding(replica)
                 rows_s = replica.cost_s(work) - (fixed_s := (work.forward + work.backward) * replica.fixed_s)
                 found[replica.id] = Quote(hop_s, fixed_s * crowding, rows_s * crowding)
+                free += not device.calls and replica.out_until <= now
+                if free == _QUOTED:
+                    break
         return found
 
     def finish(self, ticket: Ticket, outcome: Outcome, now: float, report: Report | None = None) -> None:
@@ -286,6 +296,14 @@ class Balancer:
             self._lottery.weigh(healthy, shares)
         return self._lottery.draw(count)
 
+    def _ranking(self) -> list[Replica]:
+        """A draw by spare capacity. The lot is the server's, so the blocks of a chain rank servers alike."""
+        if self._ranked is None:
+            for replica in self._order:
+                replica.device.lot = replica.device.lot or self._rng.expovariate(1.0)
+            self._ranked = sorted(self._order, key=lambda r: r.device.lot * r.row_s * _crowding(r))
+        return self._ranked
+
     def _reweigh_soon(self) -> None:
         """A large pool waits for the period: weighing it is dear, and one replica matters little."""
         if len(self._order) <= _SCANNED:
@@ -332,6 +350,10 @@ class Balancer:
                 replica.device.others_s, replica.device.heard_at = late_s, now
             else:
                 replica.observe(ticket.work, cost_s + late_s)
+
+
+def _crowding(replica: Replica) -> float:
+    return 1 / (1 - min(replica.load, _MAX_LOAD))
 
 
 def _soonest(

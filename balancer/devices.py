@@ -20,6 +20,7 @@ class Device:
         self.heard_at = -math.inf
         self.latency_s = 0.0  # there and back
         self.byte_s = 0.0  # per byte of request, its reply included
+        self.lot = 0.0  # drawn once it is in a pool too large to quote whole
         self._link_samples = 0
         self._faded_at = -math.inf
 

@@ -181,12 +181,12 @@ class Pool:
         return leases
 
     def quotes(self, work: Work, avoid: Container[str]) -> tuple[dict[str, Replica], dict[str, Quote]]:
-        """The members, and what each that can be used right now would cost."""
+        """The members, and what those that can be used right now would cost: in a large pool, a sample."""
         with self._lock:
-            found, members = self._balancer.quotes(work, self._review()), self._replicas
-            return members, {
-                k: one for k, one in found.items() if k not in avoid and not members[k].link.down
-            }
+            now, members = self._review(), self._replicas
+            return members, self._balancer.quotes(
+                work, now, lambda key: key not in avoid and not members[key].link.down
+            )
 
     def hedge_after_s(self, lease: Lease) -> float | None:
         if len(self._replicas) < 2 or not lease.ticket:

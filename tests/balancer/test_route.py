@@ -3,8 +3,10 @@ import random
 
 import pytest
 
+from balancer.choose import Balancer
+from balancer.devices import Devices
 from balancer.route import HOP_S, Span, count_micro_batches, fastest_route, weakest_span
-from balancer.values import Quote
+from balancer.values import Offer, Quote, Work
 
 
 def cost_s(servers, quotes):
@@ -43,3 +45,36 @@ def test_newcomers_cover_the_gaps_first_and_then_help_the_weakest():
     assert weakest_span([5, 0, 5, 9, 0, 0], 3) == range(3, 6)
     assert weakest_span([9, 2, 1, 3, 9], 2) == range(1, 3)
     assert weakest_span([1, 1], 5) == range(2)
+
+
+def chain(offers, blocks=4, seed=0):
+    rng, devices = random.Random(seed), Devices()
+    balancers = [Balancer(rng, devices=devices) for _ in range(blocks)]
+    for balancer in balancers:
+        balancer.update(offers, 0.0)
+    return balancers
+
+
+CROWD = {str(at): Offer(100.0) for at in range(300)}
+
+
+def test_a_large_chain_quotes_a_few_servers_and_the_same_for_every_block():
+    quotes = [balancer.quotes(Work(8), 0.0) for balancer in chain(CROWD)]
+    assert all(len(own) == 32 and own.keys() == quotes[0].keys() for own in quotes)
+    assert chain(CROWD, seed=1)[0].quotes(Work(8), 0.0).keys() != quotes[0].keys()
+
+
+def test_a_large_chain_finds_a_far_faster_server_and_the_last_usable_one():
+    (balancer,) = chain(CROWD | {"fast": Offer(10_000.0)}, blocks=1)
+    assert "fast" in balancer.quotes(Work(8), 0.0)
+    assert all(list(balancer.quotes(Work(8), 0.0, key.__eq__)) == [key] for key in CROWD)
+
+
+def test_one_client_can_keep_every_server_of_a_large_chain_busy():
+    balancers, used = chain(CROWD, blocks=2), set()
+    for _ in CROWD:
+        (span,) = fastest_route([balancer.quotes(Work(8), 0.0) for balancer in balancers])
+        used.add(span.server)
+        for balancer in balancers:
+            balancer.book(span.server, Work(8), 0.0)
+    assert used == CROWD.keys()
