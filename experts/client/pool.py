@@ -1,14 +1,13 @@
-"""The live replicas of one expert: who is in, who is left out and why, and who is booked."""
+"""Books work on the live replicas of one expert."""
 
-import logging
 import os
 import random
 import secrets
 import threading
 import time
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections import deque
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from balancer.choose import Balancer, Ticket
@@ -17,18 +16,11 @@ from balancer.joint import divide_jointly
 from balancer.values import Offer, Outcome, Quote, Work
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
+from experts.client.membership import Membership
 from experts.client.tally import expert_tally
-from experts.errors import ExpertsError
-from experts.swarm.dialing import reach
-from experts.swarm.discover import FIRST_LOOKUP_S, Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
-from experts.wire import frames
 from experts.wire.frames import Header
-from experts.wire.link import Link
-from experts.wire.version import Version
-
-logger = logging.getLogger(__name__)
 
 
 class _Shared:
@@ -53,38 +45,20 @@ class ReplicaStats(NamedTuple):
     failures: int
 
 
-class Pool:
-    """Thread-safe. Nothing here does I/O: the directory's thread brings the news."""
+class Pool(Membership):
+    """Thread-safe, and does no I/O."""
 
     def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
-        self.dht = dht
-        self.uid = uid
         self.tally = expert_tally(uid)
-        self.directory = Directory.of(dht)
-        self.identity: str | None = None
-        self.settled = False  # a call has succeeded, so the identity can no longer change
         self.random_modes: set[bool] = set()  # the values of `training` in which the expert draws
         self.description: Header = {}  # a replica's reply to INFO
-        self.splittable = False  # there are several replicas, and all say that rows are independent
-        self.train: str | None = None  # the servers' mode, once one has been seen
-        self.unit = "rows"  # of its capacity
         self.trainer: Any = None  # while a RemoteOptimizer has this pool
         self.ledger: Ledger | None = None
         self.missed_backward = self.weights_loaded = False
-        self._seen = self._newest = Version()  # in replies, and in the records
-        self._chosen: set[str] | None = None  # the members that the trainer named
-        self._published: dict[str, Replica] = {}
         self._settings = (update_period_s, backward_factor)
-        self._records: list[ReplicaRecord] = []
-        self._replicas: dict[str, Replica] = {}
-        self._down: set[Replica] = set()
-        self._warned: set[str] = set()
-        self._looked_up = self._closed = False
-        self._first_lookup_by = time.monotonic() + FIRST_LOOKUP_S
-        self._reset()
+        super().__init__(dht, uid, update_period_s)  # last, since news may arrive at once
         with _shared.lock:
             _pools.add(self)
-        self._watch = self.directory.watch(uid, _weakly(self._on_records), update_period_s)
 
     def copy(self) -> "Pool":
         twin = type(self)(self.dht, self.uid, *self._settings)
@@ -93,46 +67,12 @@ class Pool:
             twin._admit()
         return twin
 
-    def close(self) -> None:
-        self._watch.close()
-        with self._lock:
-            self._closed, self._records = True, []
-            self._admit()
-            self._changed.notify_all()
-
-    @property
-    def floor(self) -> Version | None:
-        """The oldest weights that a call may run on."""
-        if self.train != "sync":
-            return None
-        return self._seen if self._chosen is not None else max(self._seen, self._newest)
-
-    def saw(self, version: Version | None) -> None:
-        if version and version > self._seen and self._chosen is None:
-            self._seen = version
-
-    def follow(self, version: Version, members: Collection[str] | None) -> None:
-        """Takes a trainer's word for where the pool stands, and who is in it."""
-        self._seen, chosen = version, None if members is None else set(members)
-        if chosen != self._chosen:
-            with self._lock:
-                self._chosen, self.settled = chosen, True
-                self._admit()
-
     def credit(self) -> Header | None:
         """What a backward that trains is filed under. None if it has nobody to train for."""
         if self.train == "async":
             return {"id": secrets.token_hex(8)}
         self.missed_backward |= not self.ledger
         return self.ledger.credit() if self.ledger else None
-
-    def published(self) -> dict[str, Replica]:
-        """Every replica of our identity, whatever its state."""
-        return self._published
-
-    def check_open(self) -> None:
-        if self._closed:
-            raise ExpertsError(f"this client of {self.uid} has been closed")
 
     def pick(self, work: Work, avoid: Container[str] = ()) -> Lease | None:
         """Books the best replica, or returns None if there is none right now."""
@@ -211,38 +151,6 @@ class Pool:
             now = self._settle_debts()
             return self._lease(replica, self._balancer.book(replica.id, work, now), work)
 
-    def awaits_first_lookup(self) -> bool:
-        return not self._looked_up and time.monotonic() < self._first_lookup_by
-
-    @property
-    def alive(self) -> bool:
-        return any(not replica.link.down for replica in self._replicas.values())
-
-    def await_alive(self) -> bool:
-        """Whether it has a replica. Waits only for the DHT's first answer."""
-        while self.awaits_first_lookup():
-            self.wait(0.05)
-        return self.alive
-
-    def wait(self, timeout_s: float) -> None:
-        """Returns when the pool's records change, or after `timeout_s`."""
-        with self._lock:
-            self._changed.wait(timeout_s)
-
-    def members(self) -> list[Replica]:
-        with self._lock:
-            return list(self._replicas.values())
-
-    def left_out(self) -> dict[str, str]:
-        """Why each replica that is published but not a member is not used."""
-        with self._lock:
-            return {
-                record.id: self._objection(record)
-                or f"it is {record.state} ({record.note or 'not up to date'})"
-                for record in self._records
-                if record.id not in self._replicas
-            }
-
     def stats(self) -> list[ReplicaStats]:
         with self._lock:
             now = time.monotonic()
@@ -320,75 +228,18 @@ class Pool:
             self._balancer.forgive(self._forgiven.popleft(), now)
         return now
 
-    def _on_records(self, records: list[ReplicaRecord]) -> None:
-        with self._lock:
-            if not self._closed:
-                self._records, self._looked_up = records, True
-                self._settle_debts()
-                self._admit()
-                self._changed.notify_all()
-
     def _admit(self) -> None:
-        if not self.settled and not self._in_flight:
-            self.identity = self._most_common_identity()
-        published = {}
-        for record in self._records:
-            if not (why := self._objection(record)):
-                known = self._published.get(record.id)
-                if known and known.record.address == record.address:
-                    known.record = record
-                else:
-                    known = Replica(record, self._link_to(record))
-                published[record.id], self.train, self.unit = known, record.train, record.unit
-            elif record.id not in self._warned:
-                self._warned.add(record.id)
-                logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
-        self._published = published
-        self._newest = Version(*max((r.record.version for r in published.values()), default=Version()))
-        members = {key: replica for key, replica in published.items() if key in (self._chosen or ())}
-        if all(replica.link.down for replica in members.values()):  # a replica that is behind will say so
-            members |= {
-                key: replica for key, replica in published.items() if replica.record.state == "serving"
-            }
-        self._replicas = members
-        self.splittable = len(members) > 1 and all(replica.record.rowwise for replica in members.values())
-        self._down &= set(members.values())
-        self._warned &= {record.id for record in self._records}
-        self._dead &= {record.id for record in self._records}
-        self._balancer.update(
-            {key: _offer(replica.record) for key, replica in members.items()}, time.monotonic()
-        )
-
-    def _link_to(self, record: ReplicaRecord) -> Link:
-        return reach(self.dht, record.id, record.address, record.p2p)
-
-    def _most_common_identity(self) -> str | None:
-        """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
-        self._dead |= {replica.id for replica in self._down}
-        usable = [record for record in self._records if record.protocol == frames.VERSION]
-        voters = [record for record in usable if record.id not in self._dead] or usable
-        votes = Counter(record.identity for record in sorted(voters, key=lambda record: record.started))
-        return votes.most_common(1)[0][0] if votes else None
-
-    def _objection(self, record: ReplicaRecord) -> str | None:
-        if record.protocol != frames.VERSION:
-            return f"it speaks protocol version {record.protocol}, and this client speaks {frames.VERSION}"
-        if record.identity != self.identity:
-            return (
-                f"its identity is {record.identity} and this client uses {self.identity}: "
-                "their weights, code or arguments differ"
-            )
-        return None
+        now = self._settle_debts()
+        super()._admit()
+        self._balancer.update({key: _offer(replica.record) for key, replica in self._replicas.items()}, now)
 
     def _reset(self) -> None:
-        self._lock = _shared.lock  # taken by itself: Ctrl-C within a Condition's Python could leave it held
-        self._changed = threading.Condition(self._lock)
         self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)
         self._forgiven: deque[Ticket] = deque()  # as many as there were held graphs
-        self._in_flight = 0
-        self._down = set()
-        self._dead: set[str] = set()
-        self._admit()
+        super()._reset()
+
+    def _find_lock(self) -> threading.Lock:
+        return _shared.lock
 
 
 def open_pools() -> list[Pool]:
@@ -398,17 +249,6 @@ def open_pools() -> list[Pool]:
 
 def _offer(record: ReplicaRecord) -> Offer:
     return Offer(record.capacity, record.backward_capacity, record.fixed_s, record.load)
-
-
-def _weakly(method: Callable[[list[ReplicaRecord]], None]) -> Callable[[list[ReplicaRecord]], None]:
-    """So that a forgotten pool is freed at once, and not by some later garbage collection."""
-    reference = weakref.WeakMethod(method)
-
-    def call(records: list[ReplicaRecord]) -> None:
-        if live := reference():
-            live(records)
-
-    return call
 
 
 def _after_fork() -> None:

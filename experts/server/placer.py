@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from balancer import demand, placement
 from balancer.handover import Verdict, verdict
 from balancer.hosts import Host, Move, Target
-from experts.errors import SwarmError
+from experts.errors import SwarmError, few
 from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours, placing
 from experts.server.service import Service
 from experts.server.shelf import Shelf
@@ -165,8 +165,4 @@ class Placer:
                 self._shunned_until[uid] = time.monotonic() + _SHUN_S
                 logger.warning("could not load %s: %s", uid, error)
         if added or dropped:
-            logger.info("took %s and dropped %s", _few(added), _few(dropped))
-
-
-def _few(uids: Collection[str]) -> str:
-    return f"{len(uids)} experts" if len(uids) > 8 else ", ".join(uids) or "none"
+            logger.info("took %s and dropped %s", few(added) or "none", few(list(dropped)) or "none")

@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import nn
 
-from experts.errors import ExpertsError
+from experts.errors import ExpertsError, few
 from experts.server.loading import index_of
 
 # What training scripts, Lightning and DDP put before a model's own keys.
@@ -46,7 +46,7 @@ def load_weights(modules: Mapping[str, nn.Module], path: Path, prefix: str = "")
             # safetensors stores one name of tied weights.
             missing = [start + key for key in result.missing_keys if id(own.get(key)) not in loaded]
             if missing or result.unexpected_keys:
-                problem = f"lacks {_few(missing)}" if missing else f"also has {_few(result.unexpected_keys)}"
+                problem = f"lacks {few(missing)}" if missing else f"also has {few(result.unexpected_keys)}"
                 advice = _advise(list(stored), list(names), start, index_of(name))
                 raise ExpertsError(f"--weights {path} does not fit {name}: it {problem}; {advice}")
 
@@ -57,10 +57,10 @@ def _advise(stored: Sequence[str], wanted: Sequence[str], tried: str, index: int
     starts = [key.removesuffix(wanted[0]) for key in stored if wanted and key.endswith("." + wanted[0])]
     fits = [start for start in ["", *starts] if start != tried and all(start + k in present for k in wanted)]
     if not fits or not wanted:
-        return f"its keys are {_few(stored)}, so check --module, --arg and --weights-prefix"
+        return f"its keys are {few(stored) or 'none'}, so check --module, --arg and --weights-prefix"
     general = [re.sub(rf"\b{index}\.$", "{index}.", start) for start in fits]
     best_first = sorted(general, key=lambda start: "{index}" not in start)
-    return f"try --weights-prefix {_few([repr(start) for start in best_first])}"
+    return f"try --weights-prefix {few([repr(start) for start in best_first])}"
 
 
 def _plain(key: str) -> str:
@@ -125,7 +125,3 @@ def _leaves(state: Any, key: str) -> Iterator[tuple[str, torch.Tensor]]:
     elif isinstance(state, Mapping):
         for name, value in state.items():
             yield from _leaves(value, f"{key}{name}.")
-
-
-def _few(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "") or "none"

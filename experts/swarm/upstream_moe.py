@@ -4,13 +4,12 @@ import experts.swarm.upstream  # noqa: F401  (first, since it undoes what import
 
 # isort: split
 from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
-from hivemind.proto import p2pd_pb2, runtime_pb2
+from hivemind.proto import runtime_pb2
 from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
 
 __all__ = [
     "combine_from_streaming",
     "deserialize_torch_tensor",
-    "p2pd_pb2",
     "runtime_pb2",
     "serialize_torch_tensor",
     "split_for_streaming",

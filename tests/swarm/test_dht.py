@@ -194,7 +194,7 @@ def test_the_dht_keeps_no_copy_of_the_owners_connections(nodes):
 
 
 def test_a_frozen_dht_costs_a_deadline_and_can_still_be_shut_down(nodes, monkeypatch):
-    monkeypatch.setattr("experts.swarm.dht.STOP_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("experts.swarm.node.STOP_TIMEOUT_S", 0.5)
     dht = nodes.full()
     path = socket_file(dht)
     with nodes.frozen(dht):

@@ -87,7 +87,6 @@ class MixedPool(Pool):
         self._records = [*theirs, *self._ours]  # the last one admitted sets the mode
         if self.identity is None:  # calls on stock servers must not settle that there is none
             self.identity = self._most_common_identity()
-        self._settle_debts()
         self._admit()
         for link in stock.values():
             link.has_peers = any(key not in stock for key in self._replicas)

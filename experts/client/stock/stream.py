@@ -23,7 +23,7 @@ from experts.errors import (
 from experts.swarm import streams
 from experts.swarm import upstream_moe as hivemind
 from experts.swarm.stock import Listing
-from experts.swarm.upstream import PeerID
+from experts.swarm.upstream import PeerID, p2pd_pb2
 from experts.wire.messages import MAX_ERROR_CHARS
 from experts.wire.tcp import SILENCE_S, close_on_fork
 
@@ -66,7 +66,7 @@ class Stream:
             if kind not in (_MESSAGE, _ERROR) or max_bytes < 0:
                 raise FrameError("its reply is malformed, or far larger than its schema allows")
             if kind == _ERROR:
-                raise self._blame(self._read_message(hivemind.p2pd_pb2.RPCError, length).message)
+                raise self._blame(self._read_message(p2pd_pb2.RPCError, length).message)
             for chunk in self._read_message(hivemind.runtime_pb2.ExpertResponse, length).tensors:
                 chunks.append(chunk)
                 if len(chunks) >= chunks[0].chunks:
