@@ -48,9 +48,15 @@ def gateway(
         int, typer.Option(min=1, help="Requests that decode together.")
     ] = _DEFAULTS.max_batch,
     max_queue: Annotated[int, typer.Option(min=0, help="That may wait; more get 503.")] = _DEFAULTS.max_queue,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = _DEFAULTS.max_new_tokens,
-    max_input_tokens: Annotated[int, typer.Option(min=1)] = _DEFAULTS.max_input_tokens,
-    max_body_bytes: Annotated[str, typer.Option(metavar="SIZE")] = str(_DEFAULTS.max_body_bytes),
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, help="The most that a request may ask for.")
+    ] = _DEFAULTS.max_new_tokens,
+    max_input_tokens: Annotated[
+        int, typer.Option(min=1, help="The longest prompt.")
+    ] = _DEFAULTS.max_input_tokens,
+    max_body_bytes: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = str(
+        _DEFAULTS.max_body_bytes
+    ),
     wait_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="That running requests wait for a missing server.")
     ] = 15.0,

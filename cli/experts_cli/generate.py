@@ -39,9 +39,11 @@ def generate(
     dtype: Annotated[str, typer.Option(help="Of the weights that stay here.")] = "auto",
     thin: Thin = False,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1)] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63 - 1, help="For sampling. Default: random.")
+    ] = None,
     wait_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="For a missing server.")
     ] = 60.0,
