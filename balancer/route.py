@@ -42,8 +42,16 @@ def fastest_route(quotes: Sequence[Mapping[str, Quote]]) -> list[Span]:
     return route[::-1]
 
 
-def count_micro_batches(route: Sequence[Span], quotes: Sequence[Mapping[str, Quote]], rows: int) -> int:
-    """More of them keep more servers at work, and each pays every block's fixed cost again."""
+def count_micro_batches(
+    route: Sequence[Span],
+    quotes: Sequence[Mapping[str, Quote]],
+    rows: int,
+    hosts: Sequence[Mapping[str, float]] = (),
+) -> int:
+    """More of them keep more servers at work, and each pays every block's fixed cost again.
+
+    Each of `hosts` has the share of its cores that each server needs, which limits their overlap.
+    """
     stages: dict[str, tuple[float, float]] = {}
     for server, start, stop in route:
         fixed_s, rows_s = stages.get(server, (0.0, 0.0))
@@ -55,8 +63,9 @@ def count_micro_batches(route: Sequence[Span], quotes: Sequence[Mapping[str, Quo
 
     def total_s(count: int) -> float:
         largest = -(-rows // count) / max(1, rows)  # as a share of the batch
-        times = [fixed_s + rows_s * largest for fixed_s, rows_s in stages.values()]
-        return sum(times) + (count - 1) * max(times, default=0.0)
+        times = {server: fixed_s + rows_s * largest for server, (fixed_s, rows_s) in stages.items()}
+        cores_s = [count * sum(times[server] * share for server, share in host.items()) for host in hosts]
+        return max([sum(times.values()) + (count - 1) * max(times.values(), default=0.0), *cores_s])
 
     counts = range(1, max(1, min(rows, MAX_MICRO_BATCHES)) + 1)
     least_s = min(map(total_s, counts))

@@ -106,7 +106,10 @@ def plan_micro_batches(pools: Sequence[Pool], route: Sequence[Stretch], work: Wo
     quotes = [pool.quotes(work, ())[1] for pool in pools]
     spans = [Span(stretch.replicas[0].id, stretch.start, stretch.stop) for stretch in route]
     listed = all(span.server in own for span in spans for own in quotes[span.start : span.stop])
-    return count_micro_batches(spans, quotes, rows) if listed else 1
+    hosts: dict[str, dict[str, float]] = {}
+    for record in (stretch.replicas[0].record for stretch in route):
+        hosts.setdefault(record.hostname, {})[record.id] = record.cpu_share
+    return count_micro_batches(spans, quotes, rows, list(hosts.values())) if listed else 1
 
 
 def cut(rows: int, count: int) -> list[slice]:

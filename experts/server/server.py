@@ -18,6 +18,7 @@ from experts.server.demand import Demand
 from experts.server.device import choose_device, memory_bytes
 from experts.server.graphs import HeldGraphs
 from experts.server.listener import Listener
+from experts.server.load import Load
 from experts.server.options import ServerOptions
 from experts.server.parallel.leader import shard_all
 from experts.server.parallel.ranks import Ranks
@@ -94,7 +95,6 @@ class Server:
             self._worker = Worker(room, self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
             service = self._service = Service(options.id, self.replicas, self.graphs, self.sessions)
-            self._load_mark, self._load = (time.monotonic(), 0.0), 0.0
             self._announcer = Announcer(dht, self.records)
             self._demand, self._placer = Demand(), None
             if options.memory is not None:
@@ -182,7 +182,8 @@ class Server:
     def records(self) -> list[ReplicaRecord]:
         unlisted = self._placer.unlisted if self._placer else ()
         replicas = self.replicas.copy()
-        load, demand = self._recent_load(), self._demand.rates(replicas.values())
+        self._load.update(self._worker.busy_s())
+        demand = self._demand.rates(replicas.values())
         return [
             ReplicaRecord(
                 uid=uid,
@@ -200,7 +201,8 @@ class Server:
                 unit="tokens" if replica.forward_cached else "rows",
                 backward_capacity=replica.speed.backward.rows_per_s,
                 fixed_s=replica.speed.forward.fixed_s,
-                load=load,
+                load=self._load.ratio,
+                cpu_share=self._load.cpu_share,
                 rowwise=replica.rowwise,
                 demand=demand.get(uid, 0.0),
                 **_standing(replica),
@@ -212,6 +214,7 @@ class Server:
     def _measure(self) -> None:
         """Times one replica of each architecture; its twins share the result."""
         trials.warm_up()
+        self._load = Load()
         measured: dict[str, Replica] = {}
         for replica in self.replicas.values():
             first = measured.setdefault(replica.architecture, replica)
@@ -219,6 +222,7 @@ class Server:
                 replica.learn_from(first)
             else:
                 self._measure_one(replica)
+        self._load.end_trials()
 
     def _measure_one(self, replica: Replica) -> None:
         if self.options.rowwise:
@@ -234,16 +238,6 @@ class Server:
             torch.set_num_threads(self._threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-
-    def _recent_load(self) -> float:
-        now, busy_s = time.monotonic(), self._worker.busy_s()
-        then, busy_then_s = self._load_mark
-        if now - then >= 1.0:
-            self._load_mark, self._load = (
-                (now, busy_s),
-                min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then))),
-            )
-        return self._load
 
 
 def _or(value: int | None, default: int) -> int:

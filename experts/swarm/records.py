@@ -21,6 +21,7 @@ class ReplicaRecord:
     backward_capacity: float | None = None
     fixed_s: float = 0.0  # what a forward costs before its first row
     load: float = 0.0  # the share of recent time that the device was busy
+    cpu_share: float = 0.0  # of its host's cores, that it uses while it computes
     rowwise: bool = False
     version: tuple[int, int, int, int] = (0, 0, 0, 0)  # of a trained expert's weights; the last is the step
     note: str = ""  # why it is not serving

@@ -38,6 +38,12 @@ def test_a_batch_is_cut_only_as_far_as_it_pays(servers, fixed_s, least, most):
     assert count_micro_batches(route, quotes, 2) <= 2
 
 
+def test_servers_that_each_need_all_of_one_hosts_cores_get_whole_batches():
+    route, quotes = [Span("a", 0, 1), Span("b", 1, 2)], [{server: Quote(0.0, 0.02, 0.08)} for server in "ab"]
+    assert count_micro_batches(route, quotes, 16, [{"a": 1.0}, {"b": 1.0}]) > 1
+    assert count_micro_batches(route, quotes, 16, [{"a": 0.9, "b": 0.9}]) == 1
+
+
 def test_newcomers_cover_the_gaps_first_and_then_help_the_weakest():
     assert weakest_span([0, 0, 0, 0], 3) == range(3)
     assert weakest_span([5, 0, 5, 9, 0, 0], 3) == range(3, 6)

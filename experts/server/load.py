@@ -1,0 +1,34 @@
+"""How busy a server's device has lately been, and how much of the host's processor its work takes."""
+
+import os
+import time
+
+_PERIOD_S = 1.0
+_TELLING = 0.3  # a load below this is mostly the server's own chores
+
+
+class Load:
+    def __init__(self) -> None:
+        self.ratio = 0.0
+        # The most yet seen, since a server that has to share the cores gets fewer than it would use.
+        self.cpu_share = 0.0
+        self._mark = (time.monotonic(), time.process_time(), 0.0)
+
+    def end_trials(self) -> None:
+        """The device has been busy since construction, with no calls to count."""
+        then, cpu_then_s, _ = self._mark
+        self._note_cpu(time.process_time() - cpu_then_s, time.monotonic() - then)
+        self._mark = (time.monotonic(), time.process_time(), 0.0)
+
+    def update(self, busy_s: float) -> None:
+        """`busy_s` is the device's time on calls since the start."""
+        (then, cpu_then_s, busy_then_s), now, cpu_s = self._mark, time.monotonic(), time.process_time()
+        if now - then >= _PERIOD_S:
+            self._mark = (now, cpu_s, busy_s)
+            self.ratio = min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then)))
+            if self.ratio >= _TELLING:
+                self._note_cpu(cpu_s - cpu_then_s, busy_s - busy_then_s)
+
+    def _note_cpu(self, cpu_s: float, busy_s: float) -> None:
+        share = cpu_s / max(busy_s, 1e-3) / (os.cpu_count() or 1)
+        self.cpu_share = max(self.cpu_share, round(min(1.0, share), 2))
