@@ -50,7 +50,7 @@ def serve(dht, *modules, device="cpu", wait_timeout=10, **options):
     """Yields the server and its client: of the one expert, or of the chain of them."""
     name = next(_NAMES)
     hosted = {f"{name}.{index}": module for index, module in enumerate(modules)}
-    with Server(dht, lambda: (hosted, ""), ServerOptions(device=device, **options)) as server:
+    with Server(dht, lambda: (hosted, ""), ServerOptions(device=device, threads=1, **options)) as server:
         if len(modules) == 1:
             client = BalancedRemoteExpert(dht=dht, uid_prefix=f"{name}.", wait_timeout=wait_timeout)
         else:
