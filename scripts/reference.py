@@ -24,7 +24,7 @@ _RETURNED = {
     "local_swarm": [("experts.local.swarm", "LocalSwarm"), ("experts.local.process", "LocalServer")],
     "profile": [("experts.client.profile", "Profile")],
 }
-_INTERNAL = {"stages"}  # methods that only our other packages call
+_INTERNAL = {"stages", "extra_repr"}  # methods that only torch or our other packages call
 
 _API = """# Python reference
 

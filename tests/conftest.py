@@ -45,6 +45,7 @@ LONGEST = [
     "cli/test_serve.py",
     "models/test_block_models.py",
     "pipeline/test_sequential.py",
+    "docs/test_snippets.py",
 ]
 
 
