@@ -24,7 +24,7 @@ def variant(**settings):
 def swarm():
     """The spares of blocks 1 to 4 are slow, and have other boundaries."""
     with local_swarm({}, replicas=0, rowwise=True) as swarm:
-        slow = variant(pause_s=0.002)
+        slow = variant(pause_s=0.012)  # far enough from the others that a crowded machine ranks them alike
         start(swarm, hosted("b", BLOCKS, [0]) | hosted("b", slow, [1, 2]), hosted("b", slow, [3, 4]))
         yield swarm
 
@@ -45,7 +45,7 @@ def test_a_backward_whose_server_died_goes_over_two_shorter_spans(swarm):
 
 def test_a_session_rebuilds_only_the_lost_span_and_survives_a_second_death_in_the_replay(swarm):
     fast, doomed = start(
-        swarm, hosted("b", BLOCKS, range(1, 5)), hosted("b", variant(pause_s=0.0007, dies_on=21), [3, 4])
+        swarm, hosted("b", BLOCKS, range(1, 5)), hosted("b", variant(pause_s=0.004, dies_on=21), [3, 4])
     )
     chain, x = RemoteSequential(5, swarm.dht, "b", micro_batches=2), sample(3, 26)
     await_servers(chain, [*swarm.servers[:2], fast, doomed])
