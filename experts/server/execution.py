@@ -135,6 +135,7 @@ def differentiate(
     # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
     # fails halfway must leave nothing in the sum.
     found = iter(torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ())
+    sent: list[torch.Tensor | None]
     sent = [None if (grad := next(found)) is None else grad.to_dense() for _ in graph.inputs]
     if not first.on_cpu:
         sent = [None if grad is None else hand_over(grad) for grad in sent]
