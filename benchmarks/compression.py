@@ -4,6 +4,7 @@ python benchmarks/compression.py [--steps 200]
 """
 
 import argparse
+import copy
 import statistics
 import time
 
@@ -31,7 +32,8 @@ def main(steps: int) -> None:
     torch.manual_seed(0)
     block, corpus = feed_forward().double(), Corpus(python_documentation())
     print("| codec | times smaller | relative error | GB/s there and back | loss |\n|---|--:|--:|--:|--:|")
-    with local_swarm({f"ffn.{codec}": block for codec in codecs.CODECS.values()}, train="sync") as swarm:
+    blocks = {f"ffn.{codec}": copy.deepcopy(block) for codec in codecs.CODECS.values()}
+    with local_swarm(blocks, train="sync") as swarm:
         for name, codec in codecs.CODECS.items():
             expert = BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.", index=codec, compression=name)
             trainer = Trainer(corpus, expert, steps)
