@@ -2,6 +2,7 @@ import gc
 import multiprocessing.util
 import os
 import shutil
+import signal
 import tempfile
 
 import psutil
@@ -50,6 +51,7 @@ LONGEST = [
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit "ignore"
     if hasattr(config, "workerinput"):
         # Linux shares the cores among sessions, and each server has its own: in one, workers would starve.
         os.setsid()

@@ -49,7 +49,11 @@ def serve(peers, number, delay_s, *extras):
             backend("trained.0.0", trained, optimizer=Descent(trained.parameters())),
         ]
     dht = DHT([peers], host_maddrs=["/ip4/127.0.0.1/tcp/0"], nat_port_map=False, auto_nat=False, start=True)
-    Server(dht, dict(backends), update_period=2, expiration=30, device="cpu").run_in_background(timeout=60)
+    server = Server(dht, dict(backends), update_period=2, expiration=30, device="cpu")
+    # hivemind would fork its handlers while this thread runs, and a lock that it held would hang them.
+    announce, server.dht_handler_thread.start = server.dht_handler_thread.start, lambda: None
+    server.run_in_background(timeout=110)
+    announce()
     print(dht.run_coroutine(daemon_socket), flush=True)
     os.read(0, 1)  # not sys.stdin, whose lock a forked child would wait for
 

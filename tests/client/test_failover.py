@@ -88,10 +88,11 @@ def test_a_server_killed_before_the_call_changes_no_number(swarm, pool_of):
         assert_same(output_and_grad(ffn, X), EXPECTED)
 
 
-def test_a_second_death_during_the_replay_changes_no_number(pool_of, trap):
+def test_a_second_death_during_the_replay_changes_no_number(swarm, pool_of, trap):
     ffn = pool_of(3)
     trap.arm("backward", signal.SIGKILL, times=2)
     assert_same(output_and_grad(ffn, X), EXPECTED)
+    eventually(lambda: len(living(swarm)) == 1)  # or the next test counts on one that is still dying
 
 
 def test_a_frozen_server_is_left_and_is_let_back_when_it_thaws(swarm, pool_of, trap):
