@@ -19,8 +19,20 @@ X = torch.linspace(-1, 1, 256 * DIM).view(256, DIM)
 GRAPH_BYTES = 8 << 20
 
 
+def threads_and_sockets():
+    threads = {thread for thread in threading.enumerate() if thread.name.startswith("experts-")}
+    return threads | {(one.fd, one.laddr) for one in psutil.Process().net_connections("tcp")}
+
+
 @pytest.fixture(scope="module")
-def swarm():
+def inherited():
+    """What earlier files left in this process."""
+    gc.collect()
+    return threads_and_sockets()
+
+
+@pytest.fixture(scope="module")
+def swarm(inherited):
     experts = {"ffn.0": LOCAL, "tanh.0": nn.Tanh(), "slow.0": Paced(seeded(Ffn), 200)}
     with local_swarm(experts, graph_bytes=GRAPH_BYTES, max_queue=2) as swarm:
         yield swarm
@@ -84,10 +96,9 @@ def test_thousands_of_calls_fit_in_few_descriptors(swarm):
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "forgotten"])
-def test_a_client_leaves_no_thread_or_socket(swarm, closed):
+def test_a_client_leaves_no_thread_or_socket(swarm, inherited, closed):
     def left():
-        threads = [thread for thread in threading.enumerate() if thread.name.startswith("experts-")]
-        return threads + psutil.Process().net_connections("tcp")
+        return threads_and_sockets() - inherited
 
     gc.collect()
     ffn = remote(swarm)

@@ -106,8 +106,8 @@ def test_a_peer_that_is_stopping_too_is_no_copy(serve, caplog):
     assert "last copy of both.0" in caplog.text
 
 
-def test_the_connection_to_a_peer_that_has_gone_is_not_kept(serve, monkeypatch):
-    gone, staying, peers = serve("gone.0"), serve("staying.0"), Peers({})
+def test_the_connection_to_a_peer_that_has_gone_is_not_kept(serve, node, monkeypatch):
+    gone, staying, peers = serve("gone.0"), serve("staying.0"), Peers(node.dht, {})
 
     def ask(server):
         return peers.keeping((server.options.id, server._listener.address), time.monotonic() + 30)
