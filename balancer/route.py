@@ -18,28 +18,55 @@ class Span(NamedTuple):
     stop: int
 
 
-_Path = tuple[str, int, "_Path | None"]  # the last span's server and start, and the spans before it
+class Plan:
+    """The fastest way to the end from every block on every server, so that a hop need not plan again.
+
+    `quotes` has each block's by server. Every block needs at least one.
+    """
+
+    def __init__(self, quotes: Sequence[Mapping[str, Quote]]) -> None:
+        self._quotes = quotes
+        # By block and server: the time left once there, and the block at which to leave that server.
+        self._ways: list[dict[str, tuple[float, int]]] = [{} for _ in quotes]
+        later: dict[str, tuple[float, int]] = {}
+        leave_s = 0.0
+        for block in reversed(range(len(quotes))):
+            ways, leave = self._ways[block], (leave_s, block + 1)
+            for server, quote in quotes[block].items():
+                stay = later.get(server, leave)
+                left_s, stop = stay if stay[0] <= leave_s else leave
+                ways[server] = (quote.fixed_s + quote.rows_s + left_s, stop)
+            leave_s = HOP_S + min(quote.hop_s + ways[server][0] for server, quote in quotes[block].items())
+            later = ways
+
+    def span(self, block: int) -> Span:
+        """The one to take from `block`, if nothing has changed."""
+        return self._best(block, self._quotes[block])
+
+    def hop(self, block: int, fresh: Mapping[str, Quote]) -> Span | None:
+        """The span to take from `block`, by the queues in that block's `fresh` quotes.
+
+        None if it is time to plan again: its servers have gone, or have got busy while there are others.
+        """
+        planned = self._quotes[block]
+        if not (known := {server: quote for server, quote in fresh.items() if server in planned}):
+            return None
+        span = self._best(block, known)
+        busy = fresh[span.server].hop_s > planned[span.server].hop_s + HOP_S
+        return None if busy and len(known) < len(fresh) else span
+
+    def _best(self, block: int, quotes: Mapping[str, Quote]) -> Span:
+        ways = self._ways[block]
+        server = min(quotes, key=lambda server: quotes[server].hop_s + ways[server][0])
+        return Span(server, block, ways[server][1])
 
 
 def fastest_route(quotes: Sequence[Mapping[str, Quote]]) -> list[Span]:
     """`quotes` has each block's by server. Every block needs at least one."""
-    paths: dict[str, tuple[float, _Path]] = {}  # by server: the soonest that a block can be done there
-    for block, offers in enumerate(quotes):
-        best_s, best = min(paths.values(), key=lambda pair: pair[0]) if paths else (0.0, None)
-        reached = {}
-        for server, quote in offers.items():
-            before_s, path = best_s + HOP_S + quote.hop_s, (server, block, best)
-            if server in paths and paths[server][0] <= before_s:
-                before_s, path = paths[server]
-            reached[server] = (before_s + quote.fixed_s + quote.rows_s, path)
-        paths = reached
-    route: list[Span] = []
-    link, stop = min(paths.values(), key=lambda pair: pair[0])[1] if paths else None, len(quotes)
-    while link:
-        server, start, link = link
-        route.append(Span(server, start, stop))
-        stop = start
-    return route[::-1]
+    plan, route = Plan(quotes), list[Span]()
+    while (block := route[-1].stop if route else 0) < len(quotes):
+        route.append(plan.span(block))
+    return route
 
 
 def count_micro_batches(

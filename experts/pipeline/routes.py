@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from balancer.retry import Attempts
-from balancer.route import Span, count_micro_batches, fastest_route
-from balancer.values import Work
+from balancer.route import Plan, Span, count_micro_batches, fastest_route
+from balancer.values import Quote, Work
 from experts.client.failover import POLL_S, Patience, other_pools
 from experts.client.flight import Flight
 from experts.client.lease import Replica, outcome_of
@@ -33,6 +33,21 @@ class Stretch(NamedTuple):
         return Booking([pool.book(replica, work) for pool, replica in pairs], self.replicas)
 
 
+class _Survey(NamedTuple):
+    """What the pools said, block by block from `start`."""
+
+    start: int
+    members: Sequence[Mapping[str, Replica]]
+    quotes: Sequence[Mapping[str, Quote]]
+
+    def covers(self, start: int, stop: int) -> bool:
+        return self.start <= start and self.start + len(self.quotes) == stop
+
+    def stretch(self, span: Span) -> Stretch:
+        replicas = [own[span.server] for own in self.members[span.start : span.stop]]
+        return Stretch(self.start + span.start, self.start + span.stop, replicas)
+
+
 class RouteSearch:
     """One request's hunt for servers. It remembers who has let it down."""
 
@@ -40,25 +55,27 @@ class RouteSearch:
         self._pools, self._patience = pools, patience
         self._attempts: Attempts | None = None
         self._stories: dict[str, str] = {}
+        self._planned: tuple[_Survey, Plan] | None = None
 
     def route(self, start: int, stop: int, work: Work) -> list[Stretch]:
         """The fastest way over these blocks. Raises NoReplicaError."""
-        pools = self._pools[start:stop]
-        while True:
-            now, attempts = time.monotonic(), self._attempts
-            if attempts and attempts.lethal:
-                raise self._give_up(pools, f"{len(attempts.crashed)} servers died on this call")
-            avoid: Container[str] = attempts.avoid(now) if attempts else ()
-            members, quotes = zip(*(pool.quotes(work, avoid) for pool in pools), strict=True)
-            if not (blocked := [pool for pool, own in zip(pools, quotes, strict=True) if not own]):
-                return [
-                    Stretch(start + first, start + last, [own[server] for own in members[first:last]])
-                    for server, first, last in fastest_route(quotes)
-                ]
-            self._wait(blocked, now)
+        survey = self._survey(start, stop, work)
+        return list(map(survey.stretch, fastest_route(survey.quotes)))
+
+    def hop(self, start: int, stop: int, work: Work) -> Stretch:
+        """The first stretch of that way. While a plan holds, it asks only the first block's pool."""
+        avoid = self._avoid(time.monotonic())
+        if self._planned and self._planned[0].covers(start, stop):
+            (survey, plan), (_, fresh) = self._planned, self._pools[start].quotes(work, avoid)
+            if span := plan.hop(start - survey.start, fresh):
+                return survey.stretch(span)
+        survey = self._survey(start, stop, work)
+        plan = Plan(survey.quotes)
+        self._planned = None if avoid else (survey, plan)  # later blocks may go back to those servers
+        return survey.stretch(plan.span(0))
 
     def note(self, flight: Flight[Any]) -> None:
-        replica, error = flight.lease.replica, flight.setback
+        replica, error, self._planned = flight.lease.replica, flight.setback, None
         for lease in flight.lease.members():
             lease.replica.tally.expert.retry(error)
         if isinstance(error, ReplicaFault) and replica.id not in self._stories:
@@ -70,6 +87,19 @@ class RouteSearch:
     def forget(self) -> None:
         """The blocks that were in trouble have been passed."""
         self._attempts = None
+
+    def _survey(self, start: int, stop: int, work: Work) -> _Survey:
+        """Waits until every block has a server."""
+        pools = self._pools[start:stop]
+        while True:
+            now, attempts = time.monotonic(), self._attempts
+            if attempts and attempts.lethal:
+                raise self._give_up(pools, f"{len(attempts.crashed)} servers died on this call")
+            avoid = self._avoid(now)
+            members, quotes = zip(*(pool.quotes(work, avoid) for pool in pools), strict=True)
+            if not (blocked := [pool for pool, own in zip(pools, quotes, strict=True) if not own]):
+                return _Survey(start, members, quotes)
+            self._wait(blocked, now)
 
     def _wait(self, blocked: Sequence[Pool], now: float) -> None:
         pool, attempts = blocked[0], self._trouble()
@@ -83,6 +113,9 @@ class RouteSearch:
                 pool.directory.hurry()
         with timed("queue"):
             pool.wait(min(POLL_S, max(attempts.next_chance(now) - now, POLL_S / 10)))
+
+    def _avoid(self, now: float) -> set[str]:
+        return self._attempts.avoid(now) if self._attempts else set()
 
     def _trouble(self) -> Attempts:
         if self._attempts is None:

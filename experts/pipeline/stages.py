@@ -165,7 +165,7 @@ class Stages:
             merged = self._stages.pop(after)
             stage.stop = merged.stop
             self._store.buffers.pop(merged.start, None)
-        cache = _Cache(search.route(stage.start, stage.stop, work)[0])
+        cache = _Cache(search.hop(stage.start, stage.stop, work))
         stop, lengths = cache.stretch.stop, torch.tensor(self.lengths)[:, None]
         length, width = max(self.lengths), max(1, _REPLAY_TOKENS // len(self.lengths))
         for at in range(0, length, width):

@@ -99,7 +99,7 @@ class Trip:
         while leg.start < until:
             tensors = _inputs_of(leg, given)
             work = Work(self.size, tensors[0].nbytes, owes_backward=self._request.differentiated)
-            stretch = search.route(leg.start, until, work)[0]
+            stretch = search.hop(leg.start, until, work)
             errand = Errand(
                 Op.FORWARD, self._header(stretch, leg.wanted, {}), tensors, self._patience.forward_s
             )

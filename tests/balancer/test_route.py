@@ -5,7 +5,7 @@ import pytest
 
 from balancer.choose import Balancer
 from balancer.devices import Devices
-from balancer.route import HOP_S, Span, count_micro_batches, fastest_route, weakest_span
+from balancer.route import HOP_S, Plan, Span, count_micro_batches, fastest_route, weakest_span
 from balancer.values import Offer, Quote, Work
 
 
@@ -28,6 +28,21 @@ def test_no_route_is_faster_than_the_one_chosen(seed):
     ]
     chosen = [span.server for span in fastest_route(quotes) for _ in range(span.start, span.stop)]
     assert cost_s(chosen, quotes) == pytest.approx(min(cost_s(s, quotes) for s in itertools.product(*quotes)))
+
+
+IDLE, BUSY = Quote(0.001, 0.0, 0.01), Quote(1.0, 0.0, 0.01)
+
+
+def test_a_hop_avoids_a_server_that_has_got_busy_or_gone_and_takes_the_others_boundaries():
+    plan = Plan([dict.fromkeys(servers, IDLE) for servers in ("a", "bc", "bc", "bd")])
+    assert plan.span(1) == plan.hop(1, {"b": IDLE, "c": IDLE}) == Span("b", 1, 4)
+    assert plan.hop(1, {"b": BUSY, "c": IDLE}) == plan.hop(1, {"c": BUSY}) == Span("c", 1, 3)
+
+
+def test_a_plan_is_given_up_only_for_want_of_an_idle_server_that_it_knows():
+    plan = Plan([{"a": IDLE}])
+    assert plan.hop(0, {"a": IDLE, "new": IDLE}) == plan.hop(0, {"a": BUSY}) == Span("a", 0, 1)
+    assert plan.hop(0, {"a": BUSY, "new": IDLE}) is plan.hop(0, {"new": IDLE}) is plan.hop(0, {}) is None
 
 
 @pytest.mark.parametrize(
