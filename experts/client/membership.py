@@ -6,8 +6,10 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
+from typing import NamedTuple
 
+from balancer.values import Offer
 from experts.client.lease import Replica
 from experts.errors import ExpertsError
 from experts.swarm.dialing import reach
@@ -19,6 +21,17 @@ from experts.wire.link import Link
 from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
+
+
+class Roster(NamedTuple):
+    """What a pool's records come to. The dicts are by server id, and never change."""
+
+    listed: set[str]
+    published: dict[str, Replica]
+    members: dict[str, Replica]
+    offers: dict[str, Offer]  # of the members
+    newest: Version
+    splittable: bool
 
 
 class Membership(ABC):
@@ -111,50 +124,69 @@ class Membership(ABC):
             }
 
     def _on_records(self, records: list[ReplicaRecord]) -> None:
+        """Reads them before it takes the lock, for which all of the process's calls would wait."""
+        basis, settled = self._published, self.settled
+        same_identity = settled or _elect(records, self._dead) == self.identity
+        roster = self._draw_up(records) if same_identity else None
         with self._lock:
-            if not self._closed:
-                self._records, self._looked_up = records, True
+            if self._closed:
+                return
+            self._records, self._looked_up = records, True
+            # Another thread may have admitted meanwhile, or found a voter to be dead.
+            if roster and self._published is basis and (settled or not self._down):
+                self._install(roster)
+            else:
                 self._admit()
-                self._changed.notify_all()
+            self._changed.notify_all()
 
     def _admit(self) -> None:
         if not self.settled and not self._in_flight:
             self.identity = self._most_common_identity()
-        published = {}
-        for record in self._records:
+        self._install(self._draw_up(self._records))
+
+    def _draw_up(self, records: list[ReplicaRecord]) -> Roster:
+        """Needs no lock. A replica that is already known gets its new record at once."""
+        published, chosen = {}, self._chosen or ()
+        for record in records:
             if not (why := self._objection(record)):
                 known = self._published.get(record.id)
                 if known and known.record.address == record.address:
                     known.record = record
                 else:
                     known = Replica(record, self._link_to(record))
-                published[record.id], self.train, self.unit = known, record.train, record.unit
+                published[record.id] = known
             elif record.id not in self._warned:
                 self._warned.add(record.id)
                 logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
-        self._published = published
-        self._newest = Version(*max((r.record.version for r in published.values()), default=Version()))
-        members = {key: replica for key, replica in published.items() if key in (self._chosen or ())}
+        members = {key: replica for key, replica in published.items() if key in chosen}
         if all(replica.link.down for replica in members.values()):  # a replica that is behind will say so
             members |= {
                 key: replica for key, replica in published.items() if replica.record.state == "serving"
             }
-        self._replicas = members
-        self.splittable = len(members) > 1 and all(replica.record.rowwise for replica in members.values())
-        self._down &= set(members.values())
-        self._warned &= {record.id for record in self._records}
-        self._dead &= {record.id for record in self._records}
+        return Roster(
+            {record.id for record in records},
+            published,
+            members,
+            {key: _offer(replica.record) for key, replica in members.items()},
+            Version(*max((r.record.version for r in published.values()), default=Version())),
+            len(members) > 1 and all(replica.record.rowwise for replica in members.values()),
+        )
+
+    def _install(self, roster: Roster) -> None:
+        if last := next(reversed(roster.published.values()), None):
+            self.train, self.unit = last.record.train, last.record.unit
+        self._published, self._replicas = roster.published, roster.members
+        self._newest, self.splittable = roster.newest, roster.splittable
+        self._down = {replica for replica in self._down if roster.members.get(replica.id) is replica}
+        self._warned &= roster.listed
+        self._dead &= roster.listed
 
     def _link_to(self, record: ReplicaRecord) -> Link:
         return reach(self.dht, record.id, record.address, record.p2p)
 
     def _most_common_identity(self) -> str | None:
-        """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
         self._dead |= {replica.id for replica in self._down}
-        usable = [record for record in self._records if record.protocol == frames.VERSION]
-        voters = [record for record in usable if record.id not in self._dead] or usable
-        votes = Counter(record.identity for record in sorted(voters, key=lambda record: record.started))
-        return votes.most_common(1)[0][0] if votes else None
+        return _elect(self._records, self._dead)
 
     def _objection(self, record: ReplicaRecord) -> str | None:
         if record.protocol != frames.VERSION:
@@ -177,6 +209,18 @@ class Membership(ABC):
 
     @abstractmethod
     def _find_lock(self) -> threading.Lock: ...
+
+
+def _elect(records: list[ReplicaRecord], dead: Container[str]) -> str | None:
+    """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
+    usable = [record for record in records if record.protocol == frames.VERSION]
+    voters = [record for record in usable if record.id not in dead] or usable
+    votes = Counter(record.identity for record in sorted(voters, key=lambda record: record.started))
+    return votes.most_common(1)[0][0] if votes else None
+
+
+def _offer(record: ReplicaRecord) -> Offer:
+    return Offer(record.capacity, record.backward_capacity, record.fixed_s, record.load)
 
 
 def _weakly(method: Callable[[list[ReplicaRecord]], None]) -> Callable[[list[ReplicaRecord]], None]:

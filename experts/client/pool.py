@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 from balancer.choose import Balancer, Ticket
 from balancer.devices import Devices
 from balancer.joint import divide_jointly
-from balancer.values import Offer, Outcome, Quote, Work
+from balancer.values import Outcome, Quote, Work
 from experts.client.compression import Compression
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
-from experts.client.membership import Membership
+from experts.client.membership import Membership, Roster
 from experts.client.tally import expert_tally
-from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire.frames import Header
 
@@ -231,10 +230,9 @@ class Pool(Membership):
             self._balancer.forgive(self._forgiven.popleft(), now)
         return now
 
-    def _admit(self) -> None:
-        now = self._settle_debts()
-        super()._admit()
-        self._balancer.update({key: _offer(replica.record) for key, replica in self._replicas.items()}, now)
+    def _install(self, roster: Roster) -> None:
+        super()._install(roster)
+        self._balancer.update(roster.offers, self._settle_debts())
 
     def _reset(self) -> None:
         self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)
@@ -248,10 +246,6 @@ class Pool(Membership):
 def open_pools() -> list[Pool]:
     with _shared.lock:
         return [pool for pool in _pools if not pool._closed]
-
-
-def _offer(record: ReplicaRecord) -> Offer:
-    return Offer(record.capacity, record.backward_capacity, record.fixed_s, record.load)
 
 
 def _after_fork() -> None:
