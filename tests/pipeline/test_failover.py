@@ -11,6 +11,8 @@ from tests.helpers import output_and_grad
 from tests.pipeline.links import await_servers, hosted, links, locally, sample, start
 
 BLOCKS = links(5)
+# A server times one block of each architecture, so its slow blocks would pass for as fast as this one.
+BLOCKS[0].dropout = torch.nn.Identity()
 
 
 def variant(**settings):
