@@ -42,7 +42,7 @@ def _turn_s(clients: int, batch_key: str | None) -> float:
 
 
 def _visit_s(clients: int) -> float:
-    service = Service("server", {}, HeldGraphs(2**30), Sessions(0))
+    service = Service("server", {}, HeldGraphs(2**30), Sessions(0), None)
 
     def come(client: str) -> object:
         service.greet({"server": "server", "client": client}, connection := object())
