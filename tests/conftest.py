@@ -3,7 +3,10 @@ import multiprocessing.util
 import os
 import shutil
 import signal
+import sys
 import tempfile
+import threading
+import time
 
 import psutil
 import pytest
@@ -16,6 +19,7 @@ torch.set_num_threads(1)
 # For the processes that tests start: idle threads spin by default, on cores that other tests need.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or its client calls the Hub before it calls a local gateway
 
 # Workers take whole files, the longest first so that they finish together. Other files follow.
 LONGEST = [
@@ -48,6 +52,8 @@ LONGEST = [
     "pipeline/test_sequential.py",
     "docs/test_snippets.py",
 ]
+
+_reported = set()  # leaks, so that only the file that left one fails
 
 
 def pytest_configure(config):
@@ -92,6 +98,33 @@ def no_process_outlives_a_test_file():
         return [child for child in children if _runs_on(child)]
 
     eventually(lambda: not running(), 10)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_teardown(item, nextitem):
+    """No thread or socket outlives a test file. A fixture would look while pytest still holds the logs."""
+    yield
+    if nextitem and nextitem.path == item.path:
+        return
+    item.funcargs.clear()  # a client that only pytest holds has not leaked
+    for name in ("last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    if hub := sys.modules.get("huggingface_hub"):
+        hub.close_session()  # it keeps connections alive for the whole process
+    deadline = time.monotonic() + 10  # a ping of a silent server takes 8 s to give up
+    while left := {key: name for key, name in _threads_and_sockets().items() if key not in _reported}:
+        if time.monotonic() > deadline:
+            _reported.update(left)
+            pytest.fail(f"{item.path.name} left behind: {', '.join(sorted(left.values()))}", pytrace=False)
+        gc.collect()  # each time: a thread that ends may let go of a cycle
+        time.sleep(0.05)
+
+
+def _threads_and_sockets():
+    found = {one: f"thread {one.name}" for one in threading.enumerate() if one.name.startswith("experts-")}
+    for one in psutil.Process().net_connections("tcp"):
+        found[one.fd, one.laddr] = f"socket {tuple(one.laddr)} to {tuple(one.raddr)} ({one.status})"
+    return found
 
 
 def _runs_on(child):

@@ -25,14 +25,7 @@ def threads_and_sockets():
 
 
 @pytest.fixture(scope="module")
-def inherited():
-    """What earlier files left in this process."""
-    gc.collect()
-    return threads_and_sockets()
-
-
-@pytest.fixture(scope="module")
-def swarm(inherited):
+def swarm():
     experts = {"ffn.0": LOCAL, "tanh.0": nn.Tanh(), "slow.0": Paced(seeded(Ffn), 200)}
     with local_swarm(experts, graph_bytes=GRAPH_BYTES, max_queue=2) as swarm:
         yield swarm
@@ -96,16 +89,13 @@ def test_thousands_of_calls_fit_in_few_descriptors(swarm):
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "forgotten"])
-def test_a_client_leaves_no_thread_or_socket(swarm, inherited, closed):
-    def left():
-        return threads_and_sockets() - inherited
-
+def test_a_client_leaves_no_thread_or_socket(swarm, closed):
     gc.collect()
     ffn = remote(swarm)
     output_and_grad(ffn, X)
-    assert left()
+    assert threads_and_sockets()
     if closed:
         ffn.close()
     else:
         del ffn
-    eventually(lambda: not left())
+    eventually(lambda: not threads_and_sockets())
