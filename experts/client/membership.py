@@ -177,7 +177,7 @@ class Membership(ABC):
             self.train, self.unit = last.record.train, last.record.unit
         self._published, self._replicas = roster.published, roster.members
         self._newest, self.splittable = roster.newest, roster.splittable
-        self._down = {replica for replica in self._down if roster.members.get(replica.id) is replica}
+        self._down -= {replica for replica in self._down if roster.members.get(replica.id) is not replica}
         self._warned &= roster.listed
         self._dead &= roster.listed
 
