@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from experts.client.expert import BalancedRemoteExpert
 from experts.gateway.app import make_app
 from experts.gateway.decoders import decoder_for
 from experts.gateway.limits import Limits
@@ -39,3 +40,6 @@ def open_gateway(
     finally:
         http.close()
         service.engine.close()
+        for module in model.modules():  # FastAPI caches the endpoints, so the model is never collected
+            if isinstance(module, BalancedRemoteExpert):
+                module.close()
