@@ -3,6 +3,7 @@
 import logging
 import select
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096  # an idle one costs a parked thread, about 50 KiB
 _POLL_S = 0.1  # how soon the accepting thread notices `close`
+# Each thread that waits for the GIL wakes once a switch interval. At Python's 5 ms, 1,000 fill a core.
+_SWITCH_S = 5e-5  # for each connection
 
 
 class Listener:
@@ -70,7 +73,9 @@ class Listener:
         poll, by_fd = select.poll(), {sock.fileno(): sock for sock in self._socks}
         for fd in by_fd:
             poll.register(fd, select.POLLIN)
+        usual_s = sys.getswitchinterval()
         while not self._closed.is_set():
+            sys.setswitchinterval(max(usual_s, _SWITCH_S * len(self._connections)))
             if len(self._connections) >= MAX_CONNECTIONS:
                 self._closed.wait(_POLL_S)
                 continue
@@ -82,6 +87,7 @@ class Listener:
                 except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
                     logger.warning("cannot accept a connection: %s", error)
                     self._closed.wait(1.0)
+        sys.setswitchinterval(usual_s)
 
     def _accept(self, listening: socket.socket, connect: Callable[[Channel, str], Connection]) -> None:
         sock, origin = listening.accept()
