@@ -1,7 +1,7 @@
 """Chooses the replica for each request, and books it there."""
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from random import Random
 
 from balancer.budget import Budget
@@ -29,6 +29,8 @@ _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a sched
 _RESTING_S = 10.0  # added to the quote of a replica that has failed lately, so that it is the last resort
 _MAX_LOAD = 0.75  # a quote grows at most fourfold with load, some of which is our own
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
+_UPDATED_WHOLE = 256  # replicas: a pool up to this size takes a millisecond
+_MAX_NEWS = 0.125  # of a larger pool, before its means are taken anew: they can have moved that much
 
 
 class Ticket:
@@ -60,34 +62,43 @@ class Balancer:
         self._budget = Budget()
         self._informed = False  # the latest request that was served came with a report
         self._dealt_s = 0.0
-        self._picks = 0
+        self._picks = self._news = 0
+        self._mean_capacity = 1000.0  # a guess; replies correct it
         self._pressure = 1.0
         self._updated_at = self._reweigh_at = -math.inf
         self._lottery = Lottery(rng)
 
     def update(self, offers: Mapping[str, Offer], now: float) -> None:
         """Replaces the pool's members and what they publish."""
-        known = {key: rate for key, offer in offers.items() if (rate := believable(offer.capacity))}
-        mean_capacity = sum(known.values()) / len(known) if known else 1000.0  # a guess; replies correct it
-        members = {}
-        for key, offer in offers.items():
-            if (replica := self._replicas.get(key)) is None:
-                replica = Replica(key, self._devices.get(key))
-                if self._informed:
-                    replica.start_slowly()
-            else:
+        if known := [rate for offer in offers.values() if (rate := believable(offer.capacity))]:
+            self._mean_capacity = sum(known) / len(known)
+        for key, replica in self._replicas.items():
+            if key in offers:
                 replica.fade(now - self._updated_at, now)
-            replica.publish(offer, known.get(key, mean_capacity), self._backward_factor)
-            members[key] = replica
+        members = {key: self._publish(key, offer) for key, offer in offers.items()}
         if members.keys() != self._replicas.keys():
             self._order = list(members.values())
             self._rng.shuffle(self._order)  # or all clients would break ties alike
-        self._replicas, self._updated_at, self._ranked = members, now, None
+        self._replicas, self._updated_at, self._news = members, now, 0
         self._crowd.publish(self._order)
         # Joining a queue also delays the calls that will come before it empties.
         self._pressure = 1 / max(1 - self._crowd.load, 1 / _MAX_PRESSURE)
-        self._lottery.weigh([], [])  # lets go of those that left
-        self._reweigh_at = -math.inf
+        self._forget_draws()
+
+    def revise(self, offers: Mapping[str, Offer], news: Collection[str], now: float) -> None:
+        """An `update` in which only `news` have come, changed or gone. A large pool reads no others."""
+        self._news += len(news)
+        if len(self._order) <= _UPDATED_WHOLE or self._news > _MAX_NEWS * len(self._order):
+            self.update(offers, now)
+            return
+        if gone := {self._replicas.pop(key) for key in news if key not in offers and key in self._replicas}:
+            self._order = [replica for replica in self._order if replica not in gone]
+        for key in (key for key in news if key in offers):
+            replica = self._publish(key, offers[key])
+            if key not in self._replicas:
+                self._replicas[key] = replica
+                self._order.insert(self._rng.randint(0, len(self._order)), replica)
+        self._forget_draws()
 
     def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None:
         """An unreachable replica is never picked."""
@@ -202,6 +213,18 @@ class Balancer:
     def retry_delay_s(self, now: float) -> float:
         """Spends one retry, and returns how long it must wait: zero while the budget lasts."""
         return self._budget.retry_delay_s(now)
+
+    def _publish(self, key: str, offer: Offer) -> Replica:
+        if (replica := self._replicas.get(key)) is None:
+            replica = Replica(key, self._devices.get(key))
+            if self._informed:
+                replica.start_slowly()
+        replica.publish(offer, believable(offer.capacity) or self._mean_capacity, self._backward_factor)
+        return replica
+
+    def _forget_draws(self) -> None:
+        self._lottery.weigh([], [])  # lets go of those that left
+        self._ranked, self._reweigh_at = None, -math.inf
 
     def _choose(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
         """The best healthy replica."""

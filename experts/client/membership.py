@@ -30,6 +30,7 @@ class Roster(NamedTuple):
     published: dict[str, Replica]
     members: dict[str, Replica]
     offers: dict[str, Offer]  # of the members
+    news: list[str]  # the members that have come or gone, or whose offers have changed
     newest: Version
     splittable: bool
 
@@ -51,6 +52,7 @@ class Membership(ABC):
         self._published: dict[str, Replica] = {}
         self._records: list[ReplicaRecord] = []
         self._replicas: dict[str, Replica] = {}
+        self._offers: dict[str, Offer] = {}
         self._warned: set[str] = set()
         self._looked_up = self._closed = False
         self._first_lookup_by = time.monotonic() + FIRST_LOOKUP_S
@@ -126,6 +128,7 @@ class Membership(ABC):
     def _on_records(self, records: list[ReplicaRecord]) -> None:
         """Reads them before it takes the lock, for which all of the process's calls would wait."""
         basis, settled = self._published, self.settled
+        _freed_after_the_lock = (self._records, self._replicas, self._offers)
         same_identity = settled or _elect(records, self._dead) == self.identity
         roster = self._draw_up(records) if same_identity else None
         with self._lock:
@@ -163,11 +166,13 @@ class Membership(ABC):
             members |= {
                 key: replica for key, replica in published.items() if replica.record.state == "serving"
             }
+        old, offers = self._offers, {key: _offer(replica.record) for key, replica in members.items()}
         return Roster(
             {record.id for record in records},
             published,
             members,
-            {key: _offer(replica.record) for key, replica in members.items()},
+            offers,
+            [key for key, offer in offers.items() if offer != old.get(key)] + [*old.keys() - offers.keys()],
             Version(*max((r.record.version for r in published.values()), default=Version())),
             len(members) > 1 and all(replica.record.rowwise for replica in members.values()),
         )
@@ -175,7 +180,8 @@ class Membership(ABC):
     def _install(self, roster: Roster) -> None:
         if last := next(reversed(roster.published.values()), None):
             self.train, self.unit = last.record.train, last.record.unit
-        self._published, self._replicas = roster.published, roster.members
+        self._offers, self._replicas = roster.offers, roster.members
+        self._published = roster.published  # after those: a roster drawn up before this is thrown away
         self._newest, self.splittable = roster.newest, roster.splittable
         self._down -= {replica for replica in self._down if roster.members.get(replica.id) is not replica}
         self._warned &= roster.listed

@@ -232,7 +232,7 @@ class Pool(Membership):
 
     def _install(self, roster: Roster) -> None:
         super()._install(roster)
-        self._balancer.update(roster.offers, self._settle_debts())
+        self._balancer.revise(roster.offers, roster.news, self._settle_debts())
 
     def _reset(self) -> None:
         self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)

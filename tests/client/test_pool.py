@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from balancer.measure import Replica
 from balancer.values import Work
 from experts.client.failover import Patience
 from experts.client.pool import Pool
@@ -117,3 +118,17 @@ def test_a_server_that_fails_is_left_out_of_the_new_plan_but_not_out_of_later_on
     assert search.hop(0, 3, WORK).replicas[0].id == "b"
     search.forget()
     assert [search.hop(block, 3, WORK).replicas[0].id for block in (1, 2)] == ["c", "a"]
+
+
+def test_a_large_pool_reads_only_its_news_until_there_has_been_much(open_pools, monkeypatch):
+    names, read, publish = list(map(str, range(400))), [], Replica.publish
+    (pool,) = open_pools(names)
+    monkeypatch.setattr(Replica, "publish", lambda one, *args: read.append(one.id) or publish(one, *args))
+    pool._on_records(listing(names[2:]) + listing(["1", "new"], capacity=80.0))
+    assert sorted(read) == ["1", "new"]
+    quotes = pool.quotes(WORK, set(names[3:]))[1]
+    assert {key: one.rows_s for key, one in quotes.items()} == pytest.approx({"1": 0.1, "2": 0.8, "new": 0.1})
+    for capacity in (20.0, 30.0):
+        read.clear()
+        pool._on_records(listing(names[:30], capacity=capacity) + listing(names[30:]))
+    assert sorted(read) == sorted(names)
