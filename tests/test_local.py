@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from experts import ExpertsError, local_swarm
+from experts import ExpertsError, RemoteOptimizer, local_swarm
 from tests.helpers import assert_same, remote
 
 
@@ -18,6 +18,20 @@ def test_it_serves_a_class_that_no_child_can_import_and_ignores_the_environment(
         assert_same(remote(swarm)(torch.ones(2)), torch.full((2,), 2.0))
     assert not swarm.servers[0].alive
     assert not swarm.dht.is_alive()
+
+
+def test_names_that_share_a_module_or_its_weights_train_apart():
+    layer, x = nn.Linear(2, 2), torch.ones(1, 2)
+    experts = {"a.0": layer, "a.1": layer, "a.2": nn.Sequential(layer)}
+    with local_swarm(experts, train="sync", optimizer="sgd", lr=0.5) as swarm:
+        trained, *others = (remote(swarm, "a.", index=index) for index in range(3))
+        optimizer = RemoteOptimizer(trained)
+        trained(x).sum().backward()
+        optimizer.step()
+        optimizer.close()
+        torch.testing.assert_close(trained(x), layer(x) - 1.5)
+        for other in others:
+            assert_same(other(x), layer(x))
 
 
 def test_a_server_that_cannot_start_gives_its_reason():

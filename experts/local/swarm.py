@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import pickle
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -95,10 +96,21 @@ def _pack(experts: Mapping[str, nn.Module]) -> tuple[bytes, str]:
             )
     weight = next(itertools.chain.from_iterable(module.parameters() for module in experts.values()), None)
     try:
-        # cloudpickle also carries classes from a notebook or a script's __main__.
-        return cloudpickle.dumps(dict(experts)), "cpu" if weight is None else str(weight.device)
+        pickled = pickle.dumps({name: _OwnCopy(module) for name, module in experts.items()})
     except Exception as error:
         raise UsageError(f"the modules cannot be copied to a server process: {error}") from error
+    return pickled, "cpu" if weight is None else str(weight.device)
+
+
+@dataclasses.dataclass
+class _OwnCopy:
+    """Unpickles as a module that shares nothing with the others, since training and sharding change it."""
+
+    module: nn.Module
+
+    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
+        # cloudpickle also carries classes from a notebook or a script's __main__.
+        return pickle.loads, (cloudpickle.dumps(self.module),)
 
 
 def _kill_all(servers: list[LocalServer], owner_pid: int) -> None:
