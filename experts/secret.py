@@ -12,6 +12,7 @@ from experts.textfile import read_text_file
 
 MIN_CHARACTERS = 32  # anyone who sees a signed record can test guesses, so a password will not do
 _MAX_FILE_BYTES = 4096
+_QUOTES = tuple("\"'`\u2018\u2019\u201c\u201d")  # cmd's echo and docker's --env-file keep them
 
 
 class Secret:
@@ -20,6 +21,8 @@ class Secret:
         self.text = text.strip().lstrip("\ufeff")
         if len(self.text.split()) > 1:
             raise UsageError(f"{source} should be one word on one line, as 'experts secret' makes it")
+        if extra := _extra_in(self.text):
+            raise UsageError(f"{source} has {extra}: give the secret alone, as 'experts secret' makes it")
         if len(self.text) < MIN_CHARACTERS:
             raise UsageError(
                 f"{source} has {len(self.text)} characters, and needs at least {MIN_CHARACTERS}: "
@@ -33,6 +36,15 @@ class Secret:
 
     def __repr__(self) -> str:
         return f"Secret({self.fingerprint})"
+
+
+def _extra_in(text: str) -> str:
+    """What copying a secret often adds to it, and would silently make it another."""
+    if not text.isprintable():
+        return "an invisible character"
+    if text.startswith("EXPERTS_SECRET="):
+        return "a variable's name before it"
+    return "quotes around it" if text.startswith(_QUOTES) and text.endswith(_QUOTES) else ""
 
 
 def find_secret(text: str | None = None, file: str | os.PathLike[str] | None = None) -> Secret | None:

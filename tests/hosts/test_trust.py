@@ -200,8 +200,11 @@ def test_a_secret_file_reads_the_same_however_it_was_saved(tmp_path, encoding, e
         (b"", "0 characters"),
         (SECRET.encode() + b"\nmore", "one line"),
         (bytes(64), "binary"),
+        (f'"{SECRET}" \r\n'.encode(), "quotes around it"),
+        (f"EXPERTS_SECRET={SECRET}".encode(), "a variable's name"),
+        (f"{SECRET}\u200b".encode(), "an invisible character"),
     ],
-    ids=["short", "empty", "two lines", "binary"],
+    ids=["short", "empty", "two lines", "binary", "quoted", "env file", "zero-width space"],
 )
 def test_a_bad_secret_file_is_refused_without_showing_it(tmp_path, content, words):
     (tmp_path / "secret").write_bytes(content)
