@@ -74,8 +74,29 @@ def _api() -> Iterator[str]:
 
 
 def _definitions(module: str) -> dict[str, Any]:
-    tree = ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8"))
-    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    body, numbers = _statements(module), _numbers(module)
+    for node in ast.walk(ast.Module(body, [])):
+        if isinstance(node, ast.arguments):  # a reader wants a default's value, and not its name
+            for defaults in (node.defaults, node.kw_defaults):
+                defaults[:] = [numbers.get(getattr(one, "id", ""), one) for one in defaults]
+    return {node.name: node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+
+
+def _statements(module: str) -> list[ast.stmt]:
+    return ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")).body
+
+
+def _numbers(module: str) -> dict[str, Any]:
+    """The literal constants that a module defines, or imports from another of ours."""
+    found: dict[str, Any] = {}
+    for node in _statements(module):
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant()):
+                found[name] = node.value
+            case ast.ImportFrom(module=str(source)) if source.startswith(("experts.", "balancer.")):
+                if any(one.name.isupper() for one in node.names):
+                    found = _numbers(source) | found
+    return found
 
 
 def _entry(module: str, name: str, returned: bool) -> Iterator[str]:
