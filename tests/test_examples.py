@@ -26,6 +26,11 @@ def assert_learns(output, steps):
     assert sum(losses[-steps // 4 :]) < sum(losses[: (steps + 3) // 4])
 
 
+def test_every_example_is_run_below():
+    tests = Path(__file__).read_text()
+    assert [path.name for path in EXAMPLES.glob("*.py") if f'tmp_path, "{path.name}"' not in tests] == []
+
+
 def test_the_char_lm_example_learns_through_a_kill_and_matches_the_local_run(tmp_path):
     output = run(tmp_path, "train_char_lm.py", "--steps", "10")
     assert_learns(output, 10)
