@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 
 import pytest
@@ -11,17 +10,9 @@ import typer
 from experts_cli.main import app
 from scripts import reference
 from tests.docs import manual
+from tests.docs.manual import commands_in
 
 EXPERTS = typer.main.get_command(app)
-# From `experts`, or a container's image, to whatever ends a command in a shell.
-COMMAND = re.compile(r"(?:^|[\s/])(?:experts|IMAGE) +([a-z][^\n#&|;>']*)", re.MULTILINE)
-
-
-def commands_in(code):
-    lines = re.sub(r"(^|\s)#.*", "", code).replace("\\\n", " ")
-    return [shlex.split(re.sub(r"\$\(.*?\)|\$\w+", "1", found)) for found in COMMAND.findall(lines)]
-
-
 SHELL = [one for one in manual.snippets("sh", "ini") if commands_in(one.code)]
 
 

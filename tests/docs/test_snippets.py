@@ -24,13 +24,7 @@ from tests.docs import manual
 from tests.models import tiny
 
 SNIPPETS = manual.snippets("python")
-# Snippets that are only compiled, as "page.md#heading": "the reason".
-NOT_RUN: dict[str, str] = {}
-
-
-class Ffn(nn.Linear):
-    def forward(self, x, mask=None):
-        return super().forward(x)
+DIM = 1024  # of the manual's ffn.0
 
 
 class Stage:
@@ -42,7 +36,7 @@ class Stage:
         self.moe = tiny.save(folders.mktemp("moe"), "mixtral", num_hidden_layers=1, **tiny.MOE["mixtral"])
         self.dht = start_node()
         stack.callback(self.dht.shutdown)
-        trained = {"ffn.0": Ffn(8, 8)} | {f"moe.{index}": nn.Linear(512, 8) for index in range(8)}
+        trained = {"ffn.0": nn.Linear(DIM, DIM)} | {f"moe.{index}": nn.Linear(512, 8) for index in range(8)}
         frozen = {
             **CheckpointBlocks(BlockLoader(Checkpoint(self.dense)), None),
             **CheckpointExperts(Checkpoint(self.moe), None),
@@ -59,17 +53,18 @@ class Stage:
             "nn": nn,
             "dht": self.dht,
             "peers": addresses(self.dht),
-            "x": torch.randn(4, 8, requires_grad=True),
+            "x": torch.randn(4, DIM, requires_grad=True),
             "mask": torch.ones(4),
             "module": nn.Linear(2, 1, bias=False),
         }
         return usual | getattr(self, f"for_{page.stem}", dict)()
 
     def model(self):
-        return nn.Sequential(nn.Linear(8, 8), experts.BalancedRemoteExpert(dht=self.dht, uid_prefix="ffn."))
+        ffn = experts.BalancedRemoteExpert(dht=self.dht, uid_prefix="ffn.")
+        return nn.Sequential(nn.Linear(DIM, DIM), ffn)
 
     def for_training(self):
-        batches = [(torch.randn(4, 8), torch.randn(4, 8))] * 2
+        batches = [(torch.randn(4, DIM), torch.randn(4, DIM))] * 2
         return {"model": self.model(), "batches": batches, "loss_fn": nn.MSELoss(), "path": "job.pt"}
 
     def for_monitoring(self):
@@ -118,15 +113,14 @@ def stage(tmp_path_factory):
 def test_a_pages_snippets_run_in_order(page, stage, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("EXPERTS_PEERS", addresses(stage.dht)[0])
     monkeypatch.setattr(prometheus_client, "REGISTRY", prometheus_client.CollectorRegistry())
     names = stage.names(page)
     try:
         for snippet in [one for one in SNIPPETS if one.page == page]:
             # The one change: a test cannot count on a fixed port.
             source = snippet.code.replace("serve_metrics(9400)", "serve_metrics(0)")
-            code = compile("\n" * (snippet.line - 1) + source, str(page), "exec")
-            if snippet.name not in NOT_RUN:
-                exec(code, names)
+            exec(compile("\n" * (snippet.line - 1) + source, str(page), "exec"), names)
     finally:
         end(names, stage)
 
