@@ -1,41 +1,25 @@
-"""What the other servers host. Records can be stale or a dead server's, so each server is asked itself."""
+"""The other servers that list experts like ours, and what each last said that it hosts."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from balancer.hosts import Target
-from experts.errors import ExpertsError
 from experts.swarm.dialing import Dialer
 from experts.swarm.discover import Directory
+from experts.swarm.hosting import Hosted, ask_hosted
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
-from experts.wire import frames, messages
-from experts.wire.frames import Header, Op
+from experts.wire import frames
 from experts.wire.link import Link
 
 LOOKUP_S = 4.0  # above hivemind's 3 s for a silent node
 ASK_S = 2.0  # the answer needs no turn on the device
 _MISSES = 2  # one lost answer must not make everybody cover a server's experts
-_ASKED_AT_ONCE = 16  # so that a few silent servers cost one timeout
-
-
-class Answer(NamedTuple):
-    """The last three are empty unless the server has `--auto`."""
-
-    keeping: dict[str, str]  # identities by expert
-    leaving: dict[str, str]
-    sizes: dict[str, int]  # of its candidates, in bytes
-    budget: int
-    target: Target  # if it leads
 
 
 @dataclass
 class Neighbour:
     link: Link
     records: dict[str, ReplicaRecord] = field(default_factory=dict)
-    answer: Answer | None = None  # its last, while it counts as alive
+    answer: Hosted | None = None  # its last, while it counts as alive
     misses: int = 0
 
 
@@ -69,28 +53,6 @@ class Neighbours:
             if not neighbour.answer and key not in listed:
                 del self.known[key]
 
-    def ask(self) -> dict[str, Answer]:
+    def ask(self) -> dict[str, Hosted]:
         """What each server that answers now says."""
-        with ThreadPoolExecutor(_ASKED_AT_ONCE, "experts-ask") as threads:
-            answers = list(threads.map(_ask, [neighbour.link for neighbour in self.known.values()]))
-        return {key: answer for key, answer in zip(self.known, answers, strict=True) if answer}
-
-
-def placing(sizes: dict[str, int], budget: int, target: Target) -> Header:
-    """An `--auto` server's part of its answer."""
-    return {"sizes": sizes, "budget": budget, "target": {key: sorted(uids) for key, uids in target.items()}}
-
-
-def _ask(link: Link) -> Answer | None:
-    try:
-        header = link.request(Op.PING, {"hosted": True}, (), time.monotonic() + ASK_S).header
-        sizes, target = (messages.optional(header, name, dict) or {} for name in ("sizes", "target"))
-        return Answer(
-            messages.field(header, "keeping", dict),
-            messages.field(header, "leaving", dict),
-            {uid: messages.field(sizes, uid, int) for uid in sizes},
-            messages.optional(header, "budget", int) or 0,
-            {key: frozenset(map(str, messages.field(target, key, list))) for key in target},
-        )
-    except ExpertsError:
-        return None
+        return ask_hosted([neighbour.link for neighbour in self.known.values()], ASK_S)[0]

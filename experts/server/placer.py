@@ -11,10 +11,11 @@ from balancer import demand, placement
 from balancer.handover import Verdict, verdict
 from balancer.hosts import Host, Move, Target
 from experts.errors import SwarmError, few
-from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours, placing
+from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours
 from experts.server.service import Service
 from experts.server.shelf import Shelf
 from experts.swarm.discover import MAX_PERIOD_S
+from experts.swarm.hosting import placing
 from experts.swarm.layout import prefix_of
 from experts.swarm.upstream import DHT
 

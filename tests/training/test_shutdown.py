@@ -4,7 +4,6 @@ import copy
 import signal
 import sys
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -110,7 +109,7 @@ def test_the_connection_to_a_peer_that_has_gone_is_not_kept(serve, node, monkeyp
     gone, staying, peers = serve("gone.0"), serve("staying.0"), Peers(node.dht, {})
 
     def ask(server):
-        return peers.keeping((server.options.id, server._listener.address), time.monotonic() + 30)
+        return peers.keeping([(server.options.id, server._listener.address)], 30)[server.options.id]
 
     assert ask(gone) == {"gone.0"}
     link = weakref.ref(peers._links[gone.options.id][0])

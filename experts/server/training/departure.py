@@ -1,9 +1,7 @@
 """What a stopping server does about trained state that may exist nowhere else."""
 
 import logging
-import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from experts.errors import SwarmError, few
@@ -18,7 +16,6 @@ from experts.wire.version import Version
 logger = logging.getLogger(__name__)
 
 _ASK_S = 2.0  # for the DHT, and again for the peers: healthy ones need milliseconds
-_MAX_PINGS = 64  # at once
 
 
 class Departure:
@@ -54,16 +51,12 @@ class Departure:
         with suppress(SwarmError):  # in a rolling restart, our heir is newer than our last lookup
             fresh = self._directory.pools(ask_s)
         heirs = {uid: self._heirs(uid, fresh) for uid in steps}
-        # A record outlives a killed server, and a stopping one for a moment.
-        servers = list({(record.id, record.address) for records in heirs.values() for record in records})
-        deadline = time.monotonic() + ask_s
-        with ThreadPoolExecutor(_MAX_PINGS, "experts-ping") as threads:
-            answers = threads.map(lambda server: self._peers.keeping(server, deadline), servers)
-            kept = dict(zip(servers, answers, strict=True))
+        servers = {(record.id, record.address) for records in heirs.values() for record in records}
+        kept = self._peers.keeping(servers, ask_s)  # a stopping server is still listed for a moment
         if lost := [
             f"{uid} (step {step})"
             for uid, step in steps.items()
-            if not any(uid in kept[record.id, record.address] for record in heirs[uid])
+            if not any(uid in kept.get(record.id, ()) for record in heirs[uid])
         ]:
             logger.warning(
                 "this server has the last copy of %s and no --checkpoint-dir: that training is lost "

@@ -2,18 +2,17 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from threading import Lock
 from typing import Any
 
-from experts.errors import ExpertsError
 from experts.swarm.dialing import reach
 from experts.swarm.discover import Directory
+from experts.swarm.hosting import ask_hosted
 from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Header, Op
 from experts.wire.link import Link
-from experts.wire.messages import field
 from experts.wire.tcp import Address
 
 _MAX_LINKS = 128  # kept open; a larger pool dials again
@@ -37,13 +36,10 @@ class Peers:
         spent_s = float(reply.header.get("compute_s", 0.0))
         return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
 
-    def keeping(self, server: tuple[str, Address], deadline: float) -> set[str]:
-        """The experts that it goes on hosting: none if it is stopping, or does not answer."""
-        try:
-            reply = self._link_to(server).request(Op.PING, {"hosted": True}, (), deadline)
-            return set(field(reply.header, "keeping", dict))
-        except ExpertsError:
-            return set()
+    def keeping(self, servers: Iterable[tuple[str, Address]], timeout_s: float) -> dict[str, set[str]]:
+        """The experts that each goes on hosting, by its id. One that does not answer is left out."""
+        answers, _ = ask_hosted(map(self._link_to, servers), timeout_s, time.monotonic() + timeout_s)
+        return {key: set(answer.keeping) for key, answer in answers.items()}
 
     def close(self) -> None:
         with self._lock:
