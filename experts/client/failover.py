@@ -23,13 +23,13 @@ from experts.errors import (
     UsageError,
     few,
 )
+from experts.limits import CEILING_S
 from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CEILING_S = 3600.0  # what a timeout of None means: a hung kernel still has a heartbeat
 POLL_S = 0.05  # a server that answers pings again is noticed this soon
 _LISTING_S = 2.0  # spent naming the other pools in an error
 

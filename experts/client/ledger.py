@@ -1,16 +1,16 @@
 """The backwards that count towards the next commit, each with what it takes to do it again."""
 
 import itertools
-import os
 import secrets
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from experts.errors import ExpertsError
+from experts.limits import HOST_MEMORY_BYTES
 from experts.wire.frames import Header
 
 # A step's inputs and output gradients stay on the host. Near this, `step()` has probably been forgotten.
-MAX_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+MAX_BYTES = HOST_MEMORY_BYTES // 2
 _ENTRY_BYTES = 4096  # counted for every entry, so that their number is bounded too
 
 

@@ -1,12 +1,12 @@
 """The one device that a server computes on: choosing it, its memory, its clock and its random generator."""
 
-import os
 import time
 from typing import Any, Protocol
 
 import torch
 
 from experts.errors import UsageError
+from experts.limits import HOST_MEMORY_BYTES
 from experts.server.cuda import EventClock
 from experts.wire.tensors import to_bytes
 
@@ -29,7 +29,7 @@ def choose_device(name: str) -> torch.device:
 def memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return HOST_MEMORY_BYTES
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -122,7 +122,7 @@ class Directory:
             self._hurried = True
             self._rouse()
 
-    def pools(self, timeout_s: float = 5.0) -> dict[str, list[ReplicaRecord]]:
+    def pools(self, timeout_s: float = FIRST_LOOKUP_S) -> dict[str, list[ReplicaRecord]]:
         """Every pool in the namespace that has a replica, by uid. Raises SwarmError if no peer answers."""
         deadline = time.monotonic() + timeout_s
         patience_s = min(LISTING_PATIENCE_S, timeout_s / 4)

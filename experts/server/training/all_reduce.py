@@ -12,13 +12,12 @@ from typing import Any
 import torch
 
 from experts.errors import Busy, ExpertsError
+from experts.limits import CEILING_S
 from experts.server.training.learner import Sums, add, is_finite
 from experts.server.training.participant import Participant, Round
 from experts.wire.frames import Header
 from experts.wire.tcp import SILENCE_S
 from experts.wire.version import Version
-
-_SHARD_WAIT_S = 3600.0  # for a peer that is at work: as long as any call may take
 
 Pull = Callable[[str, dict[str, Header]], dict[str, Sums]]  # a server, and what is asked of each expert
 
@@ -129,7 +128,7 @@ def serve_pull(participant: Participant, ask: Header, wait: bool = True) -> Sums
             if ask["what"] == "own":
                 return _slice(round_.own, ask["position"], ask["of"])
             if wait and participant.changed.wait_for(lambda: round_.started or round_.failed, SILENCE_S):
-                participant.changed.wait_for(lambda: round_.shard is not None or round_.failed, _SHARD_WAIT_S)
+                participant.changed.wait_for(lambda: round_.shard is not None or round_.failed, CEILING_S)
             if round_.shard is not None:
                 return round_.shard
     raise Aborted("it is not in that round")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from experts.errors import ExpertsError, ReplicaFault
+from experts.limits import CEILING_S
 from experts.server.training.all_reduce import Reduction, serve_pull
 from experts.server.training.base import sign
 from experts.server.training.learner import Sums, fingerprint
@@ -19,7 +20,6 @@ from experts.wire.version import Version
 
 OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD})
 
-_MAX_WAIT_S = 3600.0  # that a trainer may ask us to hold a reply while we copy
 _LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
 
 Orders = dict[str, tuple[Participant, Header]]  # by uid
@@ -71,7 +71,7 @@ class Commits:
         answers, started = [], time.monotonic()
         for participant, order in asked.values():
             # Copies run one after another, so their waits add up.
-            participant.await_joined(min(order.get("wait_s", 0.0), started + _MAX_WAIT_S - time.monotonic()))
+            participant.await_joined(min(order.get("wait_s", 0.0), started + CEILING_S - time.monotonic()))
             with participant.changed:  # the order must be that of the version
                 answers.append(participant.status())
                 if common.get("describe"):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from threading import Lock
 from typing import Any
 
+from experts.limits import CEILING_S
 from experts.swarm.dialing import reach
 from experts.swarm.discover import Directory
 from experts.swarm.hosting import ask_hosted
@@ -17,7 +18,6 @@ from experts.wire.tcp import Address
 
 _MAX_LINKS = 128  # kept open; a larger pool dials again
 _IDLE_S = 30.0  # a restarted peer has a new id, so the link to its old one would stay for good
-_TIMEOUT_S = 3600.0  # heartbeats catch a dead peer long before
 
 
 class Peers:
@@ -32,7 +32,7 @@ class Peers:
         """The answer about each expert, and the seconds that the peer spent before sending it."""
         parts = [{"uid": uid, "identity": self._identities[uid]} for uid in asks]
         header, tensors = orders.write_request(parts, {}, list(asks.values()))
-        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + _TIMEOUT_S)
+        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + CEILING_S)
         spent_s = float(reply.header.get("compute_s", 0.0))
         return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
 
