@@ -8,14 +8,13 @@ import os
 import signal
 import socket
 import stat
-import threading
 import time
 from collections.abc import Callable
 
+from experts.owner import watch_owner
 from experts.swarm.upstream import P2P, DHTNode
 
 STOP_SIGNAL = signal.SIGUSR1  # not SIGTERM, which supervisors send while the owner still has to withdraw
-OWNER_POLL_S = 0.1  # until we notice, our copies of the owner's pipes stay open
 DAEMON_EXIT_S = 1.0  # p2pd needs a few milliseconds; this is for a loaded machine
 
 _tied = False
@@ -31,7 +30,7 @@ def detach(owner_pid: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
     signal.signal(STOP_SIGNAL, lambda *_: _end_between_tasks())
-    _watch_owner(owner_pid, end)
+    _tie_to(owner_pid, end)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _drop_network_sockets()
     os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # or two nodes could share a port without knowing
@@ -50,7 +49,7 @@ def adopt(node: DHTNode, owner_pid: int) -> None:
         os._exit(0)
 
     if not _tied:
-        _watch_owner(owner_pid, leave)
+        _tie_to(owner_pid, leave)
 
 
 def end() -> None:
@@ -84,16 +83,10 @@ def _end_between_tasks() -> None:
         end()
 
 
-def _watch_owner(owner_pid: int, on_death: Callable[[], None]) -> None:
-    # A pipe would be held open by the owner's other forks, and PR_SET_PDEATHSIG follows a thread.
-    def watch() -> None:
-        while os.getppid() == owner_pid:
-            time.sleep(OWNER_POLL_S)
-        on_death()
-
+def _tie_to(owner_pid: int, on_death: Callable[[], None]) -> None:
     global _tied
     _tied = True
-    threading.Thread(target=watch, name="experts-owner-watch", daemon=True).start()
+    watch_owner(owner_pid, on_death)
 
 
 def _drop_network_sockets() -> None:

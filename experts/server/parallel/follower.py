@@ -6,22 +6,16 @@ Arguments: the descriptor of its pipe, and rank 0's pid. Every pickle on the pip
 import os
 import pickle
 import sys
-import threading
 import time
 from multiprocessing.connection import Connection
 
-_WATCH_S = 0.1  # how soon we follow a server that was killed
-
 
 def main(pipe_fd: int, owner_pid: int) -> None:
-    def follow() -> None:
-        while os.getppid() == owner_pid:
-            time.sleep(_WATCH_S)
-        os._exit(1)
-
-    threading.Thread(target=follow, daemon=True).start()  # before the imports, which take seconds
     pipe = Connection(pipe_fd)
     sys.path[:] = pickle.loads(pipe.recv_bytes())
+    from experts.owner import watch_owner
+
+    watch_owner(owner_pid, lambda: os._exit(1))  # before the other imports, which take seconds
     from experts.errors import RankLost
     from experts.server.parallel.collectives import AGREE_S
     from experts.server.parallel.mirror import Failed, Mirror

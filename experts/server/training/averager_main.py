@@ -9,10 +9,8 @@ import os
 import shutil
 import signal
 import sys
-import threading
-import time
 
-_WATCH_S = 0.1  # how soon we follow a server that was killed
+from experts.owner import watch_owner
 
 
 def main(values_fd: int, owner_pid: int, host: str, peers: list[str]) -> None:
@@ -22,13 +20,8 @@ def main(values_fd: int, owner_pid: int, host: str, peers: list[str]) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)  # the DHT and the averager follow by themselves
 
-    def follow() -> None:
-        while os.getppid() == owner_pid:
-            time.sleep(_WATCH_S)
-        leave()
-
     signal.signal(signal.SIGTERM, leave)
-    threading.Thread(target=follow, daemon=True).start()  # before the imports, which take seconds
+    watch_owner(owner_pid, leave)  # before the imports, which take seconds
     try:
         _serve(values_fd, host, peers)
     except Exception as error:
