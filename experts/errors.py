@@ -11,6 +11,11 @@ def few(items: Sequence[str], separator: str = ", ") -> str:
     return separator.join(items[:_MAX_NAMED]) + more
 
 
+def one_line(error: BaseException) -> str:
+    """Another library's error, to be quoted in one of ours."""
+    return " ".join(str(error).split())
+
+
 class ExpertsError(Exception):
     """The base of every error that this package raises."""
 

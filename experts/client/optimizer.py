@@ -16,7 +16,7 @@ from experts.client.training import state
 from experts.client.training.coordinator import Reduced
 from experts.client.training.groups import Settings, plan_groups
 from experts.client.training.trainer import Trainer
-from experts.errors import ExpertsError, NonFiniteGradientError, UsageError
+from experts.errors import ExpertsError, NonFiniteGradientError, UsageError, few
 
 logger = logging.getLogger(__name__)
 
@@ -257,7 +257,7 @@ def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemote
             describe(expert._pool, expert._patience)
     experts = [expert for expert in found.values() if expert._pool.train == "sync"]
     if not experts:
-        modes = ", ".join(f"{expert.uid} is {expert._pool.train}" for expert in list(found.values())[:4])
+        modes = few([f"{expert.uid} is {expert._pool.train}" for expert in found.values()])
         raise UsageError(
             f"no expert here is served with --train sync ({modes or 'there is no remote expert'})"
         )

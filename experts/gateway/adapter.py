@@ -41,7 +41,7 @@ def apply_adapter(model: Any, path: str) -> torch.Tensor | None:
         key.removeprefix("base_model.model.") for key, owner in targets.items() if not owner
     ):
         raise UsageError(
-            f"--adapter targets weights that are on the servers, or in no layer here: {few(foreign[:3])}"
+            f"--adapter targets weights that are on the servers, or in no layer here: {few(foreign)}"
         )
     peft.PeftModel.from_pretrained(model, str(folder)).eval()
     return None

@@ -11,7 +11,7 @@ import safetensors
 import torch
 import transformers
 
-from experts.errors import ExpertsError, UsageError
+from experts.errors import ExpertsError, UsageError, one_line
 from experts.models.marks import refuse_marks
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -39,9 +39,7 @@ class Checkpoint:
             )
             self._files = self._list()
         except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-            raise UsageError(
-                f"the model {name_or_path} cannot be read: {' '.join(str(error).split()):.300}"
-            ) from None
+            raise UsageError(f"the model {name_or_path} cannot be read: {one_line(error):.300}") from None
         if getattr(self.config, "quantization_config", None):
             raise UsageError(f"the model {name_or_path} is quantized, and only plain weights can be served")
 

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import transformers
 
-from experts.errors import UsageError
+from experts.errors import UsageError, one_line
 
 
 def load_tokenizer(name_or_path: str) -> Any:
@@ -15,9 +15,7 @@ def load_tokenizer(name_or_path: str) -> Any:
         source = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
-        raise UsageError(
-            f"the tokenizer of {name_or_path} cannot be read: {' '.join(str(error).split()):.300}"
-        ) from None
+        raise UsageError(f"the tokenizer of {name_or_path} cannot be read: {one_line(error):.300}") from None
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> list[int]:

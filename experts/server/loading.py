@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experts.errors import UsageError
+from experts.errors import UsageError, few, one_line
 
 if TYPE_CHECKING:
     from torch import nn
@@ -92,12 +92,12 @@ def find_callable(spec: str, flag: str) -> Callable[..., Any]:
             f"{flag} {spec}: {source} exits when imported: put its script under if __name__ == '__main__'"
         ) from error
     except Exception as error:
-        raise UsageError(f"{flag} {spec}: importing {source} raised {_one_line(error)}") from error
+        raise UsageError(f"{flag} {spec}: importing {source} raised {_located(error)}") from error
     members = vars(found).items()
     own = [name for name, value in members if getattr(value, "__module__", None) == found.__name__]
     for attribute in path.split("."):
         if not hasattr(found, attribute):
-            listed = f"; it defines: {', '.join(own[:20])}" if own else ""
+            listed = f"; it defines: {few(own)}" if own else ""
             raise UsageError(f"{flag} {spec}: {source} has no {path!r}{listed}")
         found = getattr(found, attribute)
     if not callable(found) or isinstance(found, nn.Module):
@@ -124,7 +124,7 @@ def build(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str, 
         module = factory(**{**own, **arguments})
     except Exception as error:
         shown = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-        raise UsageError(f"--module: {label}({shown}) raised {_one_line(error)}") from error
+        raise UsageError(f"--module: {label}({shown}) raised {_located(error)}") from error
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"--module: {label} returned a {type(module).__name__}, not a torch.nn.Module")
     return module
@@ -156,9 +156,9 @@ def _import_file(path: Path) -> Any:
     return module
 
 
-def _one_line(error: Exception) -> str:
+def _located(error: Exception) -> str:
     """With the line of the user's code that we called, since no traceback is shown."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if frame.filename != __file__ and "importlib" not in frame.filename]
     where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}{where}"
+    return f"{type(error).__name__}: {one_line(error):.400}{where}"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experts.errors import FrameError
+from experts.errors import FrameError, few
 from experts.server.replica import Replica
 from experts.wire import messages
 from experts.wire.frames import Header
@@ -40,7 +40,7 @@ class Program(NamedTuple):
     @property
     def name(self) -> str:
         uids = [part.replica.uid for part in self.parts]
-        return uids[0] if len(uids) == 1 else f"one of {', '.join(uids[:8])}{', ...' * (len(uids) > 8)}"
+        return uids[0] if len(uids) == 1 else f"one of {few(uids)}"
 
 
 def read_program(header: Header, replicas: Sequence[Replica]) -> Program:

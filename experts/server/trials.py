@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from experts.errors import UsageError
+from experts.errors import UsageError, one_line
 from experts.server.execution import Inputs, Outputs, backward, forward
 from experts.server.programs import Program
 from experts.server.replica import Replica
@@ -64,9 +64,8 @@ def measure(replica: Replica) -> None:
     try:
         _learn_schemas(replica)
     except Exception as error:
-        cause = " ".join(str(error).split())
         raise UsageError(
-            f"{replica.uid} fails on its example_inputs: {type(error).__name__}: {cause}"
+            f"{replica.uid} fails on its example_inputs: {type(error).__name__}: {one_line(error)}"
         ) from error
     with suppress(Exception):  # only to see whether it draws; it may be meant for inference alone
         forward(Program.of(replica), example(replica, 2, training=True))

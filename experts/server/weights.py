@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import nn
 
-from experts.errors import ExpertsError, few
+from experts.errors import ExpertsError, few, one_line
 from experts.server.loading import index_of
 
 # What training scripts, Lightning and DDP put before a model's own keys.
@@ -40,8 +40,7 @@ def load_weights(modules: Mapping[str, nn.Module], path: Path, prefix: str = "")
             try:
                 result = module.load_state_dict(state, strict=False)
             except RuntimeError as error:
-                reason = " ".join(str(error).split())
-                raise ExpertsError(f"--weights {path} does not fit {name}: {reason:.400}") from None
+                raise ExpertsError(f"--weights {path} does not fit {name}: {one_line(error):.400}") from None
             loaded = {id(own[key]) for key in state if key in own}
             # safetensors stores one name of tied weights.
             missing = [start + key for key in result.missing_keys if id(own.get(key)) not in loaded]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from experts import hosts
-from experts.errors import SwarmError, UsageError
+from experts.errors import SwarmError, UsageError, one_line
 from experts.hosts import Place
 from experts.secret import Secret, explain_mismatch
 from experts.swarm import greeting, lifetime, relays
@@ -156,7 +156,7 @@ def launch(
 
 
 def _explain(error: Exception, peers: Sequence[Peer], where: str) -> str:
-    cause = " ".join(str(error).split()) or type(error).__name__
+    cause = one_line(error) or type(error).__name__
     if isinstance(error, _Refused):
         return cause
     if clocks := re.search(r"local: ([\d.]+), peer: ([\d.]+)", cause):

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from experts.errors import one_line
 from experts.swarm.upstream import DHT, DHTNode, PeerID
 from experts.swarm.upstream_moe import runtime_pb2
 
@@ -46,6 +47,6 @@ async def question(dht: DHT, node: DHTNode, *, listings: Sequence[Listing]) -> l
         except asyncio.TimeoutError:
             return "it does not answer"
         except Exception as error:  # from p2pd, the server or protobuf
-            return f"it does not answer ({' '.join(str(error).split()):.200})"
+            return f"it does not answer ({one_line(error):.200})"
 
     return await asyncio.gather(*map(ask, listings))

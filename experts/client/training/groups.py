@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from experts.errors import UsageError
+from experts.errors import UsageError, few
 
 Settings = dict[str, Any]
 
@@ -36,7 +36,7 @@ def plan_groups(
     for position, some in enumerate(patterns):
         if all(place[0] != position for place in found):
             uid, description = next(iter(descriptions.items()))
-            names = ", ".join(f"{uid}.{name}" for name in description["names"][:6])
+            names = few([f"{uid}.{name}" for name in description["names"]])
             raise UsageError(f"the group {some} gets no remote parameter; their names are like: {names}")
     order = sorted(found, key=lambda place: place[0])
     return [found[place] for place in order], {

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from experts.errors import RankLost
+from experts.errors import RankLost, one_line
 from experts.server.parallel.plan import Plan
 
 TIMEOUT_S = 120.0  # ranks do equal work, so one that is this late is frozen
@@ -78,4 +78,4 @@ def _guarded(collective: Callable[[], object]) -> None:
     try:
         collective()
     except RuntimeError as error:
-        raise RankLost(f"its ranks have lost each other: {' '.join(str(error).split()):.200}") from None
+        raise RankLost(f"its ranks have lost each other: {one_line(error):.200}") from None

@@ -15,7 +15,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from experts.errors import ExpertsError
+from experts.errors import ExpertsError, one_line
 from experts.server import identity
 from experts.server.training.base import State
 from experts.wire.nested import flatten, unflatten
@@ -71,7 +71,7 @@ def read(path: Path) -> tuple[Owner, State]:
     except (CheckpointError, MemoryError, OSError):
         raise
     except Exception as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise CheckpointError(
             f"checkpoint {path} is damaged ({reason:.200}): put back a good copy, "
             "or move it away to go on without it"
