@@ -15,7 +15,7 @@ from experts.client.call import Request, Tensors
 from experts.client.compression import Compression, Setting
 from experts.client.failover import Patience, duration
 from experts.client.function import describe_call, uncompiled
-from experts.client.info import ExpertInfo, describe
+from experts.client.info import ExpertInfo, describe, train_mode
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool import Pool
 from experts.client.pool_call import PoolCall
@@ -94,9 +94,7 @@ class BalancedRemoteExpert(nn.Module):
 
     def _run(self, request: Request, tensors: Tensors) -> Any:
         if request.trains:  # whether it does decides what autograd must record
-            if self._pool.train is None:
-                describe(self._pool, self._patience)
-            request = request._replace(trains=self._pool.train != "frozen")
+            request = request._replace(trains=train_mode(self._pool, self._patience) != "frozen")
         call = PoolCall(self._pool, self._patience, request)
         return run_any_call(call, request, tensors)
 
@@ -158,9 +156,9 @@ class BalancedRemoteExpert(nn.Module):
 
     def _is_sync(self, wait: bool) -> bool:
         """Unless told to `wait`, a pool in which no replica was ever seen counts as having no state."""
-        if self._pool.train is None and not self._pool.await_alive() and wait:
-            describe(self._pool, self._patience)
-        return self._pool.train == "sync"
+        if self._pool.train is None:
+            self._pool.await_alive()
+        return (train_mode(self._pool, self._patience) if wait else self._pool.train) == "sync"
 
     def close(self) -> None:
         """Stops watching the pool and drops its connections. Forgetting the module does the same."""

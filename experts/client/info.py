@@ -40,6 +40,13 @@ def describe(pool: Pool, patience: Patience, fresh: bool = False) -> Header:
     return description
 
 
+def train_mode(pool: Pool, patience: Patience) -> str | None:
+    """The servers' `--train`. Waits for a replica if none has been seen yet. Raises NoReplicaError."""
+    if pool.train is None:
+        describe(pool, patience)
+    return pool.train
+
+
 def _read(lease: Lease, reply: Frame) -> Header:
     ExpertInfo(reply.header)  # refuses a malformed one
     field(reply.header, "random_modes", list)

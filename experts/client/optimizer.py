@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from experts.client.expert import BalancedRemoteExpert
-from experts.client.info import describe
+from experts.client.info import train_mode
 from experts.client.stopwatch import timed
 from experts.client.training import state
 from experts.client.training.coordinator import Reduced
@@ -252,10 +252,7 @@ def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemote
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise UsageError("a RemoteOptimizer takes a model or its remote experts, and not parameters")
     found = {id(m): m for module in modules for m in module.modules() if isinstance(m, BalancedRemoteExpert)}
-    for expert in found.values():
-        if expert._pool.train is None:
-            describe(expert._pool, expert._patience)
-    experts = [expert for expert in found.values() if expert._pool.train == "sync"]
+    experts = [expert for expert in found.values() if train_mode(expert._pool, expert._patience) == "sync"]
     if not experts:
         modes = few([f"{expert.uid} is {expert._pool.train}" for expert in found.values()])
         raise UsageError(

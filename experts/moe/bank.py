@@ -11,7 +11,7 @@ from torch import nn
 from experts.client.anchored import run_any_call
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.function import describe_call, uncompiled
-from experts.client.info import describe
+from experts.client.info import train_mode
 from experts.client.randomness import draw_seed
 from experts.errors import NeedsRandomness, UsageError
 from experts.moe.call import MixCall
@@ -104,11 +104,9 @@ class RemoteExperts(nn.Module):
             zeros = (x[:, :0].sum(-1, True) + gates[:, :0].sum(-1, True)).to(x.dtype)
             return zeros.repeat(1, self._out_features or x.shape[1])
         pools, patience = [expert._pool for expert in self._experts], self._experts[0]._patience
+        trained = False
         if torch.is_grad_enabled():  # whether they train decides what autograd must record
-            for piece in pieces:
-                if pools[piece.expert].train is None:
-                    describe(pools[piece.expert], patience)
-        trained = any(pools[piece.expert].train != "frozen" for piece in pieces)
+            trained = {train_mode(pools[piece.expert], patience) for piece in pieces} != {"frozen"}
         request, tensors = describe_call((x, gates), {}, self.training, trained)
         seed = draw_seed() if self.training in self._random_modes else None
         call = MixCall(
