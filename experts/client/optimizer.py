@@ -13,32 +13,14 @@ from experts.client.expert import BalancedRemoteExpert
 from experts.client.info import train_mode
 from experts.client.stopwatch import timed
 from experts.client.training import state
-from experts.client.training.coordinator import Reduced
+from experts.client.training.gradients import RemoteGradients
 from experts.client.training.groups import Settings, plan_groups
 from experts.client.training.trainer import Trainer
-from experts.errors import ExpertsError, NonFiniteGradientError, UsageError, few
+from experts.errors import ExpertsError, UsageError, few
 
 logger = logging.getLogger(__name__)
 
 STATE_FORMAT = 1
-
-
-class _StandIn(nn.Parameter):
-    """Takes the remote weights' place in a group, for code that walks `param_groups`.
-
-    Reading its `grad` sums the remote gradients, and gives 1, or inf if they are not finite. What
-    GradScaler then multiplies it by is what the remote gradients are multiplied by.
-    """
-
-    read: "weakref.WeakMethod[Callable[[], torch.Tensor]]"
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        return read() if (read := self.read()) else None
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        raise ExpertsError("remote gradients cannot be set: use the RemoteOptimizer's zero_grad()")
 
 
 class RemoteOptimizer(torch.optim.Optimizer):
@@ -71,19 +53,21 @@ class RemoteOptimizer(torch.optim.Optimizer):
             [expert._pool for expert in experts], job, self._patience.wait_s, process_group
         )
         weakref.finalize(self, self._trainer.abandon)
-        self._reduced: tuple[int, Reduced] | None = None  # and the ledgers' state that it is of
-        self._factor = torch.ones((), dtype=torch.float64, device="cpu")
         self._order: dict[str, Any] = {}
-        self._clips = False
         self.local: torch.optim.Optimizer | None = None
         try:
-            planned, self._assignments = plan_groups(self._trainer.descriptions, groups, settings)
+            planned, assignments = plan_groups(self._trainer.descriptions, groups, settings)
         except UsageError:
             self.close()
             raise
+        self._gradients = RemoteGradients(self._trainer, assignments)
+        weights = [
+            self._gradients.stand_in(),
+            *(nn.Parameter(torch.zeros((), device="cpu")) for _ in planned[1:]),
+        ]
         self._own_groups: list[Settings] = []
         super().__init__(
-            [{"params": [self._stand_in(i == 0)], **group} for i, group in enumerate(planned)], {}
+            [{"params": [one], **group} for one, group in zip(weights, planned, strict=True)], {}
         )
         self.defaults, self.local = dict(planned[-1]), local
         self._ready = True
@@ -124,17 +108,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if not self._trainer.unfinished:
-            if bad := self._reduce().not_finite:
-                raise NonFiniteGradientError(
-                    f"the gradient of {'; '.join(bad)} is not finite, so no step was taken"
-                )
-            if not self._factor.isfinite():
-                self._trainer.discard()
-                raise NonFiniteGradientError(
-                    "the gradient of the local weights was not finite when clipped, so no step was taken"
-                )
             groups = [{k: v for k, v in group.items() if k != "params"} for group in self._own_groups]
-            self._order = {"scale": float(self._factor) / self._trainer.size, "groups": groups}
+            self._order = {"scale": self._gradients.scale(), "groups": groups}
         with timed("commit"):
             self._trainer.apply(self._order)
         if self.local:
@@ -143,26 +118,16 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Clips by the 2-norm over remote and local gradients together, and returns that norm."""
-        if not self._clips:  # norms cost a pass over the gradients, so they are asked for from here on
-            self._clips = True
-            if (
-                self._reduced
-                and self._reduced[0] == self._trainer.changes
-                and not self._reduced[1].not_finite
-            ):
-                with timed("commit"):
-                    self._reduced = (self._reduced[0], self._trainer.reduce(self._assignments, True))
-        reduced = self._reduce()
-        remote = math.inf if reduced.not_finite else math.hypot(*reduced.norms) * abs(float(self._factor))
+        remote = self._gradients.norm()
         groups = self.local.param_groups if self.local else []
         weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
         local = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
         dtype = local.dtype if weights and local.element_size() >= 4 else torch.float64
-        total = torch.tensor(math.hypot(remote / self._trainer.size, local), dtype=dtype, device=local.device)
+        total = torch.tensor(math.hypot(remote, local), dtype=dtype, device=local.device)
         torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total)
-        self._factor *= (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula
-        if not math.isfinite(local):  # an infinite norm gives 0, which would pass for a good step
-            self._factor.fill_(math.nan)
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula
+        # An infinite norm gives 0, which would pass for a good step.
+        self._gradients.multiply(factor if math.isfinite(local) else math.nan)
         return total
 
     def state_dict(self) -> dict[str, Any]:
@@ -218,33 +183,6 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a RemoteOptimizer cannot be pickled or copied: use its state_dict()")
-
-    def _reduce(self) -> Reduced:
-        if not self._reduced or self._reduced[0] != self._trainer.changes:
-            if float(self._factor) != 1:
-                # Unscaled and never stepped: GradScaler skipped it, and `model.zero_grad()` cannot tell us.
-                self._trainer.drop_marked()
-            with timed("commit"):
-                reduced = self._trainer.reduce(self._assignments, self._clips)
-            if reduced.not_finite:
-                logger.info("the gradient of %s is not finite", "; ".join(reduced.not_finite))
-                self._trainer.discard()  # no later backward could mend the sum
-            self._reduced = (self._trainer.changes, reduced)
-            self._factor.fill_(math.inf if reduced.not_finite else 1.0)
-        return self._reduced[1]
-
-    def _read_factor(self) -> torch.Tensor:
-        self._reduce()
-        self._trainer.mark()
-        return self._factor
-
-    def _stand_in(self, live: bool) -> nn.Parameter:
-        """Only one has a gradient, or the shared factor would be unscaled once for each group."""
-        if not live:
-            return nn.Parameter(torch.zeros((), device="cpu"))
-        stand_in = _StandIn(torch.zeros((), dtype=torch.float64, device="cpu"))
-        stand_in.read = weakref.WeakMethod(self._read_factor)
-        return stand_in
 
 
 def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemoteExpert]:
