@@ -12,7 +12,8 @@ from functools import partial
 import torch
 
 from experts.client.ledger import Entry, Ledger
-from experts.client.training.coordinator import Coordinator, Published
+from experts.client.training.channel import Published
+from experts.client.training.coordinator import Coordinator
 from experts.errors import Behind, Busy, ConnectionLost, ExpertsError, NoReplicaError, TrainerConflict
 from experts.server.training.all_reduce import Reduction, serve_pull
 from experts.server.training.follower import install, sources_for
@@ -128,7 +129,7 @@ class Trainer:
                     ):
                         return key, reply
             self.pause()
-        raise self.coordinator.missing(uid)
+        raise self.coordinator._channel.missing(uid)
 
 
 class World:

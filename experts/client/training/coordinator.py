@@ -8,12 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from experts.client.training import admission, loading, takeover
-from experts.client.training.channel import MAX_ROUNDS, Channel, Held, Key, Ledgers, Published, Swarm
+from experts.client.training.channel import MAX_ROUNDS, Channel, Held, Key, Ledgers, Swarm
 from experts.client.training.round import Reduced, Round
 from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged
 from experts.wire.frames import Header, Op
-
-__all__ = ["Coordinator", "Key", "Published", "Reduced"]
 
 _AUDIT_S = 10.0  # between checksums: 28 ms per 10M weights is then under 1% up to 30M, and off the device
 
@@ -74,10 +72,6 @@ class Coordinator:
             if replica.reachable
         }
         return self._channel.claim, orders
-
-    def missing(self, uid: str) -> NoReplicaError:
-        """Why nobody can serve the pool at this trainer's version."""
-        return self._channel.missing(uid)
 
     def _sum(self, todo: list[str], norms: bool, held: Held | None) -> Reduced:
         result = Reduced([], [])

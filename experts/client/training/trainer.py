@@ -15,8 +15,10 @@ from typing import Any
 
 from experts.client.ledger import Ledger
 from experts.client.pool import Pool
-from experts.client.training.coordinator import Coordinator, Key, Reduced
+from experts.client.training.channel import Held, Key
+from experts.client.training.coordinator import Coordinator
 from experts.client.training.ranks import Ranks
+from experts.client.training.round import Reduced
 from experts.client.training.transport import Transport
 from experts.errors import ExpertsError, OutOfStepError, TrainerConflict
 from experts.wire.frames import Header, Op
@@ -166,7 +168,7 @@ class Trainer:
         if self._closed:
             raise ExpertsError(self._closed)
 
-    def held(self) -> dict[str, list[tuple[str, str, int]]]:
+    def held(self) -> Held:
         answers = self._ranks.ask(None)
         return {uid: [entry for answer in answers for entry in answer[uid]] for uid in self._ledgers}
 
@@ -197,8 +199,7 @@ class Trainer:
                 raise
             found = self._coordinator.take_over(epoch)
         return {
-            uid: {key: status[key] for key in ("names", "homes", "groups", "keys")}
-            for uid, status in found.items()
+            uid: {key: status[key] for key in ("names", "homes", "groups")} for uid, status in found.items()
         }
 
     def _load(self, states: Mapping[str, Header]) -> dict[str, str]:

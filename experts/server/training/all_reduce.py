@@ -42,7 +42,7 @@ class Reduction:
         self._orders = orders
         self._shares: dict[str, _Share] = {}
         self._unreachable: str | None = None
-        self.pull_s: float | None = None  # the quickest pull, as the time of one byte
+        self.byte_s: float | None = None  # in the quickest pull
         for uid, (participant, order) in orders.items():
             with participant.changed:
                 round_ = participant.round
@@ -108,7 +108,7 @@ class Reduction:
             nbytes = sum(part.nbytes for sums in pulled.values() for part in sums.values())
             if what == "own" and nbytes:  # a shard may not be ready, so its time says nothing of the link
                 byte_s = (time.monotonic() - started) / nbytes
-                self.pull_s = min(byte_s, self.pull_s or byte_s)
+                self.byte_s = min(byte_s, self.byte_s or byte_s)
             for uid in asks:
                 self._shares[uid].pieces[peer] = pulled[uid]
         return bool(self._shares)

@@ -96,8 +96,8 @@ class Commits:
         except BaseException:
             reduction.abort()
             raise
-        if reduction.pull_s:
-            self._byte_s.append(reduction.pull_s)
+        if reduction.byte_s:
+            self._byte_s.append(reduction.byte_s)
         byte_s = min(self._byte_s) if len(self._byte_s) > 1 else 0.0  # the first may have paid for dialling
         for uid, (participant, _) in asked.items():
             participant.link_s = byte_s * participant.learner.gradient_bytes

@@ -57,7 +57,10 @@ class Follower:
             heard = participant.led or uid not in self._trained_elsewhere
             return heard and participant.standing()[0] != "joining"
 
-        self._wait(lambda: all(admitted(uid, pair[1]) for uid, pair in self._replicas.items()), _ADMISSION_S)
+        deadline = time.monotonic() + _ADMISSION_S
+        while not all(admitted(uid, participant) for uid, (_, participant) in self._replicas.items()):
+            if time.monotonic() >= deadline or self._stopped.wait(0.02):
+                return
 
     def wake(self) -> None:
         self._wake.set()
@@ -68,11 +71,6 @@ class Follower:
         self.kin.close()
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
-
-    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while not condition() and time.monotonic() < deadline and not self._stopped.wait(0.02):
-            pass
 
     def _on_news(self, uid: str) -> None:
         peers = self.kin.of(uid)

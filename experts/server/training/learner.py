@@ -45,7 +45,6 @@ class Learner:
             "names": self.names,
             "homes": [self._home.get(id(weight)) for weight in self.parameters],
             "groups": [_portable(group) for group in self._groups],
-            "keys": list(self.module.state_dict()),
         }
 
     def buffer_changes(self, after: Mapping[str, torch.Tensor]) -> Sums:
