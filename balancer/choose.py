@@ -9,6 +9,7 @@ from balancer.crowd import Crowd
 from balancer.devices import Devices
 from balancer.lottery import Lottery
 from balancer.measure import Replica, believable
+from balancer.predict import crowding, debt_s, lane, quote, soonest
 from balancer.split import MAX_PARTS, PART_S, Lane, divide
 from balancer.values import Offer, Outcome, Quote, Report, Work
 
@@ -20,14 +21,9 @@ _CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one'
 _MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
 _USUAL_DEPTH = 4.0  # calls in a queue at 80% load: 0.8 / (1 - 0.8)
 _FAR_SLOWER = 50.0  # times: ordinary picks reach any faster replica before a queue is ten deep
-_TIE = 0.97  # replicas this close take turns, which keeps their estimates fresh
-_OWED_WEIGHT = 0.5  # an owed backward may come before this request, or long after it
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
 _PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
-_BUSY_PRICE = 20.0  # a part on a busy replica must gain this many fixed costs, so under 5% is wasted
 _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
-_RESTING_S = 10.0  # added to the quote of a replica that has failed lately, so that it is the last resort
-_MAX_LOAD = 0.75  # a quote grows at most fourfold with load, some of which is our own
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
 
 
@@ -120,7 +116,7 @@ class Balancer:
         if len(replicas) > 2 * MAX_PARTS:
             replicas = list(dict.fromkeys([first, *self._draw(2 * MAX_PARTS, now)]))
         replicas = [r for r in replicas if r.out_until <= now]
-        counts = divide(rows, [self._lane(r, work, now) for r in replicas]) if replicas else {}
+        counts = divide(rows, [lane(r, work, now, self._crowd.present) for r in replicas]) if replicas else {}
         if len(counts) < 2:
             return [self._book(first, work, now)]
         return [
@@ -131,7 +127,7 @@ class Balancer:
     def lanes(self, work: Work, now: float) -> dict[str, Lane]:
         """How each healthy replica would take these rows, for a plan that is then booked with `book`."""
         replicas = self._order if len(self._order) <= 2 * MAX_PARTS else self._draw(2 * MAX_PARTS, now)
-        return {r.id: self._lane(r, work, now) for r in replicas if r.out_until <= now}
+        return {r.id: lane(r, work, now, self._crowd.present) for r in replicas if r.out_until <= now}
 
     def quotes(
         self, work: Work, now: float, usable: Callable[[str], bool] = lambda _: True
@@ -143,13 +139,8 @@ class Balancer:
         found, free = {}, 0
         for replica in self._order if len(self._order) <= _QUOTED else self._ranking():
             if replica.reachable and usable(replica.id):
-                device = replica.device
-                hop_s = device.wait_s(now) + device.owed_s * _OWED_WEIGHT + work.nbytes * device.byte_s
-                hop_s += _RESTING_S if replica.out_until > now else 0.0
-                crowding = _crowding(replica)
-                rows_s = replica.cost_s(work) - (fixed_s := (work.forward + work.backward) * replica.fixed_s)
-                found[replica.id] = Quote(hop_s, fixed_s * crowding, rows_s * crowding)
-                free += not device.calls and replica.out_until <= now
+                found[replica.id] = quote(replica, work, now)
+                free += not replica.device.calls and replica.out_until <= now
                 if free == _QUOTED:
                     break
         return found
@@ -214,7 +205,7 @@ class Balancer:
             return stale
         if self._crowd.present:
             return self._among_others(work, now, avoid)
-        best = _soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid, self._pressure)
+        best = soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid, self._pressure)
         if (
             best
             and small
@@ -235,7 +226,7 @@ class Balancer:
         row_s = _FAR_SLOWER * best.row_s
         idle = [r for r in self._order if r.row_s > row_s and not r.device.calls]
         pressure = 1 + (self._pressure - 1) * best.device.calls / _USUAL_DEPTH
-        if (helper := _soonest([best, *idle], work, now, avoid, pressure)) is None or helper is best:
+        if (helper := soonest([best, *idle], work, now, avoid, pressure)) is None or helper is best:
             return best
         self._budget.spills.spend()
         return helper
@@ -282,7 +273,7 @@ class Balancer:
 
     def _last_resort(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
         """The draws missed, or no healthy replica is left. A pool is never ejected whole."""
-        if best := _soonest(self._order, work, now, avoid, self._pressure):
+        if best := soonest(self._order, work, now, avoid, self._pressure):
             return best
         usable = [r for r in self._order if r.reachable and r.id not in avoid]
         return min(usable, key=lambda r: (r.failures_in_a_row, r.device.wait_s(now)), default=None)
@@ -301,7 +292,7 @@ class Balancer:
         if self._ranked is None:
             for replica in self._order:
                 replica.device.lot = replica.device.lot or self._rng.expovariate(1.0)
-            self._ranked = sorted(self._order, key=lambda r: r.device.lot * r.row_s * _crowding(r))
+            self._ranked = sorted(self._order, key=lambda r: r.device.lot * r.row_s * crowding(r))
         return self._ranked
 
     def _reweigh_soon(self) -> None:
@@ -309,30 +300,12 @@ class Balancer:
         if len(self._order) <= _SCANNED:
             self._reweigh_at = -math.inf
 
-    def _lane(self, replica: Replica, work: Work, now: float) -> Lane:
-        device = replica.device
-        backward = work.backward or work.owes_backward
-        passes, trips = work.forward + backward, 1 + work.owes_backward
-        others_s = device.others_s if self._crowd.present else 0.0
-        wait_s = device.wait_s(now) * replica.caution + others_s + device.owed_s
-        start_s = wait_s + passes * replica.fixed_s + (trips - 1) * device.latency_s
-        row_s = replica.row_s * (work.forward + backward * replica.backward_ratio)
-        price_s = passes * PART_S
-        if device.calls or self._crowd.present:
-            price_s = _BUSY_PRICE * passes * (PART_S + replica.fixed_s) + wait_s - device.latency_s
-        return Lane(
-            start_s,
-            row_s + trips * work.nbytes / work.rows * device.byte_s,
-            price_s,
-            passes * replica.fixed_s,
-        )
-
     def _book(self, replica: Replica, work: Work, now: float) -> Ticket:
         if replica.failures_in_a_row:
             replica.probe(now)
         owed_s = 0.0
         if work.owes_backward:
-            owed_s = _OWED_WEIGHT * (replica.fixed_s + work.rows * replica.row_s * replica.backward_ratio)
+            owed_s = debt_s(replica, work)
             replica.device.owed_s += owed_s
         return Ticket(replica, work, now, replica.enter(work, replica.cost_s(work), now), owed_s)
 
@@ -350,35 +323,3 @@ class Balancer:
                 replica.device.others_s, replica.device.heard_at = late_s, now
             else:
                 replica.observe(ticket.work, cost_s + late_s)
-
-
-def _crowding(replica: Replica) -> float:
-    return 1 / (1 - min(replica.load, _MAX_LOAD))
-
-
-def _soonest(
-    replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str], pressure: float
-) -> Replica | None:
-    """The healthy replica that would finish first. Every call passes here, so `Device.wait_s` is inlined."""
-    rows, nbytes, forward, backward, owes_backward = work
-    backward = backward or owes_backward
-    best, best_s = None, math.inf
-    for replica in replicas:
-        score_s = replica.fixed_s + rows * replica.row_s
-        if backward:
-            score_s = score_s * forward + replica.fixed_s + rows * replica.row_s * replica.backward_ratio
-        if score_s >= best_s:
-            continue
-        device = replica.device
-        wait_s = device.latency_s
-        if device.calls:
-            queue_s = device.due_at - now
-            if queue_s < 0:
-                wait_s -= queue_s
-            elif queue_s > wait_s:
-                wait_s += (queue_s - wait_s) * pressure
-            wait_s *= replica.caution
-        score_s += wait_s + device.owed_s + nbytes * device.byte_s
-        if score_s < best_s and replica.out_until <= now and replica.id not in avoid:
-            best, best_s = replica, score_s * _TIE
-    return best
