@@ -43,7 +43,9 @@ class RemoteModelForCausalLM:
                 raise UsageError(
                     f"thin is for a chain of blocks, and {checkpoint.config.model_type} is an MoE"
                 )
-            return load_without_experts(name_or_path, checkpoint.config, dht, prefix, remote or {}, options)
+            return load_without_experts(
+                checkpoint.source, checkpoint.config, dht, prefix, remote or {}, options
+            )
         if unknown := sorted(options.keys() - {*_WHERE, "dtype", "torch_dtype"}):
             raise UsageError(
                 f"a model of remote blocks does not take {unknown[0]}; it takes dtype, {', '.join(_WHERE)}"

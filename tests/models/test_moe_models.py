@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import peft
 import pytest
 import torch
@@ -76,6 +78,15 @@ def test_lora_adapters_train_through_frozen_remote_experts(swarm, folders):
 def test_a_client_in_another_dtype_finds_the_same_servers(swarm, folders):
     model = RemoteModelForCausalLM.from_pretrained(folders["mixtral"], dht=swarm.dht, dtype=torch.bfloat16)
     assert model(IDS).logits.dtype == torch.bfloat16
+
+
+def test_a_folder_may_be_named_from_the_home_directory(swarm, folders, monkeypatch):
+    folder = Path(folders["mixtral"])
+    monkeypatch.setenv("HOME", str(folder.parent))
+    model = RemoteModelForCausalLM.from_pretrained(f"~/{folder.name}", dht=swarm.dht)
+    torch.testing.assert_close(
+        model(IDS).logits, tiny.load(folders["mixtral"])(IDS).logits, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_another_training_of_the_same_architecture_has_other_names(folders, tmp_path):
