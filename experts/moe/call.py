@@ -63,7 +63,7 @@ class MixCall:
 
         # An async replica steps on what it has seen, and a seeded expert must meet its tokens together.
         whole = self._seed is not None or (
-            self._request.trains and self._pools[self._pieces[0].expert].train == "async"
+            self._request.trains and any(self._pools[piece.expert].train == "async" for piece in self._pieces)
         )
         how = Pass(
             self._work(owes_backward=self._request.differentiated),

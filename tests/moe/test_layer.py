@@ -233,3 +233,16 @@ def test_training_gives_the_local_weights_through_kills_in_mid_step():
             train(moe, optimizer, faults), train(local, torch.optim.AdamW(local.parameters(), LR), {})
         )
         assert_alike(moe, local)
+
+
+def test_an_async_expert_beside_a_frozen_one_meets_its_tokens_as_one_batch():
+    with local_swarm({}, replicas=0) as swarm:
+        swarm.add_server({"mixed.0": EXPERTS[0]}, wait=False)
+        for _ in range(2):  # slow enough that a split would pay
+            swarm.add_server({"mixed.1": Paced(EXPERTS[1], 1000)}, wait=False, train="async")
+        for server in swarm.servers:
+            server.wait_ready()
+        with RemoteMoE(dht=swarm.dht, uid_prefix="mixed.", in_features=DIM, num_experts=2) as moe:
+            eventually(lambda: len(serving(moe.experts[1])) == 2)
+            moe.double()(X.repeat(5, 1, 1))
+            assert sorted(one.rows for one in serving(moe.experts[1])) == [0, 200]
