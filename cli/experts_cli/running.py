@@ -45,7 +45,9 @@ def require_consent(host: str, secret_file: str | None, open_to_all: bool) -> No
     from experts.secret import find_secret
 
     secret = find_secret(file=secret_file)
-    hosts.require_consent(f"--host {host}", hosts.is_loopback(host) or open_to_all or secret is not None)
+    hosts.require_consent(
+        f"--host {host}", hosts.is_loopback(host.strip("[]")) or open_to_all or secret is not None
+    )
 
 
 @contextmanager

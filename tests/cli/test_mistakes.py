@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from experts.errors import UsageError
+from experts_cli.running import require_consent
 from experts_cli.serve import parse_size
 from experts_cli.sources import find_weights
 from tests.cli import hosted
@@ -60,6 +61,11 @@ def test_help_does_not_import_torch(without_torch, argv):
 def test_a_usage_error_exits_2_before_torch_is_imported(without_torch, command, words):
     with Process(EXPERTS, *command.split(), **without_torch) as process:
         assert_one_line(process, 2, words)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "::1", "[::1]"])
+def test_loopback_needs_no_consent_however_it_is_written(host):
+    require_consent(host, None, open_to_all=False)
 
 
 def test_mistakes_found_while_starting_cost_one_line_and_leave_no_process():
