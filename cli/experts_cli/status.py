@@ -76,7 +76,7 @@ def _show(monitor: "Monitor", as_json: bool, watch: bool) -> None:
 
 
 def _as_json(snapshot: "Snapshot") -> dict[str, object]:
-    from experts.dashboard.names import natural
+    from experts.swarm.names import natural
 
     pools = {
         uid: [

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from experts.client import stopwatch
-from experts.client.timeline import CLIENT, LOCAL, STAGES, Key
+from experts.client.timeline import CLIENT, LOCAL, STAGES
 from experts.errors import UsageError
+from experts.swarm.names import natural
 
 _MAX_LINES = 16  # past this the table has a line for each server
 
@@ -60,9 +61,10 @@ class Profile:
         self._watch.stop()
         seconds, waited_s = self._watch.timeline.seconds, self._watch.timeline.waited_s
         self.wall_s, self.local_s = self._watch.timeline.wall_s, seconds[LOCAL]
+        keys = {key for key, stage in seconds if stage in STAGES}
         self.replicas = [
             ReplicaTimes(*key, self._watch.rows[key], *(seconds[key, stage] for stage in STAGES))
-            for key in sorted({key for key, stage in seconds if stage in STAGES}, key=_natural)
+            for key in sorted(keys, key=lambda key: (key == CLIENT, natural(key[0]), key))
         ]
         by_stage: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         for ((_, server), stage), own_s in waited_s.items():
@@ -97,11 +99,6 @@ def profile() -> Profile:
     Raises UsageError within another.
     """
     return Profile()
-
-
-def _natural(key: Key) -> tuple[bool, str, int, Key]:
-    """Block 10 after block 9, and the client last."""
-    return key == CLIENT, key[0].rstrip("0123456789"), len(key[0]), key
 
 
 def _by_server(replicas: Sequence[ReplicaTimes]) -> list[ReplicaTimes]:

@@ -1,9 +1,9 @@
-"""Experts' names: their order, their families, and short ways to write many."""
+"""Experts' names: their families, and short ways to write many."""
 
 import re
 from collections.abc import Collection, Iterable
 
-from experts.swarm.layout import prefix_of
+from experts.swarm.names import prefix_of
 
 Run = tuple[str, int, int]  # a prefix, and the indices from the first number up to before the second
 
@@ -20,11 +20,6 @@ def index_of(uid: str) -> int | None:
 def family_of(prefix: str) -> str:
     """`model.*.` for `model.3.`: the layers of a mixture of experts belong together."""
     return _LAYER.sub("*.", prefix)
-
-
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts 9 before 10."""
-    return [(len(part) if i % 2 else 0, part) for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def runs_of(uids: Iterable[str]) -> list[Run]:

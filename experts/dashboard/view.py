@@ -7,7 +7,7 @@ from statistics import fmean
 from experts.dashboard import names
 from experts.dashboard.memory import GONE, SAMPLE_S, SERVING, UNREACHABLE, Sighting, Snapshot
 from experts.hosts import with_port
-from experts.swarm.layout import prefix_of
+from experts.swarm.names import natural, prefix_of
 
 MAX_APART = 4  # a group with more pools than this shows those on the same servers as one
 MAX_CELLS = 1024  # past this index a whole gap is one cell, so that `ffn.999999999` costs nothing
@@ -86,7 +86,7 @@ class View:
 
 def view_of(snapshot: Snapshot) -> View:
     families: dict[str, dict[str, Pools]] = {}
-    for uid in sorted(snapshot.pools, key=names.natural):
+    for uid in sorted(snapshot.pools, key=natural):
         prefix = prefix_of(uid)
         families.setdefault(names.family_of(prefix), {}).setdefault(prefix, {})[uid] = snapshot.pools[uid]
     states: dict[str, set[str]] = {}
@@ -107,7 +107,7 @@ def view_of(snapshot: Snapshot) -> View:
 
 def span_of(name: str, pools: Pools) -> Span:
     """Of pools that list the same servers in the same order."""
-    servers = sorted(zip(*pools.values(), strict=True), key=lambda of: names.natural(of[0].record.hostname))
+    servers = sorted(zip(*pools.values(), strict=True), key=lambda of: natural(of[0].record.hostname))
     demands = [sum(_demand(sighting) for sighting in server) for server in servers]
     capacities = [_mean_capacity(server) for server in servers]
     usable = [

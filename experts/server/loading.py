@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from experts.errors import UsageError, few, one_line
+from experts.swarm.names import prefix_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,7 +51,7 @@ def expand_names(words: Sequence[str]) -> list[str]:
 
 
 def index_of(name: str) -> int:
-    return int(name[len(name.rstrip("0123456789")) :])
+    return int(name.removeprefix(prefix_of(name)))
 
 
 def parse_arguments(pairs: Sequence[str], flag: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from experts.server.service import Service
 from experts.server.shelf import Shelf
 from experts.swarm.discover import MAX_PERIOD_S
 from experts.swarm.hosting import placing
-from experts.swarm.layout import prefix_of
+from experts.swarm.names import prefix_of
 from experts.swarm.upstream import DHT
 
 logger = logging.getLogger(__name__)

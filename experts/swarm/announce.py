@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from experts.errors import SwarmError
 from experts.swarm import layout, lookup
 from experts.swarm.channel import Channel
+from experts.swarm.names import prefix_of
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 
@@ -91,7 +92,7 @@ class Announcer:
     def _publish(self, records: Sequence[ReplicaRecord], timeout_s: float) -> None:
         groups: dict[tuple[str, str], list[ReplicaRecord]] = {}
         for record in records:
-            groups.setdefault((layout.prefix_of(record.uid), record.id), []).append(record)
+            groups.setdefault((prefix_of(record.uid), record.id), []).append(record)
         with self._lock:
             if groups and self._stopped.is_set():
                 return  # this round lost a race with close(), and would outlive the tombstones

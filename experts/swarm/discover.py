@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from experts.errors import SwarmError, UsageError
 from experts.swarm import layout, lookup
 from experts.swarm.channel import Channel
+from experts.swarm.names import prefix_of
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 
@@ -147,9 +148,7 @@ class Directory:
         pools: dict[str, list[ReplicaRecord]] = {}
         for key, entries in read(list(keys)).items():
             pools.update(_by_uid(self._merge(keys[key], {}, entries)))
-        return {
-            uid: pools[uid] for uid in sorted(pools, key=lambda uid: (layout.prefix_of(uid), len(uid), uid))
-        }
+        return {uid: pools[uid] for uid in sorted(pools, key=lambda uid: (prefix_of(uid), len(uid), uid))}
 
     def p2p_of(self, server_id: str) -> tuple[str, ...]:
         """The libp2p addresses of a server that has a replica in a watched pool."""
@@ -196,7 +195,7 @@ class Directory:
         with self._lock:
             self._hurried = self._unserved = False
             refs = list(self._watches)
-        keys = self._keys({layout.prefix_of(watch.uid) for watch in _alive(refs)})
+        keys = self._keys({prefix_of(watch.uid) for watch in _alive(refs)})
         try:
             found = self._channel.call(
                 lookup.read, LOOKUP_TIMEOUT_S, keys=list(keys), secret=self._channel.secret

@@ -79,6 +79,13 @@ def test_experts_that_share_a_request_share_its_time_and_many_print_as_one_line(
     ]
 
 
+def test_layer_10_is_listed_after_layer_9(clock):
+    uids = ["m.9.2", "m.9.10", "m.10.0"]
+    with profile() as p:
+        arrive(depart(Convoy([lease("a", uid) for uid in sorted(uids)])))
+    assert [one.expert for one in p.replicas] == uids
+
+
 def test_profiles_do_not_nest_and_an_error_closes_one(clock):
     with pytest.raises(UsageError, match="already open"), profile() as outer, profile():
         pass

@@ -15,6 +15,7 @@ from experts.swarm import announce, layout, lookup
 from experts.swarm.channel import Channel
 from experts.swarm.dht import addresses
 from experts.swarm.discover import Directory
+from experts.swarm.names import prefix_of
 from experts.swarm.upstream import DHT
 from tests.swarm.helpers import Watcher, eventually, record
 
@@ -140,7 +141,7 @@ def test_a_pool_of_a_thousand_and_768_experts_on_four_servers_are_read_whole(nod
     assert all(watcher.sees(f"s{i % 4}") for i, watcher in enumerate(watchers))
     assert len(directory_threads()) == 1
     pools = Directory.of(client).pools(timeout_s=20)
-    assert list(pools) == ["ffn.0", *sorted(uids, key=layout.prefix_of)]
+    assert list(pools) == ["ffn.0", *sorted(uids, key=prefix_of)]
     assert len(pools["ffn.0"]) == 1000
 
 
