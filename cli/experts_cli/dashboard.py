@@ -32,10 +32,9 @@ def dashboard(
     from experts.swarm.dht import connect
 
     with ExitStack() as stack:
-        # The DHT is a fork, and would keep the port open if it came second.
+        http = stack.enter_context(HttpServer(host, port))
         dht = connect(addresses, namespace=namespace, secret_file=secret_file)
         stack.callback(dht.shutdown)
-        http = stack.enter_context(HttpServer(host, port))
         monitor = stack.enter_context(closing(Monitor(dht)))
         monitor.start()
         http.start(make_app(lambda: monitor.snapshot, namespace), _DRAIN_S)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from prometheus_client import generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from experts.dashboard.memory import GONE, SERVING, Snapshot
 from experts.hosts import with_port
+from experts.metrics import gauge
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,23 +35,24 @@ class _Swarm(Collector):
     def __init__(self, snapshot: Snapshot) -> None:
         self._pools = snapshot.pools
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        replicas = _gauge("replicas", "Replicas that serve, and answer the dashboard.", "expert")
-        capacity = _gauge("capacity_rows_per_second", "Forward rows per busy second.", "expert", "server")
-        demand = _gauge("demand_rows_per_second", "Forward rows lately served.", "expert", "server")
-        load = _gauge("load_ratio", "The share of recent time that the device was busy.", "server")
-        loads = {}
-        for uid, pool in self._pools.items():
-            replicas.add_metric([uid], sum(sighting.state == SERVING for sighting in pool))
-            for record in (sighting.record for sighting in pool if sighting.state != GONE):
-                if record.capacity is not None:
-                    capacity.add_metric([uid, record.id], record.capacity)
-                demand.add_metric([uid, record.id], record.demand)
-                loads[record.id] = record.load
-        for server_id, ratio in loads.items():
-            load.add_metric([server_id], ratio)
-        yield from (replicas, capacity, demand, load)
-
-
-def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"experts_swarm_{name}", meaning, labels=labels)
+    def collect(self) -> Iterator[Metric]:
+        replicas = {uid: sum(one.state == SERVING for one in pool) for uid, pool in self._pools.items()}
+        records = [one.record for pool in self._pools.values() for one in pool if one.state != GONE]
+        capacity = {(r.uid, r.id): r.capacity for r in records if r.capacity is not None}
+        demand, loads = {(r.uid, r.id): r.demand for r in records}, {r.id: r.load for r in records}
+        yield gauge(
+            "experts_swarm_replicas", "Replicas that serve, and answer the dashboard.", replicas, "expert"
+        )
+        yield gauge(
+            "experts_swarm_capacity_rows_per_second",
+            "Forward rows per busy second.",
+            capacity,
+            "expert",
+            "server",
+        )
+        yield gauge(
+            "experts_swarm_demand_rows_per_second", "Forward rows lately served.", demand, "expert", "server"
+        )
+        yield gauge(
+            "experts_swarm_load_ratio", "The share of recent time that the device was busy.", loads, "server"
+        )
