@@ -23,9 +23,8 @@ def anneal(
             continue
         loads = sum(1 if takes else -1 for key, expert, takes in changes if expert not in hosts[key].experts)
         before, undo = flow.strain(), flow.apply(changes, search.outlets(changes))
-        if math.log(flow.strain() / before) + price * loads < _HEAT * price * left / _TRIES * rng.expovariate(
-            1
-        ):
+        heat = _HEAT * price * left / _TRIES
+        if math.log(flow.strain() / before) + price * loads < heat * rng.expovariate(1):
             search.keep(changes)
         else:
             flow.revert(undo)

@@ -10,7 +10,7 @@ from experts.errors import ExpertsError
 from experts.hosts import listen, with_port
 
 MAX_CONNECTIONS = 2048  # past this uvicorn answers 503 by itself
-_START_S = 30.0
+_START_S = 30.0  # uvicorn needs milliseconds; this is for a loaded machine
 _JOIN_S = 5.0  # beyond the drain
 
 

@@ -73,7 +73,7 @@ def generate(
         ids = torch.tensor(
             [encode_chat(tokenizer, [{"role": "user", "content": text}]) if chat else tokenizer.encode(text)]
         )
-        torch.seed() if seed is None else torch.manual_seed(seed)
+        torch.manual_seed(torch.seed() if seed is None else seed)
         sampling: dict[str, Any] = (
             {"do_sample": True, "temperature": temperature}
             if temperature >= GREEDY_BELOW

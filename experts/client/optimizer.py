@@ -20,7 +20,7 @@ from experts.errors import ExpertsError, UsageError, few
 
 logger = logging.getLogger(__name__)
 
-STATE_FORMAT = 1
+STATE_FORMAT = 1  # raise it when an older release would misread a state_dict
 
 
 class RemoteOptimizer(torch.optim.Optimizer):

@@ -74,7 +74,10 @@ class ChainDecoder(Decoder):
         self._stages = model.chain.stages()
 
     def arrange(self, order: Sequence[int]) -> None:
-        self._stages.arrange(order) if order else self._stages.clear()
+        if order:
+            self._stages.arrange(order)
+        else:
+            self._stages.clear()
 
     def _lengths(self) -> list[int]:
         return self._stages.lengths
@@ -89,9 +92,8 @@ class ChainDecoder(Decoder):
         return logits
 
     def _pass(self, x: torch.Tensor, positions: torch.Tensor, first: int) -> torch.Tensor:
-        if (
-            len(self._stages.lengths) > 1
-        ):  # the batch itself may be what fills a server: waiting frees nothing
+        # The batch itself may be what fills a server, and then waiting frees nothing.
+        if len(self._stages.lengths) > 1:
             try:
                 return self._stages.step(x, positions, first, tail=1, wait=False)
             except NoReplicaError:

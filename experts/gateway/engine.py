@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _READ_TOKENS = 512  # of prompts between two decoding steps, and in one step: running jobs wait for them
 _PADDING = 24  # tokens that cost about as much as one more step
-_JOIN_S = 5.0
+_JOIN_S = 5.0  # the thread ends at once unless a step is waiting for a server
 
 
 class Engine:

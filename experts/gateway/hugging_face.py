@@ -12,7 +12,7 @@ from experts.gateway.problems import Problem
 from experts.gateway.sampling import Sampling
 from experts.gateway.service import Order, Service
 
-_NEW_TOKENS = 20
+_NEW_TOKENS = 20  # transformers' default
 
 
 class Parameters(bodies.Body):

@@ -34,13 +34,8 @@ class Job:
         self.read: int | None = 0  # how far the model has read them; None once it decodes
         self.set_aside = False  # it has had to give up its row
         self.over = False  # any thread may set it, to give up the job's place
-        self._left, self._sampler, self._writer, self._ends, self._emit = (
-            max_new_tokens,
-            sampler,
-            writer,
-            ends,
-            emit,
-        )
+        self._left, self._ends = max_new_tokens, ends
+        self._sampler, self._writer, self._emit = sampler, writer, emit
 
     def advance(self, logits: torch.Tensor) -> None:
         if self.over:
@@ -54,15 +49,11 @@ class Job:
         self._left -= 1
         ended = token in self._ends
         text = self._writer.add(None if ended else token, last=ended or not self._left)
-        finish = (
-            "stop_sequence"
-            if self._writer.stopped
-            else "eos_token"
-            if ended
-            else None
-            if self._left
-            else "length"
-        )
+        finish = None if self._left else "length"
+        if self._writer.stopped:
+            finish = "stop_sequence"
+        elif ended:
+            finish = "eos_token"
         self.over |= finish is not None
         self._emit(Token(token, text, logprob, ended, finish))
 

@@ -5,6 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from experts.client.metrics import MetricsCollector
 from experts.gateway.engine import Engine
 
+# From a small model's first token to a long answer from a large one.
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-_HUGE_PAGE, _ALIGNMENT = 2 << 20, 64
+_HUGE_PAGE, _ALIGNMENT = 2 << 20, 64  # x86-64's, and that of torch's own allocator
 
 
 def empty_weights(shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -19,12 +19,7 @@ from experts.server.parallel.plan import Index, Read
 
 M = TypeVar("M", bound=nn.Module)
 
-_NOT_SETTINGS = (
-    "_name_or_path",
-    "transformers_version",
-    "dtype",
-    "torch_dtype",
-)  # a copy may differ in these
+_NOT_SETTINGS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")  # copies differ in these
 
 
 class BlockLoader:

@@ -88,11 +88,10 @@ class Block(nn.Module):
         counted = mask.new_ones(len(x), mask.shape[-1]) if real is None else real
         build = find_in_transformers(self._config, "build_alibi_tensor")
         alibi, (rank, size) = build(counted.long(), self._config.num_attention_heads, x.dtype), self._shard
+        by_rank = alibi.unflatten(0, (len(x), size, self._config.num_attention_heads // size))
         return {
             "attention_mask": x.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(x.dtype).min),
-            "alibi": alibi.unflatten(0, (len(x), size, self._config.num_attention_heads // size))[
-                :, rank
-            ].flatten(0, 1),
+            "alibi": by_rank[:, rank].flatten(0, 1),
         }
 
     def _run(self, x: Tensor, context: dict[str, Any], cache: StepCache | None) -> Tensor:

@@ -15,9 +15,8 @@ def choose(
 def balance_loss(probabilities: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     """Switch Transformer's: E times the sum of (share of choices x mean probability). 1 when even."""
     tokens, experts = probabilities.shape
-    shares = torch.bincount(chosen.flatten(), minlength=experts).to(probabilities.dtype) / max(
-        1, chosen.numel()
-    )
+    counts = torch.bincount(chosen.flatten(), minlength=experts)
+    shares = counts.to(probabilities.dtype) / max(1, chosen.numel())
     return experts * (shares * probabilities.sum(0)).sum() / max(1, tokens)
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 
-_PERIOD_S = 1.0
+_PERIOD_S = 1.0  # half the time between announcements, so that each has a new figure
 _TELLING = 0.3  # a load below this is mostly the server's own chores
 
 

@@ -33,9 +33,7 @@ class Announcer:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._stopped = threading.Event()
         self._lock = threading.Lock()  # orders rounds by expiry; never held across I/O
-        self._listed: dict[
-            tuple[str, str], float
-        ] = {}  # prefix and server id -> when its last record expires
+        self._listed: dict[tuple[str, str], float] = {}  # the last expiry, by prefix and server id
         self._expires = 0.0
         self._thread: threading.Thread | None = None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from experts.swarm.upstream import DHT, DHTNode, Multiaddr, PeerID
 
-ASK_S = 2.0
+ASK_S = 2.0  # the entry points have just answered, so a round trip will do
 _PROTOCOL = "/balanced-experts/greeting/1"
 
 

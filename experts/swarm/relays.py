@@ -12,9 +12,9 @@ from experts.swarm import streams
 from experts.swarm.upstream import DHT, DHTNode, PeerID
 
 MAX_STREAMS = 400  # each takes two descriptors, of the usual 1,024
-_OPEN_S = 5.0
+_OPEN_S = 5.0  # the target is already connected, so a healthy one needs a round trip
 _IDLE_S = 7200.0  # beyond the hour after which a server closes an idle connection
-_PIECE_BYTES = 1 << 18
+_PIECE_BYTES = 1 << 18  # of one read: 100 MiB for all streams together, each way
 
 
 async def offer(dht: DHT, node: DHTNode) -> None:

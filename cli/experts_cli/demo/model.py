@@ -32,9 +32,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         length = x.shape[1]
-        q, k, v = (
-            self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        )  # [B, H, T, D/H]
+        qkv = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each [B, H, T, D/H]
         mixed = functional.scaled_dot_product_attention(q, k, v, self.bias[..., :length, :length])
         y: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return y

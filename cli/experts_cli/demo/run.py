@@ -24,7 +24,7 @@ KILL_AT = 0.4  # of the run
 NEWCOMER_DUE_AT = 0.7  # training waits here if the newcomer is late, so that any run shows it at work
 SAMPLE_CHARACTERS = 300
 TOLERANCE = 1e-6  # splitting a call reorders sums, and training amplifies their last bits
-LOCAL_STEP_TIMEOUT_S = 60.0
+LOCAL_STEP_TIMEOUT_S = 60.0  # a step takes milliseconds, so this only ends a hang
 
 
 def run_demo(text: Path | None = None, steps: int | None = None) -> None:

@@ -26,7 +26,7 @@ from experts.server.parallel.mirror import Failed, Order, Post
 from experts.server.parallel.shards import device_of
 
 _LOAD_S = 3600.0  # a rank may have to download its shards
-_POLL_S = 0.1
+_POLL_S = 0.1  # how soon a wait notices a rank that has died
 
 
 class Ranks:
