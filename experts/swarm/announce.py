@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from experts.errors import SwarmError
 from experts.swarm import layout, lookup
 from experts.swarm.channel import Channel
+from experts.swarm.names import prefix_of
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 
@@ -32,9 +33,7 @@ class Announcer:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._stopped = threading.Event()
         self._lock = threading.Lock()  # orders rounds by expiry; never held across I/O
-        self._listed: dict[
-            tuple[str, str], float
-        ] = {}  # prefix and server id -> when its last record expires
+        self._listed: dict[tuple[str, str], float] = {}  # the last expiry, by prefix and server id
         self._expires = 0.0
         self._thread: threading.Thread | None = None
 
@@ -91,7 +90,7 @@ class Announcer:
     def _publish(self, records: Sequence[ReplicaRecord], timeout_s: float) -> None:
         groups: dict[tuple[str, str], list[ReplicaRecord]] = {}
         for record in records:
-            groups.setdefault((layout.prefix_of(record.uid), record.id), []).append(record)
+            groups.setdefault((prefix_of(record.uid), record.id), []).append(record)
         with self._lock:
             if groups and self._stopped.is_set():
                 return  # this round lost a race with close(), and would outlive the tombstones
