@@ -111,7 +111,7 @@ class Channel:
         progress = time.monotonic()
         while True:
             try:
-                if sent := self._write(pending):
+                if sent := self._sock.sendmsg(_next_write(pending)):
                     progress = time.monotonic()
             except BlockingIOError:
                 sent = 0
@@ -183,7 +183,7 @@ class Channel:
     def interrupt(self) -> None:
         """Ends the connection, and wakes the thread that is using it."""
         with suppress(OSError):
-            socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # beneath TLS, which is not thread-safe
+            self._sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._sock.close()
@@ -200,9 +200,6 @@ class Channel:
                 on_tick()
             if view:
                 self.check_time(progress, deadline)
-
-    def _write(self, pending: list[memoryview]) -> int:
-        return self._sock.sendmsg(_next_write(pending))
 
     def _read_ahead(self) -> None:
         if not self._ahead:

@@ -3,11 +3,11 @@
 import datetime
 import math
 import secrets
-import select
 import socket
 import ssl
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
@@ -15,94 +15,139 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from experts.errors import ConnectionFault, ConnectionLost
+from experts.errors import ConnectionFault, ConnectionLost, TimedOut
 from experts.secret import Secret, explain_mismatch
 from experts.wire import frames
 from experts.wire.frames import Encoded, Frame, Op
-from experts.wire.tcp import SILENCE_S, TICK_S, Channel
+from experts.wire.tcp import SILENCE_S, Channel
 
 _RECORD_BYTES = 16 << 10  # the most that TLS encrypts at once
-_WRITE_BYTES = 1 << 20  # between looks at the deadline
+_BURST_BYTES = 16 * _RECORD_BYTES  # moved by one system call, and still in the core's cache
 _HANDSHAKE = b"\x16"  # the first byte of one
 
 
 class SecureChannel(Channel):
-    """`shake_hands` comes before anything else."""
+    """`shake_hands` comes before anything else.
 
-    _sock: ssl.SSLSocket
+    OpenSSL works on memory here. Given the socket, it would make three system calls for each record.
+    """
 
     def __init__(
         self, sock: socket.socket, secret: Secret, serving: bool, silence_s: float = SILENCE_S
     ) -> None:
-        context = context_for(secret, serving)
-        super().__init__(context.wrap_socket(sock, serving, do_handshake_on_connect=False), silence_s)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context_for(secret, serving).wrap_bio(self._incoming, self._outgoing, serving)
+        super().__init__(sock, silence_s)
 
     def shake_hands(self, deadline: float = math.inf) -> None:
         """Raises ConnectionFault, and says so if the secrets differ."""
-        timeout_s = max(0.001, min(SILENCE_S, deadline - time.monotonic()))
+        deadline = min(deadline, time.monotonic() + SILENCE_S)
         try:
-            self._sock.settimeout(timeout_s)
-            if self._sock.server_side and socket.socket.recv(self._sock, 1, socket.MSG_PEEK) != _HANDSHAKE:
-                self._turn_away()
-            self._sock.do_handshake()
-            self._sock.settimeout(TICK_S)  # OpenSSL would retry a kernel timeout for ever
+            if self._tls.server_side:
+                self._await_hello(deadline)
+            while not self._step_handshake(deadline):
+                self._incoming.write(self._await_bytes(deadline))
         except ssl.SSLCertVerificationError:
             raise ConnectionFault("it has another swarm secret") from None
         except ssl.SSLError as error:
-            plain = error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-            unknown = (
-                "it has another swarm secret" if "ALERT" in str(error.reason) else f"TLS failed: {error}"
-            )
-            raise ConnectionFault(
-                "it has no swarm secret, and this process has one" if plain else unknown
-            ) from None
-        except OSError as error:
-            raise ConnectionFault(f"TLS failed: {error}") from None
+            raise ConnectionFault(_explain(error)) from None
+        except TimedOut:
+            raise ConnectionFault("TLS failed: the handshake timed out") from None
 
     def readable(self, timeout_s: float = 0.0) -> bool:
-        return bool(self._sock.pending()) or super().readable(timeout_s)
+        return bool(self._tls.pending() or self._incoming.pending) or super().readable(timeout_s)
+
+    def send(self, encoded: Encoded, deadline: float = math.inf) -> None:
+        for at, burst in enumerate(self._encrypt(encoded)):
+            if at:
+                self.check_time(time.monotonic(), deadline)
+            super().send(burst, deadline)
 
     def nudge(self, encoded: Encoded) -> None:
-        poll = select.poll()
-        with suppress(OSError, ValueError):
-            poll.register(self._sock, select.POLLOUT)
-            if poll.poll(0):
-                self._sock.sendall(b"".join(encoded.buffers))
-                return
-        self.interrupt()
+        try:
+            for burst in self._encrypt(encoded):
+                super().nudge(burst)
+        except ConnectionLost:
+            self.interrupt()
 
-    def _turn_away(self) -> None:
-        """In the clear, since the peer knows no better."""
+    def _await_hello(self, deadline: float) -> None:
+        """Turns a peer without TLS away in the clear, since it knows no better."""
+        if (start := self._await_bytes(deadline)).startswith(_HANDSHAKE):
+            self._incoming.write(start)
+            return
         refusal = {"kind": "fault", "message": f"it {explain_mismatch(None, '')}"}
-        socket.socket.sendall(self._sock, frames.encode(Frame(Op.ERROR, 0, refusal)).buffers[0])
-        socket.socket.recv(self._sock, 1 << 16)  # or closing would reset the connection, and lose the reply
+        super().send(frames.encode(Frame(Op.ERROR, 0, refusal)), deadline)
         raise ConnectionFault("it has no swarm secret")
 
-    def _write(self, pending: list[memoryview]) -> int:
-        """After a timeout it is called again with the same bytes, as OpenSSL demands."""
-        data: bytes | memoryview = pending[-1][:_WRITE_BYTES]
-        if len(data) < _RECORD_BYTES and len(pending) > 1:  # a header shares a record with what follows
-            data = b"".join(buffer[:_RECORD_BYTES] for buffer in pending[:-5:-1])[:_RECORD_BYTES]
+    def _step_handshake(self, deadline: float) -> bool:
+        """Whether it is complete."""
         try:
-            return self._sock.send(data)
-        except TimeoutError as error:
-            if error.errno:  # the kernel's: the connection is dead
-                raise
-            return 0
+            self._tls.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        finally:
+            with suppress(ConnectionLost):  # the next read says so. After a failure, this is the alert
+                if self._outgoing.pending:
+                    super().send(self._take_burst(), deadline)
+        return True
+
+    def _await_bytes(self, deadline: float) -> bytes:
+        started = time.monotonic()
+        while not (data := self._receive(_BURST_BYTES)):
+            self.check_time(started, deadline)
+        return data
+
+    def _encrypt(self, encoded: Encoded) -> Iterator[Encoded]:
+        for buffer in encoded.buffers:
+            while buffer:
+                try:
+                    buffer = buffer[self._tls.write(buffer[:_RECORD_BYTES]) :]
+                except ssl.SSLError as error:
+                    raise ConnectionLost(f"connection lost while sending: {error}") from None
+                if self._outgoing.pending >= _BURST_BYTES:
+                    yield self._take_burst()
+        if self._outgoing.pending:
+            yield self._take_burst()
+
+    def _take_burst(self) -> Encoded:
+        return Encoded([memoryview(self._outgoing.read())], [])
 
     def _read(self, view: memoryview, flags: int) -> int:
-        """It returns after a short record, so that a trickle cannot keep it from its deadline."""
+        """It reads the socket once at most, so that a trickle cannot keep it from its deadline."""
+        if got := self._decrypt(view):
+            return got
+        self._incoming.write(self._receive(min(len(view) + _RECORD_BYTES, _BURST_BYTES)))
+        return self._decrypt(view)
+
+    def _decrypt(self, view: memoryview) -> int:
         got = 0
         try:
-            while more := self._sock.recv_into(view[got:]):
-                got += more
-                if not flags or more < _RECORD_BYTES or got >= min(len(view), _WRITE_BYTES):
-                    return got
+            while got < len(view) and (self._incoming.pending or self._tls.pending()):
+                if not (more := self._tls.read(len(view) - got, view[got:])):  # type: ignore[arg-type]
+                    raise ConnectionLost("connection closed by the peer")
+                got += more  # type: ignore[operator]
+        except ssl.SSLWantReadError:  # the rest of a record is on its way
+            pass
+        except ssl.SSLError as error:
+            raise ConnectionLost(f"connection lost: {error}") from None
+        return got
+
+    def _receive(self, most: int) -> bytes:
+        """What has arrived within a tick, still encrypted."""
+        try:
+            if data := self._sock.recv(most):
+                return data
+        except BlockingIOError:
+            return b""
         except OSError as error:
-            if isinstance(error, TimeoutError) and not error.errno:
-                return got
             raise ConnectionLost(f"connection lost: {error}") from None
         raise ConnectionLost("connection closed by the peer")
+
+
+def _explain(error: ssl.SSLError) -> str:
+    if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "it has no swarm secret, and this process has one"
+    return "it has another swarm secret" if "ALERT" in str(error.reason) else f"TLS failed: {error}"
 
 
 def context_for(secret: Secret, serving: bool) -> ssl.SSLContext:

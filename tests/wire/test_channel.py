@@ -8,23 +8,30 @@ import psutil
 import pytest
 import torch
 
-from experts.errors import ConnectionLost, FrameError
+from experts.errors import ConnectionLost, FrameError, TimedOut
+from experts.secret import Secret
 from experts.wire import frames
 from experts.wire.frames import Encoded, Frame, Op
 from experts.wire.tcp import Channel, dial
+from experts.wire.tls import SecureChannel
 
 TIMEOUT_S = 120.0
 
 
-@pytest.fixture
-def pair():
+@pytest.fixture(params=["plain", "tls"])
+def pair(request):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(TIMEOUT_S)
-        sender = Channel(dial(listener.getsockname(), time.monotonic() + TIMEOUT_S))
-        receiver = Channel(listener.accept()[0])
-    yield sender, receiver
-    sender.close()
-    receiver.close()
+        socks = dial(listener.getsockname(), time.monotonic() + TIMEOUT_S), listener.accept()[0]
+    if request.param == "plain":
+        ends = [Channel(sock) for sock in socks]
+    else:
+        ends = [SecureChannel(sock, Secret("right-" * 6), serving=sock is socks[1]) for sock in socks]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda end: end.shake_hands(), ends))
+    yield ends
+    for end in ends:
+        end.close()
 
 
 def transfer(pair, tensors):
@@ -43,6 +50,7 @@ def test_more_tensors_than_one_write_holds_arrive_in_order(pair):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 7 << 30, reason="needs 7 GiB of free memory")
+@pytest.mark.parametrize("pair", ["plain"], indirect=True)
 def test_a_tensor_over_4_gib_arrives_whole(pair):
     # Untouched pages cost no memory, so only the receiver pays for this tensor.
     sent = torch.empty((4 << 30) + 4099, dtype=torch.uint8)
@@ -69,3 +77,33 @@ def test_a_frame_that_is_cut_short_is_a_lost_connection(pair):
     head = receiver.receive_head(time.monotonic() + TIMEOUT_S)
     with pytest.raises(ConnectionLost):
         receiver.receive_body(head, time.monotonic() + TIMEOUT_S)
+
+
+@pytest.mark.parametrize("nbytes", [0, 1, 8 << 10, 16 << 10, (256 << 10) - 1, 256 << 10, 3_000_001])
+def test_frames_sent_back_to_back_are_each_seen_to_arrive(pair, nbytes):
+    sender, receiver = pair
+    sent = torch.randint(256, [nbytes], dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    frame = frames.encode(Frame(Op.OK, 1, {}, [sent]))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(sender.send, Encoded(3 * frame.buffers, frame.owners))
+        for _ in range(3):
+            assert receiver.readable(TIMEOUT_S)
+            assert torch.equal(receiver.receive_body(receiver.receive_head()).tensors[0], sent)
+    assert not receiver.readable()
+
+
+def test_a_peer_that_stops_reading_or_writing_is_left_at_the_deadline(pair):
+    sender, receiver = pair
+    with pytest.raises(TimedOut):
+        sender.send(frames.encode(Frame(Op.FORWARD, 1, {}, [torch.ones(32 << 20)])), time.monotonic() + 0.5)
+    head = receiver.receive_head(time.monotonic() + TIMEOUT_S)
+    with pytest.raises(TimedOut):
+        receiver.receive_body(head, time.monotonic() + 0.5)
+
+
+@pytest.mark.parametrize("pair", ["tls"], indirect=True)
+def test_bytes_that_were_not_encrypted_by_the_peer_end_the_connection(pair):
+    sender, receiver = pair
+    Channel.send(sender, frames.encode(Frame(Op.PING, 1, {})))
+    with pytest.raises(ConnectionLost):
+        receiver.receive_head(time.monotonic() + TIMEOUT_S)
