@@ -3,6 +3,7 @@
 Importing this does not import torch, so that a mistyped command fails at once.
 """
 
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -13,7 +14,7 @@ import random
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,7 +129,22 @@ def build(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str, 
         raise UsageError(f"--module: {label}({shown}) raised {_located(error)}") from error
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"--module: {label} returned a {type(module).__name__}, not a torch.nn.Module")
+    # Training, --weights and sharding change a module in place, and each name has a seed of its own.
+    for part in [module, *module.parameters()]:
+        if (other := _built_for().setdefault(part, name)) != name:
+            raise UsageError(
+                f"--module: {label} gave {name} the module or a weight of {other}: "
+                "make a new one in each call, or return a copy.deepcopy"
+            )
     return module
+
+
+@functools.cache
+def _built_for() -> MutableMapping[object, str]:
+    """The expert that each live module and weight belongs to."""
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    return WeakIdKeyDictionary()
 
 
 def _import(name: str) -> Any:

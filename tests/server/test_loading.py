@@ -189,3 +189,11 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_fix(tmp_path, conten
         torch.save(content, path)
     with pytest.raises(ExpertsError, match=fix):
         load_weights({"moe.0": block()}, path)
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, nn.Sequential], ids=["module", "weights"])
+def test_a_factory_that_gives_two_experts_the_same_weights_is_refused(wrap):
+    shared = nn.Linear(2, 2)
+    loading.build(lambda: wrap(shared), {}, "ffn.0", 0)
+    with pytest.raises(UsageError, match=r"gave ffn\.1 the module or a weight of ffn\.0"):
+        loading.build(lambda: wrap(shared), {}, "ffn.1", 0)
