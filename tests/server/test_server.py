@@ -1,5 +1,6 @@
 import threading
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ from experts.errors import FrameError, ReplicaFault, UsageError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.dht import start_node
+from experts.swarm.dialing import reach
 from experts.wire import frames, messages
 from experts.wire.frames import Frame, Op
 from experts.wire.tcp import Channel, dial
@@ -31,10 +33,8 @@ def start(dht, module, uid="ffn.0", **options):
     return Server(dht, lambda: ({uid: module}, ""), ServerOptions(device="cpu", **options))
 
 
-def ask(server, changes, tensors=(X,)):
-    """Sends one forward with a doctored header, on a connection of its own."""
-    (record,) = server.records()
-    header = {
+def forward_header(record):
+    return {
         "server": record.id,
         "client": "test",
         "parts": [{"uid": record.uid, "identity": record.identity}],
@@ -42,8 +42,13 @@ def ask(server, changes, tensors=(X,)):
         "mode": [False, True, None],
         "wanted": [0],
     }
+
+
+def ask(server, changes, tensors=(X,)):
+    """Sends one forward with a doctored header, on a connection of its own."""
+    (record,) = server.records()
     channel = Channel(dial(record.address, time.monotonic() + 5))
-    channel.send(frames.encode(Frame(Op.FORWARD, 1, header | changes, tensors)))
+    channel.send(frames.encode(Frame(Op.FORWARD, 1, forward_header(record) | changes, tensors)))
     return channel, channel.receive_body(channel.receive_head())
 
 
@@ -60,6 +65,27 @@ def test_twenty_starts_and_stops_leave_nothing_behind(dht):
         ):
             assert_same(expert(X), -X)
     eventually(lambda: footprint() <= before)
+
+
+def test_a_large_transfer_holds_up_no_small_call_and_no_heartbeat(dht):
+    large = torch.randn((64 << 20) // (4 * DIM), DIM)
+    with (
+        start(dht, Apply(torch.neg), "mixed.0") as server,
+        BalancedRemoteExpert(dht=dht, uid_prefix="mixed.", forward_timeout=20) as expert,
+    ):
+        (record,), deadline = server.records(), time.monotonic() + 60
+        head, body = frames.encode(Frame(Op.FORWARD, 1, forward_header(record), [large])).buffers
+        with closing(Channel(dial(record.address, deadline))) as upload:
+            upload.send(frames.Encoded([head, body[: len(body) // 2]], []), deadline)
+            assert_same(expert(X), -X)
+            assert upload.readable(20) and upload.receive_head(deadline).op is Op.ALIVE
+
+        link = reach(dht, record.id, record.address, record.p2p)  # the expert's own
+        download = link.send(Op.FORWARD, forward_header(record), [large], deadline)
+        eventually(lambda: server.graphs.nbytes > large.nbytes)  # its reply now fills the socket
+        assert_same(expert(X), -X)
+        assert_same(download.poll(60).tensors[0], -large)
+        download.end(None)
 
 
 def test_graphs_go_when_their_connection_closes(dht):
