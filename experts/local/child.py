@@ -6,20 +6,23 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 import traceback
 
-_WATCH_S = 0.2  # how soon we follow an owner that was killed
+_CHECK_S = 0.05  # how soon SIGTERM is acted on
 
 
 def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
-    threading.Thread(target=_follow, args=[owner_pid], daemon=True).start()
     logging.basicConfig(format="%(name)s: %(message)s")
     # Both pickles come from the process that started us, never from a peer.
     with open(orders_fd, "rb") as orders:
         sys.path[:] = pickle.load(orders)
         job = orders.read()
+    from experts.owner import watch_owner  # which only the owner's path may lead to
+    from experts.server.pages import prefer_huge_pages
+
+    watch_owner(owner_pid, lambda: os._exit(1))
+    prefer_huge_pages()
     try:
         _serve(job, news_fd)
     except Exception as error:
@@ -44,16 +47,9 @@ def _serve(job: bytes, news_fd: int) -> None:
             os.write(news_fd, b"\0")
             while not stop:
                 server.check()
-                time.sleep(_WATCH_S / 4)
+                time.sleep(_CHECK_S)
     finally:
         dht.shutdown()
-
-
-def _follow(owner_pid: int) -> None:
-    # A pipe's end would not do: the owner's forked DataLoader workers keep it open.
-    while os.getppid() == owner_pid:
-        time.sleep(_WATCH_S)
-    os._exit(1)
 
 
 if __name__ == "__main__":
