@@ -96,7 +96,7 @@ class Balancer:
                 self._order.insert(self._rng.randint(0, len(self._order)), replica)
         self._forget_draws()
 
-    def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None:
+    def set_reachable(self, replica_id: str, reachable: bool) -> None:
         """An unreachable replica is never picked."""
         if replica := self._replicas.get(replica_id):
             replica.set_reachable(reachable)

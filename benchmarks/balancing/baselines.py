@@ -13,7 +13,7 @@ from balancer.values import Offer, Outcome, Report, Work
 
 class Policy(Protocol):
     def update(self, offers: Mapping[str, Offer], now: float) -> None: ...
-    def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None: ...
+    def set_reachable(self, replica_id: str, reachable: bool) -> None: ...
     def pick(self, work: Work, now: float, avoid: Container[str] = ()) -> Any: ...
     def finish(self, ticket: Any, outcome: Outcome, now: float, report: Report | None = None) -> None: ...
 
@@ -39,7 +39,7 @@ class Baseline:
         self.banned = set(self.dead)
         self.refresh(now)
 
-    def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None:
+    def set_reachable(self, replica_id: str, reachable: bool) -> None:
         self.dead.add(replica_id)  # no simulated server comes back
         self.banned.add(replica_id)
 

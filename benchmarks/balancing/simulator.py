@@ -106,7 +106,7 @@ class _Run:
             self._after(server.machine.latency_s / 2, self._arrive, server, call)
         else:
             client.finish(call.ticket, Outcome.CRASHED, self.now)
-            client.set_reachable(call.ticket.replica_id, False, self.now)
+            client.set_reachable(call.ticket.replica_id, False)
             self._send(call)
 
     def _arrive(self, server: Server, call: Call) -> None:
@@ -142,7 +142,7 @@ class _Run:
                 self._call(call.client)
             return
         if outcome is Outcome.CRASHED:
-            client.set_reachable(server.id, False, self.now)
+            client.set_reachable(server.id, False)
         call.avoid += (server.id,)
         self._send(call)
 
@@ -161,7 +161,7 @@ class _Ideal:
         self._places: dict[str, int] = {}
 
     def update(self, offers: Mapping[str, Offer], now: float) -> None: ...
-    def set_reachable(self, replica_id: str, reachable: bool, now: float) -> None: ...
+    def set_reachable(self, replica_id: str, reachable: bool) -> None: ...
 
     def pick(self, work: Work, now: float, avoid: Container[str] = ()) -> Booking:
         scenario = self._run.scenario

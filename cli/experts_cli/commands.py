@@ -21,7 +21,7 @@ def demo(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text to train on. Default: Python's help.")
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Training steps.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Training steps. Default: 300.")] = None,
 ) -> None:
     """Train a small language model through three replicas, and kill one on the way."""
     from experts_cli.demo.run import run_demo

@@ -177,7 +177,7 @@ class Pool(Membership):
         for ticket in tickets:
             self._balancer.finish(ticket, Outcome.ABANDONED, now)
         for replica in down:
-            self._set_down(replica, now)
+            self._set_down(replica)
         return []
 
     def _lease(self, replica: Replica, ticket: Ticket | None, work: Work) -> Lease:
@@ -204,11 +204,11 @@ class Pool(Membership):
             elif outcome not in (Outcome.ABANDONED, Outcome.BUSY):
                 replica.failures += 1
                 if replica.link.down:
-                    self._set_down(replica, now)
+                    self._set_down(replica)
 
-    def _set_down(self, replica: Replica, now: float) -> None:
+    def _set_down(self, replica: Replica) -> None:
         self._down.add(replica)
-        self._balancer.set_reachable(replica.id, False, now)
+        self._balancer.set_reachable(replica.id, False)
         if self._chosen is not None:
             self._admit()
 
@@ -219,7 +219,7 @@ class Pool(Membership):
         if self._down:
             for replica in [replica for replica in self._down if not replica.link.down]:
                 self._down.remove(replica)
-                self._balancer.set_reachable(replica.id, True, now)
+                self._balancer.set_reachable(replica.id, True)
             if not self.settled:
                 self._admit()
         return now

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from experts.limits import HOST_MEMORY_BYTES
 from experts.server.cuda import SideStreams
 from experts.server.device import is_out_of_memory, memory_bytes
 from experts.server.pinned import PinnedPool
@@ -77,5 +78,5 @@ def ferry_for(device: torch.device) -> Ferry | None:
     """Other accelerators copy within the request's turn."""
     if device.type != "cuda":
         return None
-    pinned_bytes = min(_MAX_PINNED_BYTES, memory_bytes(torch.device("cpu")) // _SHARE)
+    pinned_bytes = min(_MAX_PINNED_BYTES, HOST_MEMORY_BYTES // _SHARE)
     return Ferry(SideStreams(device), pinned_bytes, memory_bytes(device) // _SHARE)

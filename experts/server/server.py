@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from experts.errors import ExpertsError
+from experts.limits import HOST_MEMORY_BYTES
 from experts.server import rowwise, trials
 from experts.server.connection import Connection
 from experts.server.demand import Demand
@@ -87,12 +88,10 @@ class Server:
             self._measure()
 
             graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
-            queue_bytes = _or(options.queue_bytes, memory_bytes(torch.device("cpu")) // 8)
+            queue_bytes = _or(options.queue_bytes, HOST_MEMORY_BYTES // 8)
             self.graphs = HeldGraphs(graph_bytes)
             self.sessions = Sessions(_or(options.cache_bytes, memory_bytes(self.device) // 4))
-            room = Room(
-                options.max_queue, queue_bytes, max(2 * queue_bytes, memory_bytes(torch.device("cpu")) // 2)
-            )
+            room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
             self._worker = Worker(room, self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
             ferry = ferry_for(self.device)

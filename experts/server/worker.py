@@ -11,12 +11,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from experts.errors import Busy
+from experts.limits import CEILING_S
 from experts.server.queue import FairQueue, Room
 from experts.wire.frames import Frame, Op
 
 T = TypeVar("T")
 
-_OWN_WAIT_S = 3600.0  # as long as a client would wait
 _MAX_GUESTS = 4  # each thread that computes keeps an OpenMP team and CUDA workspaces of its own
 _PULSE_S = 0.5  # how often a guest's client is told that we are alive
 
@@ -172,8 +172,8 @@ class Worker:
 
         job = Job(Task(run, 0.0), "", _Nobody())
         self.submit(job, as_guest=False)
-        if not job.wait(_OWN_WAIT_S):
-            raise Busy(f"its device was not free within {_OWN_WAIT_S:g} s")
+        if not job.wait(CEILING_S):
+            raise Busy(f"its device was not free within {CEILING_S:g} s")
         if job.error:
             raise job.error
         return results[0]

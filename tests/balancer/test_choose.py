@@ -129,7 +129,7 @@ def test_a_pool_is_never_ejected_whole_but_the_unreachable_are_never_picked(size
         balancer.finish(balancer.book(str(at), Work(1), 0.0), Outcome.CRASHED, 0.0)
     assert balancer.pick(Work(1), 0.0) and len(balancer.split(Work(1000), 0.0)) == 1
     for at in range(size):
-        balancer.set_reachable(str(at), False, 0.0)
+        balancer.set_reachable(str(at), False)
     assert balancer.pick(Work(1), 99.0) is None and balancer.split(Work(1000), 99.0) == []
 
 
