@@ -19,7 +19,7 @@ BLOCK = 256  # values that share a scale: it adds 1.6%, and an outlier spoils no
 _HALVES = {FP16: torch.float16, BF16: torch.bfloat16}
 _LEVELS, _INFINITY, _NAN = 126, 127, -128
 _TOP = 15  # the largest value is scaled to just under two to this power, which float16 can hold
-_PIECE = 1024 * BLOCK  # values coded at once, so that the temporaries stay in the cache
+_PIECE = 512 * BLOCK  # values coded at once, so that they stay in the cache
 _HEAD_BYTES = 8
 
 
@@ -49,8 +49,9 @@ def encode(tensor: torch.Tensor, codec: int) -> torch.Tensor | None:
     exponent = max(-_limit(dtype), min(_limit(dtype), _TOP - math.frexp(largest)[1]))
     coded = torch.empty(coded_bytes(codec, count), dtype=torch.uint8, device="cpu")
     coded[:_HEAD_BYTES].view(torch.int64).fill_(exponent)
+    scratch = _scratch(count, dtype)
     for part in _pieces(count):
-        scaled = (flat[part].to(_working(dtype)) * 2.0**exponent).float()
+        scaled = scratch[: part.stop - part.start].copy_(flat[part]).mul_(2.0**exponent).float()
         if codec == INT8:
             _quantise(scaled, *_blocks(coded, count, part), finite)
         else:
@@ -60,25 +61,28 @@ def encode(tensor: torch.Tensor, codec: int) -> torch.Tensor | None:
 
 def decode(coded: torch.Tensor, codec: int, into: torch.Tensor) -> torch.Tensor:
     """Fills `into`, which is contiguous. Raises FrameError."""
-    flat, count, working = into.view(-1), into.numel(), _working(into.dtype)
+    flat, count = into.view(-1), into.numel()
     if abs(exponent := int(coded[:_HEAD_BYTES].view(torch.int64))) > _limit(into.dtype):
         raise FrameError(f"a coded tensor has the exponent {exponent}")
+    scratch = _scratch(count, into.dtype)
     for part in _pieces(count):
+        scaled = scratch[: part.stop - part.start]
         if codec == INT8:
-            scaled = _restore(*_blocks(coded, count, part))[: part.stop - part.start]
+            _restore(*_blocks(coded, count, part), scratch)
         else:
-            scaled = coded[_HEAD_BYTES:].view(_HALVES[codec])[part]
-        flat[part] = scaled.to(working) * 2.0**-exponent
+            scaled.copy_(coded[_HEAD_BYTES:].view(_HALVES[codec])[part])
+        flat[part] = scaled.mul_(2.0**-exponent)
     return into
 
 
 def _quantise(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor, finite: bool) -> None:
+    """Overwrites `values` if they are `finite`."""
     if missing := codes.numel() - len(values):
         values = torch.cat([values, values.new_zeros(missing)])
     values = values.view_as(codes)
     usable = values if finite else _finite(values)
-    scales.copy_(usable.abs().amax(1, keepdim=True))
-    codes.copy_((usable / scales.clamp(min=torch.finfo(torch.float32).tiny)).mul_(_LEVELS).round_())
+    torch.maximum(usable.amax(1, keepdim=True), usable.amin(1, keepdim=True).neg_(), out=scales).abs_()
+    codes.copy_(usable.div_(scales.clamp(min=torch.finfo(torch.float32).tiny)).mul_(_LEVELS).round_())
     if not finite:
         codes[values == math.inf], codes[values == -math.inf], codes[values.isnan()] = (
             _INFINITY,
@@ -87,8 +91,8 @@ def _quantise(values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor, f
         )
 
 
-def _restore(scales: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
-    values = codes.float().div_(_LEVELS).mul_(scales)
+def _restore(scales: torch.Tensor, codes: torch.Tensor, into: torch.Tensor) -> None:
+    values = into[: codes.numel()].view_as(codes).copy_(codes).div_(_LEVELS).mul_(scales)
     low, high = codes.aminmax()
     if low < -_LEVELS or high > _LEVELS:
         values[codes == _INFINITY], values[codes == -_INFINITY], values[codes == _NAN] = (
@@ -96,7 +100,6 @@ def _restore(scales: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
             -math.inf,
             math.nan,
         )
-    return values.view(-1)
 
 
 def _blocks(coded: torch.Tensor, count: int, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
@@ -119,8 +122,10 @@ def _finite(values: torch.Tensor) -> torch.Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _working(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype is torch.float64 else torch.float32
+def _scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Whole blocks to work in. Fresh memory for each operation would take longer than the arithmetic."""
+    working = torch.float64 if dtype is torch.float64 else torch.float32
+    return torch.empty(min(_PIECE, count + -count % BLOCK), dtype=working, device="cpu")
 
 
 def _limit(dtype: torch.dtype) -> int:
