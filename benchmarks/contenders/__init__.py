@@ -8,6 +8,7 @@ CONTENDERS = {
     "hivemind": "hivemind_expert",
     "torch-rpc": "torch_rpc",
     "socket": "raw_socket",
+    "shared-memory": "raw_shared",
     "local": "local",
     f"{OURS}-tls": "ours_tls",
     "tls": "raw_tls",
