@@ -87,7 +87,8 @@ class Connection:
             try:
                 request = self._receive(head, deadline)
                 unread = False
-                plan = self._service.plan(request, self)
+                transfer_s = 0.0 if self._worker.backlog_s() else time.monotonic() - began
+                plan = self._service.plan(request, self, transfer_s)
                 answer = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
                 if "reply_codecs" in head.header:
                     answer.header["codecs"] = messages.reply_codecs(

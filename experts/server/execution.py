@@ -20,6 +20,8 @@ from experts.wire.schema import count_rows, write_schema
 from experts.wire.tensors import DTYPES
 from experts.wire.version import Version
 
+Grads = Sequence[torch.Tensor | None]
+
 
 class Inputs(NamedTuple):
     """Everything that decides what a forward computes."""
@@ -56,6 +58,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
+        ctx.repeatable = True  # for `overlap`
         return tuple(leaf.detach() for leaf in leaves)
 
     @staticmethod
@@ -102,53 +105,75 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
 
 
-def backward(
-    program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
-) -> Sequence[torch.Tensor | None]:
-    """The gradient of each wanted input, from those of the `given` outputs. Uses up the graph.
+class Backward:
+    """One backward through a graph, from the gradients of its `given` outputs. Uses up the graph.
 
-    A part with a credit that its replica has not met before adds its weights' gradients to the replica's sum.
+    A part with a credit that its replica has not met before has a share in the replica's sum.
     """
-    found, shares = differentiate(program, graph, given, grads)
+
+    def __init__(
+        self, program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
+    ) -> None:
+        check_weights(program)
+        if graph.uids != [part.replica.uid for part in program.parts] or graph.versions != versions(program):
+            raise GraphLost("its weights have changed since the forward")
+        self._parts, self._graph, self._first = program.parts, graph, program.parts[0].replica
+        self._outputs = [graph.outputs[index] for index in given]
+        if not self._first.on_cpu:
+            grads = [grad.to(output.device) for grad, output in zip(grads, self._outputs, strict=True)]
+        self._grads, self._spent_s = grads, 0.0
+        self._counted = [
+            (training, part.credit, part.rows or graph.rows, changes)
+            for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
+            if part.credit and (training := part.replica.training) and training.counts(part.credit)
+        ]
+        self._weights = [weight for training, *_ in self._counted for weight in training.learner.parameters]
+
+    def run(self) -> tuple[Grads, list[Share]]:
+        """The gradient of each wanted input, and the shares, which have not counted yet."""
+        sent, own = self._pass(self._graph.inputs, self._weights)
+        return sent, self._finish(own)
+
+    def run_for_inputs(self) -> Grads:
+        """The first half of `run`."""
+        return self._pass(self._graph.inputs, (), again=True)[0]
+
+    def run_for_weights(self) -> list[Share]:
+        return self._finish(self._pass((), self._weights)[1])
+
+    def _pass(
+        self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], again: bool = False
+    ) -> tuple[Grads, Grads]:
+        started, sources = self._first.clock.start(), [*inputs, *weights]
+        # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
+        # fails halfway must leave nothing in the sum.
+        found: Grads = ()
+        if sources:
+            found = torch.autograd.grad(self._outputs, sources, self._grads, again, allow_unused=True)
+        sent = [None if grad is None else grad.to_dense() for grad in found[: len(inputs)]]
+        if not self._first.on_cpu:
+            sent = [None if grad is None else hand_over(grad) for grad in sent]
+        self._spent_s += self._first.clock.stop(started)
+        return sent, found[len(inputs) :]
+
+    def _finish(self, grads: Grads) -> list[Share]:
+        meters = [part.replica.speed.backward for part in self._parts]
+        _observe(self._parts, self._graph.rows, self._spent_s, meters)
+        for part in self._parts:
+            part.replica.backward_rows += part.rows or self._graph.rows
+        shares, found = [], iter(grads)
+        for training, credit, rows, changes in self._counted:
+            own = [next(found) for _ in training.learner.parameters]
+            sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
+            shares.append(Share(training, credit, rows, sums | changes))
+        return shares
+
+
+def backward(program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]) -> Grads:
+    """Runs a whole `Backward`, and counts it."""
+    found, shares = Backward(program, graph, given, grads).run()
     count_backward(shares)
     return found
-
-
-def differentiate(
-    program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
-) -> tuple[list[torch.Tensor | None], list[Share]]:
-    """A backward that has not counted yet."""
-    check_weights(program)
-    if graph.uids != [part.replica.uid for part in program.parts] or graph.versions != versions(program):
-        raise GraphLost("its weights have changed since the forward")
-    outputs = [graph.outputs[index] for index in given]
-    first = program.parts[0].replica
-    if not first.on_cpu:
-        grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
-    started = first.clock.start()
-    counted = [
-        (training, part.credit, part.rows or graph.rows, changes)
-        for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
-        if part.credit and (training := part.replica.training) and training.counts(part.credit)
-    ]
-    sources = [*graph.inputs, *(weight for training, *_ in counted for weight in training.learner.parameters)]
-    # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
-    # fails halfway must leave nothing in the sum.
-    found = iter(torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ())
-    sent: list[torch.Tensor | None]
-    sent = [None if (grad := next(found)) is None else grad.to_dense() for _ in graph.inputs]
-    if not first.on_cpu:
-        sent = [None if grad is None else hand_over(grad) for grad in sent]
-    meters = [part.replica.speed.backward for part in program.parts]
-    _observe(program.parts, graph.rows, first.clock.stop(started), meters)
-    for part in program.parts:
-        part.replica.backward_rows += part.rows or graph.rows
-    shares = []
-    for training, credit, rows, changes in counted:
-        own = [next(found) for _ in training.learner.parameters]
-        sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
-        shares.append(Share(training, credit, rows, sums | changes))
-    return sent, shares
 
 
 def count_backward(shares: Sequence[Share]) -> None:

@@ -6,13 +6,11 @@ import torch
 
 from experts.errors import NeedsRandomness
 from experts.server import execution
-from experts.server.execution import Inputs, Outputs, Share
+from experts.server.execution import Backward, Grads, Inputs, Outputs, Share
 from experts.server.programs import Program
 from experts.server.shortage import in_pieces, out_of_memory
 from experts.server.training.learner import add
 from experts.wire.schema import count_rows, per_row_inputs
-
-Grads = Sequence[torch.Tensor | None]
 
 
 def forward(program: Program, inputs: Inputs) -> Outputs:
@@ -46,7 +44,7 @@ def replay(program: Program, inputs: Inputs, given: Sequence[int], grads: Sequen
         # Running statistics are averaged over a step's calls, and the pieces are one call.
         weight = (rows.stop - rows.start) / cutter.rows
         graph.buffer_changes = [{slot: weight * c for slot, c in own.items()} for own in graph.buffer_changes]
-        found, shares = execution.differentiate(cutter.program, graph, given, [grad[rows] for grad in grads])
+        found, shares = Backward(cutter.program, graph, given, [grad[rows] for grad in grads]).run()
         found = [None if grad is None else grad.cpu() for grad in found]
         totals = shares if totals is None else _add_shares(totals, shares)  # last: a piece may run again
         return found

@@ -15,12 +15,13 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
-from experts.server import execution, pieces, rowwise, shortage
+from experts.server import execution, overlap, pieces, rowwise, shortage
 from experts.server.clients import Clients
 from experts.server.device import is_out_of_memory
-from experts.server.execution import Inputs, Outputs
+from experts.server.execution import Grads, Inputs, Outputs
 from experts.server.ferry import Cargo, Ferry
 from experts.server.graphs import Graph, HeldGraphs
+from experts.server.overlap import Overlap
 from experts.server.programs import Program, read_program
 from experts.server.replica import Replica
 from experts.server.sessions import Order, Sessions
@@ -110,12 +111,15 @@ class Service:
         except Exception as error:
             raise self._blame("sending the expert's result", error) from None
 
-    def plan(self, request: Frame, connection: Hashable) -> Frame | Task:
-        """Returns the reply itself if the request does not need the device."""
+    def plan(self, request: Frame, connection: Hashable, transfer_s: float) -> Frame | Task:
+        """Returns the reply itself if the request does not need the device.
+
+        `transfer_s` is how long the device may expect to stand idle while the reply travels.
+        """
         if request.op is Op.FORWARD:
             return self._forward(request, connection)
         if request.op is Op.BACKWARD:
-            return self._backward(request)
+            return self._backward(request, transfer_s)
         if request.op is Op.STEP:
             return self._step(request)
         if request.op is Op.INFO:
@@ -164,7 +168,7 @@ class Service:
             batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
         return Task(run, execution.predict_s(program, rows, True, False), batchable)
 
-    def _backward(self, request: Frame) -> Task:
+    def _backward(self, request: Frame, transfer_s: float) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
         header = request.header
         program = read_program(header, self._parts(header))
@@ -180,24 +184,29 @@ class Service:
         else:
             raise GraphLost("it no longer holds the graph")
         cargo = self._cargo(request.tensors)
+        cost_s = execution.predict_s(program, rows, request_id is None, True)
+        halves = overlap.plan(program, source, transfer_s, cost_s) if isinstance(source, Graph) else None
 
         def run() -> Frame:
             try:
                 if isinstance(source, Inputs):
                     found = self._replay(program, source, given, cargo)
                 else:
-                    found = self._resume(program, source, given, cargo)
+                    found = self._resume(program, source, given, cargo, halves)
             except BaseException as error:
                 raise self._blame(f"the backward of {program.name}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
             sent = [grad for grad in found if grad is not None]
             return Frame(Op.OK, request.request_id, {"present": present}, sent)
 
-        return Task(run, execution.predict_s(program, rows, request_id is None, True))
+        return Task(run, cost_s, after_reply=halves.finish if halves else None)
 
-    def _resume(self, program: Program, graph: Graph, given: Sequence[int], cargo: Cargo) -> pieces.Grads:
-        def run(tensors: Sequence[torch.Tensor]) -> pieces.Grads:
-            return execution.backward(program, graph, given, tensors[: len(given)])
+    def _resume(
+        self, program: Program, graph: Graph, given: Sequence[int], cargo: Cargo, halves: Overlap | None
+    ) -> Grads:
+        def run(tensors: Sequence[torch.Tensor]) -> Grads:
+            backward = halves.begin if halves else execution.backward
+            return backward(program, graph, given, tensors[: len(given)])
 
         if (found := shortage.attempt(run, cargo.take())) is None:
             graph.inputs = graph.outputs = ()  # half used, and the replay needs its memory
@@ -205,8 +214,8 @@ class Service:
             raise GraphLost("it ran out of memory in the backward")
         return found
 
-    def _replay(self, program: Program, inputs: Inputs, given: Sequence[int], cargo: Cargo) -> pieces.Grads:
-        def whole(tensors: Sequence[torch.Tensor]) -> pieces.Grads:
+    def _replay(self, program: Program, inputs: Inputs, given: Sequence[int], cargo: Cargo) -> Grads:
+        def whole(tensors: Sequence[torch.Tensor]) -> Grads:
             graph = execution.forward(program, inputs._replace(tensors=tensors[len(given) :])).graph
             # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
             return execution.backward(program, graph, given, tensors[: len(given)]) if graph else []

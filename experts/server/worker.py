@@ -51,6 +51,7 @@ class Task(NamedTuple):
     cost_s: float  # predicted
     batchable: Batchable | None = None
     on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
+    after_reply: Callable[[], None] | None = None  # in the same turn, while the reply leaves. Never raises
 
 
 class Job:
@@ -145,6 +146,7 @@ class Worker:
             threading.Thread(target=_run_aside, args=[job], name="experts-chore", daemon=True).start()
             return
         thread = threading.current_thread()
+        as_guest = as_guest and not job.task.after_reply  # or nobody would be free to send the reply
         with self._lock:
             if self._stopped:
                 raise Busy("it is shutting down")
@@ -191,8 +193,11 @@ class Worker:
         self._prepare()
         while jobs := self._next():
             self._run(jobs)
+            if after_reply := jobs[0].task.after_reply:  # such a job is in no batch
+                jobs.pop().finish()
+                after_reply()
             self._end_turn(jobs)
-            del jobs  # or their tensors would stay until the next ones
+            del jobs, after_reply  # or their tensors would stay until the next ones
 
     def _next(self) -> list[Job]:
         with self._lock:
