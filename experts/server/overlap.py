@@ -45,8 +45,8 @@ class Overlap:
 
 def plan(program: Program, graph: Graph, transfer_s: float, backward_s: float) -> Overlap | None:
     """`transfer_s` is what the request took to arrive, and stands for its reply's way back."""
-    # The weights are half of a backward. If the transfer hides less, the second pass may cost what it saves.
-    if transfer_s < max(_MIN_TRANSFER_S, backward_s / 2) or not graph.inputs:
+    # The second pass repeats about a quarter of a feed-forward block's backward, so that much must be hidden.
+    if transfer_s < max(_MIN_TRANSFER_S, backward_s / 4) or not graph.inputs:
         return None
     trained = [part.replica.training for part in program.parts if part.credit and part.replica.training]
     replayable = trained and all(isinstance(training, Participant) for training in trained)
