@@ -4,8 +4,9 @@
     python benchmarks/calls.py --sizes 4KiB 1MiB --contenders balanced-experts socket --json
 
 The payload is float32 [rows, 1024] and the expert computes x * w with w frozen, so the time is the
-transport's. Each contender gets fresh processes on loopback, with one torch thread each, and runs alone.
-A cell is the median after warm-up, and counts only if its results equal the local module's.
+transport's. Each contender gets fresh processes on loopback, with one torch thread each, and runs alone,
+but for TLS and libp2p, where ours and the raw echo take turns. A cell is the median after warm-up, and
+counts only if its results equal the local module's.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import re
 import sys
 from dataclasses import asdict
 
-from contenders import CONTENDERS, ROW_BYTES, Cell, targets
+from contenders import CONTENDERS, PAIRS, ROW_BYTES, Cell, targets
 from contenders.processes import ContenderError, measure_in_fresh_processes
 from contenders.report import UNITS, describe_machine, markdown
 
@@ -73,12 +74,15 @@ def main() -> int:
     machine = describe_machine()  # first, so that the load it reports is not our own
     cells: list[Cell] = []
     failures: dict[str, str] = {}
+    groups: dict[str, list[str]] = {}
     for name in dict.fromkeys(arguments.contenders or CONTENDERS):
-        print(f"measuring {name}", file=sys.stderr)
+        groups.setdefault(PAIRS.get(name, name), []).append(name)
+    for names in groups.values():
+        print(f"measuring {' and '.join(names)}", file=sys.stderr)
         try:
-            cells += measure_in_fresh_processes(name, sizes, arguments.seconds)
+            cells += measure_in_fresh_processes(names, sizes, arguments.seconds)
         except ContenderError as error:
-            failures[name] = str(error)
+            failures |= dict.fromkeys(names, str(error))
             print(error, file=sys.stderr)
 
     if arguments.json:

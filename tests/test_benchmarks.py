@@ -41,7 +41,7 @@ def test_a_contender_with_wrong_numbers_gets_no_time(monkeypatch: pytest.MonkeyP
     scale = workload.Scale()
     wrong_gradient = workload.ModuleClient(lambda x: scale(x) + (x - x.detach()))
 
-    cells = timing.measure("wrong", wrong_gradient, 4096, budget_s=0.001)
+    cells = timing.measure({"wrong": wrong_gradient}, 4096, budget_s=0.001)
     assert next(cells).operation == "forward"
     with pytest.raises(AssertionError, match="not equal"):
         next(cells)

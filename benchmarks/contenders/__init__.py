@@ -15,6 +15,8 @@ CONTENDERS = {
     f"{OURS}-libp2p": "ours_libp2p",
     "libp2p": "raw_libp2p",
 }
+# A shared machine's speed drifts by more than these differ, so each pair takes turns.
+PAIRS = {f"{OURS}-tls": "tls", f"{OURS}-libp2p": "libp2p"}
 
 WIDTH = 1024
 ROW_BYTES = WIDTH * 4

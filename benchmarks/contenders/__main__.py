@@ -1,9 +1,11 @@
-"""One side of one contender: `measure NAME SECONDS SIZE...` or `serve NAME ARGUMENT...`."""
+"""One side of a contender: `measure NAME[,NAME] SECONDS SIZE...` or `serve NAME ARGUMENT...`."""
 
 import importlib
 import json
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
+from types import ModuleType
 
 import torch
 
@@ -12,16 +14,20 @@ from contenders.processes import stop_with_parent
 from contenders.timing import measure
 
 
-def main(role: str, name: str, *arguments: str) -> None:
+def load(name: str) -> ModuleType:
+    return importlib.import_module(f"contenders.{CONTENDERS[name]}")
+
+
+def main(role: str, names: str, *arguments: str) -> None:
     torch.set_num_threads(1)
-    contender = importlib.import_module(f"contenders.{CONTENDERS[name]}")
     if role == "serve":
-        contender.serve(*arguments)
+        load(names).serve(*arguments)
         return
     stop_with_parent()
     budget_s, *sizes = arguments
-    with contender.connect() as client:
-        cells = [cell for size in sizes for cell in measure(name, client, int(size), float(budget_s))]
+    with ExitStack() as stack:
+        clients = {name: stack.enter_context(load(name).connect()) for name in names.split(",")}
+        cells = [cell for size in sizes for cell in measure(clients, int(size), float(budget_s))]
     print(json.dumps([asdict(cell) for cell in cells]), flush=True)
 
 

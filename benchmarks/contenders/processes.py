@@ -28,8 +28,9 @@ class ContenderError(Exception):
     """A contender crashed, hung or gave wrong numbers."""
 
 
-def measure_in_fresh_processes(name: str, sizes: Sequence[int], budget_s: float) -> list[Cell]:
-    timeout_s = 2 * START_TIMEOUT_S + sum(4 * budget_s + size / SLOWEST_BYTES_PER_S for size in sizes)
+def measure_in_fresh_processes(names: Sequence[str], sizes: Sequence[int], budget_s: float) -> list[Cell]:
+    each_s = 2 * START_TIMEOUT_S + sum(4 * budget_s + size / SLOWEST_BYTES_PER_S for size in sizes)
+    name, timeout_s = ",".join(names), len(names) * each_s
     arguments = ["measure", name, str(budget_s), *map(str, sizes)]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         client = _start(arguments, stderr=log, start_new_session=True)

@@ -1,8 +1,9 @@
-"""Checks a client's results, then times it."""
+"""Checks clients' results, then times them in turns."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,35 +12,35 @@ from contenders import ROW_BYTES, WIDTH, Cell
 from contenders.workload import Client, ModuleClient
 
 MIN_CALLS = 3  # the fewest for which a median discards an outlier
+TURNS = 9  # of clients that are measured together; each turn has at least one call
 WARM_UP_SHARE = 0.2
 
 
-def measure(name: str, client: Client, payload_bytes: int, budget_s: float) -> Iterator[Cell]:
-    """Yields the forward cell, then forward+backward. Raises if a result differs from the local one."""
+def measure(clients: Mapping[str, Client], payload_bytes: int, budget_s: float) -> Iterator[Cell]:
+    """Yields the forward cells, then forward+backward. Raises if a result differs from the local one."""
     # The gradient is dense: that of sum() is one number with stride 0, which some transports send as such.
     x, grad_y = (torch.randn(payload_bytes // ROW_BYTES, WIDTH) for _ in range(2))
-    y, grad_x = ModuleClient(client.reference).forward_backward(x, grad_y)
+    operations: dict[str, Callable[[Client], object]] = {
+        "forward": lambda client: client.forward(x),
+        "forward+backward": lambda client: client.forward_backward(x, grad_y),
+    }
+    turns = TURNS if len(clients) > 1 else MIN_CALLS
+    for operation, run in operations.items():
+        for client in clients.values():
+            torch.testing.assert_close(run(client), run(ModuleClient(client.reference)), rtol=0, atol=0)
+            time_calls(partial(run, client), budget_s * WARM_UP_SHARE)
+        durations_s: dict[str, list[float]] = {name: [] for name in clients}
+        for _ in range(turns):
+            for name, client in clients.items():
+                durations_s[name] += time_calls(partial(run, client), budget_s * (1 - WARM_UP_SHARE) / turns)
+        for name, own in durations_s.items():
+            yield Cell(name, operation, payload_bytes, statistics.median(own) * 1e3, len(own))
 
-    durations_s = time_calls(lambda: (client.forward(x),), (y,), budget_s)
-    yield Cell(name, "forward", payload_bytes, statistics.median(durations_s) * 1e3, len(durations_s))
 
-    durations_s = time_calls(lambda: client.forward_backward(x, grad_y), (y, grad_x), budget_s)
-    yield Cell(
-        name, "forward+backward", payload_bytes, statistics.median(durations_s) * 1e3, len(durations_s)
-    )
-
-
-def time_calls(
-    call: Callable[[], tuple[Tensor, ...]], expected: tuple[Tensor, ...], budget_s: float
-) -> list[float]:
-    warm_at = time.perf_counter() + budget_s * WARM_UP_SHARE
-    torch.testing.assert_close(call(), expected, rtol=0, atol=0)
-    while time.perf_counter() < warm_at:
-        call()
-
+def time_calls(call: Callable[[], object], budget_s: float) -> list[float]:
     durations_s: list[float] = []
-    done_at = time.perf_counter() + budget_s * (1 - WARM_UP_SHARE)
-    while len(durations_s) < MIN_CALLS or time.perf_counter() < done_at:
+    done_at = time.perf_counter() + budget_s
+    while not durations_s or time.perf_counter() < done_at:
         start = time.perf_counter()
         call()
         durations_s.append(time.perf_counter() - start)
