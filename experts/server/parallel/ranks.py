@@ -27,6 +27,7 @@ from experts.server.parallel.shards import device_of
 
 _LOAD_S = 3600.0  # a rank may have to download its shards
 _POLL_S = 0.1  # how soon a wait notices a rank that has died
+_DYING_S = 1.0  # from the end of its connections to its exit status
 
 
 class Ranks:
@@ -96,6 +97,10 @@ class Ranks:
         self._cause = ""
 
     def fail(self, reason: str) -> RankLost:
+        if not self.failure:  # a dying rank's sockets close first, and its exit is the better reason
+            deadline = time.monotonic() + _DYING_S
+            while not self.failure and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
         self._failure = self._failure or reason
         return RankLost(self.failure)
 
