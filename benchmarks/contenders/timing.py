@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from contenders import ROW_BYTES, WIDTH, Cell
 from contenders.workload import Client, ModuleClient

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from experts.errors import UsageError
-from experts.server import loading
+from experts.server import heap, loading
 from experts.server.options import TRAIN_MODES, ServerOptions
-from experts.server.pages import prefer_huge_pages
 from experts_cli import sources
 from experts_cli.deadline import exit_within
 from experts_cli.running import (
@@ -131,7 +130,7 @@ def serve(
 ) -> None:
     """Host experts, and publish their capacity. Without --peers, start a new swarm."""
     exit_on_signal()
-    prefer_huge_pages()
+    heap.unite()
     require_consent(host, secret_file, open_to_all)
     budget = parse_size(memory, "--memory")
     if auto and (blocks or ends):

@@ -19,10 +19,10 @@ def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
         sys.path[:] = pickle.load(orders)
         job = orders.read()
     from experts.owner import watch_owner  # which only the owner's path may lead to
-    from experts.server.pages import prefer_huge_pages
+    from experts.server import heap
 
+    heap.unite()
     watch_owner(owner_pid, lambda: os._exit(1))
-    prefer_huge_pages()
     try:
         _serve(job, news_fd)
     except Exception as error:

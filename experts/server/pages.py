@@ -1,8 +1,0 @@
-"""How a server's process asks for memory. No torch here: it reads the setting at its first tensor."""
-
-import os
-
-
-def prefer_huge_pages() -> None:
-    """For every large CPU tensor: faulting in 4 KiB pages takes longer than most kernels that fill them."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
