@@ -65,7 +65,7 @@ def slow_link() -> float:
 
             return step
 
-        coded_s, plain_s = in_turns([stepper(0, "int8"), stepper(1, "none")], 5)
+        coded_s, plain_s = in_turns([stepper(0, "int8"), stepper(1, "none")], 21)
     return coded_s / plain_s
 
 
