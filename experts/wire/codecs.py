@@ -19,7 +19,7 @@ BLOCK = 256  # values that share a scale: it adds 1.6%, and an outlier spoils no
 _HALVES = {FP16: torch.float16, BF16: torch.bfloat16}
 _LEVELS, _INFINITY, _NAN = 126, 127, -128
 _TOP = 15  # the largest value is scaled to just under two to this power, which float16 can hold
-_PIECE = 512 * BLOCK  # values coded at once, so that they stay in the cache
+_PIECE = 1024 * BLOCK  # values coded at once, so that they stay in the cache
 _HEAD_BYTES = 8
 
 
