@@ -27,6 +27,7 @@ _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a sched
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
 _UPDATED_WHOLE = 256  # replicas: a pool up to this size takes a millisecond
 _MAX_NEWS = 0.125  # of a larger pool, before its means are taken anew: they can have moved that much
+_MAX_UNFADED_S = 30.0  # or in a quiet pool a replica that was once slow would stay so
 
 
 class Ticket:
@@ -84,7 +85,8 @@ class Balancer:
     def revise(self, offers: Mapping[str, Offer], news: Collection[str], now: float) -> None:
         """An `update` in which only `news` have come, changed or gone. A large pool reads no others."""
         self._news += len(news)
-        if len(self._order) <= _UPDATED_WHOLE or self._news > _MAX_NEWS * len(self._order):
+        stale = self._news > _MAX_NEWS * len(self._order) or now - self._updated_at > _MAX_UNFADED_S
+        if stale or len(self._order) <= _UPDATED_WHOLE:
             self.update(offers, now)
             return
         if gone := {self._replicas.pop(key) for key in news if key not in offers and key in self._replicas}:

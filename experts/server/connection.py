@@ -133,7 +133,7 @@ class Connection:
         job.reply.header.update(
             queue_s=job.started_at - job.queued_at,
             compute_s=job.finished_at - job.started_at,
-            backlog_s=self._worker.backlog_s(),
+            backlog_s=self._worker.backlog_s(self),
             share=job.share,
         )
         return self._service.fetch(op, job.reply)

@@ -149,7 +149,8 @@ class Backward:
         # fails halfway must leave nothing in the sum.
         found: Grads = ()
         if sources:
-            found = torch.autograd.grad(self._outputs, sources, self._grads, again, allow_unused=True)
+            grads = [grad.clone() for grad in self._grads] if again else self._grads  # a hook may change them
+            found = torch.autograd.grad(self._outputs, sources, grads, again, allow_unused=True)
         sent = [None if grad is None else grad.to_dense() for grad in found[: len(inputs)]]
         if not self._first.on_cpu:
             sent = [None if grad is None else hand_over(grad) for grad in sent]

@@ -1,10 +1,12 @@
 """While large calls come, a server keeps the memory that they free.
 
 glibc returns each block over 32 MiB at once, and faulting a new one in takes several times longer than an
-elementwise kernel that fills it. Other allocators are left alone. No torch here: it starts threads.
+elementwise kernel that fills it. Another allocator, or one that the operator has tuned, is left alone.
+No torch here: it starts threads.
 """
 
 import ctypes
+import os
 import platform
 import time
 
@@ -15,13 +17,16 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from malloc.h
 _USUAL_BYTES = 32 << 20  # where glibc's own tuning ends, which the first mallopt turns off
 _KEPT_BYTES = 256 << 20  # the largest block. Beyond it, holes in the heap would waste too much
 
-_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_libc: ctypes.CDLL | None = None  # once this process's allocator is ours to tune
 _kept_at: float | None = None
 
 
 def unite() -> None:
     """Call it before any thread starts. A thread's own heap cannot hold a block of 64 MiB."""
-    if _libc:
+    global _libc
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        _libc = ctypes.CDLL(None)
         _libc.mallopt(_ARENA_MAX, 1)
 
 

@@ -22,7 +22,7 @@ from experts.wire.tcp import Address, Channel, close_on_fork
 
 logger = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 4096  # an idle one costs a parked thread, about 50 KiB
+MAX_CONNECTIONS = 4096  # an idle one costs a parked thread, about 50 KiB, and up to 1 MiB with TLS
 _POLL_S = 0.1  # how soon the accepting thread notices `close`
 # Each thread that waits for the GIL wakes once a switch interval. At Python's 5 ms, 1,000 fill a core.
 _SWITCH_S = 5e-5  # for each connection

@@ -17,7 +17,8 @@ from experts.server.training.participant import Participant
 logger = logging.getLogger(__name__)
 
 _MIN_TRANSFER_S = 0.02  # a shorter one may only have waited for the scheduler
-_MAY_BE_CUSTOM = ("CppNode", "CopySlices")  # the second wraps whatever changed a view in place
+# A custom node in C++, a wrapper around whatever changed a view in place, and kernels with a workspace.
+_DOUBTFUL = ("CppNode", "CopySlices", "Rnn")
 
 
 class Overlap:
@@ -59,7 +60,7 @@ def _is_repeatable(graph: Graph) -> bool:
     todo = list(seen)
     while todo:
         node = todo.pop()
-        custom = isinstance(node, BackwardCFunction) or any(word in node.name() for word in _MAY_BE_CUSTOM)
+        custom = isinstance(node, BackwardCFunction) or any(word in node.name() for word in _DOUBTFUL)
         if custom and not getattr(node, "repeatable", False):
             return False
         fresh = {child for child, _ in node.next_functions if child} - seen

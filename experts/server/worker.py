@@ -123,10 +123,12 @@ class Worker:
         with self._lock:
             return self._busy_s + (time.monotonic() - self._turn.started_at if self._turn else 0.0)
 
-    def backlog_s(self) -> float:
-        """The predicted time of all the work that is waiting or running."""
+    def backlog_s(self, asker: Caller | None = None) -> float:
+        """The predicted time of all the work that is waiting or running, but for the asker's own."""
         turn = self._turn
-        left_s = turn.started_at + turn.cost_s - time.monotonic() if turn else 0.0
+        left_s = (
+            turn.started_at + turn.cost_s - time.monotonic() if turn and turn.caller is not asker else 0.0
+        )
         return max(0.0, self._queue.cost_s) + max(0.0, left_s)
 
     def admit(self, client: str, nbytes: int, always: bool) -> None:

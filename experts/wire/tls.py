@@ -51,8 +51,8 @@ class SecureChannel(Channel):
             raise ConnectionFault("it has another swarm secret") from None
         except ssl.SSLError as error:
             raise ConnectionFault(_explain(error)) from None
-        except TimedOut:
-            raise ConnectionFault("TLS failed: the handshake timed out") from None
+        except TimedOut as error:
+            raise ConnectionFault(f"TLS failed: {error}") from None
 
     def readable(self, timeout_s: float = 0.0) -> bool:
         return bool(self._tls.pending() or self._incoming.pending) or super().readable(timeout_s)
@@ -92,10 +92,10 @@ class SecureChannel(Channel):
         return True
 
     def _await_bytes(self, deadline: float) -> bytes:
-        started = time.monotonic()
-        while not (data := self._receive(_BURST_BYTES)):
-            self.check_time(started, deadline)
-        return data
+        while time.monotonic() < deadline:
+            if data := self._receive(_BURST_BYTES):
+                return data
+        raise TimedOut("the handshake timed out")
 
     def _encrypt(self, encoded: Encoded) -> Iterator[Encoded]:
         for buffer in encoded.buffers:

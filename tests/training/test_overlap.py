@@ -41,6 +41,13 @@ class Thrifty(nn.Module):
         return self.Square.apply(self.linear(x))
 
 
+class Reversing(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        y.register_hook(lambda grad: grad.neg_())
+        return y
+
+
 @pytest.fixture(scope="module")
 def dht():
     node = start_node()
@@ -122,3 +129,9 @@ def test_a_custom_function_is_never_run_twice(dht, second_passes):
     with jobs(dht, "thrifty", seeded(Thrifty).double()) as both:
         assert_alike(*(train(*job, range(3)) for job in both))
     assert second_passes.count == 0
+
+
+def test_a_hook_that_changes_its_gradient_in_place_does_so_once_for_each_pass(dht, second_passes):
+    with jobs(dht, "reversing", seeded(lambda: Reversing(DIM, DIM)).double()) as both:
+        assert_alike(*(train(*job, range(3)) for job in both))
+    assert second_passes.count

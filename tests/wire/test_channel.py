@@ -2,13 +2,14 @@
 
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 
 import psutil
 import pytest
 import torch
 
-from experts.errors import ConnectionLost, FrameError, TimedOut
+from experts.errors import ConnectionFault, ConnectionLost, FrameError, TimedOut
 from experts.secret import Secret
 from experts.wire import frames
 from experts.wire.frames import Encoded, Frame, Op
@@ -107,3 +108,19 @@ def test_bytes_that_were_not_encrypted_by_the_peer_end_the_connection(pair):
     Channel.send(sender, frames.encode(Frame(Op.PING, 1, {})))
     with pytest.raises(ConnectionLost):
         receiver.receive_head(time.monotonic() + TIMEOUT_S)
+
+
+def test_a_handshake_that_trickles_ends_at_its_deadline():
+    near, far = socket.socketpair()
+    with (
+        closing(SecureChannel(near, Secret("right-" * 6), serving=True)) as server,
+        ThreadPoolExecutor(1) as thread,
+        far,
+    ):
+        far.sendall(b"\x16\x03\x01\x3f\xff")  # a record of 16 KiB is to follow
+        shaking = thread.submit(server.shake_hands, time.monotonic() + 0.5)
+        for _ in range(400):
+            if not wait([shaking], 0.05).done:
+                far.sendall(b"\0")
+        with pytest.raises(ConnectionFault, match="timed out"):
+            shaking.result(0)
