@@ -3,7 +3,7 @@
 import ctypes
 import math
 import mmap
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ MAX_DIMS = 64  # torch's own limit for most operations
 MAX_BYTES = 64 << 30  # per tensor and per frame: about all that the largest single GPU could take
 
 _HUGE_PAGE = 2 << 20  # x86-64 and most arm64 kernels
+_WARMING_BYTES = 16 << 20  # glibc learns from blocks of up to 32 MiB
 _ADDRESS_SPACE = ctypes.c_char * (MAX_BYTES + 1)
 _libc = ctypes.CDLL(None)
 
@@ -142,6 +143,16 @@ def allocate(spec: Spec) -> torch.Tensor:
         start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(spec.nbytes - skip)
         _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+@cache
+def warm_allocator() -> None:
+    """Frees one untouched block, as any large temporary would.
+
+    glibc keeps twice the largest block that it has seen freed. A call frees four of one size, and the next
+    would have to fault them in again.
+    """
+    torch.empty(_WARMING_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
