@@ -6,14 +6,12 @@ from contextlib import contextmanager
 import experts
 from contenders.processes import server_process, wait_until_dismissed
 from contenders.workload import Client, ModuleClient, Scale
-from experts.server import pages
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.dht import start_node
 
 
 def serve() -> None:
-    pages.prefer_huge_pages()  # as `experts serve` does
     dht = start_node(announce="127.0.0.2", open_to_all=True)
     with Server(dht, lambda: ({"scale.0": Scale()}, ""), ServerOptions(device="cpu", threads=1)):
         print(dht.nearby_address, flush=True)

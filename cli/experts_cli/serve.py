@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from experts.errors import UsageError
-from experts.server import loading, pages
+from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli import sources
 from experts_cli.deadline import exit_within
@@ -130,7 +130,6 @@ def serve(
 ) -> None:
     """Host experts, and publish their capacity. Without --peers, start a new swarm."""
     exit_on_signal()
-    pages.prefer_huge_pages()
     require_consent(host, secret_file, open_to_all)
     budget = parse_size(memory, "--memory")
     if auto and (blocks or ends):

@@ -19,9 +19,7 @@ def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
         sys.path[:] = pickle.load(orders)
         job = orders.read()
     from experts.owner import watch_owner  # which only the owner's path may lead to
-    from experts.server import pages
 
-    pages.prefer_huge_pages()
     watch_owner(owner_pid, lambda: os._exit(1))
     try:
         _serve(job, news_fd)

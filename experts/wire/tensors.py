@@ -16,7 +16,7 @@ MAX_DIMS = 64  # torch's own limit for most operations
 MAX_BYTES = 64 << 30  # per tensor and per frame: about all that the largest single GPU could take
 
 _HUGE_PAGE = 2 << 20  # x86-64 and most arm64 kernels
-_WARMING_BYTES = 8 << 20  # larger blocks get huge pages, and would leave large holes in the heap
+_WARMING_BYTES = 16 << 20  # glibc learns from blocks of up to 32 MiB
 _ADDRESS_SPACE = ctypes.c_char * (MAX_BYTES + 1)
 _libc = ctypes.CDLL(None)
 
