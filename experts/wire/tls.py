@@ -125,7 +125,7 @@ class SecureChannel(Channel):
             while got < len(view) and (self._incoming.pending or self._tls.pending()):
                 if not (more := self._tls.read(len(view) - got, view[got:])):  # type: ignore[arg-type]
                     raise ConnectionLost("connection closed by the peer")
-                got += more  # type: ignore[operator]
+                got += more
         except ssl.SSLWantReadError:  # the rest of a record is on its way
             pass
         except ssl.SSLError as error:
