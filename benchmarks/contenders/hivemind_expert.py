@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import hivemind
 import torch
 from hivemind.moe.server import ModuleBackend, Server, declare_experts, get_experts
+from hivemind.utils import get_dht_time
 from hivemind.utils.tensor_descr import BatchTensorDescriptor
 
 from contenders import START_TIMEOUT_S, WIDTH
@@ -53,7 +54,7 @@ def serve(lr: str | None = None, half: str | None = None, *peers: str) -> None:
         # hivemind would fork its handlers while this thread runs, and a lock that it held would hang them.
         announce, server.dht_handler_thread.start = server.dht_handler_thread.start, lambda: None
         server.run_in_background(timeout=START_TIMEOUT_S)
-        declare_experts(dht, list(backends), hivemind.get_dht_time() + START_TIMEOUT_S)
+        declare_experts(dht, list(backends), get_dht_time() + START_TIMEOUT_S)
         announce()
         try:
             print(dht.get_visible_maddrs()[0], flush=True)

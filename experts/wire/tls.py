@@ -123,9 +123,9 @@ class SecureChannel(Channel):
         got = 0
         try:
             while got < len(view) and (self._incoming.pending or self._tls.pending()):
-                if not (more := self._tls.read(len(view) - got, view[got:])):  # type: ignore[arg-type]
+                if not (more := self._tls.read(len(view) - got, view[got:])):
                     raise ConnectionLost("connection closed by the peer")
-                got += more
+                got += more  # type: ignore[operator]  # given a buffer, it returns a count
         except ssl.SSLWantReadError:  # the rest of a record is on its way
             pass
         except ssl.SSLError as error:
