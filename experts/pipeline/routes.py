@@ -91,6 +91,7 @@ class RouteSearch:
     def _survey(self, start: int, stop: int, work: Work) -> _Survey:
         """Waits until every block has a server."""
         pools = self._pools[start:stop]
+        looked_up: set[Pool] = set()
         while True:
             now, attempts = time.monotonic(), self._attempts
             if attempts and attempts.lethal:
@@ -99,11 +100,14 @@ class RouteSearch:
             members, quotes = zip(*(pool.quotes(work, avoid) for pool in pools), strict=True)
             if not (blocked := [pool for pool, own in zip(pools, quotes, strict=True) if not own]):
                 return _Survey(start, members, quotes)
-            self._wait(blocked, now)
+            if blocked[0] in looked_up or blocked[0].awaits_first_lookup():
+                self._wait(blocked, now, blocked[0] in looked_up)
+            else:  # its first lookup may have ended since it was quoted
+                looked_up.add(blocked[0])
 
-    def _wait(self, blocked: Sequence[Pool], now: float) -> None:
+    def _wait(self, blocked: Sequence[Pool], now: float, looked_up: bool) -> None:
         pool, attempts = blocked[0], self._trouble()
-        if not pool.awaits_first_lookup():
+        if looked_up:
             live = {replica.id for replica in pool.members() if not replica.link.down}
             if live and live <= attempts.timed_out:
                 raise self._give_up(blocked, "every replica ran past the timeout")
