@@ -97,10 +97,10 @@ class Ranks:
         self._cause = ""
 
     def fail(self, reason: str) -> RankLost:
-        if not self.failure:  # a dying rank's sockets close first, and its exit is the better reason
-            deadline = time.monotonic() + _DYING_S
-            while not self.failure and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
+        # A dying rank's sockets close first, and its exit is the better reason.
+        deadline = time.monotonic() + _DYING_S
+        while not self.failure and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
         self._failure = self._failure or reason
         return RankLost(self.failure)
 
