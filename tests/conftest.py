@@ -100,6 +100,16 @@ def no_process_outlives_a_test_file():
     eventually(lambda: not running(), 10)
 
 
+@pytest.fixture(scope="module")
+def dht():
+    """A new swarm for each test file."""
+    from experts.swarm.dht import start_node  # hivemind is slow to import, and many files do without
+
+    node = start_node()
+    yield node
+    node.shutdown()
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_teardown(item, nextitem):
     """No thread or socket outlives a test file. A fixture would look while pytest still holds the logs."""

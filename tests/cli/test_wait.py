@@ -22,13 +22,6 @@ def serve(dht, *uids, seed=0):
     return Server(dht, lambda: (modules, ""), ServerOptions(device="cpu"))
 
 
-@pytest.fixture(scope="module")
-def dht():
-    dht = start_node()
-    yield dht
-    dht.shutdown()
-
-
 def test_it_waits_for_the_entry_point_and_then_for_every_replica(tmp_path):
     entry = {"port": free_port(), "identity": tmp_path / "key"}
     dht = start_node(**entry)

@@ -12,7 +12,6 @@ from experts.client.failover import Patience
 from experts.client.pool import Pool
 from experts.errors import TimedOut
 from experts.pipeline.routes import RouteSearch
-from experts.swarm.dht import start_node
 from experts.wire import frames
 from experts.wire.version import Version
 from tests.swarm.helpers import record
@@ -28,13 +27,6 @@ def listing(servers, **fields):
 
 def members(pool):
     return "".join(sorted(replica.id for replica in pool.members()))
-
-
-@pytest.fixture(scope="module")
-def dht():
-    dht = start_node()
-    yield dht
-    dht.shutdown()
 
 
 @pytest.fixture

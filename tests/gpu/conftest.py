@@ -3,7 +3,6 @@ import torch
 
 from experts.server import capacity, server
 from experts.server.ferry import Ferry
-from experts.swarm.dht import start_node
 
 
 class PretendStreams:
@@ -18,13 +17,6 @@ class PretendStreams:
     def download(self, tensors, places):
         pairs = zip(tensors, places, strict=True)
         return [tensor.clone() if place is None else place.copy_(tensor.detach()) for tensor, place in pairs]
-
-
-@pytest.fixture(scope="module")
-def dht():
-    node = start_node()
-    yield node
-    node.shutdown()
 
 
 @pytest.fixture(autouse=True)

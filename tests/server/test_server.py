@@ -10,7 +10,6 @@ from experts import BalancedRemoteExpert
 from experts.errors import FrameError, ReplicaFault, UsageError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dht import start_node
 from experts.swarm.dialing import reach
 from experts.wire import frames, messages
 from experts.wire.frames import Frame, Op
@@ -20,13 +19,6 @@ from tests.modules import DIM, Apply, Ffn, Paced, seeded
 
 LOCAL = seeded(Ffn)
 X = torch.ones(2, DIM)
-
-
-@pytest.fixture(scope="module")
-def dht():
-    node = start_node()
-    yield node
-    node.shutdown()
 
 
 def start(dht, module, uid="ffn.0", **options):

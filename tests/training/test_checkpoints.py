@@ -17,7 +17,7 @@ from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint_format
 from experts.server.weights import load_weights
-from experts.swarm.dht import addresses, start_node
+from experts.swarm.dht import addresses
 from experts.wire.version import Version
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote
@@ -25,13 +25,6 @@ from tests.modules import DIM, Ffn, seeded
 from tests.training.jobs import EXPERT, LR, assert_alike, batch, local_job, remote_job, train
 
 UID, FILE = "team/ffn.0", "team%2Fffn.0.safetensors"
-
-
-@pytest.fixture(scope="module")
-def dht():
-    dht = start_node()
-    yield dht
-    dht.shutdown()
 
 
 @pytest.fixture

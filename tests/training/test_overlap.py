@@ -13,7 +13,6 @@ from experts import BalancedRemoteExpert
 from experts.server.execution import Backward
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dht import start_node
 from experts.wire.frames import Encoded
 from experts.wire.tcp import Channel
 from tests.modules import DIM, seeded
@@ -46,13 +45,6 @@ class Reversing(nn.Linear):
         y = super().forward(x)
         y.register_hook(lambda grad: grad.neg_())
         return y
-
-
-@pytest.fixture(scope="module")
-def dht():
-    node = start_node()
-    yield node
-    node.shutdown()
 
 
 @pytest.fixture(autouse=True)
