@@ -5,6 +5,7 @@ python benchmarks/compression.py [--steps 200]
 
 import argparse
 import copy
+import io
 import statistics
 import time
 
@@ -20,11 +21,12 @@ from experts_cli.demo.training import Corpus, Trainer
 def error_and_speed(codec: int) -> str:
     x = torch.randn(1 << 22)
     started = time.process_time()
-    if (coded := codecs.encode(x, codec)) is None:
+    if (pieces := codecs.encode(x, codec)) is None:
         return "1 | 0 | "
-    restored = codecs.decode(coded, codec, torch.empty_like(x))
+    coded, restored = b"".join(pieces), torch.empty_like(x)
+    codecs.decode(io.BytesIO(coded).readinto, codec, restored)
     rate = x.nbytes / (time.process_time() - started) / 1e9
-    return f"{x.nbytes / coded.nbytes:.2f} | {(restored - x).norm() / x.norm():.1e} | {rate:.1f}"
+    return f"{x.nbytes / len(coded):.2f} | {(restored - x).norm() / x.norm():.1e} | {rate:.1f}"
 
 
 def main(steps: int) -> None:

@@ -11,7 +11,7 @@ from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
 from experts.wire.frames import Encoded, Frame, Head, Op
 from experts.wire.tcp import HEARTBEAT_S, Channel
-from experts.wire.tensors import decoded_bytes
+from experts.wire.tensors import decoded
 from experts.wire.traffic import OP_NAMES
 
 logger = logging.getLogger(__name__)
@@ -68,12 +68,12 @@ class Connection:
         prefix = self.channel.receive_prefix(deadline)
         if prefix.header_bytes <= _SMALL_HEADER_BYTES:
             head = self.channel.receive_header(prefix, deadline)
-            return head, sum(map(decoded_bytes, head.specs))
+            return head, _tensor_bytes(head)
         if not _large_headers.acquire(timeout=max(0.0, deadline - time.monotonic())):
             raise TimedOut("too many large headers were arriving at once")
         try:
             head = self.channel.receive_header(prefix, deadline)
-            return head, sum(map(decoded_bytes, head.specs)) + _SWELLING * prefix.header_bytes
+            return head, _tensor_bytes(head) + _SWELLING * prefix.header_bytes
         finally:
             _large_headers.release()
 
@@ -138,6 +138,10 @@ class Connection:
 
     def _error(self, error: ExpertsError) -> Encoded:
         return frames.encode(Frame(Op.ERROR, self._request_id, messages.write_error(error)))
+
+
+def _tensor_bytes(head: Head) -> int:
+    return sum(decoded(spec).nbytes for spec in head.specs)
 
 
 def _encode(reply: Frame) -> Encoded:

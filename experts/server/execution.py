@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import FrameError, GraphLost, NeedsRandomness
+from experts.server import branches
 from experts.server.capacity import Meter
 from experts.server.device import hand_over
 from experts.server.graphs import Graph, Weigher
@@ -122,6 +123,7 @@ class Backward:
         if not self._first.on_cpu:
             grads = [grad.to(output.device) for grad, output in zip(grads, self._outputs, strict=True)]
         self._grads, self._spent_s = grads, 0.0
+        self._branches: list[branches.Branch] = []
         self._counted = [
             (training, part.credit, part.rows or graph.rows, changes)
             for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
@@ -136,10 +138,20 @@ class Backward:
 
     def run_for_inputs(self) -> Grads:
         """The first half of `run`."""
+        self._branches = branches.find(self._outputs, self._graph.inputs, self._weights)
         return self._pass(self._graph.inputs, (), again=True)[0]
 
     def run_for_weights(self) -> list[Share]:
-        return self._finish(self._pass((), self._weights)[1])
+        if not self._branches or not all(branch.intact for branch in self._branches):
+            for branch in self._branches:
+                branch.forget()
+            return self._finish(self._pass((), self._weights)[1])
+        started = self._first.clock.start()
+        found: dict[int, torch.Tensor | None] = {}
+        while self._branches:
+            found |= self._branches.pop().gradients(self._weights)
+        self._spent_s += self._first.clock.stop(started)
+        return self._finish([found.get(slot) for slot in range(len(self._weights))])
 
     def _pass(
         self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], again: bool = False

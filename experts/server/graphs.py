@@ -40,7 +40,7 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
                 sizes[storage.data_ptr()] = storage.nbytes()
             return tensor.detach(), tensor._version
 
-        super().__init__(pack, _unpack)
+        super().__init__(pack, unpack)
         self._sizes, self._resident = sizes, resident
 
     def total(self, also: Iterable[torch.Tensor]) -> int:
@@ -49,7 +49,7 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
         return _NODE_BYTES + sum(size for at, size in self._sizes.items() if at not in self._resident)
 
 
-def _unpack(packed: Any) -> torch.Tensor:
+def unpack(packed: Any) -> torch.Tensor:
     # Hooks switch off torch's own check, and without it the gradient would be silently wrong.
     tensor, version = packed
     if tensor._version != version:

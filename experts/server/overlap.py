@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 
+from experts.server.branches import children_first
 from experts.server.execution import Backward, Grads, count_backward
 from experts.server.graphs import Graph
 from experts.server.programs import Program
@@ -46,7 +48,7 @@ class Overlap:
 
 def plan(program: Program, graph: Graph, transfer_s: float, backward_s: float) -> Overlap | None:
     """`transfer_s` is what the request took to arrive, and stands for its reply's way back."""
-    # The second pass repeats about a quarter of a feed-forward block's backward, so that much must be hidden.
+    # The second pass may repeat a quarter of a feed-forward block's backward, so that much must be hidden.
     if transfer_s < max(_MIN_TRANSFER_S, backward_s / 4) or not graph.inputs:
         return None
     trained = [part.replica.training for part in program.parts if part.credit and part.replica.training]
@@ -56,14 +58,9 @@ def plan(program: Program, graph: Graph, transfer_s: float, backward_s: float) -
 
 def _is_repeatable(graph: Graph) -> bool:
     """Only torch's own operations are sure to be: a custom one may overwrite what it saved."""
-    seen = {output.grad_fn for output in graph.outputs if output.grad_fn}
-    todo = list(seen)
-    while todo:
-        node = todo.pop()
-        custom = isinstance(node, BackwardCFunction) or any(word in node.name() for word in _DOUBTFUL)
-        if custom and not getattr(node, "repeatable", False):
-            return False
-        fresh = {child for child, _ in node.next_functions if child} - seen
-        seen |= fresh
-        todo += fresh
-    return True
+    nodes = children_first([output.grad_fn for output in graph.outputs if output.grad_fn])
+    return all(getattr(node, "repeatable", False) or not _is_custom(node) for node in nodes)
+
+
+def _is_custom(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction) or any(word in node.name() for word in _DOUBTFUL)

@@ -1,7 +1,8 @@
 """Frames as bytes: a fixed prefix, a msgpack header, then raw tensor memory. No I/O here."""
 
+import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 
 from experts.errors import FrameError
 from experts.wire import tensors
-from experts.wire.codecs import RAW
+from experts.wire.codecs import EDGE
 from experts.wire.tensors import MAX_BYTES, Spec
 
 MAGIC = b"BEXP"
@@ -74,6 +75,7 @@ class Encoded(NamedTuple):
     buffers: list[memoryview]
     owners: list[torch.Tensor]  # the buffers point into these
     payload_bytes: int = 0
+    later: Iterable[memoryview] = ()  # what follows the buffers, and is coded while they travel
 
 
 def encode(frame: Frame) -> Encoded:
@@ -81,20 +83,29 @@ def encode(frame: Frame) -> Encoded:
 
     The header may have `codecs`, with the one wished for each tensor.
     """
-    descriptions, owners, buffers, payload_bytes = [], [], [], 0
+    descriptions, owners, payload_bytes = [], [], 0
+    buffers: list[memoryview] = []
     codecs = frame.header.get("codecs")
+    later: list[Iterable[memoryview]] = []
     for at, tensor in enumerate(frame.tensors):
-        description, owner, nbytes = tensors.describe(tensor, codecs[at] if codecs else RAW)
-        descriptions.append(description)
-        if nbytes:
+        pieces: Iterable[memoryview]
+        if codecs and (coded := tensors.describe_coded(tensor, codecs[at])):
+            description, pieces, nbytes = coded
+        else:
+            description, owner, nbytes = tensors.describe(tensor)
+            pieces = [tensors.memory(owner, nbytes)] if nbytes else []
             owners.append(owner)
-            buffers.append(tensors.memory(owner, nbytes))
-            payload_bytes += nbytes
+        if later or (description[-1] and tensor.numel() > EDGE):
+            later.append(pieces)
+        else:
+            buffers += pieces
+        descriptions.append(description)
+        payload_bytes += nbytes
     header = msgpack.packb([frame.header, descriptions], unicode_errors="surrogatepass")
     if problem := _over_limit(len(header), payload_bytes, len(descriptions)):
         raise ValueError(problem)
     prefix = PREFIX.pack(MAGIC, VERSION, frame.op, frame.request_id, len(header), payload_bytes)
-    return Encoded([memoryview(prefix + header), *buffers], owners, payload_bytes)
+    return Encoded([memoryview(prefix + header), *buffers], owners, payload_bytes, itertools.chain(*later))
 
 
 def check_magic(start: bytes) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from experts.errors import ConnectionFault, ConnectionLost, TimedOut
 from experts.hosts import with_port
-from experts.wire import frames, tensors
+from experts.wire import codecs, frames, tensors
 from experts.wire.frames import Encoded, Frame, Head, Prefix
 
 Address = tuple[str, int]
@@ -112,22 +112,10 @@ class Channel:
         return False
 
     def send(self, encoded: Encoded, deadline: float = math.inf) -> None:
-        pending = encoded.buffers[::-1]
-        progress = time.monotonic()
-        while True:
-            try:
-                if sent := self._sock.sendmsg(_next_write(pending)):
-                    progress = time.monotonic()
-            except BlockingIOError:
-                sent = 0
-            except OSError as error:
-                raise ConnectionLost(f"connection lost while sending: {error}") from None
-            while pending and sent >= len(pending[-1]):
-                sent -= len(pending.pop())
-            if not pending:
-                return
-            pending[-1] = pending[-1][sent:]
-            self.check_time(progress, deadline)
+        self._write(encoded.buffers, deadline)
+        for piece in encoded.later:
+            self.check_time(time.monotonic(), deadline)
+            self._write([piece], deadline)
 
     def nudge(self, encoded: Encoded) -> None:
         """Sends a few bytes without blocking. A peer that has left no room for them is cut off."""
@@ -163,12 +151,12 @@ class Channel:
         allocate: Callable[[tensors.Spec], torch.Tensor] = tensors.allocate,
     ) -> Frame:
         """Raises MemoryError before reading anything, so that `skip_body` can follow."""
-        received = [(tensors.allocate if spec.codec else allocate)(spec) for spec in head.specs]
-        for at, spec in enumerate(head.specs):
-            if spec.nbytes:
-                self._fill(tensors.memory(received[at], spec.nbytes), deadline, on_tick)
+        received = [allocate(tensors.decoded(spec)) for spec in head.specs]
+        for spec, tensor in zip(head.specs, received, strict=True):
             if spec.codec:
-                received[at] = tensors.decode(spec, received[at])
+                codecs.decode(self._reader(deadline, on_tick), spec.codec, tensor)
+            elif spec.nbytes:
+                self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)
         return Frame(head.op, head.request_id, head.header, received)
 
     def skip_body(
@@ -193,6 +181,24 @@ class Channel:
     def close(self) -> None:
         self._sock.close()
 
+    def _write(self, buffers: list[memoryview], deadline: float) -> None:
+        pending = buffers[::-1]
+        progress = time.monotonic()
+        while True:
+            try:
+                if sent := self._sock.sendmsg(_next_write(pending)):
+                    progress = time.monotonic()
+            except BlockingIOError:
+                sent = 0
+            except OSError as error:
+                raise ConnectionLost(f"connection lost while sending: {error}") from None
+            while pending and sent >= len(pending[-1]):
+                sent -= len(pending.pop())
+            if not pending:
+                return
+            pending[-1] = pending[-1][sent:]
+            self.check_time(progress, deadline)
+
     def _fill(self, view: memoryview, deadline: float, on_tick: Callable[[], None] | None = None) -> None:
         if taken := min(len(view), len(self._ahead)):
             view[:taken] = self._ahead[:taken]
@@ -205,6 +211,13 @@ class Channel:
                 on_tick()
             if view:
                 self.check_time(progress, deadline)
+
+    def _reader(self, deadline: float, on_tick: Callable[[], None] | None) -> Callable[[memoryview], None]:
+        def read(piece: memoryview) -> None:
+            self.check_time(time.monotonic(), deadline)  # which a piece that arrives whole never looks at
+            self._fill(piece, deadline, on_tick)
+
+        return read
 
     def _read_ahead(self) -> None:
         if not self._ahead:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -39,24 +40,22 @@ class Spec(NamedTuple):
     codec: int = RAW
 
 
-def describe(tensor: torch.Tensor, codec: int = RAW) -> tuple[list[Any], torch.Tensor, int]:
+def describe_coded(tensor: torch.Tensor, codec: int) -> tuple[list[Any], Iterator[memoryview], int] | None:
+    """The description, the bytes and their count. None if it should travel as it is."""
+    _check_sendable(tensor)
+    if (pieces := codecs.encode(tensor, codec)) is None:
+        return None
+    description = [DTYPE_NAMES[tensor.dtype], list(tensor.shape), None, codec]
+    return description, pieces, codecs.coded_bytes(codec, tensor.numel())
+
+
+def describe(tensor: torch.Tensor) -> tuple[list[Any], torch.Tensor, int]:
     """Returns the description, a CPU tensor whose memory is to be sent, and that memory's length.
 
     Permuted and expanded tensors keep their strides, so that they need no copy and meet the same
     kernels as they would locally. Raises TypeError or ValueError for a tensor that cannot travel.
     """
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
-        kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}"
-        raise TypeError(f"only dense, unquantized tensors can be sent, and this one is {kind}")
-    if tensor.is_meta:
-        raise TypeError("a tensor on the meta device has no data to send")
-    if tensor.nbytes > MAX_BYTES or tensor.ndim > MAX_DIMS:
-        raise ValueError(
-            f"a tensor of shape {list(tensor.shape)} and {tensor.nbytes} bytes is over the limit "
-            f"of {MAX_DIMS} dimensions and {MAX_BYTES} bytes"
-        )
-    if codec and (coded := codecs.encode(tensor, codec)) is not None:
-        return [DTYPE_NAMES[tensor.dtype], list(tensor.shape), None, codec], coded, len(coded)
+    _check_sendable(tensor)
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     shape, strides, count = list(tensor.shape), None, tensor.numel()
@@ -86,6 +85,8 @@ def check(description: Any) -> Spec:
         if strides is not None or DTYPES[name] not in codecs.FLOATS:
             raise FrameError(f"codec {codec} is only for contiguous floats, and not for this {name}")
         spec = _check_layout(name, shape, None)
+        if not spec.nbytes:
+            raise FrameError(f"codec {codec} is not for an empty tensor")
         return spec._replace(nbytes=codecs.coded_bytes(codec, math.prod(shape)), codec=codec)
     if strides is None and type(shape) is list and len(shape) <= MAX_DIMS and set(map(type, shape)) <= {int}:
         return _check_contiguous(name, tuple(shape))
@@ -112,24 +113,17 @@ def _check_layout(name: str, shape: Any, strides: Any) -> Spec:
     return Spec(dtype, shape, strides, count * dtype.itemsize)
 
 
-def decoded_bytes(spec: Spec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize if spec.codec else spec.nbytes
-
-
-def decode(spec: Spec, received: torch.Tensor) -> torch.Tensor:
-    """Raises FrameError."""
-    try:
-        return codecs.decode(
-            received, spec.codec, allocate(Spec(spec.dtype, spec.shape, None, decoded_bytes(spec)))
-        )
-    except MemoryError as error:
-        raise FrameError(f"a coded tensor is too large: {error}") from None
+def decoded(spec: Spec) -> Spec:
+    """Of the tensor that it becomes."""
+    return (
+        Spec(spec.dtype, spec.shape, None, math.prod(spec.shape) * spec.dtype.itemsize)
+        if spec.codec
+        else spec
+    )
 
 
 def allocate(spec: Spec) -> torch.Tensor:
     """An uninitialised CPU tensor to receive into. Raises MemoryError."""
-    if spec.codec:
-        spec = Spec(torch.uint8, [spec.nbytes], None, spec.nbytes)
     try:
         if spec.strides is None:
             tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
@@ -161,6 +155,20 @@ def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
     Not through numpy, which lacks many dtypes and would leave the caller's storage unresizable.
     """
     return memoryview(_ADDRESS_SPACE.from_address(tensor.data_ptr())).cast("B")[:nbytes]
+
+
+def _check_sendable(tensor: torch.Tensor) -> None:
+    """Raises TypeError or ValueError for a tensor that cannot travel."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
+        kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}"
+        raise TypeError(f"only dense, unquantized tensors can be sent, and this one is {kind}")
+    if tensor.is_meta:
+        raise TypeError("a tensor on the meta device has no data to send")
+    if tensor.nbytes > MAX_BYTES or tensor.ndim > MAX_DIMS:
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} and {tensor.nbytes} bytes is over the limit "
+            f"of {MAX_DIMS} dimensions and {MAX_BYTES} bytes"
+        )
 
 
 def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:

@@ -57,18 +57,18 @@ class SecureChannel(Channel):
     def readable(self, timeout_s: float = 0.0) -> bool:
         return bool(self._tls.pending() or self._incoming.pending) or super().readable(timeout_s)
 
-    def send(self, encoded: Encoded, deadline: float = math.inf) -> None:
-        for at, burst in enumerate(self._encrypt(encoded)):
-            if at:
-                self.check_time(time.monotonic(), deadline)
-            super().send(burst, deadline)
-
     def nudge(self, encoded: Encoded) -> None:
         try:
-            for burst in self._encrypt(encoded):
-                super().nudge(burst)
+            for burst in self._encrypt(encoded.buffers):
+                super().nudge(Encoded(burst, []))
         except ConnectionLost:
             self.interrupt()
+
+    def _write(self, buffers: list[memoryview], deadline: float) -> None:
+        for at, burst in enumerate(self._encrypt(buffers)):
+            if at:
+                self.check_time(time.monotonic(), deadline)
+            super()._write(burst, deadline)
 
     def _await_hello(self, deadline: float) -> None:
         """Turns a peer without TLS away in the clear, since it knows no better."""
@@ -76,7 +76,7 @@ class SecureChannel(Channel):
             self._incoming.write(start)
             return
         refusal = {"kind": "fault", "message": f"it {explain_mismatch(None, '')}"}
-        super().send(frames.encode(Frame(Op.ERROR, 0, refusal)), deadline)
+        super()._write(frames.encode(Frame(Op.ERROR, 0, refusal)).buffers, deadline)
         raise ConnectionFault("it has no swarm secret")
 
     def _step_handshake(self, deadline: float) -> bool:
@@ -88,7 +88,7 @@ class SecureChannel(Channel):
         finally:
             with suppress(ConnectionLost):  # the next read says so. After a failure, this is the alert
                 if self._outgoing.pending:
-                    super().send(self._take_burst(), deadline)
+                    super()._write(self._take_burst(), deadline)
         return True
 
     def _await_bytes(self, deadline: float) -> bytes:
@@ -97,8 +97,8 @@ class SecureChannel(Channel):
                 return data
         raise TimedOut("the handshake timed out")
 
-    def _encrypt(self, encoded: Encoded) -> Iterator[Encoded]:
-        for buffer in encoded.buffers:
+    def _encrypt(self, buffers: list[memoryview]) -> Iterator[list[memoryview]]:
+        for buffer in buffers:
             while buffer:
                 try:
                     buffer = buffer[self._tls.write(buffer[:_RECORD_BYTES]) :]
@@ -109,8 +109,8 @@ class SecureChannel(Channel):
         if self._outgoing.pending:
             yield self._take_burst()
 
-    def _take_burst(self) -> Encoded:
-        return Encoded([memoryview(self._outgoing.read())], [])
+    def _take_burst(self) -> list[memoryview]:
+        return [memoryview(self._outgoing.read())]
 
     def _read(self, view: memoryview, flags: int) -> int:
         """It reads the socket once at most, so that a trickle cannot keep it from its deadline."""

@@ -47,6 +47,20 @@ class Reversing(nn.Linear):
         return y
 
 
+class Residual(nn.Linear):
+    """The sum hands one gradient to the layer and to the hook."""
+
+    def forward(self, x):
+        skip = x * 2
+        skip.register_hook(lambda grad: grad.neg_())
+        return (skip + super().forward(x)).tanh()
+
+
+class Twice(nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x))
+
+
 @pytest.fixture(autouse=True)
 def slow_link(monkeypatch):
     send = Channel.send
@@ -55,7 +69,7 @@ def slow_link(monkeypatch):
         send(channel, Encoded(encoded.buffers[:1], []), *deadline)
         if encoded.payload_bytes:
             time.sleep(0.1)
-            send(channel, Encoded(encoded.buffers[1:], encoded.owners), *deadline)
+            send(channel, encoded._replace(buffers=encoded.buffers[1:]), *deadline)
 
     monkeypatch.setattr(Channel, "send", dawdle)
 
@@ -123,7 +137,8 @@ def test_a_custom_function_is_never_run_twice(dht, second_passes):
     assert second_passes.count == 0
 
 
-def test_a_hook_that_changes_its_gradient_in_place_does_so_once_for_each_pass(dht, second_passes):
-    with jobs(dht, "reversing", seeded(lambda: Reversing(DIM, DIM)).double()) as both:
+@pytest.mark.parametrize("kind", [Reversing, Residual, Twice])
+def test_hooks_that_work_in_place_and_shared_weights_train_as_in_one_pass(dht, second_passes, kind):
+    with jobs(dht, kind.__name__.lower(), seeded(lambda: kind(DIM, DIM)).double()) as both:
         assert_alike(*(train(*job, range(3)) for job in both))
     assert second_passes.count

@@ -32,7 +32,7 @@ def description(value):
     spec = tensors.check(value)
     assert 0 <= spec.nbytes <= tensors.MAX_BYTES
     if spec.nbytes <= _ALLOCATED_BYTES:
-        tensor = tensors.allocate(spec)
+        tensor = tensors.allocate(spec := tensors.decoded(spec))
         assert (list(tensor.shape), tensor.untyped_storage().nbytes()) == (spec.shape, spec.nbytes)
 
 

@@ -1,5 +1,6 @@
 """Frames over a real loopback connection."""
 
+import math
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,6 +13,7 @@ import torch
 from experts.errors import ConnectionFault, ConnectionLost, FrameError, TimedOut
 from experts.secret import Secret
 from experts.wire import frames
+from experts.wire.codecs import BF16, INT8, RAW
 from experts.wire.frames import Encoded, Frame, Op
 from experts.wire.tcp import Channel, dial
 from experts.wire.tls import SecureChannel
@@ -35,11 +37,11 @@ def pair(request):
         end.close()
 
 
-def transfer(pair, tensors):
+def transfer(pair, tensors, **header):
     sender, receiver = pair
     deadline = time.monotonic() + TIMEOUT_S
     with ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(sender.send, frames.encode(Frame(Op.FORWARD, 1, {}, tensors)), deadline)
+        sending = thread.submit(sender.send, frames.encode(Frame(Op.FORWARD, 1, header, tensors)), deadline)
         frame = receiver.receive_body(receiver.receive_head(deadline), deadline)
         sending.result(TIMEOUT_S)
     return frame.tensors
@@ -48,6 +50,19 @@ def transfer(pair, tensors):
 def test_more_tensors_than_one_write_holds_arrive_in_order(pair):
     sent = [torch.full((index % 7, 100), index) for index in range(3000)]
     assert all(torch.equal(a, b) for a, b in zip(transfer(pair, sent), sent, strict=True))
+
+
+def test_tensors_that_are_coded_as_they_travel_keep_their_places_among_the_others(pair):
+    counts, wishes = [300, 100_001, 5, 0, 300, 700_000, 40_000], [INT8, INT8, INT8, RAW, BF16, BF16, RAW]
+    sent = [torch.rand(count) + at for at, count in enumerate(counts)]
+    for received, tensor in zip(transfer(pair, sent, codecs=wishes), sent, strict=True):
+        torch.testing.assert_close(received, tensor, atol=0.03, rtol=0)
+
+
+def test_a_coded_tensor_begins_to_leave_before_its_end_is_coded():
+    encoded = frames.encode(Frame(Op.FORWARD, 1, {"codecs": [INT8]}, [torch.randn(1 << 20)]))
+    assert len(encoded.buffers) == 1
+    assert len(next(encoded.later)) < encoded.payload_bytes / 16
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 7 << 30, reason="needs 7 GiB of free memory")
@@ -105,7 +120,7 @@ def test_a_peer_that_stops_reading_or_writing_is_left_at_the_deadline(pair):
 @pytest.mark.parametrize("pair", ["tls"], indirect=True)
 def test_bytes_that_were_not_encrypted_by_the_peer_end_the_connection(pair):
     sender, receiver = pair
-    Channel.send(sender, frames.encode(Frame(Op.PING, 1, {})))
+    Channel._write(sender, frames.encode(Frame(Op.PING, 1, {})).buffers, math.inf)
     with pytest.raises(ConnectionLost):
         receiver.receive_head(time.monotonic() + TIMEOUT_S)
 

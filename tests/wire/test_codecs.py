@@ -1,5 +1,6 @@
 """Each codec keeps within its documented error, and alters nothing that is not a number of its own kind."""
 
+import io
 import math
 
 import pytest
@@ -7,13 +8,20 @@ import torch
 
 from experts.errors import FrameError
 from experts.wire import codecs, tensors
-from experts.wire.codecs import BF16, BLOCK, FP16, INT8
+from experts.wire.codecs import BF16, BLOCK, EDGE, FP16, INT8
+
+
+def restore(data, codec, like):
+    stream, restored = io.BytesIO(data), torch.empty(like.shape, dtype=like.dtype)
+    codecs.decode(stream.readinto, codec, restored)
+    assert not stream.read()
+    return restored
 
 
 def through(tensor, codec):
-    coded = codecs.encode(tensor, codec)
-    assert len(coded) == codecs.coded_bytes(codec, tensor.numel()) < tensor.nbytes
-    return codecs.decode(coded, codec, torch.empty(tensor.shape, dtype=tensor.dtype))
+    data = b"".join(codecs.encode(tensor, codec))
+    assert len(data) == codecs.coded_bytes(codec, tensor.numel()) < tensor.nbytes
+    return restore(data, codec, tensor)
 
 
 def sample(count, dtype=torch.float32, scale=1.0):
@@ -22,7 +30,7 @@ def sample(count, dtype=torch.float32, scale=1.0):
     ).to(dtype)
 
 
-@pytest.mark.parametrize("count", [BLOCK, 1001, 300_000])
+@pytest.mark.parametrize("count", [BLOCK, 1001, EDGE + 1, 800_001])
 @pytest.mark.parametrize(
     ("dtype", "scale"),
     [(torch.float32, s) for s in (1e-30, 1, 1e30)] + [(torch.float64, s) for s in (1e-200, 1e200)],
@@ -61,7 +69,13 @@ def test_integers_masks_and_what_would_not_shrink_travel_as_they_are(codec):
 
 
 @pytest.mark.parametrize(
-    "description", [["int64", [300], None, INT8], ["float32", [300], [1], FP16], ["float32", [3], None, 9]]
+    "description",
+    [
+        ["int64", [300], None, INT8],
+        ["float32", [300], [1], FP16],
+        ["float32", [3], None, 9],
+        ["float32", [0], None, INT8],
+    ],
 )
 def test_a_codec_that_does_not_fit_its_tensor_is_refused(description):
     with pytest.raises(FrameError, match="codec"):
@@ -70,6 +84,4 @@ def test_a_codec_that_does_not_fit_its_tensor_is_refused(description):
 
 def test_a_wild_exponent_is_refused():
     with pytest.raises(FrameError, match="exponent"):
-        codecs.decode(
-            torch.full([codecs.coded_bytes(FP16, 300)], 7, dtype=torch.uint8), FP16, torch.empty(300)
-        )
+        restore(b"\7" * codecs.coded_bytes(FP16, 300), FP16, torch.empty(300))
