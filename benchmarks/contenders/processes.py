@@ -33,7 +33,7 @@ def measure_in_fresh_processes(names: Sequence[str], sizes: Sequence[int], budge
     name, timeout_s = ",".join(names), len(names) * each_s
     arguments = ["measure", name, str(budget_s), *map(str, sizes)]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        client = _start(arguments, stderr=log, start_new_session=True)
+        client = _start(arguments, {}, stderr=log, start_new_session=True)
         try:
             cells = [Cell(**fields) for fields in json.loads(_read_line(client, timeout_s))]
             with suppress(subprocess.TimeoutExpired):
@@ -48,9 +48,9 @@ def measure_in_fresh_processes(names: Sequence[str], sizes: Sequence[int], budge
 
 
 @contextmanager
-def server_process(name: str, *arguments: str) -> Iterator[str]:
+def server_process(name: str, *arguments: str, **variables: str) -> Iterator[str]:
     """Runs the contender's `serve(*arguments)`, and yields the first line that it prints."""
-    server = _start(["serve", name, *arguments])
+    server = _start(["serve", name, *arguments], variables)
     try:
         yield _read_line(server, START_TIMEOUT_S)
     finally:
@@ -75,13 +75,13 @@ def stop_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _start(arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+def _start(arguments: Sequence[str], variables: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":
     search_path = [str(Path(__file__).resolve().parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     return subprocess.Popen(
         [sys.executable, "-m", "contenders", *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "OMP_NUM_THREADS": "1"},
+        env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(search_path), "OMP_NUM_THREADS": "1"},
         **options,
     )
 

@@ -4,10 +4,12 @@ import gc
 import logging
 import os
 import sys
+from contextlib import suppress
 
 import typer
 
 from experts.errors import ExpertsError, UsageError
+from experts.server import heap
 from experts_cli import commands, dashboard, gateway, generate, serve, status, trust, wait
 from experts_cli.config import Configurable
 
@@ -33,6 +35,8 @@ for command in (
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"] and (missing := heap.environment()):
+        _start_again_with(missing)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.getLogger("experts").addHandler(handler)
@@ -46,6 +50,14 @@ def main() -> None:
         sys.exit(code)
     finally:
         gc.freeze()  # or the interpreter's exit spends most of a second searching torch for garbage
+
+
+def _start_again_with(variables: dict[str, str]) -> None:
+    """As the same process. The script comes first, so that `ps` and `pkill` still know it by its name."""
+    scripts = [sys.argv] if sys.orig_argv[1:] == sys.argv and os.sep in sys.argv[0] else []
+    for command in [*scripts, [sys.executable, *sys.orig_argv[1:]]]:
+        with suppress(OSError):  # it only serves large calls more slowly
+            os.execve(command[0], command, {**os.environ, **variables})
 
 
 def _explain(error: Exception) -> tuple[str, int]:

@@ -14,6 +14,7 @@ import cloudpickle
 
 from experts.errors import ExpertsError
 from experts.local import child
+from experts.server import heap
 from experts.server.options import ServerOptions
 
 START_TIMEOUT_S = 120.0  # importing torch takes seconds, and many times that on a cold or crowded machine
@@ -43,7 +44,7 @@ class LocalServer:
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 # Idle OpenMP threads spin by default, on cores that the other servers need.
-                env={"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "0", **os.environ},
+                env={"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "0", **heap.environment(), **os.environ},
                 # A notebook's interrupt goes to the whole group, and should not end the swarm.
                 start_new_session=True,
             )

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, TimedOut
+from experts.server import heap
 from experts.server.service import Service
 from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
@@ -85,6 +86,7 @@ class Connection:
             client = self._service.greet(head.header, self)
             self._worker.admit(client, nbytes, always=self._service.must_admit(head))
             try:
+                heap.expect(nbytes)
                 request = self._receive(head, deadline)
                 unread = False
                 transfer_s = 0.0 if self._worker.backlog_s() else time.monotonic() - began

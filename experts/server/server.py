@@ -13,7 +13,7 @@ from torch import nn
 
 from experts.errors import ExpertsError
 from experts.limits import HOST_MEMORY_BYTES
-from experts.server import rowwise, trials
+from experts.server import heap, rowwise, trials
 from experts.server.connection import Connection
 from experts.server.demand import Demand
 from experts.server.device import choose_device, memory_bytes
@@ -136,6 +136,7 @@ class Server:
     def check(self) -> None:
         """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""
         self.sessions.drop_idle()
+        heap.give_back()
         if self._ranks:
             self._ranks.order(None)
             if failure := self._ranks.failure:

@@ -27,7 +27,6 @@ _TICK = struct.pack("ll", 0, int(TICK_S * 1e6))
 _SPIN_S = 0.001
 _AHEAD_BYTES = 8 << 10  # a small frame takes one read: each read hands the GIL to another thread
 _PIECE_BYTES = 64 << 10  # a header takes memory as it arrives, and not as it is promised
-_UNIX_BUFFER_BYTES = 2 << 20  # unlike TCP's it does not grow, and each refill wakes the sender
 _MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
 _MAX_READ = 1 << 30  # macOS refuses a single transfer of 2 GiB
 
@@ -70,10 +69,7 @@ class Channel:
         sock.settimeout(None)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
-        if sock.family == socket.AF_UNIX:
-            with suppress(OSError):  # over the system's limit, which Linux takes as the limit
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
-        else:
+        if sock.family != socket.AF_UNIX:  # whose usual buffer is best: one of 2 MiB is 5 to 9% slower
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         tensors.warm_allocator()
         self._brisk = False
