@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import experts
+from contenders.ours_libp2p import daemons
 from contenders.processes import server_process
 from contenders.raw_socket import EchoClient, serve_echoes
 from contenders.workload import Client
 from experts.swarm import streams
 from experts.swarm.channel import Channel
-from experts.swarm.dht import addresses, start_node
+
+PROTOCOL = "/balanced-experts/echo/1"
 
 
 def blocking(sock: socket.socket) -> socket.socket:
@@ -20,19 +21,18 @@ def blocking(sock: socket.socket) -> socket.socket:
     return sock
 
 
-def serve() -> None:
-    dht = start_node()
+def serve(daemon: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         listener = socket.create_server(f"{folder}/echo", family=socket.AF_UNIX)
-        streams.forward_streams(Channel.of(dht).daemon_socket(), f"{folder}/echo")
-        serve_echoes(listener, addresses(dht)[0], lambda sock: streams.greet_stream(sock) and blocking(sock))
+        streams.forward_streams(daemon, f"{folder}/echo", PROTOCOL)
+        serve_echoes(listener, "ready", lambda sock: streams.greet_stream(sock) and blocking(sock))
 
 
 @contextmanager
 def connect() -> Iterator[Client]:
-    with server_process("libp2p") as address, ExitStack() as connections:
-        daemon = Channel.of(dht := experts.connect(address)).daemon_socket()
-        connections.callback(dht.shutdown)
+    with daemons() as both, server_process("libp2p", both.far_socket), ExitStack() as connections:
+        daemon = Channel.of(both.near).daemon_socket()
         yield EchoClient(
-            lambda: blocking(streams.open_stream(daemon, address, time.monotonic() + 10)), connections
+            lambda: blocking(streams.open_stream(daemon, both.far_address, time.monotonic() + 10, PROTOCOL)),
+            connections,
         )

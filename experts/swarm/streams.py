@@ -49,10 +49,10 @@ def open_to(daemon: str, peer: PeerID, protocol: str, deadline: float) -> socket
     return _request(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_OPEN, streamOpen=opening), deadline)
 
 
-def forward_streams(daemon: str, path: str) -> None:
+def forward_streams(daemon: str, path: str, protocol: str = PROTOCOL) -> None:
     """Has p2pd connect to the socket at `path` for each stream that a peer opens. Raises ConnectionFault."""
     handler = p2pd_pb2.StreamHandlerRequest(
-        addr=Multiaddr(f"/unix{path}").to_bytes(), proto=[PROTOCOL], balanced=False
+        addr=Multiaddr(f"/unix{path}").to_bytes(), proto=[protocol], balanced=False
     )
     request = p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_HANDLER, streamHandler=handler)
     _request(daemon, request, time.monotonic() + LOCAL_S).close()
