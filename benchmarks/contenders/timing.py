@@ -11,7 +11,8 @@ from contenders import ROW_BYTES, WIDTH, Cell
 from contenders.workload import Client, ModuleClient
 
 MIN_CALLS = 3  # the fewest for which a median discards an outlier
-TURNS = 9  # of clients that are measured together; each turn has at least one call
+MIN_TURNS = 9  # of clients that are measured together; each turn has at least one call
+TURN_S = 0.04  # a shared machine changes its speed within a second
 WARM_UP_SHARE = 0.2
 
 
@@ -23,15 +24,17 @@ def measure(clients: Mapping[str, Client], payload_bytes: int, budget_s: float) 
         "forward": lambda client: client.forward(x),
         "forward+backward": lambda client: client.forward_backward(x, grad_y),
     }
-    turns = TURNS if len(clients) > 1 else MIN_CALLS
+    least_turns, timed_s = MIN_TURNS if len(clients) > 1 else MIN_CALLS, budget_s * (1 - WARM_UP_SHARE)
     for operation, run in operations.items():
         for client in clients.values():
             torch.testing.assert_close(run(client), run(ModuleClient(client.reference)), rtol=0, atol=0)
             time_calls(partial(run, client), budget_s * WARM_UP_SHARE)
         durations_s: dict[str, list[float]] = {name: [] for name in clients}
-        for _ in range(turns):
+        turns, done_at = 0, time.perf_counter() + timed_s * len(clients)
+        while turns < least_turns or time.perf_counter() < done_at:
+            turns += 1
             for name, client in clients.items():
-                durations_s[name] += time_calls(partial(run, client), budget_s * (1 - WARM_UP_SHARE) / turns)
+                durations_s[name] += time_calls(partial(run, client), min(TURN_S, timed_s / least_turns))
         for name, own in durations_s.items():
             yield Cell(name, operation, payload_bytes, statistics.median(own) * 1e3, len(own))
 

@@ -7,7 +7,7 @@ import torch
 
 from balancer.values import Work
 from experts.client.failover import Patience, Search
-from experts.client.flight import Errand, Flight, fly_all
+from experts.client.flight import Errand, Flight, fly
 from experts.client.lease import Lease
 from experts.client.ledger import Entry
 from experts.client.pool import Pool
@@ -136,15 +136,15 @@ class Call:
         if not tried:
             self.open_credit(train)
             if tried := self.backward_flight(grads):
-                fly_all([tried])
-        given, sent = _present(grads)
+                fly(tried)
         credit, ledger = self._credit, self._pool.ledger
-        found = (
-            tried.value
-            if tried and not tried.setback
-            else self._replay(given, [*sent, *inputs()], credit, tried)
-        )
+        if tried and not tried.setback:
+            found = tried.value
+        else:
+            given, sent = _present(grads)
+            found = self._replay(given, [*sent, *inputs()], credit, tried)
         if credit and ledger:
+            given, sent = _present(grads)
             kept = copies([*sent, *inputs()], (self._pool.uid, self._holder))
 
             def replay() -> str:
@@ -199,8 +199,7 @@ def read_gradients(reply: Frame, count: int) -> Grads:
     present = indices(reply.header, "present", count)
     if len(present) != len(reply.tensors):
         raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
-    found = dict(zip(present, reply.tensors, strict=True))
-    return [found.get(index) for index in range(count)]
+    return list(map(dict(zip(present, reply.tensors, strict=True)).get, range(count)))
 
 
 def _present(grads: Grads) -> tuple[list[int], list[torch.Tensor]]:

@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from balancer.retry import MAX_CRASHES, Attempts
 from balancer.values import Work
-from experts.client.flight import Flight, fly_hedged
+from experts.client.flight import Flight, fly, fly_hedged
 from experts.client.lease import Lease, outcome_of
 from experts.client.pool import Pool
 from experts.client.stopwatch import timed
@@ -77,14 +78,14 @@ class Search:
         """Raises NoReplicaError, or whatever a flight raises that is not the replica's doing."""
         while True:
             lease, first = first or self.lease(work), None
-
-            def second(taken: str = lease.replica.id) -> Flight[T] | None:
-                avoid = {taken, *self._stories}
-                return attempt(spare) if (spare := self._pool.hedge(work, avoid)) else None
-
-            for flight in fly_hedged(
-                attempt(lease), self._pool.hedge_after_s(lease) if hedge else None, second
-            ):
+            flights = [attempt(lease)]
+            if hedge and (after_s := self._pool.hedge_after_s(lease)) is not None:
+                flights = fly_hedged(
+                    flights[0], after_s, partial(self._second, work, attempt, lease.replica.id)
+                )
+            else:
+                fly(flights[0])
+            for flight in flights:
                 if not flight.setback:
                     return flight.value
                 self.note(flight)
@@ -128,6 +129,9 @@ class Search:
                 self._pool.directory.hurry()
             with timed("queue"):
                 self._pool.wait(min(POLL_S, attempts.next_chance(now) - now) if looked_up else POLL_S)
+
+    def _second(self, work: Work, attempt: Callable[[Lease], Flight[T]], taken: str) -> Flight[T] | None:
+        return attempt(spare) if (spare := self._pool.hedge(work, {taken, *self._stories})) else None
 
     def _trouble(self) -> Attempts:
         if self._attempts is None:

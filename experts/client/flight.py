@@ -103,6 +103,16 @@ class Flight(Generic[T]):
             self._lap.end(error)
 
 
+def fly(flight: Flight[Any]) -> None:
+    """Returns when it is over."""
+    try:
+        flight.launch()
+        while not flight.poll(SILENCE_S):
+            pass
+    finally:
+        flight.cancel()
+
+
 def fly_all(flights: Sequence[Flight[Any]]) -> None:
     """Returns when every one is over."""
     try:
@@ -117,12 +127,12 @@ def fly_all(flights: Sequence[Flight[Any]]) -> None:
 
 
 def fly_hedged(
-    first: Flight[T], after_s: float | None, make_second: Callable[[], Flight[T] | None]
+    first: Flight[T], after_s: float, make_second: Callable[[], Flight[T] | None]
 ) -> list[Flight[T]]:
     """Flies `first`, and a second if it takes over `after_s`. Returns those that ended, a winner last."""
     with first:
         first.launch()
-        if after_s is None or first.poll(after_s) or not (second := make_second()):
+        if first.poll(after_s) or not (second := make_second()):
             while not first.poll(SILENCE_S):
                 pass
             return [first]

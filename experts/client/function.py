@@ -1,6 +1,9 @@
 """Joins a remote call to the caller's autograd graph."""
 
+from __future__ import annotations  # or those of inner functions would be built on every call
+
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -13,6 +16,7 @@ from experts.wire.nested import flatten, unflatten
 from experts.wire.tensors import DTYPE_NAMES
 
 _CPU = torch.device("cpu")
+_AS_IT_IS = nullcontext()
 
 
 class Differentiable(Protocol):
@@ -28,9 +32,10 @@ def describe_call(
     tree, tensors = flatten((args, kwargs))
     grad = torch.is_grad_enabled()
     wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if grad else []
-    return Request(
-        tree, Mode(training, grad, _autocast(_home(tensors).type)), wanted, trains=grad and trained
-    ), tensors
+    mode = Mode(
+        training, grad, _autocast("cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type)
+    )
+    return Request(tree, mode, wanted, None, grad and trained), tensors
 
 
 def run_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:
@@ -92,12 +97,13 @@ def input_gradients(
 ) -> Grads:
     """Runs the backward, and returns a gradient or None for each input, on its device."""
     found: list[torch.Tensor | None] = [None] * len(devices)
+    recording = torch.is_grad_enabled()  # create_graph=True
     dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
     if any(grad is not None for grad in dense):
-        with torch.no_grad():
+        with torch.no_grad() if recording else _AS_IT_IS:
             for index, grad in zip(wanted, call.backward(dense, inputs, train), strict=True):
                 found[index] = grad if grad is None or devices[index] == _CPU else _move(grad, devices[index])
-    if torch.is_grad_enabled() and wanted:  # create_graph=True
+    if recording and wanted:
         return list(applier(_FirstOrderOnly)(found, *inputs(), *grads))
     return found
 
@@ -129,13 +135,10 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return function.apply  # which has no annotations
 
 
-def _home(tensors: Tensors) -> torch.device:
-    return tensors[0].device if tensors else _CPU
-
-
 def bring_home(result: Result, inputs: Tensors) -> Sequence[torch.Tensor]:
-    device = _home(inputs)
-    return result.tensors if device == _CPU else [_move(tensor, device) for tensor in result.tensors]
+    if not inputs or inputs[0].is_cpu:
+        return result.tensors
+    return [_move(tensor, inputs[0].device) for tensor in result.tensors]
 
 
 def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

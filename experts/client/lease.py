@@ -104,9 +104,10 @@ class Lease:
     def send(
         self, op: Op, header: Header, tensors: Sequence[torch.Tensor], timeout_s: float, wait_for_lane: bool
     ) -> Exchange:
-        header = {"parts": [self.replica.part], **header}
+        if "parts" not in header:
+            header = {"parts": [self.replica.part], **header}
         if self.compression:
-            header |= self.compression.header(op, header, len(tensors))
+            header = header | self.compression.header(op, header, len(tensors))
         return self.replica.link.send(op, header, tensors, time.monotonic() + timeout_s, wait_for_lane)
 
     def note(self, reply: Frame) -> Frame:

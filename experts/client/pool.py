@@ -81,8 +81,9 @@ class Pool(Membership):
         with self._lock:
             now = self._review()
             while ticket := self._balancer.pick(work, now, avoid):
-                if leases := self._lease_all([ticket], work, now):
-                    return leases[0]
+                if not (replica := self._replicas[ticket.replica_id]).link.down:
+                    return self._lease(replica, ticket, work)
+                self._unbook([ticket], [replica], now)
             return None
 
     def split(self, work: Work) -> list[Lease]:
@@ -174,11 +175,14 @@ class Pool(Membership):
             return [
                 self._lease(replica, ticket, work) for replica, ticket in zip(replicas, tickets, strict=True)
             ]
+        self._unbook(tickets, down, now)
+        return []
+
+    def _unbook(self, tickets: list[Ticket], down: list[Replica], now: float) -> None:
         for ticket in tickets:
             self._balancer.finish(ticket, Outcome.ABANDONED, now)
         for replica in down:
             self._set_down(replica)
-        return []
 
     def _lease(self, replica: Replica, ticket: Ticket | None, work: Work) -> Lease:
         self._in_flight += 1

@@ -82,15 +82,20 @@ class Connection:
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
         unread, began = True, self._spoke_at
         deadline = began + CLIENT_SILENCE_S + head.payload_bytes / _SLOWEST_BYTES_PER_S
+
+        def receive() -> float:
+            nonlocal unread
+            self.channel.fill_body(head, request, deadline, self.beat)
+            unread = False
+            return 0.0 if self._worker.backlog_s() else time.monotonic() - began
+
         try:
             client = self._service.greet(head.header, self)
             self._worker.admit(client, nbytes, always=self._service.must_admit(head))
             try:
                 heap.expect(nbytes)
-                request = self._receive(head, deadline)
-                unread = False
-                transfer_s = 0.0 if self._worker.backlog_s() else time.monotonic() - began
-                plan = self._service.plan(request, self, transfer_s)
+                request = self._unfilled(head)
+                plan = self._service.plan(request, self, receive)
                 answer = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
                 if "reply_codecs" in head.header:
                     answer.header["codecs"] = messages.reply_codecs(
@@ -110,9 +115,9 @@ class Connection:
                 self.channel.skip_body(head, deadline, self.beat)
             self.channel.send(self._error(error))
 
-    def _receive(self, head: Head, deadline: float) -> Frame:
+    def _unfilled(self, head: Head) -> Frame:
         try:
-            return self.channel.receive_body(head, deadline, self.beat, self._service.allocator(head.op))
+            return frames.unfilled(head, self._service.allocator(head.op))
         except MemoryError as error:
             raise Busy(f"it is out of memory: {error}") from None
 

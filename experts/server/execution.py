@@ -1,7 +1,8 @@
 """A program's forward and backward, with no sockets or queues in sight. Both need the device's turn."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ from experts.wire.tensors import DTYPES
 from experts.wire.version import Version
 
 Grads = Sequence[torch.Tensor | None]
+
+_FORWARD_METER, _BACKWARD_METER = attrgetter("replica.speed.forward"), attrgetter("replica.speed.backward")
 
 
 class Inputs(NamedTuple):
@@ -67,7 +70,8 @@ class _Enter(torch.autograd.Function):
         return grads
 
 
-_enter: Callable[..., tuple[torch.Tensor, ...]] = _Enter.apply
+# Past the wrapper for `torch.func`, under which a request never runs.
+_enter: Callable[..., tuple[torch.Tensor, ...]] = super(torch.autograd.Function, _Enter).apply
 
 
 def forward(program: Program, inputs: Inputs) -> Outputs:
@@ -75,18 +79,19 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     check_weights(program)
     replicas = [part.replica for part in program.parts]
     first, rows = replicas[0], replicas[0].size_of(inputs.tensors)
-    tensors = [tensor if first.on_cpu else tensor.to(first.device) for tensor in inputs.tensors]
+    tensors = list(inputs.tensors) if first.on_cpu else [tensor.to(first.device) for tensor in inputs.tensors]
     started = first.clock.start()
     leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
     weigher = None
     if leaves or (inputs.trains and any(replica.training for replica in replicas)):
-        weigher = Weigher(set().union(*(replica.resident for replica in replicas)))
+        weigher = Weigher(set().union(*(r.resident for r in replicas)) if program.joined else first.resident)
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
-    if leaves:
-        for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
-            tensors[index] = entered
-    tree, outputs, buffers, random_state = _run(program, inputs._replace(tensors=tensors), weigher)
+    entered = _enter(*leaves) if leaves else ()
+    entry = entered[0].grad_fn if entered else None
+    for index, tensor in zip(inputs.wanted, entered, strict=True):
+        tensors[index] = tensor
+    tree, outputs, buffers, random_state = _run(program, inputs, tensors, weigher)
 
     differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
     graph = None
@@ -96,7 +101,9 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
             for replica, after in zip(replicas, buffers, strict=True)
         ]
         nbytes = weigher.total([*leaves, *outputs])
-        graph = Graph([r.uid for r in replicas], versions(program), rows, leaves, outputs, nbytes, changes)
+        # A backward need not go on to the leaf, through Python, unless the module has worked in place.
+        ends = [own if own.grad_fn is entry else leaf for own, leaf in zip(entered, leaves, strict=True)]
+        graph = Graph([r.uid for r in replicas], versions(program), rows, ends, outputs, nbytes, changes)
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.joined:
         batch = count_rows(tensors)
@@ -170,8 +177,7 @@ class Backward:
         return sent, found[len(inputs) :]
 
     def _finish(self, grads: Grads) -> list[Share]:
-        meters = [part.replica.speed.backward for part in self._parts]
-        _observe(self._parts, self._graph.rows, self._spent_s, meters)
+        _observe(self._parts, self._graph.rows, self._spent_s, _BACKWARD_METER)
         for part in self._parts:
             part.replica.backward_rows += part.rows or self._graph.rows
         shares, found = [], iter(grads)
@@ -195,7 +201,7 @@ def count_backward(shares: Sequence[Share]) -> None:
 
 
 def count_forward(program: Program, rows: int, seconds: float) -> None:
-    _observe(program.parts, rows, seconds, [part.replica.speed.forward for part in program.parts])
+    _observe(program.parts, rows, seconds, _FORWARD_METER)
     for part in program.parts:
         part.replica.rows += part.rows or rows
 
@@ -219,25 +225,23 @@ def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> flo
 
 
 def _run(
-    program: Program, inputs: Inputs, weigher: Weigher | None
+    program: Program, inputs: Inputs, tensors: Sequence[torch.Tensor], weigher: Weigher | None
 ) -> tuple[Tree, list[torch.Tensor], list[dict[str, torch.Tensor]], bytes | None]:
     """The outputs, what became of each part's buffers, and where the generator stands if it was drawn on."""
     mode, first = inputs.mode, program.parts[0].replica
-    args, kwargs = _arguments(inputs.tree, inputs.tensors)
+    args, kwargs = _arguments(inputs.tree, tensors)
     if inputs.random_state:
         first.generators.adopt(inputs.random_state)
-    before, buffers = first.generators.states(), []
-    with ExitStack() as stack:
-        for replica, *_ in program.parts:
-            if replica.module.training != mode.training:
-                replica.module.train(mode.training)
-            buffers.append(
-                stack.enter_context(replica.scratch_buffers()) if mode.training and replica.buffers else {}
-            )
-        if mode.autocast:
-            stack.enter_context(torch.autocast(first.device.type, DTYPES[mode.autocast]))
-        if weigher:
-            stack.enter_context(weigher)
+    before, keeps_statistics = first.generators.states(), False
+    for part in program.parts:
+        if part.replica.module.training != mode.training:
+            part.replica.module.train(mode.training)
+        keeps_statistics |= mode.training and bool(part.replica.buffers)
+    # Most calls need no scope, and opening one costs as much as a small kernel.
+    scope: AbstractContextManager[list[dict[str, torch.Tensor]]] = (
+        _scope(program, mode) if keeps_statistics or mode.autocast else nullcontext([{}] * len(program.parts))
+    )
+    with scope as buffers, weigher or nullcontext():
         tree, outputs = flatten(program.run(*args, **kwargs))
     after = first.generators.states()
     if after == before or program.parts[0].seed is not None:
@@ -249,23 +253,35 @@ def _run(
     return tree, outputs, buffers, after[0]
 
 
-def _observe(parts: Sequence[Part], rows: int, seconds: float, meters: Sequence[Meter]) -> None:
+@contextmanager
+def _scope(program: Program, mode: Mode) -> Iterator[list[dict[str, torch.Tensor]]]:
+    """Yields each part's scratch buffers."""
+    replicas = [part.replica for part in program.parts]
+    with ExitStack() as stack:
+        if mode.autocast:
+            stack.enter_context(torch.autocast(replicas[0].device.type, DTYPES[mode.autocast]))
+        yield [
+            stack.enter_context(r.scratch_buffers()) if mode.training and r.buffers else {} for r in replicas
+        ]
+
+
+def _observe(parts: Sequence[Part], rows: int, seconds: float, meter_of: Callable[[Part], Meter]) -> None:
     """Each meter sees its parts' mean call, with the share of the time that it predicted."""
     if len(parts) == 1:
-        meters[0].observe(parts[0].rows or rows, seconds)
+        meter_of(parts[0]).observe(parts[0].rows or rows, seconds)
         return
     sizes: dict[Meter, list[int]] = {}
-    for part, meter in zip(parts, meters, strict=True):
-        sizes.setdefault(meter, []).append(part.rows or rows)
+    for part in parts:
+        sizes.setdefault(meter_of(part), []).append(part.rows or rows)
     expected = {meter: sum(map(meter.predict_s, own)) or sum(own) for meter, own in sizes.items()}
     for meter, own in sizes.items():
         meter.observe(sum(own) / len(own), seconds * expected[meter] / sum(expected.values()) / len(own))
 
 
 def _arguments(tree: Tree, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    match unflatten(tree, tensors):
-        case (tuple(args), dict(kwargs)):
-            return args, kwargs
+    pair = unflatten(tree, tensors)
+    if type(pair) is tuple and len(pair) == 2 and type(pair[0]) is tuple and type(pair[1]) is dict:
+        return pair
     raise FrameError("a call's inputs should be a tuple of arguments and a dict of keywords")
 
 

@@ -1,5 +1,7 @@
 """Autograd graphs that wait for their backward, under a byte budget."""
 
+from __future__ import annotations  # or those of inner functions would be built on every call
+
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence, Set
@@ -20,7 +22,7 @@ class Graph:
     uids: list[str]
     versions: list[Version | None]  # of each one's weights, if they train
     rows: int
-    inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
+    inputs: Sequence[torch.Tensor]  # those whose gradients the client wants
     outputs: Sequence[torch.Tensor]
     nbytes: int
     buffer_changes: list[dict[int, torch.Tensor]]  # each one's, which count if its backward does
@@ -35,9 +37,7 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
         sizes: dict[int, int] = {}
 
         def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-            if tensor.layout is torch.strided and not tensor.is_nested:
-                storage = tensor.untyped_storage()
-                sizes[storage.data_ptr()] = storage.nbytes()
+            _note(tensor, sizes)
             return tensor.detach(), tensor._version
 
         super().__init__(pack, unpack)
@@ -45,8 +45,14 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
 
     def total(self, also: Iterable[torch.Tensor]) -> int:
         for tensor in also:
-            self.pack_hook(tensor)
-        return _NODE_BYTES + sum(size for at, size in self._sizes.items() if at not in self._resident)
+            _note(tensor, self._sizes)
+        return _NODE_BYTES + sum(map(self._sizes.__getitem__, self._sizes.keys() - self._resident))
+
+
+def _note(tensor: torch.Tensor, sizes: dict[int, int]) -> None:
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        storage = tensor.untyped_storage()
+        sizes[storage.data_ptr()] = storage.nbytes()
 
 
 def unpack(packed: Any) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
@@ -114,21 +114,21 @@ class Room:
     def __init__(self, max_calls: int, max_bytes: int, hard_bytes: float = math.inf) -> None:
         self._max_calls, self._max_bytes, self._hard_bytes = max_calls, max_bytes, hard_bytes
         self.calls = self._bytes = 0
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, int] = {}
 
     def enter(self, client: str, nbytes: int, always: bool) -> None:
         """Raises Busy. A client under its share may overfill the room, to twice its size."""
         if self._bytes + nbytes > self._hard_bytes:
             raise Busy(f"{nbytes} more bytes would take its requests over {self._hard_bytes} in memory")
+        held = self._held.get(client, 0)
         if self.calls and not always:
-            held = self._held[client]
             modest = not held or held < self._max_calls // len(self._held)
             stretch = 2 if modest and held < self.calls else 1
             if self.calls >= stretch * self._max_calls or self._bytes + nbytes > stretch * self._max_bytes:
                 raise Busy(f"its queue is full ({self.calls} calls, {self._bytes} bytes)")
         self.calls += 1
         self._bytes += nbytes
-        self._held[client] += 1
+        self._held[client] = held + 1
 
     def leave(self, client: str, nbytes: int) -> None:
         self.calls -= 1

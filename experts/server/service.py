@@ -1,5 +1,7 @@
 """What each request means: from a frame to work on a replica, and from its result to a frame."""
 
+from __future__ import annotations  # or those of inner functions would be built on every call
+
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 import torch
@@ -111,15 +113,17 @@ class Service:
         except Exception as error:
             raise self._blame("sending the expert's result", error) from None
 
-    def plan(self, request: Frame, connection: Hashable, transfer_s: float) -> Frame | Task:
+    def plan(self, request: Frame, connection: Hashable, receive: Callable[[], float]) -> Frame | Task:
         """Returns the reply itself if the request does not need the device.
 
-        `transfer_s` is how long the device may expect to stand idle while the reply travels.
+        The request's tensors are empty until `receive`, so that a call is planned while they travel. That
+        returns how long the device may expect to stand idle while the reply does.
         """
         if request.op is Op.FORWARD:
-            return self._forward(request, connection)
+            return self._forward(request, connection, receive)
         if request.op is Op.BACKWARD:
-            return self._backward(request, transfer_s)
+            return self._backward(request, receive)
+        receive()
         if request.op is Op.STEP:
             return self._step(request)
         if request.op is Op.INFO:
@@ -139,11 +143,10 @@ class Service:
             return self.commits.plan(request, participants)
         raise FrameError(f"{request.op.name} is not a request")
 
-    def _forward(self, request: Frame, connection: Hashable) -> Task:
+    def _forward(self, request: Frame, connection: Hashable, receive: Callable[[], float]) -> Task:
         program = read_program(request.header, self._parts(request.header))
         inputs = _read_inputs(request.header, list(request.tensors))
         key = rowwise.batch_key(program, inputs)
-        cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
 
         def whole(tensors: Sequence[torch.Tensor]) -> Outputs:
             return execution.forward(
@@ -166,9 +169,12 @@ class Service:
         if key:
             extra_s = rows * program.parts[0].replica.speed.forward.row_s
             batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
-        return Task(run, execution.predict_s(program, rows, True, False), batchable)
+        task = Task(run, execution.predict_s(program, rows, True, False), batchable)
+        receive()
+        cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
+        return task
 
-    def _backward(self, request: Frame, transfer_s: float) -> Task:
+    def _backward(self, request: Frame, receive: Callable[[], float]) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
         header = request.header
         program = read_program(header, self._parts(header))
@@ -183,8 +189,9 @@ class Service:
             rows = source.rows
         else:
             raise GraphLost("it no longer holds the graph")
-        cargo = self._cargo(request.tensors)
         cost_s = execution.predict_s(program, rows, request_id is None, True)
+        transfer_s = receive()
+        cargo = self._cargo(request.tensors)
         halves = overlap.plan(program, source, transfer_s, cost_s) if isinstance(source, Graph) else None
 
         def run() -> Frame:

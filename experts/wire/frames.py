@@ -2,8 +2,10 @@
 
 import itertools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -44,6 +46,7 @@ class Op(IntEnum):
     STEP = 14
 
 
+_NBYTES = attrgetter("nbytes")
 _OPS = {int(op): op for op in Op}
 
 
@@ -78,6 +81,10 @@ class Encoded(NamedTuple):
     later: Iterable[memoryview] = ()  # what follows the buffers, and is coded while they travel
 
 
+# A new one each time: it would keep the room of its largest header. Its default starts with 256 KiB.
+_packer = partial(msgpack.Packer, unicode_errors="surrogatepass", buf_size=1000)
+
+
 def encode(frame: Frame) -> Encoded:
     """Raises TypeError or ValueError for what cannot travel or is over a limit.
 
@@ -101,11 +108,16 @@ def encode(frame: Frame) -> Encoded:
             buffers += pieces
         descriptions.append(description)
         payload_bytes += nbytes
-    header = msgpack.packb([frame.header, descriptions], unicode_errors="surrogatepass")
+    header = _packer().pack([frame.header, descriptions])
     if problem := _over_limit(len(header), payload_bytes, len(descriptions)):
         raise ValueError(problem)
     prefix = PREFIX.pack(MAGIC, VERSION, frame.op, frame.request_id, len(header), payload_bytes)
-    return Encoded([memoryview(prefix + header), *buffers], owners, payload_bytes, itertools.chain(*later))
+    return Encoded(
+        [memoryview(prefix + header), *buffers],
+        owners,
+        payload_bytes,
+        itertools.chain(*later) if later else (),
+    )
 
 
 def check_magic(start: bytes) -> None:
@@ -114,9 +126,10 @@ def check_magic(start: bytes) -> None:
         raise FrameError(f"not a balanced-experts frame: it starts with {start[:16]!r}")
 
 
-def decode_prefix(data: bytes) -> Prefix:
-    check_magic(data)
-    _, version, op, request_id, header_bytes, payload_bytes = PREFIX.unpack(data)
+def decode_prefix(data: bytes | memoryview) -> Prefix:
+    magic, version, op, request_id, header_bytes, payload_bytes = PREFIX.unpack(data)
+    if magic != MAGIC:
+        check_magic(bytes(data))
     if version != VERSION:
         raise FrameError(f"the peer speaks protocol version {version}, and this side speaks {VERSION}")
     if op not in _OPS:
@@ -126,7 +139,7 @@ def decode_prefix(data: bytes) -> Prefix:
     return Prefix(_OPS[op], request_id, header_bytes, payload_bytes)
 
 
-def decode_head(prefix: Prefix, data: bytes | bytearray) -> Head:
+def decode_head(prefix: Prefix, data: bytes | bytearray | memoryview) -> Head:
     try:
         header, descriptions = msgpack.unpackb(data, unicode_errors="surrogatepass")
     except (ValueError, TypeError, msgpack.UnpackException) as error:
@@ -137,11 +150,16 @@ def decode_head(prefix: Prefix, data: bytes | bytearray) -> Head:
         raise FrameError(f"the header is nested more than {MAX_NESTING} deep")
     if problem := _over_limit(0, 0, len(descriptions)):
         raise FrameError(problem)
-    specs = [tensors.check(description) for description in descriptions]
-    needed = sum(spec.nbytes for spec in specs)
+    specs = list(map(tensors.check, descriptions))
+    needed = sum(map(_NBYTES, specs))
     if needed != prefix.payload_bytes:
         raise FrameError(f"the tensors need {needed} bytes, but the frame carries {prefix.payload_bytes}")
     return Head(prefix.op, prefix.request_id, header, specs, needed)
+
+
+def unfilled(head: Head, allocate: Callable[[Spec], torch.Tensor] = tensors.allocate) -> Frame:
+    """With tensors to receive into. Raises MemoryError."""
+    return Frame(head.op, head.request_id, head.header, list(map(allocate, map(tensors.decoded, head.specs))))
 
 
 def _too_deep(level: list[Any]) -> bool:

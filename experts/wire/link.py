@@ -180,11 +180,14 @@ class Link:
         except queue.Empty:
             raise Busy(f"all {MAX_LANES} connections to it stayed in use") from None
         try:
-            with suppress(IndexError):
-                # An idle lane with something to read has been closed by the server.
-                while (lane := self._idle.pop()).readable():
-                    lane.close()
-                return lane
+            while self._idle:
+                try:
+                    lane = self._idle.pop()
+                except IndexError:  # another thread was quicker
+                    break
+                if not lane.readable():
+                    return lane
+                lane.close()  # an idle lane with something to read has been closed by the server
             _registry.keep_tending()  # a forked child has its parent's links, but not the thread
             return self.dial(deadline, probing)
         except BaseException:

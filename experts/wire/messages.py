@@ -59,8 +59,9 @@ def optional(header: Any, name: str, kind: type[T]) -> T | None:
 def indices(header: Header, name: str, count: int) -> list[int]:
     """Reads a list of positions among `count` tensors."""
     values = field(header, name, list)
-    if not all(type(value) is int and 0 <= value < count for value in values):
-        raise FrameError(f"header field {name!r} should index {count} tensors, not be {values!r:.80}")
+    for value in values:
+        if type(value) is not int or not 0 <= value < count:
+            raise FrameError(f"header field {name!r} should index {count} tensors, not be {values!r:.80}")
     return values
 
 

@@ -50,13 +50,15 @@ def _flatten(value: Any, found: dict[int, tuple[int, torch.Tensor]], depth: int)
         return value
     if depth >= MAX_DEPTH:
         raise ValueError(f"a value is nested more than {MAX_DEPTH} deep, or contains itself")
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items = [_flatten(item, found, depth + 1) for item in value]
         if kind is torch.Size:
             return [_SIZE, *items]
         if kind is not tuple and (fields := _fields(kind)):
             return [_NAMED, kind.__module__, kind.__name__, list(_few(fields)), *items]
         return [_TUPLE if isinstance(value, tuple) else _LIST, *items]
+    if kind is dict and not value:  # as most calls' keywords are
+        return [_DICT]
     if isinstance(value, Mapping):
         return [_DICT, *(_flatten(item, found, depth + 1) for pair in value.items() for item in pair)]
     if isinstance(value, int):
@@ -83,6 +85,8 @@ def _unflatten(tree: Tree, leaves: Sequence[Any], depth: int) -> Any:
         return leaves[tree[1]]
     if depth >= MAX_DEPTH:
         raise ValueError(f"nested more than {MAX_DEPTH} deep")
+    if tree == [_DICT]:
+        return {}
     if tag == _DTYPE:
         return DTYPES[tree[1]]
     if tag == _BIG_INT:

@@ -10,8 +10,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch
-
 from experts.errors import ConnectionFault, ConnectionLost, TimedOut
 from experts.hosts import with_port
 from experts.wire import codecs, frames, tensors
@@ -72,6 +70,7 @@ class Channel:
         if sock.family != socket.AF_UNIX:  # whose usual buffer is best: one of 2 MiB is 5 to 9% slower
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         tensors.warm_allocator()
+        self._spin_s = 0.0 if sock.family == socket.AF_UNIX else _SPIN_S  # p2pd needs the cores
         self._brisk = False
         self._buffer = memoryview(bytearray(_AHEAD_BYTES))
         self._ahead = self._buffer[:0]  # read, and not yet taken
@@ -91,12 +90,12 @@ class Channel:
         if timeout_s <= 0:
             return bool(self._poll.poll(0))
         started = time.monotonic()
-        while self._brisk and time.monotonic() < started + _SPIN_S:
+        while self._brisk and time.monotonic() < started + self._spin_s:
             if self._poll.poll(0):
                 return True
             os.sched_yield()
         ready = bool(self._poll.poll(timeout_s * 1000))
-        self._brisk = time.monotonic() < started + _SPIN_S
+        self._brisk = time.monotonic() < started + self._spin_s
         return ready
 
     def ended(self) -> bool:
@@ -124,36 +123,26 @@ class Channel:
         return self.receive_header(self.receive_prefix(deadline), deadline)
 
     def receive_prefix(self, deadline: float) -> Prefix:
-        start = bytearray(frames.PREFIX.size)
         self._read_ahead()
-        if len(self._ahead) < len(start):
+        if len(self._ahead) < frames.PREFIX.size:
             frames.check_magic(bytes(self._ahead))
-        self._fill(memoryview(start), deadline)
-        return frames.decode_prefix(bytes(start))
+        return frames.decode_prefix(self._take(frames.PREFIX.size, deadline))
 
     def receive_header(self, prefix: Prefix, deadline: float) -> Head:
-        header = bytearray(min(prefix.header_bytes, _PIECE_BYTES))
-        self._fill(memoryview(header), deadline)
-        while left := prefix.header_bytes - len(header):
-            self._fill(memoryview(piece := bytearray(min(left, _PIECE_BYTES))), deadline)
-            header += piece
-        return frames.decode_head(prefix, header)
+        return frames.decode_head(prefix, self._take(prefix.header_bytes, deadline))
 
-    def receive_body(
-        self,
-        head: Head,
-        deadline: float = math.inf,
-        on_tick: Callable[[], None] | None = None,
-        allocate: Callable[[tensors.Spec], torch.Tensor] = tensors.allocate,
-    ) -> Frame:
-        """Raises MemoryError before reading anything, so that `skip_body` can follow."""
-        received = [allocate(tensors.decoded(spec)) for spec in head.specs]
-        for spec, tensor in zip(head.specs, received, strict=True):
+    def receive_body(self, head: Head, deadline: float = math.inf) -> Frame:
+        self.fill_body(head, frame := frames.unfilled(head), deadline)
+        return frame
+
+    def fill_body(
+        self, head: Head, frame: Frame, deadline: float, on_tick: Callable[[], None] | None = None
+    ) -> None:
+        for spec, tensor in zip(head.specs, frame.tensors, strict=True):
             if spec.codec:
                 codecs.decode(self._reader(deadline, on_tick), spec.codec, tensor)
             elif spec.nbytes:
                 self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)
-        return Frame(head.op, head.request_id, head.header, received)
 
     def skip_body(
         self, head: Head, deadline: float = math.inf, on_tick: Callable[[], None] | None = None
@@ -194,6 +183,17 @@ class Channel:
                 return
             pending[-1] = pending[-1][sent:]
             self.check_time(progress, deadline)
+
+    def _take(self, count: int, deadline: float) -> memoryview:
+        """The next bytes, valid until the next read."""
+        if count <= len(self._ahead):
+            taken, self._ahead = self._ahead[:count], self._ahead[count:]
+            return taken
+        data = bytearray()
+        while left := count - len(data):
+            self._fill(memoryview(piece := bytearray(min(left, _PIECE_BYTES))), deadline)
+            data += piece
+        return memoryview(data)
 
     def _fill(self, view: memoryview, deadline: float, on_tick: Callable[[], None] | None = None) -> None:
         if taken := min(len(view), len(self._ahead)):

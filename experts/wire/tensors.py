@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ MAX_BYTES = 64 << 30  # per tensor and per frame: about all that the largest sin
 
 _HUGE_PAGE = 2 << 20  # x86-64 and most arm64 kernels
 _WARMING_BYTES = 16 << 20  # glibc learns from blocks of up to 32 MiB
-_ADDRESS_SPACE = ctypes.c_char * (MAX_BYTES + 1)
+# All addresses from 1 up. A slice of this costs a tenth of a new view.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+_CPU = torch.device("cpu")
 _libc = ctypes.CDLL(None)
 
 # Quantized dtypes are left out: their bytes mean nothing without a quantizer.
@@ -126,9 +129,9 @@ def allocate(spec: Spec) -> torch.Tensor:
     """An uninitialised CPU tensor to receive into. Raises MemoryError."""
     try:
         if spec.strides is None:
-            tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+            tensor = torch.empty(spec.shape, dtype=spec.dtype, device=_CPU)
         else:
-            tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
+            tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=_CPU)
     except RuntimeError:
         raise MemoryError(f"cannot allocate {spec.nbytes} bytes") from None
     if spec.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -146,7 +149,7 @@ def warm_allocator() -> None:
     glibc keeps twice the largest block that it has seen freed. A call frees four of one size, and the next
     would have to fault them in again.
     """
-    torch.empty(_WARMING_BYTES, dtype=torch.uint8, device="cpu")
+    torch.empty(_WARMING_BYTES, dtype=torch.uint8, device=_CPU)
 
 
 def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
@@ -154,7 +157,8 @@ def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
 
     Not through numpy, which lacks many dtypes and would leave the caller's storage unresizable.
     """
-    return memoryview(_ADDRESS_SPACE.from_address(tensor.data_ptr())).cast("B")[:nbytes]
+    start = tensor.data_ptr() - 1
+    return _ADDRESS_SPACE[start : start + nbytes]
 
 
 def _check_sendable(tensor: torch.Tensor) -> None:
@@ -178,7 +182,7 @@ def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
     """A copy of a small, contiguous CPU tensor."""
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return bytes(memory(tensor, tensor.nbytes))
 
 
 def _are_sizes(values: Any) -> bool:
