@@ -80,6 +80,15 @@ def test_a_large_transfer_holds_up_no_small_call_and_no_heartbeat(dht):
         download.end(None)
 
 
+def test_a_large_request_that_is_refused_before_it_has_arrived_leaves_its_connection_usable(dht):
+    with start(dht, Apply(torch.neg), "early.0") as server:
+        channel, reply = ask(server, {"parts": [{"uid": "ffn.9", "identity": ""}]}, [torch.ones(4 << 20)])
+        with closing(channel):
+            assert "does not host" in reply.header["message"]
+            channel.send(frames.encode(Frame(Op.FORWARD, 2, forward_header(server.records()[0]), [X])))
+            assert_same(channel.receive_body(channel.receive_head()).tensors[0], -X)
+
+
 def test_graphs_go_when_their_connection_closes(dht):
     with start(dht, LOCAL) as server:
         channel, reply = ask(server, {})
