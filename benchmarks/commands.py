@@ -6,11 +6,12 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 START_TIMEOUT_S = 600.0  # a first run downloads the model
 # Idle OpenMP threads spin by default, on cores that the other processes need.
 SHARING_CORES = {**os.environ, "GOMP_SPINCOUNT": "10000"}
-EXPERTS = [sys.executable, "-c", "from experts_cli.main import main; main()"]
+EXPERTS = [str(Path(sys.executable).with_name("experts"))]
 
 Process = subprocess.Popen[str]
 

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import typer
 
@@ -35,7 +36,7 @@ for command in (
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"] and (missing := heap.environment()):
+    if Path(sys.argv[0]).name == "experts" and sys.argv[1:2] == ["serve"] and (missing := heap.environment()):
         _start_again_with(missing)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
@@ -53,11 +54,13 @@ def main() -> None:
 
 
 def _start_again_with(variables: dict[str, str]) -> None:
-    """As the same process. The script comes first, so that `ps` and `pkill` still know it by its name."""
-    scripts = [sys.argv] if sys.orig_argv[1:] == sys.argv and os.sep in sys.argv[0] else []
-    for command in [*scripts, [sys.executable, *sys.orig_argv[1:]]]:
-        with suppress(OSError):  # it only serves large calls more slowly
-            os.execve(command[0], command, {**os.environ, **variables})
+    """As the same process. By its script where that is the same, so that `ps` and `pkill` know its name."""
+    with suppress(OSError):  # it only serves large calls more slowly
+        command = [sys.executable, *sys.orig_argv[1:]]
+        shebang = os.fsencode(f"#!{sys.executable}\n")
+        if command[1:] == sys.argv and Path(sys.argv[0]).read_bytes().startswith(shebang):
+            command = sys.argv
+        os.execve(command[0], command, {**os.environ, **variables})
 
 
 def _explain(error: Exception) -> tuple[str, int]:

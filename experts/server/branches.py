@@ -50,7 +50,7 @@ class Branch:
 def find(
     outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
 ) -> list[Branch]:
-    """None at all unless each weight has a branch to itself, and starting there is cheap."""
+    """Empty unless each weight has a branch to itself, and starting there is cheap."""
     roots = [get_gradient_edge(output).node for output in outputs]
     on_the_way = {get_gradient_edge(leaf).node for leaf in inputs}
     beneath = {get_gradient_edge(weight).node: {slot} for slot, weight in enumerate(weights)}

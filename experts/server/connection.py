@@ -85,8 +85,8 @@ class Connection:
 
         def receive() -> float:
             nonlocal unread
-            self.channel.fill_body(head, request, deadline, self.beat)
             unread = False
+            self.channel.fill_body(head, request, deadline, self.beat)
             return 0.0 if self._worker.backlog_s() else time.monotonic() - began
 
         try:
@@ -96,6 +96,7 @@ class Connection:
                 heap.expect(nbytes)
                 request = self._unfilled(head)
                 plan = self._service.plan(request, self, receive)
+                assert not unread
                 answer = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
                 if "reply_codecs" in head.header:
                     answer.header["codecs"] = messages.reply_codecs(
@@ -106,13 +107,16 @@ class Connection:
                 self._service.count(head, time.monotonic() - began, reply.payload_bytes, None)
             finally:
                 self._worker.leave(client, nbytes)
-        except (ConnectionFault, FrameError, TimedOut):
+        except (ConnectionFault, TimedOut):
             self._service.count(head, 0.0, 0, InterruptedError())  # the client's doing
             raise
         except ExpertsError as error:
-            self._service.count(head, 0.0, 0, error)
-            if unread:
+            malformed = isinstance(error, FrameError)
+            self._service.count(head, 0.0, 0, InterruptedError() if malformed else error)
+            if unread:  # or the client would meet a reset, and never read the reason
                 self.channel.skip_body(head, deadline, self.beat)
+            if malformed:
+                raise
             self.channel.send(self._error(error))
 
     def _unfilled(self, head: Head) -> Frame:

@@ -87,10 +87,9 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
         weigher = Weigher(set().union(*(r.resident for r in replicas)) if program.joined else first.resident)
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
-    entered = _enter(*leaves) if leaves else ()
-    entry = entered[0].grad_fn if entered else None
-    for index, tensor in zip(inputs.wanted, entered, strict=True):
-        tensors[index] = tensor
+    if leaves:
+        for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
+            tensors[index] = entered
     tree, outputs, buffers, random_state = _run(program, inputs, tensors, weigher)
 
     differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
@@ -101,9 +100,7 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
             for replica, after in zip(replicas, buffers, strict=True)
         ]
         nbytes = weigher.total([*leaves, *outputs])
-        # A backward need not go on to the leaf, through Python, unless the module has worked in place.
-        ends = [own if own.grad_fn is entry else leaf for own, leaf in zip(entered, leaves, strict=True)]
-        graph = Graph([r.uid for r in replicas], versions(program), rows, ends, outputs, nbytes, changes)
+        graph = Graph([r.uid for r in replicas], versions(program), rows, leaves, outputs, nbytes, changes)
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.joined:
         batch = count_rows(tensors)
@@ -150,8 +147,8 @@ class Backward:
 
     def run_for_weights(self) -> list[Share]:
         if not self._branches or not all(branch.intact for branch in self._branches):
-            for branch in self._branches:
-                branch.forget()
+            while self._branches:
+                self._branches.pop().forget()
             return self._finish(self._pass((), self._weights)[1])
         started = self._first.clock.start()
         found: dict[int, torch.Tensor | None] = {}

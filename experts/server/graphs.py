@@ -22,7 +22,7 @@ class Graph:
     uids: list[str]
     versions: list[Version | None]  # of each one's weights, if they train
     rows: int
-    inputs: Sequence[torch.Tensor]  # those whose gradients the client wants
+    inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
     outputs: Sequence[torch.Tensor]
     nbytes: int
     buffer_changes: list[dict[int, torch.Tensor]]  # each one's, which count if its backward does

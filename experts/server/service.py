@@ -116,8 +116,8 @@ class Service:
     def plan(self, request: Frame, connection: Hashable, receive: Callable[[], float]) -> Frame | Task:
         """Returns the reply itself if the request does not need the device.
 
-        The request's tensors are empty until `receive`, so that a call is planned while they travel. That
-        returns how long the device may expect to stand idle while the reply does.
+        The request's tensors are uninitialised until `receive` fills them, so a call is planned as they
+        travel. `receive` returns how long the device may expect to stand idle while the reply travels.
         """
         if request.op is Op.FORWARD:
             return self._forward(request, connection, receive)
@@ -147,6 +147,13 @@ class Service:
         program = read_program(request.header, self._parts(request.header))
         inputs = _read_inputs(request.header, list(request.tensors))
         key = rowwise.batch_key(program, inputs)
+        rows, batchable = program.size_of(inputs.tensors), None
+        if key:
+            extra_s = rows * program.parts[0].replica.speed.forward.row_s
+            batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
+        cost_s = execution.predict_s(program, rows, True, False)
+        receive()
+        cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
 
         def whole(tensors: Sequence[torch.Tensor]) -> Outputs:
             return execution.forward(
@@ -165,14 +172,7 @@ class Service:
                 held = self.graphs.hold((request.header["client"], request.request_id), outputs.graph)
             return _forward_reply(request, program, outputs, held)
 
-        rows, batchable = program.size_of(inputs.tensors), None
-        if key:
-            extra_s = rows * program.parts[0].replica.speed.forward.row_s
-            batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
-        task = Task(run, execution.predict_s(program, rows, True, False), batchable)
-        receive()
-        cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
-        return task
+        return Task(run, cost_s, batchable)
 
     def _backward(self, request: Frame, receive: Callable[[], float]) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
@@ -183,6 +183,7 @@ class Service:
             raise FrameError(f"{len(given)} gradients are named, but {len(request.tensors)} tensors came")
         rest = list(request.tensors[len(given) :])
         source: Graph | Inputs | None
+        transfer_s = receive()  # until now the graph stays within its budget, and may be shed
         if (request_id := optional(header, "graph", int)) is None:
             source, rows = _read_inputs(header, rest), program.size_of(rest)
         elif source := self.graphs.take((header["client"], request_id)):
@@ -190,7 +191,6 @@ class Service:
         else:
             raise GraphLost("it no longer holds the graph")
         cost_s = execution.predict_s(program, rows, request_id is None, True)
-        transfer_s = receive()
         cargo = self._cargo(request.tensors)
         halves = overlap.plan(program, source, transfer_s, cost_s) if isinstance(source, Graph) else None
 

@@ -17,7 +17,7 @@ from experts.wire.codecs import EDGE
 from experts.wire.tensors import MAX_BYTES, Spec
 
 MAGIC = b"BEXP"
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 4 << 20  # a call's header is a few hundred bytes; bulk data belongs in tensors
 MAX_TENSORS = 1 << 16  # above the weights and optimizer state of any one expert
 MAX_NESTING = 500  # msgpack allows 1024, which is past what `repr` survives in an error message
@@ -78,7 +78,7 @@ class Encoded(NamedTuple):
     buffers: list[memoryview]
     owners: list[torch.Tensor]  # the buffers point into these
     payload_bytes: int = 0
-    later: Iterable[memoryview] = ()  # what follows the buffers, and is coded while they travel
+    later: Iterable[memoryview] = ()  # follows the buffers, is coded while they travel, and can be sent once
 
 
 # A new one each time: it would keep the room of its largest header. Its default starts with 256 KiB.
@@ -96,13 +96,13 @@ def encode(frame: Frame) -> Encoded:
     later: list[Iterable[memoryview]] = []
     for at, tensor in enumerate(frame.tensors):
         pieces: Iterable[memoryview]
-        if codecs and (coded := tensors.describe_coded(tensor, codecs[at])):
+        if coded := codecs and tensors.describe_coded(tensor, codecs[at]):
             description, pieces, nbytes = coded
         else:
             description, owner, nbytes = tensors.describe(tensor)
             pieces = [tensors.memory(owner, nbytes)] if nbytes else []
             owners.append(owner)
-        if later or (description[-1] and tensor.numel() > EDGE):
+        if later or (coded and tensor.numel() > EDGE):
             later.append(pieces)
         else:
             buffers += pieces

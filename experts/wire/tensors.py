@@ -71,6 +71,8 @@ def describe(tensor: torch.Tensor) -> tuple[list[Any], torch.Tensor, int]:
             count = stored
         strides = list(tensor.stride())
     if count and not tensor.data_ptr():
+        if tensor._is_zerotensor():  # such as the gradient of `sgn`
+            return describe(torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU))
         raise TypeError(f"a {type(tensor).__name__} has no memory of its own to send")
     return [DTYPE_NAMES[tensor.dtype], shape, strides, RAW], tensor, count * tensor.element_size()
 

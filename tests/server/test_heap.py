@@ -14,8 +14,9 @@ from experts.server import heap
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import eventually
 
+LIBC, VERSION = platform.libc_ver()
 pytestmark = pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or platform.libc_ver()[1] < "2.35", reason="needs glibc 2.35"
+    LIBC != "glibc" or tuple(map(int, VERSION.split("."))) < (2, 35), reason="needs glibc 2.35"
 )
 
 SIZE = 48 << 20

@@ -89,6 +89,34 @@ def test_a_large_request_that_is_refused_before_it_has_arrived_leaves_its_connec
             assert_same(channel.receive_body(channel.receive_head()).tensors[0], -X)
 
 
+def test_a_large_request_that_makes_no_sense_is_told_why(dht):
+    with start(dht, Apply(torch.neg), "senseless.0") as server:
+        channel, reply = ask(server, {"join": "weave"}, [torch.ones(8 << 20)])
+        channel.close()
+        assert "cannot join 1 experts by 'weave'" in reply.header["message"]
+
+
+def test_hooks_on_one_input_run_although_another_is_changed_in_place(dht):
+    def module(x, y):
+        x.register_hook(torch.neg)
+        x.grad_fn.register_prehook(lambda grads: (3 * grads[0], *grads[1:]))
+        return x * 2 + y.relu_()
+
+    def gradients(call):
+        x, y = X.clone().requires_grad_(), X.clone().requires_grad_()
+        return torch.autograd.grad(call(x + 0, y + 0).sum(), [x, y])
+
+    with start(dht, Apply(module), "hooked.0"), BalancedRemoteExpert(dht=dht, uid_prefix="hooked.") as expert:
+        assert_same(gradients(expert), gradients(module))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_travels_both_ways(dht):
+    x = X.clone().requires_grad_()
+    with start(dht, Apply(torch.sgn), "sign.0"), BalancedRemoteExpert(dht=dht, uid_prefix="sign.") as expert:
+        expert(x).sgn().sum().backward()
+    assert_same(x.grad, torch.zeros_like(X))
+
+
 def test_graphs_go_when_their_connection_closes(dht):
     with start(dht, LOCAL) as server:
         channel, reply = ask(server, {})

@@ -5,10 +5,11 @@ import time
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import MPFuture
+from experts.wire.frames import VERSION
 
 
 def record(uid="ffn.0", id="a", **fields):
-    required = {"address": ("127.0.0.1", 4000), "identity": "f" * 64, "protocol": 1, "started": 1.0}
+    required = {"address": ("127.0.0.1", 4000), "identity": "f" * 64, "protocol": VERSION, "started": 1.0}
     return ReplicaRecord(uid=uid, id=id, **{**required, **fields})
 
 
