@@ -7,6 +7,7 @@ AdamW, float32, 256 rows, one torch thread in each process. Cells are medians af
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -34,7 +35,9 @@ class TimedAdamW(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         start = time.perf_counter()
         super().step()
-        print("optimizer_s", time.perf_counter() - start, flush=True)
+        os.write(
+            1, f"optimizer_s {time.perf_counter() - start}\n".encode()
+        )  # one write: replicas share the pipe
 
 
 @contextmanager
