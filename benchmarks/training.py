@@ -35,9 +35,8 @@ class TimedAdamW(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         start = time.perf_counter()
         super().step()
-        os.write(
-            1, f"optimizer_s {time.perf_counter() - start}\n".encode()
-        )  # one write: replicas share the pipe
+        # One write, since replicas share the pipe.
+        os.write(1, f"optimizer_s {time.perf_counter() - start}\n".encode())
 
 
 @contextmanager

@@ -199,7 +199,8 @@ def read_gradients(reply: Frame, count: int) -> Grads:
     present = indices(reply.header, "present", count)
     if len(present) != len(reply.tensors):
         raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
-    return list(map(dict(zip(present, reply.tensors, strict=True)).get, range(count)))
+    found = dict(zip(present, reply.tensors, strict=True))
+    return [found.get(index) for index in range(count)]
 
 
 def _present(grads: Grads) -> tuple[list[int], list[torch.Tensor]]:

@@ -105,12 +105,10 @@ class Flight(Generic[T]):
 
 def fly(flight: Flight[Any]) -> None:
     """Returns when it is over."""
-    try:
+    with flight:
         flight.launch()
         while not flight.poll(SILENCE_S):
             pass
-    finally:
-        flight.cancel()
 
 
 def fly_all(flights: Sequence[Flight[Any]]) -> None:

@@ -35,7 +35,7 @@ def describe_call(
     mode = Mode(
         training, grad, _autocast("cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type)
     )
-    return Request(tree, mode, wanted, None, grad and trained), tensors
+    return Request(tree, mode, wanted, trains=grad and trained), tensors
 
 
 def run_call(call: Differentiable, request: Request, tensors: Tensors) -> Any:

@@ -46,7 +46,7 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
     def total(self, also: Iterable[torch.Tensor]) -> int:
         for tensor in also:
             _note(tensor, self._sizes)
-        return _NODE_BYTES + sum(map(self._sizes.__getitem__, self._sizes.keys() - self._resident))
+        return _NODE_BYTES + sum(size for at, size in self._sizes.items() if at not in self._resident)
 
 
 def _note(tensor: torch.Tensor, sizes: dict[int, int]) -> None:

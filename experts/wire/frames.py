@@ -96,7 +96,7 @@ def encode(frame: Frame) -> Encoded:
     later: list[Iterable[memoryview]] = []
     for at, tensor in enumerate(frame.tensors):
         pieces: Iterable[memoryview]
-        if coded := codecs and tensors.describe_coded(tensor, codecs[at]):
+        if coded := codecs and codecs[at] and tensors.describe_coded(tensor, codecs[at]):
             description, pieces, nbytes = coded
         else:
             description, owner, nbytes = tensors.describe(tensor)
