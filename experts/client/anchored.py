@@ -19,7 +19,7 @@ from experts.client.function import (
     mark_constant,
     run_call,
 )
-from experts.wire.nested import unflatten
+from experts.wire.messages import unflatten
 
 
 class _Relay:

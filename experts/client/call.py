@@ -14,10 +14,17 @@ from experts.client.pool import Pool
 from experts.client.stopwatch import copies
 from experts.errors import FrameError
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import Mode, field, indices, optional, versions
-from experts.wire.nested import Tree, unflatten
-from experts.wire.schema import count_rows
-from experts.wire.version import Version
+from experts.wire.messages import (
+    Mode,
+    Tree,
+    Version,
+    count_rows,
+    field,
+    indices,
+    optional,
+    unflatten,
+    versions,
+)
 
 Tensors = Sequence[torch.Tensor]
 Grads = Sequence[torch.Tensor | None]

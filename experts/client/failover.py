@@ -25,7 +25,7 @@ from experts.errors import (
     few,
 )
 from experts.limits import CEILING_S
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 

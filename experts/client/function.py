@@ -11,9 +11,8 @@ import torch
 from experts.client.call import Grads, Request, Result, Tensors
 from experts.client.stopwatch import timed
 from experts.errors import ExpertsError
-from experts.wire.messages import Mode
-from experts.wire.nested import flatten, unflatten
-from experts.wire.tensors import DTYPE_NAMES
+from experts.wire.frames import DTYPE_NAMES
+from experts.wire.messages import Mode, flatten, unflatten
 
 _CPU = torch.device("cpu")
 _AS_IT_IS = nullcontext()

@@ -18,7 +18,7 @@ from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.link import Link
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from experts.client.pool import Pool
 from experts.client.randomness import lend_stream
 from experts.client.split import SplitCall
 from experts.errors import NeedsRandomness
-from experts.wire.schema import count_rows, per_row_inputs
+from experts.wire.messages import count_rows
+from experts.wire.schema import per_row_inputs
 
 
 class PoolCall:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from experts.wire.tensors import to_bytes
+from experts.wire.frames import to_bytes
 
 _lent = threading.Lock()
 

@@ -13,7 +13,7 @@ from experts.client.lease import Lease
 from experts.client.timeline import CLIENT, Activity, Key, Mark, Timeline
 from experts.errors import Busy
 from experts.wire.frames import Header, Op
-from experts.wire.traffic import OP_NAMES
+from experts.wire.tcp import OP_NAMES
 
 running: "Stopwatch | None" = None  # for the whole process, since autograd has threads of its own
 _UNTIMED = nullcontext()

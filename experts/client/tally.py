@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from balancer.values import Outcome, Work
 from experts.errors import ReplicaFault
-from experts.wire.traffic import Traffic
+from experts.wire.tcp import Traffic
 
 
 class ExpertTally:

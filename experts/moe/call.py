@@ -23,8 +23,7 @@ from experts.moe.choices import Parcel, Piece
 from experts.moe.dispatch import Dispatcher, Pass, PoolGone
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import field
-from experts.wire.nested import flatten
+from experts.wire.messages import field, flatten
 
 _INPUTS = flatten(((torch.empty(0), torch.empty(0), torch.empty(0)), {}))[0]
 _OUTPUT = flatten(torch.empty(0))[0]

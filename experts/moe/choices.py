@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from experts.errors import UsageError
 from experts.wire.frames import Header
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 Indices = NDArray[numpy.int64]
 

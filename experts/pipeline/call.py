@@ -16,8 +16,8 @@ from experts.pipeline.relay import travel
 from experts.pipeline.routes import RouteSearch, cut, plan_micro_batches
 from experts.pipeline.trip import Trip
 from experts.wire.frames import Header
-from experts.wire.nested import flatten, unflatten
-from experts.wire.schema import count_rows, count_tokens, per_row_inputs
+from experts.wire.messages import count_rows, count_tokens, flatten, unflatten
+from experts.wire.schema import per_row_inputs
 
 _OUTPUT = flatten(torch.empty(0))[0]
 _PER_ROW_KEYWORDS = {"attention_mask", "position_ids"}

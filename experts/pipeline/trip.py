@@ -21,8 +21,7 @@ from experts.pipeline.relay import Journey
 from experts.pipeline.routes import RouteSearch, Stretch
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import field
-from experts.wire.version import Version
+from experts.wire.messages import Version, field
 
 Credits = Mapping[int, Header]  # by block
 

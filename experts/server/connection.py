@@ -10,10 +10,8 @@ from experts.server import heap
 from experts.server.service import Service
 from experts.server.worker import Job, Task, Worker
 from experts.wire import frames, messages
-from experts.wire.frames import Encoded, Frame, Head, Op
-from experts.wire.tcp import HEARTBEAT_S, Channel
-from experts.wire.tensors import decoded
-from experts.wire.traffic import OP_NAMES
+from experts.wire.frames import Encoded, Frame, Head, Op, decoded
+from experts.wire.tcp import HEARTBEAT_S, OP_NAMES, Channel
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from experts.errors import UsageError
 from experts.limits import HOST_MEMORY_BYTES
 from experts.server.cuda import EventClock
-from experts.wire.tensors import to_bytes
+from experts.wire.frames import to_bytes
 
 # Only torch's CUDA allocator has an error type of its own: the driver, cuBLAS and MPS have just their words.
 _OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "MPS backend out of memory")

@@ -15,12 +15,9 @@ from experts.server.graphs import Graph, Weigher
 from experts.server.programs import Part, Program
 from experts.server.training.base import Training
 from experts.server.training.learner import Sums
-from experts.wire.frames import Header
-from experts.wire.messages import Mode
-from experts.wire.nested import Tree, flatten, unflatten
-from experts.wire.schema import count_rows, write_schema
-from experts.wire.tensors import DTYPES
-from experts.wire.version import Version
+from experts.wire.frames import DTYPES, Header
+from experts.wire.messages import Mode, Tree, Version, count_rows, flatten, unflatten
+from experts.wire.schema import write_schema
 
 Grads = Sequence[torch.Tensor | None]
 

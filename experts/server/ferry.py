@@ -13,7 +13,7 @@ from experts.limits import HOST_MEMORY_BYTES
 from experts.server.cuda import SideStreams
 from experts.server.device import is_out_of_memory, memory_bytes
 from experts.server.pinned import PinnedPool
-from experts.wire.tensors import Spec, allocate
+from experts.wire.frames import Spec, allocate
 
 _MAX_PINNED_BYTES = 2 << 30  # sixteen calls of 64 MiB each way
 _SHARE = 16  # of the host's memory for pinning, and of the device's for requests that wait

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 Handle = tuple[str, int]  # the client's id, and its forward's request id
 

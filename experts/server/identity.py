@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.wire import tensors
+from experts.wire import frames
 
 # Their layers count by name, so that upgrading a library host by host does not split a pool.
 _LIBRARIES = frozenset({"torch", "transformers", "experts", "builtins", "typing", "abc"})
@@ -80,9 +80,9 @@ def checksum(values: Iterable[torch.Tensor], salt: str = "") -> str:
     digest = hashlib.sha256(salt.encode())
     for value in values:
         dense = value.detach() if value.layout is torch.strided else value.detach().to_dense()
-        _, owner, nbytes = tensors.describe(dense.contiguous())
+        _, owner, nbytes = frames.describe(dense.contiguous())
         if nbytes:
-            digest.update(tensors.memory(owner, nbytes))
+            digest.update(frames.memory(owner, nbytes))
     return digest.hexdigest()[:16]
 
 

@@ -10,7 +10,8 @@ from experts.server.execution import Backward, Grads, Inputs, Outputs, Share
 from experts.server.programs import Program
 from experts.server.shortage import in_pieces, out_of_memory
 from experts.server.training.learner import add
-from experts.wire.schema import count_rows, per_row_inputs
+from experts.wire.messages import count_rows
+from experts.wire.schema import per_row_inputs
 
 
 def forward(program: Program, inputs: Inputs) -> Outputs:

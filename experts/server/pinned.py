@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from experts.wire.tensors import Spec
+from experts.wire.frames import Spec
 
 _MIN_BYTES = 64 << 10  # a smaller copy's time is its launch, from any memory
 

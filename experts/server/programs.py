@@ -10,8 +10,7 @@ from experts.errors import FrameError, few
 from experts.server.replica import Replica
 from experts.wire import messages
 from experts.wire.frames import Header
-from experts.wire.messages import field, optional
-from experts.wire.version import Version
+from experts.wire.messages import Version, field, optional
 
 
 class Part(NamedTuple):

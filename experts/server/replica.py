@@ -14,8 +14,7 @@ from experts.server.capacity import Speed
 from experts.server.device import Generators, clock_of
 from experts.server.training.base import Training
 from experts.wire.frames import Header
-from experts.wire.nested import unflatten
-from experts.wire.schema import count_rows, count_tokens
+from experts.wire.messages import count_rows, count_tokens, unflatten
 
 
 class Replica:

@@ -9,7 +9,8 @@ from experts.server.execution import Inputs, Outputs, backward, check_weights, f
 from experts.server.programs import Program
 from experts.server.replica import Replica
 from experts.server.trials import example
-from experts.wire.schema import count_rows, per_row_inputs
+from experts.wire.messages import count_rows
+from experts.wire.schema import per_row_inputs
 
 MAX_BATCHED_ROWS = 64  # a larger call has already spread its fixed cost, and batching would only copy it
 _CHECK_PIECES = (3, 1, 4)  # uneven, so that a module that looks at a row's position fails too

@@ -32,10 +32,9 @@ from experts.server.training.commits import Commits
 from experts.server.training.participant import Participant
 from experts.server.worker import Batchable, Task
 from experts.wire import messages
-from experts.wire.frames import Frame, Head, Header, Op
+from experts.wire.frames import Frame, Head, Header, Op, Spec, allocate
 from experts.wire.messages import field, indices, optional
-from experts.wire.tensors import Spec, allocate
-from experts.wire.traffic import Traffic, histograms
+from experts.wire.tcp import Traffic, histograms
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())

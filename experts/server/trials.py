@@ -12,10 +12,9 @@ from experts.errors import UsageError, one_line
 from experts.server.execution import Inputs, Outputs, backward, forward
 from experts.server.programs import Program
 from experts.server.replica import Replica
-from experts.wire.messages import Mode
-from experts.wire.nested import flatten
+from experts.wire.frames import to_bytes
+from experts.wire.messages import Mode, flatten
 from experts.wire.schema import write_schema
-from experts.wire.tensors import to_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 
 from experts.errors import FrameError
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.nested import flatten, unflatten
+from experts.wire.messages import flatten, unflatten
 
 
 def write_request(

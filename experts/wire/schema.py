@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import FrameError
-from experts.wire.nested import Tree, unflatten
-from experts.wire.tensors import DTYPE_NAMES, DTYPES
+from experts.wire.frames import DTYPE_NAMES, DTYPES
+from experts.wire.messages import Tree, count_rows, unflatten
 
 
 class TensorSchema(NamedTuple):
@@ -17,16 +17,6 @@ class TensorSchema(NamedTuple):
     @property
     def per_row(self) -> bool:
         return self.shape[:1] == (None,)
-
-
-def count_rows(tensors: Sequence[torch.Tensor]) -> int:
-    """A call's size: the first dimension of its first tensor, or 1 if there is none."""
-    return tensors[0].shape[0] if tensors and tensors[0].ndim else 1
-
-
-def count_tokens(tensors: Sequence[torch.Tensor]) -> int:
-    """The size of a call on a block of a language model, whose first tensor is [rows, tokens, ...]."""
-    return tensors[0].shape[:2].numel() if tensors else 1
 
 
 def write_schema(tree: Tree, tensors: Sequence[torch.Tensor], per_row: Sequence[bool]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Frames over one connection, written from and read into tensor memory."""
+"""Frames over one connection, written from and read into tensor memory, and the count of what has passed."""
 
 import math
 import os
@@ -7,13 +7,23 @@ import socket
 import struct
 import time
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 
-from experts.errors import ConnectionFault, ConnectionLost, TimedOut
+from experts import allocator
+from experts.errors import (
+    Busy,
+    ConnectionFault,
+    ConnectionLost,
+    ExpertsError,
+    Refusal,
+    ReplicaFault,
+    TimedOut,
+)
 from experts.hosts import with_port
-from experts.wire import codecs, frames, tensors
-from experts.wire.frames import Encoded, Frame, Head, Prefix
+from experts.wire import codecs, frames
+from experts.wire.frames import Encoded, Frame, Head, Op, Prefix
 
 Address = tuple[str, int]
 
@@ -27,6 +37,15 @@ _AHEAD_BYTES = 8 << 10  # a small frame takes one read: each read hands the GIL 
 _PIECE_BYTES = 64 << 10  # a header takes memory as it arrives, and not as it is promised
 _MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
 _MAX_READ = 1 << 30  # macOS refuses a single transfer of 2 GiB
+
+_NAMED = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.STEP: "step"} | dict.fromkeys(
+    [Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL], "commit"
+)
+OP_NAMES = {op: _NAMED.get(op, "other") for op in Op}
+OUTCOMES = ("ok", "busy", "refused", "failed", "error", "cancelled")
+
+# From the smallest call over loopback to a large step on a slow device.
+_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -69,7 +88,7 @@ class Channel:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
         if sock.family != socket.AF_UNIX:  # whose usual buffer is best: one of 2 MiB is 5 to 9% slower
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        tensors.warm_allocator()
+        allocator.warm_up()
         self._spin_s = 0.0 if sock.family == socket.AF_UNIX else _SPIN_S  # p2pd needs the cores
         self._brisk = False
         self._buffer = memoryview(bytearray(_AHEAD_BYTES))
@@ -142,7 +161,7 @@ class Channel:
             if spec.codec:
                 codecs.decode(self._reader(deadline, on_tick), spec.codec, tensor)
             elif spec.nbytes:
-                self._fill(tensors.memory(tensor, spec.nbytes), deadline, on_tick)
+                self._fill(frames.memory(tensor, spec.nbytes), deadline, on_tick)
 
     def skip_body(
         self, head: Head, deadline: float = math.inf, on_tick: Callable[[], None] | None = None
@@ -240,3 +259,54 @@ def _next_write(pending: list[memoryview]) -> list[memoryview]:
         if room <= 0:
             break
     return batch
+
+
+class Histogram:
+    __slots__ = ("counts", "total")
+    bounds: tuple[float, ...] = _BOUNDS_S
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BOUNDS_S) + 1)  # not cumulative; the last is past every bound
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_BOUNDS_S, seconds)] += 1
+        self.total += seconds
+
+
+def histograms() -> dict[str, Histogram]:
+    """One for each name of an operation."""
+    return {name: Histogram() for name in OP_NAMES.values()}
+
+
+class Traffic:
+    """All the requests to one server, counted in the same words on both sides.
+
+    It takes no lock: CPython does not switch threads within a `+=` of numbers, and a fork inherits none.
+    """
+
+    def __init__(self) -> None:
+        self.served = histograms()
+        self.unserved = {(name, outcome): 0 for name in self.served for outcome in OUTCOMES[1:]}
+        self.sent_bytes = self.received_bytes = 0
+
+    def count(self, op: Op, error: BaseException | None, seconds: float) -> None:
+        if error is None:
+            self.served[OP_NAMES[op]].observe(seconds)
+        else:
+            self.unserved[OP_NAMES[op], _outcome(error)] += 1
+
+    def requests(self) -> dict[tuple[str, str], int]:
+        """By operation and outcome."""
+        return {(name, "ok"): sum(one.counts) for name, one in self.served.items()} | self.unserved
+
+    def nbytes(self) -> dict[str, int]:
+        return {"sent": self.sent_bytes, "received": self.received_bytes}
+
+
+def _outcome(error: BaseException) -> str:
+    if isinstance(error, Refusal):
+        return "busy" if isinstance(error, Busy) else "refused"
+    if isinstance(error, ReplicaFault):
+        return "failed"
+    return "error" if isinstance(error, ExpertsError) else "cancelled"

@@ -13,7 +13,7 @@ from experts.client.pool import Pool
 from experts.errors import TimedOut
 from experts.pipeline.routes import RouteSearch
 from experts.wire import frames
-from experts.wire.version import Version
+from experts.wire.messages import Version
 from tests.swarm.helpers import record
 
 WORK = Work(8)

@@ -4,7 +4,7 @@ import torch
 
 from experts.server.ferry import Cargo, Ferry
 from experts.server.pinned import PinnedPool
-from experts.wire.tensors import Spec
+from experts.wire.frames import Spec
 
 MIB = 1 << 20
 

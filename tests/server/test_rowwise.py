@@ -5,7 +5,7 @@ from torch import nn
 from experts.errors import UsageError
 from experts.server import rowwise, trials
 from experts.server.replica import Replica
-from experts.wire.nested import flatten
+from experts.wire.messages import flatten
 from experts.wire.schema import per_row_inputs
 from tests.modules import DIM, Apply, Ffn, Table
 

@@ -19,7 +19,7 @@ from experts.server.training.all_reduce import Reduction, serve_pull
 from experts.server.training.follower import install, sources_for
 from experts.server.training.participant import LEASE_S
 from experts.wire.frames import Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 from tests.training.simulated_server import SIZE, START, Server, as_weights, stepped
 
 STEPS = 4

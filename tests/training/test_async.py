@@ -16,7 +16,7 @@ from experts.server.training.independent import Independent
 from experts.server.training.learner import Learner
 from experts.wire import orders
 from experts.wire.frames import Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 from experts_cli.demo.model import char_transformer, feed_forward
 from experts_cli.demo.text import python_documentation
 from experts_cli.demo.training import BETAS, LEARNING_RATE, Corpus

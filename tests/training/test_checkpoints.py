@@ -18,7 +18,7 @@ from experts.server.server import Server
 from experts.server.training import checkpoint_format
 from experts.server.weights import load_weights
 from experts.swarm.dht import addresses
-from experts.wire.version import Version
+from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import DIM, Ffn, seeded

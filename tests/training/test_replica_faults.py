@@ -14,8 +14,8 @@ from experts import ExpertsError, RemoteOptimizer, local_swarm
 from experts.client.training.transport import Transport
 from experts.wire import orders
 from experts.wire.frames import Op
+from experts.wire.messages import Version
 from experts.wire.tcp import SILENCE_S
-from experts.wire.version import Version
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import Paced
 from tests.training.jobs import EXPERT, LR, assert_alike, batch, local_job, loss_of, remote_job, train

@@ -1,5 +1,5 @@
 from experts.client.training.roster import Roster
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 AUDITED = Version(1, 5, 5, 5)
 

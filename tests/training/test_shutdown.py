@@ -19,7 +19,7 @@ from experts.server.training import checkpoint_format
 from experts.server.training.checkpoint_file import CheckpointFile
 from experts.server.training.peers import Peers
 from experts.swarm.dht import addresses, start_node
-from experts.wire.version import Version
+from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import DIM

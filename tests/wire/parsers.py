@@ -13,11 +13,11 @@ from experts.errors import ExpertsError, FrameError
 from experts.server.sessions import Order
 from experts.swarm import layout
 from experts.swarm.records import ReplicaRecord
-from experts.wire import frames, messages, nested, orders, schema, tensors
+from experts.wire import frames, messages, orders, schema
 from experts.wire.frames import Frame, Op, Prefix
 
 TENSORS = [torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.int64)]
-CALL = nested.flatten(((TENSORS[0],), {"mask": TENSORS[1]}))[0]
+CALL = messages.flatten(((TENSORS[0],), {"mask": TENSORS[1]}))[0]
 _ALLOCATED_BYTES = 1 << 16
 
 
@@ -25,29 +25,29 @@ def frame(data):
     prefix = frames.decode_prefix(data[: frames.PREFIX.size].ljust(frames.PREFIX.size, b"\0"))
     assert prefix.header_bytes <= frames.MAX_HEADER_BYTES
     head = frames.decode_head(prefix, data[frames.PREFIX.size :])
-    assert sum(spec.nbytes for spec in head.specs) == prefix.payload_bytes <= tensors.MAX_BYTES
+    assert sum(spec.nbytes for spec in head.specs) == prefix.payload_bytes <= frames.MAX_BYTES
 
 
 def description(value):
-    spec = tensors.check(value)
-    assert 0 <= spec.nbytes <= tensors.MAX_BYTES
+    spec = frames.check_description(value)
+    assert 0 <= spec.nbytes <= frames.MAX_BYTES
     if spec.nbytes <= _ALLOCATED_BYTES:
-        tensor = tensors.allocate(spec := tensors.decoded(spec))
+        tensor = frames.allocate(spec := frames.decoded(spec))
         assert (list(tensor.shape), tensor.untyped_storage().nbytes()) == (spec.shape, spec.nbytes)
 
 
 def tree(value):
-    rebuilt = nested.unflatten(value, TENSORS)
-    again, leaves = nested.flatten(rebuilt)  # a server may pass it on, or return it
+    rebuilt = messages.unflatten(value, TENSORS)
+    again, leaves = messages.flatten(rebuilt)  # a server may pass it on, or return it
     msgpack.packb(again, unicode_errors="surrogatepass")
     assert len(leaves) <= len(TENSORS)
-    repr(nested.unflatten(value, range(len(TENSORS))))  # error messages quote it
+    repr(messages.unflatten(value, range(len(TENSORS))))  # error messages quote it
 
 
 def described(value):
     schema.read_schema(value)
     for name, shape in value[1] if value else ():
-        assert name in tensors.DTYPES
+        assert name in frames.DTYPES
         assert all(size is None or (type(size) is int and size >= 0) for size in shape)
     per_row = schema.per_row_inputs(value, CALL, TENSORS)
     assert per_row is None or len(per_row) == len(TENSORS)
@@ -133,7 +133,7 @@ _STEP = {"client": "c", "session": 1, "rows": 3, "first": 1, "starts": [0, 5], "
 # Each check, with a sound input from which to stray.
 ON_VALUES = {
     description: ["float32", [2, 3, 4], [1, 8, 2], 0],
-    tree: nested.flatten([*_VALUES, type("Out", (tuple,), {"_fields": ("a", "b")})((1.5, b""))])[0],
+    tree: messages.flatten([*_VALUES, type("Out", (tuple,), {"_fields": ("a", "b")})((1.5, b""))])[0],
     described: schema.write_schema(CALL, TENSORS, [True, False]),
     header: _HEADER,
     body: orders.write_request([], {"job": "j"}, [{"version": [1, 2, 3, 2**70]}])[0]["body"],

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from experts.errors import FrameError
-from experts.wire import codecs, tensors
+from experts.wire import codecs, frames
 from experts.wire.codecs import BF16, BLOCK, EDGE, FP16, INT8
 
 
@@ -79,7 +79,7 @@ def test_integers_masks_and_what_would_not_shrink_travel_as_they_are(codec):
 )
 def test_a_codec_that_does_not_fit_its_tensor_is_refused(description):
     with pytest.raises(FrameError, match="codec"):
-        tensors.check(description)
+        frames.check_description(description)
 
 
 def test_a_wild_exponent_is_refused():

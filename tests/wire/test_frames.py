@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from experts.errors import FrameError
-from experts.wire import frames, tensors
+from experts.wire import frames
 from experts.wire.frames import MAGIC, PREFIX, VERSION, Frame, Op, Prefix
 
 
@@ -29,7 +29,7 @@ def test_a_head_carries_the_operation_id_and_header():
         ((MAGIC, VERSION + 1, Op.PING, 1, 0, 0), f"version {VERSION + 1}.*speaks {VERSION}"),
         ((MAGIC, VERSION, 200, 1, 0, 0), "unknown operation 200"),
         ((MAGIC, VERSION, Op.PING, 1, frames.MAX_HEADER_BYTES + 1, 0), "over the limit"),
-        ((MAGIC, VERSION, Op.PING, 1, 0, tensors.MAX_BYTES + 1), "over the limit"),
+        ((MAGIC, VERSION, Op.PING, 1, 0, frames.MAX_BYTES + 1), "over the limit"),
     ],
 )
 def test_a_bad_prefix_is_refused(fields, reason):
@@ -97,4 +97,4 @@ def test_a_corrupted_head_is_refused_or_fits_its_memory_exactly(changes):
         head = decode(header, 96)
     except FrameError:
         return
-    assert sum(tensors.allocate(spec).untyped_storage().nbytes() for spec in head.specs) == 96
+    assert sum(frames.allocate(spec).untyped_storage().nbytes() for spec in head.specs) == 96

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from experts.errors import FrameError
-from experts.wire import nested, schema
+from experts.wire import messages, schema
 from experts.wire.schema import TensorSchema
 
 Pair = namedtuple("Pair", "first second")
@@ -40,8 +40,8 @@ junk = st.recursive(st.integers(-2, 8) | plain, lambda inner: st.lists(inner, ma
 
 
 def round_trip(value):
-    tree, leaves = nested.flatten(value)
-    return nested.unflatten(msgpack.unpackb(msgpack.packb(tree)), leaves)
+    tree, leaves = messages.flatten(value)
+    return messages.unflatten(msgpack.unpackb(msgpack.packb(tree)), leaves)
 
 
 @seeded
@@ -54,7 +54,7 @@ def test_a_value_comes_back_with_its_types_and_order(value):
 @given(st.integers(-1, 8), st.lists(junk, max_size=5))
 def test_a_malformed_tree_raises_only_frame_errors(tag, rest):
     try:
-        value = nested.unflatten([tag, *rest], TENSORS)
+        value = messages.unflatten([tag, *rest], TENSORS)
     except FrameError as error:
         assert "malformed" in str(error)
     else:
@@ -63,10 +63,10 @@ def test_a_malformed_tree_raises_only_frame_errors(tag, rest):
 
 def test_a_tensor_given_twice_travels_once():
     x = torch.nn.Parameter(torch.ones(2))
-    tree, leaves = nested.flatten(((x, x), {"weight": x}))
+    tree, leaves = messages.flatten(((x, x), {"weight": x}))
     assert len(leaves) == 1
     assert leaves[0] is x
-    assert nested.unflatten(tree, ["x"]) == (("x", "x"), {"weight": "x"})
+    assert messages.unflatten(tree, ["x"]) == (("x", "x"), {"weight": "x"})
 
 
 def test_named_tuples_keep_their_class_where_it_is_known():
@@ -83,54 +83,54 @@ def test_an_unknown_named_tuple_keeps_its_fields_and_imports_nothing():
 @pytest.mark.parametrize("value", [{1}, object(), print, 1j])
 def test_other_types_are_refused_by_name(value):
     with pytest.raises(TypeError, match=type(value).__name__):
-        nested.flatten([value])
+        messages.flatten([value])
 
 
 def test_a_list_that_holds_itself_is_refused():
     loop = []
     loop.append(loop)
     with pytest.raises(ValueError, match="contains itself"):
-        nested.flatten(loop)
+        messages.flatten(loop)
 
 
 def test_a_tree_that_is_too_deep_is_refused():
-    list_tag = nested.flatten([])[0][0]
+    list_tag = messages.flatten([])[0][0]
     tree = None
-    for _ in range(nested.MAX_DEPTH + 1):
+    for _ in range(messages.MAX_DEPTH + 1):
         tree = [list_tag, tree]
     with pytest.raises(FrameError, match="deep"):
-        nested.unflatten(tree, [])
+        messages.unflatten(tree, [])
 
 
 @pytest.mark.parametrize("index", [-1, 3, "0", None])
 def test_a_tree_cannot_name_a_tensor_that_is_not_there(index):
-    tensor_tag = nested.flatten(TENSORS[0])[0][0]
+    tensor_tag = messages.flatten(TENSORS[0])[0][0]
     with pytest.raises(FrameError):
-        nested.unflatten([tensor_tag, index], TENSORS)
+        messages.unflatten([tensor_tag, index], TENSORS)
 
 
 @pytest.mark.parametrize(
     "tree",
     [
-        [nested._NAMED, "m", "Twins", ["a", "\xaa"], 1, 2],  # one name, once Python has normalised them
-        [nested._NAMED, "m", "Wide", [""] * 1025, *[0] * 1025],
-        [nested._BIG_INT, "f" * 5000],
-        [nested._SIZE, 2**63],
+        [messages._NAMED, "m", "Twins", ["a", "\xaa"], 1, 2],  # one name, once Python has normalised them
+        [messages._NAMED, "m", "Wide", [""] * 1025, *[0] * 1025],
+        [messages._BIG_INT, "f" * 5000],
+        [messages._SIZE, 2**63],
     ],
 )
 def test_a_value_that_python_could_not_build_or_print_is_refused(tree):
     with pytest.raises(FrameError):
-        nested.unflatten(tree, [])
+        messages.unflatten(tree, [])
 
 
 def test_the_sender_refuses_an_int_that_the_receiver_would():
-    assert round_trip(2**nested.MAX_INT_BITS - 1) == 2**nested.MAX_INT_BITS - 1
+    assert round_trip(2**messages.MAX_INT_BITS - 1) == 2**messages.MAX_INT_BITS - 1
     with pytest.raises(ValueError, match="over the limit"):
-        nested.flatten(2**nested.MAX_INT_BITS)
+        messages.flatten(2**messages.MAX_INT_BITS)
 
 
 def test_a_schema_marks_tensors_as_per_row_or_shared():
-    tree, leaves = nested.flatten((torch.ones(5, 3), {"mask": torch.ones(3, dtype=torch.bool)}))
+    tree, leaves = messages.flatten((torch.ones(5, 3), {"mask": torch.ones(3, dtype=torch.bool)}))
     x, keywords = schema.read_schema(schema.write_schema(tree, leaves, [True, False]))
     assert (x, x.per_row) == (TensorSchema(torch.float32, (None, 3)), True)
     assert (keywords["mask"], keywords["mask"].per_row) == (TensorSchema(torch.bool, (3,)), False)

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from experts.wire import frames, tensors
+from experts.wire import frames
 from experts.wire.frames import Frame, Op
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch calls some dtypes experimental
@@ -37,10 +37,10 @@ def round_trip(tensor):
     prefix = frames.decode_prefix(data[: frames.PREFIX.size])
     body_at = frames.PREFIX.size + prefix.header_bytes
     (spec,) = frames.decode_head(prefix, data[frames.PREFIX.size : body_at]).specs
-    received = tensors.allocate(spec)
+    received = frames.allocate(spec)
     assert received.untyped_storage().nbytes() == spec.nbytes == len(data) - body_at
     if spec.nbytes:
-        tensors.memory(received, spec.nbytes)[:] = data[body_at:]
+        frames.memory(received, spec.nbytes)[:] = data[body_at:]
     return received
 
 

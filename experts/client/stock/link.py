@@ -12,11 +12,10 @@ from experts.client.stock.signature import Signature
 from experts.client.stock.stream import Stream
 from experts.errors import Busy, ConnectionFault, FrameError, GraphLost, UsageError
 from experts.swarm.stock import Listing
-from experts.wire.frames import Frame, Header, Op
+from experts.wire.frames import MAX_BYTES, Frame, Header, Op
 from experts.wire.link import MAX_LANES, new_id
-from experts.wire.schema import count_rows
+from experts.wire.messages import count_rows
 from experts.wire.tcp import HEARTBEAT_S, SILENCE_S
-from experts.wire.tensors import MAX_BYTES
 
 Tensors = Sequence[torch.Tensor]
 

@@ -8,10 +8,9 @@ import msgpack
 import torch
 
 from experts.errors import FrameError, UsageError
-from experts.wire.frames import Header
-from experts.wire.nested import Tree, flatten, unflatten
-from experts.wire.schema import TensorSchema, count_rows
-from experts.wire.tensors import DTYPE_NAMES, DTYPES, MAX_DIMS
+from experts.wire.frames import DTYPE_NAMES, DTYPES, MAX_DIMS, Header
+from experts.wire.messages import Tree, count_rows, flatten, unflatten
+from experts.wire.schema import TensorSchema
 
 MAX_INFO_BYTES = 64 << 10  # a tensor's description takes about 120
 _MAX_DEPTH = 16  # each tuple is a msgpack document of its own, and takes a large frame of the C stack

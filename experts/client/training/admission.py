@@ -6,7 +6,7 @@ from collections.abc import Collection
 from experts.client.training.channel import Channel, Key
 from experts.errors import OutOfStepError
 from experts.wire.frames import Header, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 

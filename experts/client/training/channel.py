@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from experts.client.training.roster import Roster
 from experts.errors import NoReplicaError, OutOfStepError
 from experts.wire.frames import Header, Op
+from experts.wire.messages import Version
 from experts.wire.tcp import Address
-from experts.wire.version import Version
 
 MAX_ROUNDS = 100  # of one commit or load. Each failed one drops a member or replays a share
 

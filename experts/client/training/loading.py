@@ -7,7 +7,7 @@ from experts.client.training.channel import MAX_ROUNDS, Channel, Key
 from experts.client.training.takeover import newest_of, survey
 from experts.errors import NoReplicaError
 from experts.wire.frames import Header, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 
 def load(channel: Channel, states: Mapping[str, Header]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from experts import errors
 from experts.errors import ExpertsError
-from experts.wire.nested import flatten, unflatten
+from experts.wire.messages import flatten, unflatten
 
 
 class Ranks:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 MIN_MEMBERS = 2  # nobody is put on standby below this: one crash would then lose the weights
 _SLOW_LINK_S = 0.25  # per commit. Less than this is cheap for one more copy of the weights

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from experts.client.training.admission import SHUN_S
 from experts.client.training.channel import Answers, Channel, Held, Key
 from experts.wire.frames import Header, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 
 class Reduced(NamedTuple):

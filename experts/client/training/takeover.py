@@ -5,7 +5,7 @@ from collections.abc import Collection
 from experts.client.training.channel import Answers, Channel
 from experts.errors import TrainerConflict
 from experts.wire.frames import Header, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 
 def take_over(channel: Channel, least_epoch: int) -> Answers:

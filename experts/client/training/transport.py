@@ -12,7 +12,7 @@ from experts.client.training.channel import Key, Published
 from experts.limits import CEILING_S
 from experts.wire import orders as bodies
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 _PAUSE_S = 0.1  # between looks for a replica that is not there yet
 

@@ -18,7 +18,7 @@ from experts.server.parallel.ranks import Ranks
 from experts.server.parallel.shards import make_shard, open_whole
 from experts.server.rowwise import gap_between
 from experts.server.trials import example_maker
-from experts.wire.nested import flatten
+from experts.wire.messages import flatten
 
 _sessions: "weakref.WeakKeyDictionary[RowStore, int]" = weakref.WeakKeyDictionary()
 

@@ -11,7 +11,7 @@ from experts.rows import RowStore, Step
 from experts.server.device import Generators
 from experts.server.parallel import collectives
 from experts.server.parallel.shards import make_shard, open_whole
-from experts.wire.nested import Tree, unflatten
+from experts.wire.messages import Tree, unflatten
 
 
 class Post(NamedTuple):

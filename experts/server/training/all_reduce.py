@@ -16,8 +16,8 @@ from experts.limits import CEILING_S
 from experts.server.training.learner import Sums, add, is_finite
 from experts.server.training.participant import Participant, Round
 from experts.wire.frames import Header
+from experts.wire.messages import Version
 from experts.wire.tcp import SILENCE_S
-from experts.wire.version import Version
 
 Pull = Callable[[str, dict[str, Header]], dict[str, Sums]]  # a server, and what is asked of each expert
 

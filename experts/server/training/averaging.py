@@ -24,7 +24,7 @@ from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Frame, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 

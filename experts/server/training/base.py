@@ -8,7 +8,7 @@ from typing import Any
 from experts.errors import ReplicaFault
 from experts.server.training.learner import Learner, Sums, fingerprint
 from experts.wire.frames import Header
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 State = dict[str, Any]  # "version", "weights" and "moments"
 

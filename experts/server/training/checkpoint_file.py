@@ -12,7 +12,7 @@ from urllib.parse import quote
 from experts.server.training import checkpoint_format
 from experts.server.training.base import State
 from experts.server.training.checkpoint_format import CheckpointError, Owner
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 _LOCK_WAIT_S = 20.0  # for another replica's write: 2 GB on a slow disk
 

@@ -18,8 +18,7 @@ import torch
 from experts.errors import ExpertsError, one_line
 from experts.server import identity
 from experts.server.training.base import State
-from experts.wire.nested import flatten, unflatten
-from experts.wire.version import Version
+from experts.wire.messages import Version, flatten, unflatten
 
 FORMAT = 1  # raise it when an older release would misread the file
 

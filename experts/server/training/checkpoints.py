@@ -15,8 +15,7 @@ from experts.server.training.checkpoint_file import CheckpointFile
 from experts.server.training.checkpoint_format import CheckpointError, Owner
 from experts.server.training.learner import copy_to_host
 from experts.server.worker import Worker
-from experts.wire.nested import flatten
-from experts.wire.version import Version
+from experts.wire.messages import Version, flatten
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from experts.server.training.peers import Peers
 from experts.server.worker import Task, Worker
 from experts.wire import messages, orders
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD})
 

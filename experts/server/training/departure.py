@@ -11,7 +11,7 @@ from experts.server.training.kin import Kin
 from experts.server.training.peers import Peers
 from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
-from experts.wire.version import Version
+from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,8 @@ from experts.server.training.peers import Peers
 from experts.server.worker import Worker
 from experts.swarm.discover import Directory
 from experts.wire.frames import Op
-from experts.wire.nested import flatten
+from experts.wire.messages import Version, flatten
 from experts.wire.tcp import Address
-from experts.wire.version import Version
 
 logger = logging.getLogger(__name__)
 

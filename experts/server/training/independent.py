@@ -13,8 +13,7 @@ import torch
 from experts.server.training.base import State, Training
 from experts.server.training.learner import Learner, Sums, add, is_finite
 from experts.wire.frames import Header
-from experts.wire.messages import field
-from experts.wire.version import Version
+from experts.wire.messages import Version, field
 
 logger = logging.getLogger(__name__)
 

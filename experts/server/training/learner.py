@@ -9,7 +9,7 @@ from torch import nn
 
 from experts.errors import UsageError
 from experts.server import identity
-from experts.wire.nested import flatten, unflatten
+from experts.wire.messages import flatten, unflatten
 
 T = TypeVar("T")
 

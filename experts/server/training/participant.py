@@ -13,9 +13,8 @@ from experts.errors import Behind, TrainerConflict, WeightsChanged
 from experts.server.training.base import State, Training
 from experts.server.training.learner import Learner, Sums, add, is_finite
 from experts.wire.frames import Header
-from experts.wire.messages import field
+from experts.wire.messages import Version, field
 from experts.wire.tcp import Address
-from experts.wire.version import Version
 
 LEASE_S = 10.0  # ten missed heartbeats: a trainer whose host vanished can then be replaced
 
