@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from balancer.values import Quote
+from balancer.calls.measure import Quote
 
 HOP_S = 5e-4  # the Python on both ends of one more request
 MAX_MICRO_BATCHES = 32  # three stages then idle 6% of the time

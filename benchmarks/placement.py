@@ -18,9 +18,8 @@ from scipy import optimize, sparse
 from torch import nn
 
 from balancer import placement
-from balancer.demand import smooth, steady
-from balancer.handover import Verdict, verdict
-from balancer.hosts import Host, Target
+from balancer.placement import Verdict, verdict
+from balancer.placement.load import Host, Target, smooth, steady
 from experts import RemoteMoE, local_swarm
 
 SIZES = [(16, 3), (64, 4), (64, 8), (256, 8), (768, 4)]  # experts and servers

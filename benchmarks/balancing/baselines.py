@@ -8,7 +8,7 @@ from itertools import accumulate
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
-from balancer.values import Offer, Outcome, Report, Work
+from balancer.calls.measure import Offer, Outcome, Report, Work
 
 
 class Policy(Protocol):

@@ -5,8 +5,8 @@ import time
 from collections import deque
 from random import Random
 
-from balancer.choose import Balancer, Ticket
-from balancer.values import Offer, Outcome, Report, Work
+from balancer.calls.choose import Balancer, Ticket
+from balancer.calls.measure import Offer, Outcome, Report, Work
 
 
 def pick_cost_us(replicas: int, crowded: bool) -> tuple[float, float, float]:

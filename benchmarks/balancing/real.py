@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from balancer.choose import Balancer
+from balancer.calls.choose import Balancer
 from balancing.results import Served
 from balancing.scenarios import MIXED, Machine, Scenario
 from experts import BalancedRemoteExpert, local_swarm

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from balancer.values import Offer
+from balancer.calls.measure import Offer
 from balancing.scenarios import Machine
 
 MAX_CALLS = 256  # as in `experts serve`

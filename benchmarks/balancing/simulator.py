@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from balancer.choose import Balancer
-from balancer.values import Offer, Outcome, Report, Work
+from balancer.calls.choose import Balancer
+from balancer.calls.measure import Offer, Outcome, Report, Work
 from balancing.baselines import BASELINES, Booking, Policy
 from balancing.results import Served
 from balancing.scenarios import Scenario

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import cycle
 from statistics import fmean
 
-from balancer.values import Report, Work
+from balancer.calls.measure import Report, Work
 from experts.client.failover import Patience
 from experts.client.pool import Pool
 from experts.pipeline.routes import RouteSearch

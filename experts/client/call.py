@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.failover import Patience, Search
 from experts.client.flight import Errand, Flight, fly
 from experts.client.lease import Lease

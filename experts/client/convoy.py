@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.lease import Lease
 from experts.wire.frames import Frame
 

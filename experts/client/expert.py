@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from balancer.retry import MAX_CRASHES
+from balancer.calls.retry import MAX_CRASHES
 from experts.client.anchored import run_any_call
 from experts.client.background import Background
 from experts.client.call import Request, Tensors

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from balancer.retry import MAX_CRASHES, Attempts
-from balancer.values import Work
+from balancer.calls.measure import Work
+from balancer.calls.retry import MAX_CRASHES, Attempts
 from experts.client.flight import Flight, fly, fly_hedged
 from experts.client.lease import Lease, outcome_of
 from experts.client.pool import Pool

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.failover import Patience, Search
 from experts.client.flight import Errand, Flight
 from experts.client.lease import Lease

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
-from balancer.choose import Ticket
-from balancer.values import Outcome, Report, Work
+from balancer.calls.choose import Ticket
+from balancer.calls.measure import Outcome, Report, Work
 from experts.client.compression import Compression
 from experts.client.tally import replica_tally
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.failover import Patience, Search, duration
 from experts.client.lease import Replica
 from experts.client.pool import Pool, ReplicaStats

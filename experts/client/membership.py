@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container
 from typing import NamedTuple
 
-from balancer.values import Offer
+from balancer.calls.measure import Offer
 from experts.client.lease import Replica
 from experts.errors import ExpertsError
 from experts.swarm.dialing import reach

@@ -10,10 +10,9 @@ from collections import deque
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from balancer.choose import Balancer, Ticket
-from balancer.devices import Devices
-from balancer.joint import divide_jointly
-from balancer.values import Outcome, Quote, Work
+from balancer.calls.choose import Balancer, Ticket
+from balancer.calls.measure import Devices, Outcome, Quote, Work
+from balancer.calls.split import divide_jointly
 from experts.client.compression import Compression
 from experts.client.lease import Lease, Replica
 from experts.client.ledger import Ledger
@@ -204,7 +203,7 @@ class Pool(Membership):
                     replica.rows += lease.rows
                     replica.calls += 1
                 if lease.ticket and lease.work.owes_backward and not lease.owes:
-                    self._balancer.forgive(lease.ticket, now)
+                    self._balancer.cancel_backward(lease.ticket, now)
             elif outcome not in (Outcome.ABANDONED, Outcome.BUSY):
                 replica.failures += 1
                 if replica.link.down:
@@ -231,7 +230,7 @@ class Pool(Membership):
     def _settle_debts(self) -> float:
         now = time.monotonic()
         while self._forgiven:
-            self._balancer.forgive(self._forgiven.popleft(), now)
+            self._balancer.cancel_backward(self._forgiven.popleft(), now)
         return now
 
     def _install(self, roster: Roster) -> None:

@@ -6,7 +6,7 @@ the last pool or replica that holds it.
 
 from weakref import WeakValueDictionary
 
-from balancer.values import Outcome, Work
+from balancer.calls.measure import Outcome, Work
 from experts.errors import ReplicaFault
 from experts.wire.tcp import Traffic
 

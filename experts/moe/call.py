@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.call import Grads, HeldGraph, Request, Result, Tensors, read_gradients
 from experts.client.convoy import Convoy
 from experts.client.failover import Patience

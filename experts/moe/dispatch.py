@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.convoy import Convoy
 from experts.client.failover import Patience, Search
 from experts.client.flight import Flight, fly_all

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from balancer.values import Report
+from balancer.calls.measure import Report
 from experts.client.convoy import Convoy
 from experts.client.lease import Lease, Replica, outcome_of
 from experts.wire.frames import Frame

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.call import Grads, Request, Result, Tensors
 from experts.client.failover import Patience
 from experts.client.info import describe

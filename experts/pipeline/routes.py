@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from balancer.retry import Attempts
+from balancer.calls.measure import Quote, Work
+from balancer.calls.retry import Attempts
 from balancer.route import Plan, Span, count_micro_batches, fastest_route
-from balancer.values import Quote, Work
 from experts.client.failover import POLL_S, Patience, other_pools
 from experts.client.flight import Flight
 from experts.client.lease import Replica, outcome_of

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.anchored import run_any_call
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.failover import Patience

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.failover import Patience
 from experts.client.flight import Errand, Flight
 from experts.client.lease import Lease

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.call import Grads, HeldGraph, Request, Tensors, read_gradients
 from experts.client.convoy import Convoy
 from experts.client.failover import Patience

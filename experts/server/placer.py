@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from balancer import demand, placement
-from balancer.handover import Verdict, verdict
-from balancer.hosts import Host, Move, Target
+from balancer import placement
+from balancer.placement import Verdict, verdict
+from balancer.placement.load import Host, Move, Target, smooth, speeds_and_costs, steady
 from experts.errors import SwarmError, few
 from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours
 from experts.server.service import Service
@@ -101,10 +101,10 @@ class Placer:
         for record in records:
             latest.update({record.uid: record.demand})
         capacities = {(record.id, record.uid): record.capacity for record in records if record.capacity}
-        speeds, costs = demand.speeds_and_costs(capacities, hosts)
-        self._demand = demand.smooth(self._demand, latest)
+        speeds, costs = speeds_and_costs(capacities, hosts)
+        self._demand = smooth(self._demand, latest)
         # A server with no capacity yet has only a guessed speed, which must not linger in the average.
-        self._speeds = demand.steady(self._speeds, {key: speeds[key] for key, _ in capacities})
+        self._speeds = steady(self._speeds, {key: speeds[key] for key, _ in capacities})
         speeds |= self._speeds
         return (
             {key: host._replace(speed=speeds[key]) for key, host in hosts.items()},

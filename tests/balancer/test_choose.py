@@ -3,9 +3,8 @@ from random import Random
 
 import pytest
 
-from balancer.choose import Balancer
-from balancer.devices import Devices
-from balancer.values import Offer, Outcome, Report, Work
+from balancer.calls.choose import Balancer
+from balancer.calls.measure import Devices, Offer, Outcome, Report, Work
 
 RATES = {"slow": 100, "middle": 200, "fast": 400}
 
@@ -147,12 +146,12 @@ def test_a_newcomer_takes_work_at_once_and_starts_slowly():
     assert 5 <= picks["new"] <= 12
 
 
-def test_an_owed_backward_counts_until_it_is_forgiven():
+def test_an_owed_backward_counts_until_it_is_cancelled():
     pool = warm()
     ticket = pool.balancer.pick(Work(100, owes_backward=True), pool.now)
     assert pool.serve(ticket) == "fast"
     assert pool.calls(1) == {"middle": 1}
-    pool.balancer.forgive(ticket, pool.now)
+    pool.balancer.cancel_backward(ticket, pool.now)
     assert pool.calls(1) == {"fast": 1}
 
 
@@ -226,22 +225,6 @@ def test_an_empty_retry_budget_delays_and_then_refills():
     delays_s = [balancer.retry_delay_s(0.0) for _ in range(1000)]
     assert delays_s[99] == 0 < delays_s[100] and max(delays_s) <= 2
     assert balancer.retry_delay_s(3.0) == 0
-
-
-def test_a_burst_in_a_busy_pool_spills_onto_a_far_slower_replica_within_a_ration():
-    def spilled(load):
-        pool, count = Pool({"slow": 1, "fast": 100}, load=load), 0
-        pool.calls(2000)
-        for _ in range(100):
-            burst = [pool.balancer.pick(Work(1), pool.now) for _ in range(15)]
-            for ticket in burst:
-                count += ticket.replica_id == "slow"
-                report = Report(0.0, 1 / pool.rates[ticket.replica_id], 0.0)
-                pool.balancer.finish(ticket, Outcome.DONE, pool.now, report)
-        return count
-
-    assert spilled(load=0.0) == 0
-    assert 6 <= spilled(load=0.8) <= 7  # four saved, and three earned
 
 
 @pytest.mark.parametrize("wild", [0.0, -1.0, 1e-320, 1e308, float("inf"), float("nan")])

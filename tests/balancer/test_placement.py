@@ -5,12 +5,9 @@ import random
 
 import pytest
 
-from balancer.demand import smooth, speeds_and_costs, steady
-from balancer.flow import Flow
-from balancer.handover import Verdict, verdict
-from balancer.hosts import Host, Move
-from balancer.placement import aim, leader, plan
-from balancer.steps import reachable
+from balancer.placement import Verdict, aim, leader, plan, verdict
+from balancer.placement.load import Flow, Host, Move, smooth, speeds_and_costs, steady
+from balancer.placement.steps import reachable
 
 SIZES = dict.fromkeys("abcdef", 1)
 

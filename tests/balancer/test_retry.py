@@ -1,5 +1,5 @@
-from balancer.retry import Attempts
-from balancer.values import Outcome
+from balancer.calls.measure import Outcome
+from balancer.calls.retry import Attempts
 
 
 def test_an_input_that_kills_three_servers_goes_to_no_more():

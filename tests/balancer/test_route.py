@@ -3,10 +3,9 @@ import random
 
 import pytest
 
-from balancer.choose import Balancer
-from balancer.devices import Devices
+from balancer.calls.choose import Balancer
+from balancer.calls.measure import Devices, Offer, Quote, Work
 from balancer.route import HOP_S, Plan, Span, count_micro_batches, fastest_route, weakest_span
-from balancer.values import Offer, Quote, Work
 
 
 def cost_s(servers, quotes):

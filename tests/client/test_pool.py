@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from balancer.measure import Replica
-from balancer.values import Work
+from balancer.calls.measure import Estimate, Work
 from experts.client.failover import Patience
 from experts.client.pool import Pool
 from experts.errors import TimedOut
@@ -113,9 +112,9 @@ def test_a_server_that_fails_is_left_out_of_the_new_plan_but_not_out_of_later_on
 
 
 def test_a_large_pool_reads_only_its_news_until_there_has_been_much(open_pools, monkeypatch):
-    names, read, publish = list(map(str, range(400))), [], Replica.publish
+    names, read, publish = list(map(str, range(400))), [], Estimate.publish
     (pool,) = open_pools(names)
-    monkeypatch.setattr(Replica, "publish", lambda one, *args: read.append(one.id) or publish(one, *args))
+    monkeypatch.setattr(Estimate, "publish", lambda one, *args: read.append(one.id) or publish(one, *args))
     pool._on_records(listing(names[2:]) + listing(["1", "new"], capacity=80.0))
     assert sorted(read) == ["1", "new"]
     quotes = pool.quotes(WORK, set(names[3:]))[1]

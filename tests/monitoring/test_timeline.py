@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from balancer.values import Report, Work
+from balancer.calls.measure import Report, Work
 from experts import profile
 from experts.client import stopwatch
 from experts.client.convoy import Convoy

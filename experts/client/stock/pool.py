@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Container
 from typing import cast
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.lease import Lease
 from experts.client.pool import Pool
 from experts.client.stock.link import StockLink

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.failover import Patience, Search
 from experts.client.flight import Errand, Flight
 from experts.client.lease import Lease

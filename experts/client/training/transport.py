@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from balancer.values import Work
+from balancer.calls.measure import Work
 from experts.client.flight import Errand, Flight, fly_all
 from experts.client.lease import Lease, Replica
 from experts.client.pool import Pool

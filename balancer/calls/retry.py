@@ -2,10 +2,16 @@
 
 import math
 
-from balancer.values import Outcome
+from balancer.calls.measure import Outcome
 
 MAX_CRASHES = 3  # servers lost to one call: two can be bad luck
 _PAUSE_S = (0.005, 1.0)  # before a call returns to a replica that turned it down: first, and at most
+
+_RETRY_SHARE, _RETRIES_PER_S = 0.2, 10.0  # Finagle's defaults
+_RETRIES_SAVED = 100.0  # Finagle's 10 s window at the base rate
+_MAX_DELAY_S = 2.0  # the debt is bounded, so that a storm is not paid for long after it
+_HEDGE_SHARE = 0.05  # "The Tail at Scale" hedges at the 95th percentile
+_HEDGES_SAVED = 10.0  # gRPC's example of throttling
 
 
 class Attempts:
@@ -40,3 +46,31 @@ class Attempts:
     def next_chance(self, now: float) -> float:
         """When a replica now avoided may be tried again, or the deadline."""
         return min([self.deadline, *(at for at in self._not_before.values() if at > now)])
+
+
+class Budget:
+    """Bounds a client's retries and hedges in one pool, as a share of the requests served.
+
+    The earnings are added up only when something is to be spent.
+    """
+
+    def __init__(self) -> None:
+        self.served = 0
+        self._hedges, self._retries = 1.0, _RETRIES_SAVED
+        self._served_at_hedge = self._served_at_retry = 0
+        self._retried_at = -math.inf
+
+    def allows_hedge(self) -> bool:
+        earned = (self.served - self._served_at_hedge) * _HEDGE_SHARE
+        self._served_at_hedge, self._hedges = self.served, min(self._hedges + earned, _HEDGES_SAVED)
+        return self._hedges >= 1
+
+    def spend_hedge(self) -> None:
+        self._hedges -= 1
+
+    def retry_delay_s(self, now: float) -> float:
+        earned = (self.served - self._served_at_retry) * _RETRY_SHARE
+        earned += max(0.0, now - self._retried_at) * _RETRIES_PER_S
+        self._served_at_retry, self._retried_at = self.served, now
+        self._retries = max(min(self._retries + earned, _RETRIES_SAVED) - 1, -_MAX_DELAY_S * _RETRIES_PER_S)
+        return max(0.0, -self._retries / _RETRIES_PER_S)

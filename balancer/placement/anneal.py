@@ -4,8 +4,7 @@ import math
 import random
 from collections.abc import Mapping
 
-from balancer.flow import Change, Flow
-from balancer.hosts import Host, Target
+from balancer.placement.load import Change, Flow, Host, Target
 
 _TRIES = 4000  # in one search: about 0.1 s
 _HEAT = 1.0  # the rise in strain that is often accepted at first, in prices of a load; it cools to nothing
@@ -16,7 +15,7 @@ def anneal(
     hosts: Mapping[str, Host], start: Target, demand: Mapping[str, float], rng: random.Random
 ) -> Target:
     """Changes only the servers in `start`. Every expert keeps a replica, and every server its budget."""
-    search = _Search(hosts, start, demand, rng)
+    search = _Annealer(hosts, start, demand, rng)
     flow, price = search.flow, _RELOAD / sum(len(host.experts) for host in hosts.values())
     for left in range(_TRIES, 0, -1):
         if not (changes := search.propose()):
@@ -31,7 +30,7 @@ def anneal(
     return {key: frozenset(search.held[key]) for key in start}
 
 
-class _Search:
+class _Annealer:
     def __init__(
         self, hosts: Mapping[str, Host], start: Target, demand: Mapping[str, float], rng: random.Random
     ) -> None:

@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from balancer.hosts import Host, Move, Target
+from balancer.placement.load import Host, Move, Target
 
 _MAX_STEPS = 30  # a few minutes, by when demand has changed anyway
 _LIMITS = (0.25, 0.5, 1.0, math.inf)  # in mean levels, on the harm of a drop: raised only if nobody can move

@@ -1,17 +1,29 @@
 """Chooses the replica for each request, and books it there."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from itertools import accumulate
 from random import Random
 
-from balancer.budget import Budget
-from balancer.crowd import Crowd
-from balancer.devices import Devices
-from balancer.lottery import Lottery
-from balancer.measure import Replica, believable
-from balancer.predict import crowding, debt_s, lane, quote, soonest
-from balancer.split import MAX_PARTS, PART_S, Lane, divide
-from balancer.values import Offer, Outcome, Quote, Report, Work
+from balancer.calls.measure import (
+    Crowd,
+    Devices,
+    Estimate,
+    Offer,
+    Outcome,
+    Quote,
+    Report,
+    Work,
+    believable,
+    crowding,
+    debt_s,
+    lane,
+    quote,
+    soonest,
+)
+from balancer.calls.retry import Budget
+from balancer.calls.split import MAX_PARTS, PART_S, Lane, divide
 
 _SCANNED = 16  # a pool up to this size is read whole, and a larger one is sampled
 _SAMPLED = 12  # the best of 12 is nearly always idle at 80% load: 0.8 ** 12 is 7%
@@ -19,8 +31,6 @@ _QUOTED = 32  # free replicas of a block that a route chooses among: more than a
 _CROWD_DRAWS = 3  # more would trust stale news enough to herd
 _CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one's latency
 _MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
-_USUAL_DEPTH = 4.0  # calls in a queue at 80% load: 0.8 / (1 - 0.8)
-_FAR_SLOWER = 50.0  # times: ordinary picks reach any faster replica before a queue is ten deep
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
 _PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
 _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
@@ -29,13 +39,15 @@ _UPDATED_WHOLE = 256  # replicas: a pool up to this size takes a millisecond
 _MAX_NEWS = 0.125  # of a larger pool, before its means are taken anew: they can have moved that much
 _MAX_UNFADED_S = 30.0  # or in a quiet pool a replica that was once slow would stay so
 
+_STRIDE = (5**0.5 - 1) / 2  # steps of the golden ratio never bunch
+
 
 class Ticket:
     """A request that is booked on a replica. Each must be passed to `Balancer.finish` once."""
 
     __slots__ = ("booked_at", "due_at", "owed_s", "replica", "replica_id", "rows", "work")
 
-    def __init__(self, replica: Replica, work: Work, booked_at: float, due_at: float, owed_s: float) -> None:
+    def __init__(self, replica: Estimate, work: Work, booked_at: float, due_at: float, owed_s: float) -> None:
         self.replica = replica
         self.replica_id = replica.id
         self.work = work
@@ -52,9 +64,9 @@ class Balancer:
         self._rng = rng
         self._backward_factor = backward_factor
         self._devices = Devices() if devices is None else devices
-        self._replicas: dict[str, Replica] = {}
-        self._order: list[Replica] = []  # in a small pool, the last used comes last
-        self._ranked: list[Replica] | None = None  # for quotes, since the last update
+        self._replicas: dict[str, Estimate] = {}
+        self._order: list[Estimate] = []  # in a small pool, the last used comes last
+        self._ranked: list[Estimate] | None = None  # for quotes, since the last update
         self._crowd = Crowd()
         self._budget = Budget()
         self._informed = False  # the latest request that was served came with a report
@@ -181,7 +193,7 @@ class Balancer:
         replica.leave(work, now)
         self._crowd.observe(replica, work.rows, report, now)
 
-    def forgive(self, ticket: Ticket, now: float) -> None:
+    def cancel_backward(self, ticket: Ticket, now: float) -> None:
         """The backward that was owed since this forward is about to be booked, or will never come."""
         device = ticket.replica.device
         device.owed_s, ticket.owed_s = max(0.0, device.owed_s - ticket.owed_s), 0.0
@@ -197,19 +209,18 @@ class Balancer:
 
     def hedge(self, work: Work, now: float, avoid: Container[str]) -> Ticket | None:
         """Books a second copy of a late request, if the budget allows and a healthy replica is left."""
-        budget = self._budget
-        if not budget.hedges.allows(budget.served) or not (replica := self._choose(work, now, avoid)):
+        if not self._budget.allows_hedge() or not (replica := self._choose(work, now, avoid)):
             return None
-        budget.hedges.spend()
+        self._budget.spend_hedge()
         return self._book(replica, work, now)
 
     def retry_delay_s(self, now: float) -> float:
         """Spends one retry, and returns how long it must wait: zero while the budget lasts."""
         return self._budget.retry_delay_s(now)
 
-    def _publish(self, key: str, offer: Offer) -> Replica:
+    def _publish(self, key: str, offer: Offer) -> Estimate:
         if (replica := self._replicas.get(key)) is None:
-            replica = Replica(key, self._devices.get(key))
+            replica = Estimate(key, self._devices.get(key))
             if self._informed:
                 replica.start_slowly()
         replica.publish(offer, believable(offer.capacity) or self._mean_capacity, self._backward_factor)
@@ -219,7 +230,7 @@ class Balancer:
         self._lottery.weigh([], [])  # lets go of those that left
         self._ranked, self._reweigh_at = None, -math.inf
 
-    def _choose(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+    def _choose(self, work: Work, now: float, avoid: Container[str]) -> Estimate | None:
         """The best healthy replica."""
         order = self._order
         small = len(order) <= _SCANNED
@@ -231,34 +242,14 @@ class Balancer:
         if self._crowd.present:
             return self._among_others(work, now, avoid)
         best = soonest(order if small else self._draw(_SAMPLED, now), work, now, avoid, self._pressure)
-        if (
-            best
-            and small
-            and best.device.calls > _USUAL_DEPTH
-            and self._budget.spills.allows(self._budget.served)
-        ):
-            best = self._spill(best, work, now, avoid)
         if best and small and best is not order[-1]:
             order.remove(best)
             order.append(best)
         return best
 
-    def _spill(self, best: Replica, work: Work, now: float, avoid: Container[str]) -> Replica:
-        """A deep queue shows a burst that published load does not, so a far slower replica may help.
-
-        The call that is spilled pays for all those behind it, which is why spills are rationed.
-        """
-        row_s = _FAR_SLOWER * best.row_s
-        idle = [r for r in self._order if r.row_s > row_s and not r.device.calls]
-        pressure = 1 + (self._pressure - 1) * best.device.calls / _USUAL_DEPTH
-        if (helper := soonest([best, *idle], work, now, avoid, pressure)) is None or helper is best:
-            return best
-        self._budget.spills.spend()
-        return helper
-
     def _in_turn(
-        self, replicas: Sequence[Replica], work: Work, now: float, avoid: Container[str]
-    ) -> Replica | None:
+        self, replicas: Sequence[Estimate], work: Work, now: float, avoid: Container[str]
+    ) -> Estimate | None:
         """With no reports to go by, deals work in proportion to capacity, from a random phase."""
         rows = work.rows or 1
         best, best_s = None, math.inf
@@ -274,7 +265,7 @@ class Balancer:
             self._dealt_s = min(r.dealt_s for r in replicas if r.out_until <= now and r.id not in avoid)
         return best
 
-    def _among_others(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+    def _among_others(self, work: Work, now: float, avoid: Container[str]) -> Estimate | None:
         """The replica whose turn it is by the crowd's shares, unless news says that another is better."""
         best, best_s = None, math.inf
         for replica in self._draw(_CROWD_DRAWS, now):
@@ -284,7 +275,7 @@ class Balancer:
                     best, best_s = replica, score_s * _CROWD_MARGIN
         return best
 
-    def _stalest(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+    def _stalest(self, work: Work, now: float, avoid: Container[str]) -> Estimate | None:
         """A replica that is never picked could never show that it has got better."""
         idle = [
             r
@@ -296,14 +287,14 @@ class Balancer:
         ]
         return min(idle, key=lambda r: r.tried_at, default=None)
 
-    def _last_resort(self, work: Work, now: float, avoid: Container[str]) -> Replica | None:
+    def _last_resort(self, work: Work, now: float, avoid: Container[str]) -> Estimate | None:
         """The draws missed, or no healthy replica is left. A pool is never ejected whole."""
         if best := soonest(self._order, work, now, avoid, self._pressure):
             return best
         usable = [r for r in self._order if r.reachable and r.id not in avoid]
         return min(usable, key=lambda r: (r.failures_in_a_row, r.device.wait_s(now)), default=None)
 
-    def _draw(self, count: int, now: float) -> list[Replica]:
+    def _draw(self, count: int, now: float) -> list[Estimate]:
         if now >= self._reweigh_at:
             self._reweigh_at = now + _REWEIGH_S
             healthy = [r for r in self._order if r.reachable and r.rests_until <= now]
@@ -312,7 +303,7 @@ class Balancer:
             self._lottery.weigh(healthy, shares)
         return self._lottery.draw(count)
 
-    def _ranking(self) -> list[Replica]:
+    def _ranking(self) -> list[Estimate]:
         """A draw by spare capacity. The lot is the server's, so the blocks of a chain rank servers alike."""
         if self._ranked is None:
             for replica in self._order:
@@ -325,7 +316,7 @@ class Balancer:
         if len(self._order) <= _SCANNED:
             self._reweigh_at = -math.inf
 
-    def _book(self, replica: Replica, work: Work, now: float) -> Ticket:
+    def _book(self, replica: Estimate, work: Work, now: float) -> Ticket:
         if replica.failures_in_a_row:
             replica.probe(now)
         owed_s = 0.0
@@ -336,7 +327,7 @@ class Balancer:
 
     def _unserved(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
         replica = ticket.replica
-        self.forgive(ticket, now)
+        self.cancel_backward(ticket, now)
         if outcome is Outcome.BUSY:
             replica.refuse(now)
         elif outcome is not Outcome.ABANDONED:
@@ -348,3 +339,28 @@ class Balancer:
                 replica.device.others_s, replica.device.heard_at = late_s, now
             else:
                 replica.observe(ticket.work, cost_s + late_s)
+
+
+class Lottery:
+    """Draws replicas by weight, more evenly than chance would."""
+
+    def __init__(self, rng: Random) -> None:
+        self._random = rng.random
+        self._phase = rng.random()  # so that a client's very first draw is by weight too
+        self._replicas: Sequence[Estimate] = ()
+        self._bounds: list[float] = []
+
+    def weigh(self, replicas: Sequence[Estimate], weights: Sequence[float]) -> None:
+        total = sum(weights)
+        self._replicas, self._bounds = replicas, [bound / total for bound in accumulate(weights[:-1])]
+
+    def draw(self, count: int) -> list[Estimate]:
+        """With replacement. The first follows a fixed stride from call to call, and the rest are random."""
+        replicas, bounds, random = self._replicas, self._bounds, self._random
+        if not replicas:
+            return []
+        self._phase = (self._phase + _STRIDE) % 1
+        drawn = [replicas[bisect(bounds, self._phase)]]
+        for _ in range(count - 1):
+            drawn.append(replicas[bisect(bounds, random())])
+        return drawn

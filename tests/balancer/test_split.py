@@ -3,8 +3,7 @@ from random import Random
 
 import pytest
 
-from balancer.joint import divide_jointly
-from balancer.split import Lane
+from balancer.calls.split import Lane, divide_jointly
 
 
 def lanes_on(**rates):

@@ -4,15 +4,15 @@ Servers that each improve their own lot herd on one expert, and cannot exchange 
 leader, keeps a target for all (`aim`), and each makes its own way there (`plan`).
 """
 
+import enum
 import hashlib
 import random
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from balancer.anneal import anneal
-from balancer.flow import Flow
-from balancer.hosts import Host, Move, Target
-from balancer.steps import reachable, step
+from balancer.placement.anneal import anneal
+from balancer.placement.load import Flow, Host, Move, Target
+from balancer.placement.steps import reachable, step
 
 MARGIN = 0.05  # levels closer than this are equal: measured demand and capacity are no more exact
 MIN_GAIN = 0.03  # of the strain: in simulation, noise seldom feigns more, and 5% left swarms short of 90%
@@ -86,3 +86,23 @@ def _under_way(hosts: Mapping[str, Host], now: Target, target: Target) -> bool:
 def _flow(hosts: Mapping[str, Host], target: Target, demand: Mapping[str, float]) -> Flow:
     speeds = {key: hosts[key].speed for key in sorted(hosts)}
     return Flow(speeds, {key: target.get(key, host.experts) for key, host in hosts.items()}, demand)
+
+
+class Verdict(enum.Enum):
+    GO = enum.auto()
+    STAY = enum.auto()
+    ASK_AGAIN = enum.auto()
+
+
+def verdict(me: str, keeping: Collection[str], leaving: Collection[str]) -> Verdict:
+    """Whether a replica may go, so that servers which decide at once never all drop an expert.
+
+    `me` first marks its replica as leaving, and only then asks the others. It goes only if one of them
+    answers that it keeps its own. Whoever marks last therefore finds no such answer, and stays.
+    Of two that are both leaving, the lower id stays.
+    """
+    if not leaving:
+        return Verdict.GO if keeping else Verdict.STAY
+    # One goes at a time even if a third keeps it, since each planned on the other's staying. Winning the
+    # tie is not enough to go: the other may have heard "keeping" from us before we marked.
+    return Verdict.ASK_AGAIN if me > max(leaving) else Verdict.STAY

@@ -1,0 +1,1 @@
+"""Who gets each call: measuring, choosing, retrying and splitting."""
