@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from experts.models.offload import offload_experts as offload_experts
     from experts.moe.layer import RemoteMoE
     from experts.pipeline.sequential import RemoteSequential
-    from experts.swarm.dht import connect
+    from experts.swarm.node.dht import connect
 
 # Without the two names that need transformers, so that `import *` works without it.
 __all__ = [
@@ -48,7 +48,7 @@ _HOMES = {
     "offload_experts": "experts.models.offload",
     "RemoteOptimizer": "experts.client.optimizer",
     "RemoteSequential": "experts.pipeline.sequential",
-    "connect": "experts.swarm.dht",
+    "connect": "experts.swarm.node.dht",
     "local_swarm": "experts.local.swarm",
 }
 

@@ -103,7 +103,7 @@ def no_process_outlives_a_test_file():
 @pytest.fixture(scope="module")
 def dht():
     """A new swarm for each test file."""
-    from experts.swarm.dht import start_node  # hivemind is slow to import, and many files do without
+    from experts.swarm.node.dht import start_node  # hivemind is slow to import, and many files do without
 
     node = start_node()
     yield node

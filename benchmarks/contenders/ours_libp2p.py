@@ -11,8 +11,8 @@ from contenders.workload import Client, ModuleClient, Scale
 from experts.server import heap
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.channel import Channel
-from experts.swarm.dht import start_node
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.node.dht import start_node
 from experts.swarm.upstream import DHT
 
 
@@ -28,7 +28,7 @@ _running: list[Daemons] = []
 def serve() -> None:
     dht = start_node(announce="127.0.0.2", open_to_all=True)
     with Server(dht, lambda: ({"scale.0": Scale()}, ""), ServerOptions(device="cpu", threads=1)) as server:
-        print(dht.nearby_address, Channel.of(dht).daemon_socket(), flush=True)
+        print(dht.nearby_address, DhtChannel.of(dht).daemon_socket(), flush=True)
         while not select.select([0], [], [], 0.05)[0]:  # until its stdin closes
             server.check()
 

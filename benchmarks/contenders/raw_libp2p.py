@@ -10,8 +10,8 @@ from contenders.ours_libp2p import daemons
 from contenders.processes import server_process
 from contenders.raw_socket import EchoClient, serve_echoes
 from contenders.workload import Client
-from experts.swarm import streams
-from experts.swarm.channel import Channel
+from experts.swarm.node import streams
+from experts.swarm.node.channel import DhtChannel
 
 PROTOCOL = "/balanced-experts/echo/1"
 
@@ -31,7 +31,7 @@ def serve(daemon: str) -> None:
 @contextmanager
 def connect() -> Iterator[Client]:
     with daemons() as both, server_process("libp2p", both.far_socket), ExitStack() as connections:
-        daemon = Channel.of(both.near).daemon_socket()
+        daemon = DhtChannel.of(both.near).daemon_socket()
         yield EchoClient(
             lambda: blocking(streams.open_stream(daemon, both.far_address, time.monotonic() + 10, PROTOCOL)),
             connections,

@@ -12,7 +12,7 @@ from balancer.calls.measure import Report, Work
 from experts.client.failover import Patience
 from experts.client.pool import Pool
 from experts.pipeline.routes import RouteSearch
-from experts.swarm.dht import start_node
+from experts.swarm.node.dht import start_node
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import link

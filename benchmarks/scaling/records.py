@@ -10,11 +10,11 @@ import psutil
 
 from experts.errors import SwarmError
 from experts.secret import new_secret
-from experts.swarm import layout, lookup
-from experts.swarm.channel import Channel
-from experts.swarm.dht import addresses, connect, start_node
-from experts.swarm.discover import Directory
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.node import lookup
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.node.dht import addresses, connect, start_node
+from experts.swarm.records import ReplicaRecord, layout
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT, DHTID, DHTNode
 from experts.wire import frames
 from scaling.timing import Row, cpu_s
@@ -57,7 +57,7 @@ def measure() -> Iterator[Row | str]:
             costs.append(_costs_s(dht, holder, servers))
         for work in costs[0]:
             yield Row(work, "servers of a prefix", SERVERS, [own[work] for own in costs])
-        servers, nbytes = SERVERS[-1], Channel.of(holder).call(_stored_bytes, TIMEOUT_S)
+        servers, nbytes = SERVERS[-1], DhtChannel.of(holder).call(_stored_bytes, TIMEOUT_S)
         each = nbytes / servers
         while servers < MOST:
             _publish(dht, range(servers, servers + STEP))
@@ -68,7 +68,7 @@ def measure() -> Iterator[Row | str]:
 
 
 def _costs_s(dht: DHT, holder: DHT, servers: int) -> dict[str, float]:
-    channel, holding = Channel.of(dht), _processes(holder)
+    channel, holding = DhtChannel.of(dht), _processes(holder)
 
     def read() -> None:
         assert _count(dht) == servers
@@ -95,7 +95,7 @@ def _write(dht: DHT, at: int) -> lookup.Write:
 
 
 def _publish(dht: DHT, servers: Sequence[int]) -> None:
-    channel = Channel.of(dht)
+    channel = DhtChannel.of(dht)
     index = lookup.Write(layout.index_key(""), "ffn.", b"", time.time() + 600)
     for start in range(0, len(servers), STEP):
         writes = [index, *(_write(dht, at) for at in servers[start : start + STEP])]
@@ -110,7 +110,7 @@ def _count(dht: DHT) -> int:
 
 
 def _fetch(dht: DHT) -> None:
-    Channel.of(dht).call(_read_and_drop, TIMEOUT_S)
+    DhtChannel.of(dht).call(_read_and_drop, TIMEOUT_S)
 
 
 async def _read_and_drop(dht: DHT, node: DHTNode) -> None:

@@ -13,8 +13,8 @@ from torch import nn
 
 from experts import BalancedRemoteExpert, RemoteMoE, local_swarm
 from experts.client.function import describe_call
-from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames, tcp
 from experts.wire.frames import Frame, Op

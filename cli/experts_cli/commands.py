@@ -44,7 +44,7 @@ def dht(
     """Run a long-lived entry point to a swarm, and a relay for servers that take no inbound connection."""
     exit_on_signal()
     require_consent(host, secret_file, open_to_all)
-    from experts.swarm.dht import addresses, start_node
+    from experts.swarm.node.dht import addresses, start_node
 
     node = start_node(
         peers or (),

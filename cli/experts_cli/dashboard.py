@@ -29,7 +29,7 @@ def dashboard(
     from experts.dashboard.app import make_app
     from experts.dashboard.monitor import Monitor
     from experts.http import HttpServer
-    from experts.swarm.dht import connect
+    from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))

@@ -83,7 +83,7 @@ def gateway(
     from experts.http import HttpServer
     from experts.local.process import LocalServer
     from experts.local.swarm import LocalSwarm
-    from experts.swarm.dht import connect
+    from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))

@@ -55,7 +55,7 @@ def generate(
     text = sys.stdin.read().removeprefix("\ufeff") if prompt is None else prompt
     if not text:
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
-    from experts.swarm.dht import connect
+    from experts.swarm.node.dht import connect
 
     dht = connect(addresses, namespace=namespace, secret_file=secret_file)
     try:

@@ -174,7 +174,7 @@ def serve(
 
     with importing():
         from experts.server.server import Server
-        from experts.swarm.dht import addresses, start_node
+        from experts.swarm.node.dht import addresses, start_node
 
     dht = start_node(
         peers or (),

@@ -31,7 +31,7 @@ def status(
     if watch:
         exit_on_signal()
     from experts.dashboard.monitor import Monitor
-    from experts.swarm.dht import connect
+    from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:
         node = connect(peers, namespace=namespace, secret_file=secret_file)
@@ -76,7 +76,7 @@ def _show(monitor: "Monitor", as_json: bool, watch: bool) -> None:
 
 
 def _as_json(snapshot: "Snapshot") -> dict[str, object]:
-    from experts.swarm.names import natural
+    from experts.swarm.records import natural
 
     pools = {
         uid: [

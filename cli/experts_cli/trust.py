@@ -31,9 +31,9 @@ def secret(
 def doctor(peers: Peers = None, namespace: Namespace = "", secret_file: SecretFile = None) -> None:
     """Say why a peer cannot be reached from this machine. Exits 1 if one cannot."""
     addresses = require_peers(peers)
-    from experts.swarm.dht import connect
-    from experts.swarm.doctor import examine
-    from experts.swarm.peers import parse_peers
+    from experts.swarm.dial.doctor import examine
+    from experts.swarm.node.dht import connect
+    from experts.swarm.node.peers import parse_peers
 
     failures = 0
     for level, text in examine(

@@ -56,7 +56,7 @@ def wait(
 
 def _join(peers: list[str], namespace: str, secret_file: str | None, deadline: float) -> "DHT":
     """A job often starts before its entry point does."""
-    from experts.swarm.dht import connect
+    from experts.swarm.node.dht import connect
 
     while True:
         try:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from balancer.calls.measure import Offer
 from experts.client.lease import Replica
 from experts.errors import ExpertsError
-from experts.swarm.dialing import reach
-from experts.swarm.discover import FIRST_LOOKUP_S, Directory
+from experts.swarm.dial import reach
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import FIRST_LOOKUP_S, Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.link import Link

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from experts.client import stopwatch
 from experts.client.timeline import CLIENT, LOCAL, STAGES
 from experts.errors import UsageError
-from experts.swarm.names import natural
+from experts.swarm.records import natural
 
 _MAX_LINES = 16  # past this the table has a line for each server
 

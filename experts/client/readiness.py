@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from experts.client.pool import Pool
 from experts.errors import NoReplicaError, few
-from experts.swarm.hosting import ask_hosted
+from experts.swarm.dial.hosting import ask_hosted
 from experts.swarm.upstream import DHT
 
 _LOOK_S = 0.5  # between looks, and between lookups

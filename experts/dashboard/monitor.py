@@ -9,7 +9,7 @@ from collections.abc import Callable
 from experts.dashboard.memory import Listing, Memory, Snapshot, servers_of, union
 from experts.dashboard.probe import PING_S, Prober
 from experts.errors import SwarmError
-from experts.swarm.discover import Directory
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 
 PERIOD_S = 1.0  # between lookups, and between pings: half of what servers take to refresh

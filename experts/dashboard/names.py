@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from experts.swarm.names import prefix_of
+from experts.swarm.records import prefix_of
 
 Run = tuple[str, int, int]  # a prefix, and the indices from the first number up to before the second
 

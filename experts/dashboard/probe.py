@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from experts.errors import ExpertsError, Refusal
-from experts.swarm.dialing import reach
+from experts.swarm.dial import reach
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire.frames import Op

@@ -7,7 +7,7 @@ from statistics import fmean
 from experts.dashboard import names
 from experts.dashboard.memory import GONE, SAMPLE_S, SERVING, UNREACHABLE, Sighting, Snapshot
 from experts.hosts import with_port
-from experts.swarm.names import natural, prefix_of
+from experts.swarm.records import natural, prefix_of
 
 MAX_APART = 4  # a group with more pools than this shows those on the same servers as one
 MAX_CELLS = 1024  # past this index a whole gap is one cell, so that `ffn.999999999` costs nothing

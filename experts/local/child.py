@@ -32,7 +32,7 @@ def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
 def _serve(job: bytes, news_fd: int) -> None:
     gc.disable()  # importing torch makes objects that last, and searching them takes a tenth of the time
     from experts.server.server import Server
-    from experts.swarm.dht import start_node
+    from experts.swarm.node.dht import start_node
 
     peers, namespace, options, pickled_modules = pickle.loads(job)
     gc.freeze()

@@ -16,7 +16,7 @@ from experts.errors import UsageError
 from experts.local.process import LocalServer
 from experts.server.loading import expand_names
 from experts.server.options import ServerOptions
-from experts.swarm.dht import addresses, start_node
+from experts.swarm.node.dht import addresses, start_node
 
 
 class LocalSwarm:

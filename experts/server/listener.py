@@ -13,10 +13,10 @@ from contextlib import ExitStack
 from experts.errors import ConnectionFault
 from experts.hosts import listen, with_port
 from experts.server.connection import CLIENT_SILENCE_S, Connection
-from experts.swarm import streams
-from experts.swarm.channel import Channel as DhtChannel
-from experts.swarm.dht import place_of
-from experts.swarm.dialing import open_channel
+from experts.swarm.dial import open_channel
+from experts.swarm.node import streams
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.node.dht import place_of
 from experts.swarm.upstream import DHT
 from experts.wire.tcp import Address, Channel, close_on_fork
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from experts.errors import UsageError, few, one_line
-from experts.swarm.names import prefix_of
+from experts.swarm.records import prefix_of
 
 if TYPE_CHECKING:
     from torch import nn

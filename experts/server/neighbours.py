@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from experts.swarm.dialing import Dialer
-from experts.swarm.discover import Directory
-from experts.swarm.hosting import Hosted, ask_hosted
+from experts.swarm.dial import Dialer
+from experts.swarm.dial.hosting import Hosted, ask_hosted
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.link import Link

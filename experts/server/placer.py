@@ -14,9 +14,9 @@ from experts.errors import SwarmError, few
 from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours
 from experts.server.service import Service
 from experts.server.shelf import Shelf
-from experts.swarm.discover import MAX_PERIOD_S
-from experts.swarm.hosting import placing
-from experts.swarm.names import prefix_of
+from experts.swarm.dial.hosting import placing
+from experts.swarm.records import prefix_of
+from experts.swarm.records.discover import MAX_PERIOD_S
 from experts.swarm.upstream import DHT
 
 logger = logging.getLogger(__name__)

@@ -33,9 +33,9 @@ from experts.server.shelf import Shelf
 from experts.server.training.modes import Host, start_training
 from experts.server.training.optimizers import optimizer_maker
 from experts.server.worker import Worker
-from experts.swarm.announce import Announcer
-from experts.swarm.dht import p2p_addresses, place_of
+from experts.swarm.node.dht import p2p_addresses, place_of
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.announce import Announcer
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 

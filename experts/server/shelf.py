@@ -11,7 +11,7 @@ from experts.server import identity
 from experts.server.graphs import HeldGraphs
 from experts.server.replica import Replica
 from experts.server.worker import Worker
-from experts.swarm.names import prefix_of
+from experts.swarm.records import prefix_of
 
 
 class Shelf:

@@ -1,1 +1,1 @@
-"""The DHT: joining it, announcing replicas in it, and discovering them."""
+"""The swarm: joining its DHT, announcing and discovering replicas there, and dialling their servers."""

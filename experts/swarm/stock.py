@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from experts.errors import one_line
-from experts.swarm.upstream import DHT, DHTNode, PeerID
-from experts.swarm.upstream_moe import runtime_pb2
+from experts.swarm.upstream import DHT, DHTNode, PeerID, runtime_pb2
 
 MAX_REPLICAS = 256  # hivemind's usual grid has this many along a dimension
 ANSWER_S = 3.0  # hivemind's own patience with a peer

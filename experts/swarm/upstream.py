@@ -1,54 +1,35 @@
-"""The names that we use from hivemind, imported so that the process's settings stay as they were."""
+"""The only module that imports hivemind, and the workarounds for its faults.
 
-import contextlib
-import importlib
+`node/lookup.py` also replaces its reads and writes, which wait for frozen nodes.
+"""
+
+# ruff: noqa: E402  (the settings that the import changes are read before it)
+
+import asyncio
 import multiprocessing
 import os
-import sys
-from collections.abc import Iterator
-from types import ModuleType
+import random
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
+import msgpack
 import torch.multiprocessing
-
-
-@contextlib.contextmanager
-def _postponed(name: str) -> Iterator[None]:
-    """Within it, `import package.module` leaves the module for its package to load on first use."""
-
-    class StandIn(ModuleType):
-        def __getattr__(self, attribute: str) -> Any:
-            if attribute.startswith("__"):  # the import system's own questions
-                raise AttributeError(attribute)
-            withdraw()
-            return getattr(importlib.import_module(name), attribute)
-
-    def withdraw() -> None:
-        if isinstance(sys.modules.get(name), StandIn):
-            del sys.modules[name]
-
-    if hasattr(importlib.import_module(name.rpartition(".")[0]), "__getattr__"):  # scipy since 1.9
-        sys.modules.setdefault(name, StandIn(name))
-    try:
-        yield
-    finally:
-        withdraw()
-
 
 _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
 _start_method = multiprocessing.get_start_method(allow_none=True)
 
-# Over half of hivemind's import time, for a solver that only averagers with a stated bandwidth use.
-with _postponed("scipy.optimize"):
-    from hivemind.averaging import DecentralizedAverager
-    from hivemind.averaging.control import AveragingStage
-    from hivemind.dht import DHT, DHTID, DHTNode
-    from hivemind.dht.storage import DictionaryDHTValue
-    from hivemind.dht.validation import DHTRecord, RecordValidatorBase
-    from hivemind.p2p import P2P, PeerID
-    from hivemind.proto import p2pd_pb2
-    from hivemind.utils import MPFuture, MSGPackSerializer
-    from hivemind.utils.multiaddr import Multiaddr
+from hivemind.averaging import DecentralizedAverager
+from hivemind.averaging.control import AveragingStage
+from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
+from hivemind.dht import DHT, DHTID, DHTNode
+from hivemind.dht.storage import DictionaryDHTValue
+from hivemind.dht.validation import DHTRecord, RecordValidatorBase
+from hivemind.p2p import P2P, PeerID
+from hivemind.proto import p2pd_pb2, runtime_pb2
+from hivemind.utils import MPFuture, MSGPackSerializer
+from hivemind.utils.multiaddr import Multiaddr
+from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
 
 # The import switches torch to `file_system`, which starts a torch_shm_manager and can leak files.
 if "HIVEMIND_MEMORY_SHARING_STRATEGY" not in os.environ:
@@ -65,19 +46,95 @@ __all__ = [
     "DHTRecord",
     "DecentralizedAverager",
     "DictionaryDHTValue",
+    "MPFuture",
     "MSGPackSerializer",
     "Multiaddr",
     "PeerID",
     "RecordValidatorBase",
+    "combine_from_streaming",
+    "deserialize_torch_tensor",
     "p2pd_pb2",
+    "runtime_pb2",
+    "serialize_torch_tensor",
+    "split_for_streaming",
 ]
 
 _REPLY_S = 2.0  # a live DHT holds the lock for one write to a pipe
+_MAX_DEPTH = 16  # a record has two levels
+PING_PERIOD_S = 2.0  # the period of announcements, so that a node that returns misses at most one
+PINGS_PER_ROUND = 3  # pings a round beyond the entry points: a bucket of 20 is covered in about a minute
+REMEMBERED_PEERS = 20  # one of hivemind's buckets
+
+_background: set[asyncio.Task[Any]] = set()  # asyncio holds tasks weakly; hivemind's 3 s bounds these
+_patched = False
+
+
+class TooDeep(Exception):
+    pass
+
+
+class SafeMsgpack(MSGPackSerializer):  # type: ignore[misc]
+    """hivemind's serializer recurses in C for each nested tuple, and 10 KB of them from a peer crash it."""
+
+    @classmethod
+    def loads(cls, buf: bytes) -> Any:
+        _check_depth(buf, 0)
+        return MSGPackSerializer.loads(buf)
+
+
+def _check_depth(data: bytes, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise TooDeep(f"a value is nested more than {_MAX_DEPTH} deep")
+    with suppress(ValueError, TypeError, msgpack.UnpackException):  # hivemind will say what is wrong with it
+        msgpack.unpackb(data, strict_map_key=False, ext_hook=lambda _, inner: _check_depth(inner, depth + 1))
 
 
 def free_reply_lock() -> None:
     """A process's DHTs reply under one lock. One that died holding it would silence all later ones."""
     if (lock := getattr(MPFuture, "_update_lock", None)) is not None:
         lock.acquire(timeout=_REPLY_S)
-        with contextlib.suppress(ValueError):  # its holder was only slow
+        with suppress(ValueError):  # its holder was only slow
             lock.release()
+
+
+def make_reads_block(dht: DHT) -> None:
+    """uvloop leaves the pipe non-blocking, so a request that arrives in pieces (over 16 KiB) kills the DHT.
+
+    The flag is shared with our copy of the reading end. hivemind has no public way to that copy.
+    """
+    if (pipe := getattr(dht, "_inner_pipe", None)) is not None:
+        os.set_blocking(pipe.fileno(), True)
+
+
+def patch_node(dht: DHT, node: DHTNode) -> None:
+    """Runs in the DHT's process. Only the first call does anything."""
+    global _patched
+    if not _patched:
+        _patched = True
+        node.protocol.serializer = SafeMsgpack
+        spawn(_keep_in_touch(dht, node))
+
+
+def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task
+
+
+async def _keep_in_touch(dht: DHT, node: DHTNode) -> None:
+    """Ping a few peers for ever.
+
+    hivemind drops a peer after one missed reply and never rejoins, so a pause would cut us off for good.
+    And a node that asks nothing of anyone would hand out the names of dead peers for ever.
+    """
+    entry_points = [PeerID.from_base58(Multiaddr(peer)["p2p"]) for peer in dht.initial_peers or ()]
+    remembered: list[PeerID] = []
+    while node.is_alive:
+        current = list(node.protocol.routing_table.peer_id_to_uid)
+        remembered = list(dict.fromkeys(current + remembered))[:REMEMBERED_PEERS]
+        everyone = list({*current, *remembered})
+        called = random.sample(everyone, min(len(everyone), PINGS_PER_ROUND)) if current else everyone
+        for peer in {*entry_points, *called}:
+            spawn(node.protocol.call_ping(peer))
+        await asyncio.sleep(PING_PERIOD_S)

@@ -11,7 +11,7 @@ from experts.client.readiness import await_pools
 from experts.errors import SwarmError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dht import addresses, start_node
+from experts.swarm.node.dht import addresses, start_node
 from experts_cli.wait import wait
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process, free_port
 from tests.modules import Ffn, seeded

@@ -10,7 +10,7 @@ from experts.client.compression import DIRECTIONS
 from experts.errors import UsageError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dht import start_node
+from experts.swarm.node.dht import start_node
 from tests.helpers import assert_same, output_and_grad
 from tests.modules import DIM, Apply
 

@@ -20,7 +20,7 @@ from experts import BalancedRemoteExpert, NoReplicaError, RemoteExpertError, loc
 from experts.client.stock import link
 from experts.client.stock.signature import Signature
 from experts.errors import FrameError, UsageError
-from experts.swarm.lifetime import remove_sockets
+from experts.swarm.node.lifetime import remove_sockets
 from tests.client import stock_server
 from tests.client.stock_server import WIDTH, Layer, Nested
 from tests.helpers import assert_same, eventually, output_and_grad, remote, serving

@@ -18,7 +18,7 @@ from selenium.common import JavascriptException
 
 from experts import local_swarm
 from experts.dashboard import probe
-from experts.swarm.announce import Announcer
+from experts.swarm.records.announce import Announcer
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process
 from tests.helpers import eventually, remote
 from tests.swarm.helpers import record

@@ -19,7 +19,7 @@ from experts.models.dense import default_prefix
 from experts.models.served import CheckpointExperts
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dht import addresses, start_node
+from experts.swarm.node.dht import addresses, start_node
 from tests.docs import manual
 from tests.models import tiny
 

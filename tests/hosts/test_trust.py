@@ -19,11 +19,11 @@ from experts.secret import Secret, find_secret
 from experts.server import connection
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm import greeting
-from experts.swarm.announce import Announcer
-from experts.swarm.dht import addresses, start_node
-from experts.swarm.discover import Directory
-from experts.swarm.shallow import ShallowSerializer, TooDeep
+from experts.swarm.node import entry_point
+from experts.swarm.node.dht import addresses, start_node
+from experts.swarm.records.announce import Announcer
+from experts.swarm.records.discover import Directory
+from experts.swarm.upstream import SafeMsgpack, TooDeep
 from experts.wire import frames, messages, tcp
 from experts.wire.frames import Frame, Op
 from experts.wire.link import Link
@@ -115,7 +115,7 @@ def test_a_client_that_skips_checking_the_server_still_has_to_prove_the_secret(m
 def test_an_outsider_in_the_dht_draws_no_traffic_and_finds_no_replica(member, nodes, monkeypatch, secret):
     dht, server = member
     with monkeypatch.context() as patch:
-        patch.setattr(greeting, "ask", no_greeting)
+        patch.setattr(entry_point, "ask_greeting", no_greeting)
         if secret:
             patch.setenv("EXPERTS_SECRET", secret)
         outsider, client = (nodes(join(addresses(dht))) for join in (start_node, connect))
@@ -136,8 +136,8 @@ def test_a_deeply_nested_dht_value_does_not_crash_its_reader():
     for _ in range(2000):
         value = msgpack.packb([msgpack.ExtType(0x40, value)])
     with pytest.raises(TooDeep):
-        ShallowSerializer.loads(value)
-    assert ShallowSerializer.loads(ShallowSerializer.dumps((1, (b"a",)))) == (1, (b"a",))
+        SafeMsgpack.loads(value)
+    assert SafeMsgpack.loads(SafeMsgpack.dumps((1, (b"a",)))) == (1, (b"a",))
 
 
 def test_a_secret_does_not_join_a_swarm_without_one(nodes):

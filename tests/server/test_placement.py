@@ -16,8 +16,8 @@ from experts.server import placer
 from experts.server.loading import build
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dht import start_node
-from experts.swarm.discover import Directory
+from experts.swarm.node.dht import start_node
+from experts.swarm.records.discover import Directory
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, output_and_grad, remote

@@ -10,7 +10,7 @@ from experts import BalancedRemoteExpert
 from experts.errors import FrameError, ReplicaFault, UsageError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.dialing import reach
+from experts.swarm.dial import reach
 from experts.wire import frames, messages
 from experts.wire.frames import Frame, Op
 from experts.wire.tcp import Channel, dial

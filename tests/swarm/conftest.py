@@ -6,8 +6,8 @@ import uuid
 import psutil
 import pytest
 
-from experts.swarm.announce import Announcer
-from experts.swarm.dht import addresses, connect, start_node
+from experts.swarm.node.dht import addresses, connect, start_node
+from experts.swarm.records.announce import Announcer
 
 
 class Nodes:

@@ -2,8 +2,8 @@ import os
 import signal
 import time
 
-from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import MPFuture
 from experts.wire.frames import VERSION
 

@@ -21,13 +21,12 @@ def settings():
 def main(peer):
     before = settings()
     from experts.errors import SwarmError
-    from experts.swarm.announce import Announcer
-    from experts.swarm.dht import start_node
-    from experts.swarm.discover import Directory
+    from experts.swarm.node.dht import start_node
     from experts.swarm.records import ReplicaRecord
+    from experts.swarm.records.announce import Announcer
+    from experts.swarm.records.discover import Directory
     from experts.swarm.upstream import DHT
 
-    assert "scipy.optimize" not in sys.modules
     print("starting", flush=True)
     dht = start_node(peer, namespace="owned")
     announcer = Announcer(dht, lambda: [ReplicaRecord("ffn.0", "a", ("127.0.0.1", 4000), "x", 1, 1.0)])

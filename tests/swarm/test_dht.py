@@ -11,11 +11,12 @@ import psutil
 import pytest
 
 from experts.errors import SwarmError, UsageError
-from experts.swarm import peers, upstream
-from experts.swarm.announce import Announcer
-from experts.swarm.channel import Channel
-from experts.swarm.dht import addresses, connect, start_node
-from experts.swarm.discover import Directory
+from experts.swarm import upstream
+from experts.swarm.node import peers
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.node.dht import addresses, connect, start_node
+from experts.swarm.records.announce import Announcer
+from experts.swarm.records.discover import Directory
 from tests.swarm.helpers import Watcher, die_in_mid_reply, eventually, record
 
 PEER_ID = "12D3KooWPVXy9RWnkkRFZZfXMGGu1NvQFW3u1v9Fb5NwGz1CcXSY"
@@ -194,7 +195,7 @@ def test_the_dht_keeps_no_copy_of_the_owners_connections(nodes):
 
 
 def test_a_frozen_dht_costs_a_deadline_and_can_still_be_shut_down(nodes, monkeypatch):
-    monkeypatch.setattr("experts.swarm.node.STOP_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("experts.swarm.node.process.STOP_TIMEOUT_S", 0.5)
     dht = nodes.full()
     path = socket_file(dht)
     with nodes.frozen(dht):
@@ -208,6 +209,6 @@ def test_a_frozen_dht_costs_a_deadline_and_can_still_be_shut_down(nodes, monkeyp
 def test_a_dht_that_dies_in_mid_reply_does_not_silence_later_ones(nodes):
     dht = nodes.full()
     with pytest.raises(SwarmError):
-        Channel.of(dht).call(die_in_mid_reply, 5)
+        DhtChannel.of(dht).call(die_in_mid_reply, 5)
     dht.shutdown()
     assert Directory.of(nodes.full()).pools() == {}

@@ -11,11 +11,11 @@ import weakref
 import pytest
 
 from experts.errors import SwarmError
-from experts.swarm import announce, layout, lookup
-from experts.swarm.channel import Channel
-from experts.swarm.dht import addresses
-from experts.swarm.discover import Directory
-from experts.swarm.names import prefix_of
+from experts.swarm.node import lookup
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.node.dht import addresses
+from experts.swarm.records import announce, layout, prefix_of
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from tests.swarm.helpers import Watcher, eventually, record
 
@@ -33,7 +33,7 @@ def put(dht, values, lifetime_s=60.0):
         lookup.Write(layout.prefix_key(dht.namespace, "ffn."), *item, expires) for item in values.items()
     ]
     writes.append(lookup.Write(layout.index_key(dht.namespace), "ffn.", b"", expires))
-    Channel.of(dht).call(lookup.write, 20, writes=writes)
+    DhtChannel.of(dht).call(lookup.write, 20, writes=writes)
 
 
 def directory_threads():
@@ -111,9 +111,12 @@ def test_records_stay_while_the_swarm_is_unreachable_and_the_client_finds_its_wa
 def test_a_lookup_that_misses_a_record_or_finds_an_older_copy_changes_nothing(nodes, monkeypatch):
     dht = nodes.full()
     key, soon = layout.prefix_key(dht.namespace, "ffn."), time.time() + 60
-    alive, buried = lookup.Entry(layout.encode([record()]), soon), lookup.Entry(layout.encode([]), soon + 1)
+    alive, buried = (
+        lookup.StoredValue(layout.encode([record()]), soon),
+        lookup.StoredValue(layout.encode([]), soon + 1),
+    )
     script = [{"a": alive, "b": buried}, {}, {"b": alive}, {}]
-    monkeypatch.setattr(Channel.of(dht), "call", lambda *_, **__: {key: script.pop(0) if script else {}})
+    monkeypatch.setattr(DhtChannel.of(dht), "call", lambda *_, **__: {key: script.pop(0) if script else {}})
     watcher = Watcher(dht)
     assert eventually(lambda: not script)
     assert watcher.pools == [[record()]]
@@ -147,8 +150,8 @@ def test_a_pool_of_a_thousand_and_768_experts_on_four_servers_are_read_whole(nod
 
 def test_hurrying_looks_again_but_not_at_every_call(nodes, monkeypatch):
     dht, lookups = nodes.full(), []
-    monkeypatch.setattr(Channel.of(dht), "call", lambda *_, **__: lookups.append(time.monotonic()) or {})
-    monkeypatch.setattr("experts.swarm.discover.MAX_PERIOD_S", 60.0)
+    monkeypatch.setattr(DhtChannel.of(dht), "call", lambda *_, **__: lookups.append(time.monotonic()) or {})
+    monkeypatch.setattr("experts.swarm.records.discover.MAX_PERIOD_S", 60.0)
     watcher = Watcher(dht, period_s=60)
     began = time.monotonic()
     assert eventually(lambda: Directory.of(dht).hurry() or len(lookups) == 4)

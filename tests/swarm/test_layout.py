@@ -5,7 +5,7 @@ import random
 import msgpack
 import pytest
 
-from experts.swarm import layout
+from experts.swarm.records import layout
 from tests.swarm.helpers import record
 
 

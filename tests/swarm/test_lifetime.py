@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from experts.swarm.dht import addresses
-from experts.swarm.discover import Directory
+from experts.swarm.node.dht import addresses
+from experts.swarm.records.discover import Directory
 from tests.swarm.helpers import eventually
 
 

@@ -10,7 +10,7 @@ from hivemind.dht.routing import RoutingTable
 from hivemind.dht.storage import DHTLocalStorage
 from hivemind.dht.validation import CompositeValidator
 
-from experts.swarm import lookup
+from experts.swarm.node import lookup
 from experts.swarm.upstream import DHTID, MSGPackSerializer
 
 KEYS = [b"key %d" % at for at in range(lookup.KEYS_PER_REQUEST)]
@@ -65,7 +65,7 @@ class Network:
 def network(monkeypatch):
     monkeypatch.setattr(lookup, "_routes", {})  # a DHT that is forked later would inherit ours
     monkeypatch.setattr(lookup, "PATIENCE_S", 600)
-    monkeypatch.setattr(lookup, "SURVEY_TIMEOUT_S", 600)
+    monkeypatch.setattr(lookup, "WALK_TIMEOUT_S", 600)
     network = Network(300)
     network.write("a")
     return network

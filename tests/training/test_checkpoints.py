@@ -17,7 +17,7 @@ from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint_format
 from experts.server.weights import load_weights
-from experts.swarm.dht import addresses
+from experts.swarm.node.dht import addresses
 from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote

@@ -18,7 +18,7 @@ from experts.server.server import Server
 from experts.server.training import checkpoint_format
 from experts.server.training.checkpoint_file import CheckpointFile
 from experts.server.training.peers import Peers
-from experts.swarm.dht import addresses, start_node
+from experts.swarm.node.dht import addresses, start_node
 from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote

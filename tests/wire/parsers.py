@@ -11,8 +11,7 @@ import torch
 from experts.client.stock.signature import Signature
 from experts.errors import ExpertsError, FrameError
 from experts.server.sessions import Order
-from experts.swarm import layout
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.records import ReplicaRecord, layout
 from experts.wire import frames, messages, orders, schema
 from experts.wire.frames import Frame, Op, Prefix
 

@@ -12,7 +12,7 @@ from experts.client.pool import Pool
 from experts.client.stock.link import StockLink
 from experts.client.stock.scout import Scout
 from experts.errors import UsageError
-from experts.swarm.channel import Channel
+from experts.swarm.node.channel import DhtChannel
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire.link import Link
@@ -27,7 +27,7 @@ class MixedPool(Pool):
     """Our own replicas, if there are any, decide the pool's identity and training mode."""
 
     def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
-        if Channel.of(dht).secret:
+        if DhtChannel.of(dht).secret:
             raise UsageError(
                 "hivemind servers cannot prove a swarm secret: use hivemind_servers=True only without one"
             )
@@ -36,7 +36,7 @@ class MixedPool(Pool):
         self._trials: Counter[str] = Counter()
         self._scouted = self._exact = False
         super().__init__(dht, uid, update_period_s, backward_factor)
-        self._scout = Scout(Channel.of(dht), uid, update_period_s, self._on_stock)
+        self._scout = Scout(DhtChannel.of(dht), uid, update_period_s, self._on_stock)
 
     def close(self) -> None:
         super().close()

@@ -11,22 +11,22 @@ from collections.abc import Callable
 from experts.client.stock.link import StockLink
 from experts.errors import SwarmError
 from experts.swarm import stock
-from experts.swarm.channel import Channel
-from experts.swarm.discover import MAX_PERIOD_S, MIN_GAP_S, STOP_TIMEOUT_S
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.records.discover import MAX_PERIOD_S, MIN_GAP_S, STOP_TIMEOUT_S
 
 logger = logging.getLogger(__name__)
 
 _ROUND_TRIP_S = 10.0  # hivemind's lookup may wait 3 s for each of a few silent nodes
 _AT_ONCE = 4  # scouts that may be asking one DHT: the directory needs its share of the channel
 
-_turns: "weakref.WeakKeyDictionary[Channel, threading.Semaphore]" = weakref.WeakKeyDictionary()
+_turns: "weakref.WeakKeyDictionary[DhtChannel, threading.Semaphore]" = weakref.WeakKeyDictionary()
 
 
 class Scout:
     """Calls the method `deliver` after every round. Ends when stopped, or with that method's owner."""
 
     def __init__(
-        self, channel: Channel, uid: str, period_s: float, deliver: Callable[[list[StockLink]], None]
+        self, channel: DhtChannel, uid: str, period_s: float, deliver: Callable[[list[StockLink]], None]
     ) -> None:
         self._channel = channel
         self._uid = uid

@@ -20,8 +20,8 @@ from experts.errors import (
     ReplicaFault,
     TimedOut,
 )
-from experts.swarm import streams
-from experts.swarm import upstream_moe as hivemind
+from experts.swarm import upstream as hivemind
+from experts.swarm.node import streams
 from experts.swarm.stock import Listing
 from experts.swarm.upstream import PeerID, p2pd_pb2
 from experts.wire.messages import MAX_ERROR_CHARS

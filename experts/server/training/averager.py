@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from experts.swarm import lifetime
-from experts.swarm.node import START_TIMEOUT_S
+from experts.swarm.node import lifetime
+from experts.swarm.node.process import START_TIMEOUT_S
 from experts.swarm.upstream import DHT, AveragingStage, DecentralizedAverager
 
 _MATCHMAKING_S = 1.0  # how long a group stays open; hivemind's 5 s is sized for the internet

@@ -19,8 +19,8 @@ from typing import IO, Any
 import torch
 
 from experts.errors import Busy, SwarmError
-from experts.swarm.channel import Channel
-from experts.swarm.dht import addresses, place_of
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.node.dht import addresses, place_of
 from experts.swarm.upstream import DHT
 
 _START_S = 120.0  # importing torch takes seconds, and many times that on a crowded machine
@@ -34,7 +34,7 @@ class AveragerHelper:
     """For one thread. Its methods raise SwarmError or OSError if it fails, and then it must be closed."""
 
     def __init__(self, dht: DHT, stopped: threading.Event) -> None:
-        place, secret = place_of(dht), Channel.of(dht).secret
+        place, secret = place_of(dht), DhtChannel.of(dht).secret
         # The entry points too, since only they relay.
         peers = [dht.nearby_address, *dht.initial_peers] if place.exposed else addresses(dht)
         inherited = {

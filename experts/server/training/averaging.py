@@ -18,9 +18,9 @@ from experts.server.training.independent import Independent
 from experts.server.training.kin import Kin
 from experts.server.training.peers import Peers
 from experts.server.worker import Task, Worker
-from experts.swarm.channel import Channel
-from experts.swarm.discover import Directory
+from experts.swarm.node.channel import DhtChannel
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Frame, Op
@@ -144,7 +144,7 @@ class Averaging:
     def _average(self, helper: AveragerHelper, uids: list[str]) -> None:
         trainings = [self._trainings[uid] for uid in uids]
         group = repr([getattr(self._dht, "namespace", ""), [(uid, self._identities[uid]) for uid in uids]])
-        if secret := Channel.of(self._dht).secret:  # whoever knows a group's name can join it
+        if secret := DhtChannel.of(self._dht).secret:  # whoever knows a group's name can join it
             group += secret.derive("averaging").hex()
         versions = [training.version for training in trainings]
         helper.find_group(group, versions, random.SystemRandom().uniform(*_GROUP_WAIT_S))

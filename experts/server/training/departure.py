@@ -9,8 +9,8 @@ from experts.server.replica import Replica
 from experts.server.training.checkpoints import Checkpoints
 from experts.server.training.kin import Kin
 from experts.server.training.peers import Peers
-from experts.swarm.discover import Directory
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
 from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from experts.server.training.kin import Kin
 from experts.server.training.participant import Participant
 from experts.server.training.peers import Peers
 from experts.server.worker import Worker
-from experts.swarm.discover import Directory
+from experts.swarm.records.discover import Directory
 from experts.wire.frames import Op
 from experts.wire.messages import Version, flatten
 from experts.wire.tcp import Address

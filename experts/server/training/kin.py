@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from experts.swarm.discover import FIRST_LOOKUP_S, Directory, Watch
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import FIRST_LOOKUP_S, Directory, Watch
 
 _RECORDS_S = 2.0  # how old our view of a peer's version may be
 

@@ -21,7 +21,7 @@ from experts.server.training.learner import Learner, MakeOptimizer
 from experts.server.training.participant import Participant
 from experts.server.training.peers import Peers
 from experts.server.worker import Worker
-from experts.swarm.discover import Directory
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 
 

@@ -7,9 +7,9 @@ from threading import Lock
 from typing import Any
 
 from experts.limits import CEILING_S
-from experts.swarm.dialing import reach
-from experts.swarm.discover import Directory
-from experts.swarm.hosting import ask_hosted
+from experts.swarm.dial import reach
+from experts.swarm.dial.hosting import ask_hosted
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Header, Op

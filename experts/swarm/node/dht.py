@@ -9,10 +9,10 @@ from experts import hosts
 from experts.errors import ExpertsError, SwarmError, UsageError
 from experts.hosts import Place
 from experts.secret import find_secret
-from experts.swarm.channel import ANSWER_TIMEOUT_S, Channel
-from experts.swarm.node import OwnedDHT, launch
-from experts.swarm.peers import answering, parse_peers
-from experts.swarm.signing import Signer
+from experts.swarm.node.channel import ANSWER_TIMEOUT_S, DhtChannel
+from experts.swarm.node.lookup import Signer
+from experts.swarm.node.peers import answering, parse_peers
+from experts.swarm.node.process import OwnedDHT, launch
 from experts.swarm.upstream import DHT, P2P, DHTNode, PeerID
 
 
@@ -90,7 +90,7 @@ def addresses(dht: DHT) -> list[str]:
     """Addresses through which others can join: a full node's own, or those that a client joined through."""
     if isinstance(dht, OwnedDHT):
         return list(dht.addresses)
-    return Channel.of(dht).call(_joinable, ANSWER_TIMEOUT_S)
+    return DhtChannel.of(dht).call(_joinable, ANSWER_TIMEOUT_S)
 
 
 def place_of(dht: DHT) -> Place:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from experts.errors import SwarmError, UsageError
 from experts.secret import Secret, find_secret
-from experts.swarm import lookup
-from experts.swarm.upstream import DHT, DHTNode
+from experts.swarm.node import lifetime
+from experts.swarm.upstream import DHT, DHTNode, make_reads_block, patch_node
 
 MAX_UNANSWERED = 16  # each holds two descriptors until the DHT reads it; a healthy one has two or three
 ANSWER_TIMEOUT_S = 10.0  # for a question that needs no peer: only a starved machine gets near it
@@ -20,10 +20,10 @@ LIVENESS_POLL_S = 0.1  # a DHT that dies does not fail its futures, so waiters l
 
 T = TypeVar("T")
 
-_channels: "weakref.WeakKeyDictionary[DHT, Channel]" = weakref.WeakKeyDictionary()
+_channels: "weakref.WeakKeyDictionary[DHT, DhtChannel]" = weakref.WeakKeyDictionary()
 
 
-class Channel:
+class DhtChannel:
     """One per DHT. It does not keep the DHT alive."""
 
     def __init__(self, dht: DHT) -> None:
@@ -38,10 +38,10 @@ class Channel:
         self._on_close: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @staticmethod
-    def of(dht: DHT) -> "Channel":
+    def of(dht: DHT) -> "DhtChannel":
         if not isinstance(dht, DHT):
             raise UsageError(f"dht must be a hivemind.DHT, such as connect(peers) returns, not {dht!r}")
-        return _channels.get(dht) or _channels.setdefault(dht, Channel(dht))
+        return _channels.get(dht) or _channels.setdefault(dht, DhtChannel(dht))
 
     @property
     def forked(self) -> bool:
@@ -104,7 +104,7 @@ class Channel:
         try:
             self._unanswered = [future for future in self._unanswered if not future.done()]
             if len(self._unanswered) < MAX_UNANSWERED and (dht := self._dht()) is not None:
-                _make_reads_block(dht)
+                make_reads_block(dht)
                 future = dht.run_coroutine(request, return_future=True)
                 self._unanswered.append(future)
                 future.add_done_callback(lambda done: reply.set_result(done.result()))
@@ -118,7 +118,8 @@ async def _serve(
     dht: DHT, node: DHTNode, *, work: Callable[..., Awaitable[T]], owner_pid: int, kwargs: dict[str, Any]
 ) -> tuple[T | None, str | None]:
     try:
-        await lookup.tend(dht, node, owner_pid=owner_pid)
+        lifetime.adopt(node, owner_pid)
+        patch_node(dht, node)
         return await work(dht, node, **kwargs), None
     except Exception as error:  # hivemind would print its traceback
         return None, repr(error)
@@ -126,15 +127,6 @@ async def _serve(
 
 async def _find_daemon(dht: DHT, node: DHTNode) -> str:
     return str(node.p2p.daemon_listen_maddr["unix"])
-
-
-def _make_reads_block(dht: DHT) -> None:
-    """uvloop leaves the pipe non-blocking, so a request that arrives in pieces (over 16 KiB) kills the DHT.
-
-    The flag is shared with our copy of the reading end. hivemind has no public way to that copy.
-    """
-    if (pipe := getattr(dht, "_inner_pipe", None)) is not None:
-        os.set_blocking(pipe.fileno(), True)
 
 
 def _is_our_child(dht: DHT) -> bool:

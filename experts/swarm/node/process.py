@@ -16,9 +16,9 @@ from experts import hosts
 from experts.errors import SwarmError, UsageError, one_line
 from experts.hosts import Place
 from experts.secret import Secret, explain_mismatch
-from experts.swarm import greeting, lifetime, relays
-from experts.swarm.channel import ANSWER_TIMEOUT_S, LIVENESS_POLL_S, Channel
-from experts.swarm.peers import Peer
+from experts.swarm.node import entry_point, lifetime
+from experts.swarm.node.channel import ANSWER_TIMEOUT_S, LIVENESS_POLL_S, DhtChannel
+from experts.swarm.node.peers import Peer
 from experts.swarm.upstream import DHT, DHTNode, free_reply_lock
 
 START_TIMEOUT_S = 20.0  # hivemind gives p2pd 15 s, and the first ping 3 s
@@ -72,7 +72,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
                 break
             if dead or time.monotonic() > deadline:
                 raise SwarmError("its process ended" if dead else f"not ready after {START_TIMEOUT_S:g} s")
-        channel, (ip, public, _) = Channel.of(self), self.place
+        channel, (ip, public, _) = DhtChannel.of(self), self.place
         self._daemon_socket = channel.daemon_socket()
         self.own_id, port = channel.call(_describe, ANSWER_TIMEOUT_S)
         self.nearby_address = (
@@ -84,14 +84,14 @@ class OwnedDHT(DHT):  # type: ignore[misc]
         fingerprint = self.secret.fingerprint if self.secret else ""
         if (
             self.initial_peers
-            and (found := channel.call(greeting.ask, ANSWER_TIMEOUT_S))
+            and (found := channel.call(entry_point.ask_greeting, ANSWER_TIMEOUT_S))
             and found[1] != fingerprint
         ):
             raise _Refused(f"the swarm at {found[0]} {explain_mismatch(self.secret, found[1])}")
         if public or self.place.exposed:
-            channel.call(greeting.offer, ANSWER_TIMEOUT_S, fingerprint=fingerprint)
+            channel.call(entry_point.offer_greeting, ANSWER_TIMEOUT_S, fingerprint=fingerprint)
         if self.place.exposed and public:
-            channel.call(relays.offer, ANSWER_TIMEOUT_S)
+            channel.call(entry_point.offer_relay, ANSWER_TIMEOUT_S)
 
     def shutdown(self) -> None:
         """End the node and all that serves it. Safe to repeat; does nothing in a forked child."""
@@ -100,7 +100,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
         with self._stopping:
             if self._at_exit is None:
                 return
-            Channel.of(self).close()
+            DhtChannel.of(self).close()
             if self.is_alive():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self.pid, lifetime.STOP_SIGNAL)

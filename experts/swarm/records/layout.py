@@ -15,11 +15,10 @@ from typing import Any
 import msgpack
 
 from experts.hosts import is_host
-from experts.swarm.names import prefix_of
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.node.lookup import FOREIGN
+from experts.swarm.records import ReplicaRecord, prefix_of
 
 VERSION = 1  # raised only when old readers would misread a value; a new field does not raise it
-FOREIGN = b"foreign"  # stands for a value whose signature, or lack of one, does not fit our secret
 
 
 def prefix_key(namespace: str, prefix: str) -> bytes:

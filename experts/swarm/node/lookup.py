@@ -7,32 +7,41 @@ every node has answered or used up 3 s, and then shun even a recovered node for 
 import asyncio
 import contextlib
 import heapq
+import hmac
 import math
-import random
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import msgpack
+
 from experts.secret import Secret
-from experts.swarm import layout, lifetime
-from experts.swarm.shallow import ShallowSerializer
-from experts.swarm.signing import Signer, is_signed
-from experts.swarm.upstream import DHT, DHTID, DHTNode, DHTRecord, DictionaryDHTValue, Multiaddr, PeerID
+from experts.swarm.upstream import (
+    DHT,
+    DHTID,
+    DHTNode,
+    DHTRecord,
+    DictionaryDHTValue,
+    PeerID,
+    RecordValidatorBase,
+    spawn,
+)
 
 BEAM = 8  # nodes asked per key: the five that hold it, and three that may have held it before
 PATIENCE_S = 0.4  # how long a node is waited for once another has answered; a reply takes a few ms
-SURVEY_TIMEOUT_S = 4.0  # one of hivemind's 3 s waits, and time to go on after it
+WALK_TIMEOUT_S = 4.0  # one of hivemind's 3 s waits, and time to go on after it
 KEYS_PER_REQUEST = 16  # hivemind's own chunk size
 ROUTE_LIFETIME_S = 10.0  # a record's lifetime: readers look three nodes further, which covers the drift
 MAX_ROUTES = 256  # batches of keys: 4,096 prefixes on one server
-ROLL_CALL_S = 2.0  # the period of announcements, so that a node that returns misses at most one
-ROLL_CALL_SIZE = 3  # pings a round beyond the entry points: a bucket of 20 is covered in about a minute
-REMEMBERED_PEERS = 20  # one of hivemind's buckets
 MAX_LIFETIME_S = 3600.0  # far beyond our own; a record that never expired could never be replaced
+FOREIGN = b"foreign"  # stands for a value whose signature, or lack of one, does not fit our secret
+
+_MARK = b"[experts-hmac-1]"
+_TAG_BYTES = len(_MARK) + 32
 
 
-class Entry(NamedTuple):
+class StoredValue(NamedTuple):
     value: bytes
     expires: float  # wall-clock time
 
@@ -45,7 +54,7 @@ class Write(NamedTuple):
 
 
 @dataclass
-class _Survey:
+class _Walk:
     """What a walk towards one key found. Nodes are named by their DHT ids."""
 
     peers: dict[DHTID, PeerID]  # once the walk is over, without those that failed
@@ -65,18 +74,33 @@ class _Route:
 
 
 _routes: dict[tuple[DHTID, ...], _Route] = {}
-_background: set[asyncio.Task[Any]] = set()  # asyncio holds tasks weakly; hivemind's 3 s bounds these
-_tended = False
 
 
-async def tend(dht: DHT, node: DHTNode, *, owner_pid: int) -> None:
-    """Start the chores that hivemind leaves out. Only the first call does anything."""
-    global _tended
-    if not _tended:
-        _tended = True
-        node.protocol.serializer = ShallowSerializer
-        lifetime.adopt(node, owner_pid)
-        _spawn(_keep_in_touch(dht, node))
+def _is_signed(value: bytes) -> bool:
+    return value[-_TAG_BYTES:].startswith(_MARK)
+
+
+class Signer(RecordValidatorBase):  # type: ignore[misc]
+    """Signs with the swarm secret. A full node stores nothing unsigned, so outsiders overwrite nothing."""
+
+    def __init__(self, secret: Secret) -> None:
+        self._key = secret.derive("records")
+
+    def validate(self, record: DHTRecord) -> bool:
+        return _is_signed(record.value) and hmac.compare_digest(record.value[-_TAG_BYTES:], self._tag(record))
+
+    def sign_value(self, record: DHTRecord) -> bytes:
+        """Signing twice changes nothing."""
+        return self.strip_value(record) + self._tag(record)
+
+    def strip_value(self, record: DHTRecord) -> bytes:
+        value: bytes = record.value
+        return value[:-_TAG_BYTES] if _is_signed(value) else value
+
+    def _tag(self, record: DHTRecord) -> bytes:
+        """Over the key and the expiry too, so that a record can be neither moved nor kept alive."""
+        signed = [record.key, record.subkey, self.strip_value(record), float(record.expiration_time)]
+        return _MARK + hmac.digest(self._key, msgpack.packb(signed), "sha256")
 
 
 async def read(
@@ -86,16 +110,16 @@ async def read(
     keys: Sequence[bytes],
     secret: Secret | None = None,
     patience_s: float = PATIENCE_S,
-) -> dict[bytes, dict[str, Entry]]:
+) -> dict[bytes, dict[str, StoredValue]]:
     """The latest entry under each subkey, over all copies. A key that no node answered for is left out."""
     ids = {DHTID.generate(source=key): key for key in keys}
-    found: dict[bytes, dict[str, Entry]] = {}
+    found: dict[bytes, dict[str, StoredValue]] = {}
     signer = Signer(secret) if secret else None
-    for surveys in await asyncio.gather(*(_survey(node, batch, patience_s) for batch in _batches(list(ids)))):
-        for key_id, survey in surveys.items():
-            if survey.answered or not node.protocol.client_mode:
+    for walks in await asyncio.gather(*(_walk(node, batch, patience_s) for batch in _batches(list(ids)))):
+        for key_id, walk in walks.items():
+            if walk.answered or not node.protocol.client_mode:
                 entries = found[ids[key_id]] = {}
-                for copy in survey.copies:
+                for copy in walk.copies:
                     _merge(node, signer, key_id, copy, entries)
     return found
 
@@ -125,9 +149,9 @@ async def write(
         route = _routes.pop(tuple(batch), None)
         if route is None or route.neighbours != neighbours or route.stale_at < time.monotonic():
             route = await _find_route(node, batch)
-        sends = {peer: _spawn(send(peer, share)) for peer, share in route.shares.items()}
+        sends = {peer: spawn(send(peer, share)) for peer, share in route.shares.items()}
         if awaited := [sends[peer] for peer in route.holders]:
-            await asyncio.wait(awaited, timeout=SURVEY_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(awaited, timeout=WALK_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(awaited, timeout=PATIENCE_S)
             if all(task.done() and task.result() for task in awaited):
                 if len(_routes) >= MAX_ROUTES:
@@ -147,33 +171,33 @@ async def _find_route(node: DHTNode, key_ids: list[DHTID]) -> _Route:
     # The id next to a key has the same holders and no value. A walk to the key itself would fetch the records
     # of every server, for every server.
     beside = [DHTID(key_id ^ 1) for key_id in key_ids]
-    surveys = await _survey(node, beside, PATIENCE_S)
+    walks = await _walk(node, beside, PATIENCE_S)
     route = _Route(frozenset(node.protocol.routing_table.uid_to_peer_id), time.monotonic() + ROUTE_LIFETIME_S)
-    for key_id, survey in zip(key_ids, surveys.values(), strict=True):
-        holders = _nearest(key_id, survey.answered & survey.peers.keys(), node.num_replicas)
-        route.holders.update(survey.peers[holder] for holder in holders)
+    for key_id, walk in zip(key_ids, walks.values(), strict=True):
+        holders = _nearest(key_id, walk.answered & walk.peers.keys(), node.num_replicas)
+        route.holders.update(walk.peers[holder] for holder in holders)
         # A node that is merely late gets a copy too, but nobody waits for it.
-        for node_id in {*holders, *_nearest(key_id, survey.peers, node.num_replicas)}:
-            route.shares.setdefault(survey.peers[node_id], []).append(key_id)
+        for node_id in {*holders, *_nearest(key_id, walk.peers, node.num_replicas)}:
+            route.shares.setdefault(walk.peers[node_id], []).append(key_id)
     return route
 
 
-async def _survey(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> dict[DHTID, _Survey]:
+async def _walk(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> dict[DHTID, _Walk]:
     """Kademlia's walk to each key, asking the whole beam at once and stepping around nodes that are late."""
-    protocol, surveys = node.protocol, {}
+    protocol, walks = node.protocol, {}
     for key_id in key_ids:
         peers = dict(protocol.routing_table.get_nearest_neighbors(key_id, protocol.bucket_size))
         local = protocol.storage.get(key_id)
-        surveys[key_id] = _Survey(peers, copies=[local.value] if local else [])
+        walks[key_id] = _Walk(peers, copies=[local.value] if local else [])
     asked: dict[asyncio.Task[Any], tuple[DHTID, float]] = {}  # open requests: to whom, and when it is late
     useless = {node.node_id}  # ourselves, and those that failed
-    deadline = time.monotonic() + SURVEY_TIMEOUT_S
+    deadline = time.monotonic() + WALK_TIMEOUT_S
     while (now := time.monotonic()) < deadline:
         late = {node_id for node_id, late_at in asked.values() if late_at <= now}
-        for (node_id, peer), wanted in _next_questions(surveys, useless | late).items():
-            asked[_spawn(protocol.call_find(peer, wanted))] = node_id, now + patience_s
+        for (node_id, peer), wanted in _next_questions(walks, useless | late).items():
+            asked[spawn(protocol.call_find(peer, wanted))] = node_id, now + patience_s
         due = [late_at for _, late_at in asked.values() if late_at > now]
-        if not asked or (not due and any(survey.answered for survey in surveys.values())):
+        if not asked or (not due and any(walk.answered for walk in walks.values())):
             break
         timeout_s = min(due, default=deadline) - now
         done, _ = await asyncio.wait(asked, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
@@ -182,48 +206,32 @@ async def _survey(node: DHTNode, key_ids: list[DHTID], patience_s: float) -> dic
             if not (reply := task.result() or {}):
                 useless.add(node_id)
             for key_id, (stored, neighbours) in reply.items():
-                survey = surveys[key_id]
-                survey.answered.add(node_id)
-                survey.peers.update(neighbours)
+                walk = walks[key_id]
+                walk.answered.add(node_id)
+                walk.peers.update(neighbours)
                 if stored is not None:
-                    survey.copies.append(stored.value)
-    for survey in surveys.values():
-        survey.peers = {node_id: peer for node_id, peer in survey.peers.items() if node_id not in useless}
-    return surveys
+                    walk.copies.append(stored.value)
+    for walk in walks.values():
+        walk.peers = {node_id: peer for node_id, peer in walk.peers.items() if node_id not in useless}
+    return walks
 
 
 def _next_questions(
-    surveys: dict[DHTID, _Survey], shunned: set[DHTID]
+    walks: dict[DHTID, _Walk], shunned: set[DHTID]
 ) -> dict[tuple[DHTID, PeerID], list[DHTID]]:
     """Whom to ask about which keys. A node gets only those that it is near: it names 20 peers for each."""
     questions: dict[tuple[DHTID, PeerID], list[DHTID]] = {}
-    for key_id, survey in surveys.items():
-        for node_id in _nearest(key_id, survey.peers.keys() - shunned, BEAM):
-            if node_id not in survey.asked:
-                survey.asked.add(node_id)
-                questions.setdefault((node_id, survey.peers[node_id]), []).append(key_id)
+    for key_id, walk in walks.items():
+        for node_id in _nearest(key_id, walk.peers.keys() - shunned, BEAM):
+            if node_id not in walk.asked:
+                walk.asked.add(node_id)
+                questions.setdefault((node_id, walk.peers[node_id]), []).append(key_id)
     return questions
 
 
-async def _keep_in_touch(dht: DHT, node: DHTNode) -> None:
-    """Ping a few peers for ever.
-
-    hivemind drops a peer after one missed reply and never rejoins, so a pause would cut us off for good.
-    And a node that asks nothing of anyone would hand out the names of dead peers for ever.
-    """
-    entry_points = [PeerID.from_base58(Multiaddr(peer)["p2p"]) for peer in dht.initial_peers or ()]
-    remembered: list[PeerID] = []
-    while node.is_alive:
-        current = list(node.protocol.routing_table.peer_id_to_uid)
-        remembered = list(dict.fromkeys(current + remembered))[:REMEMBERED_PEERS]
-        everyone = list({*current, *remembered})
-        called = random.sample(everyone, min(len(everyone), ROLL_CALL_SIZE)) if current else everyone
-        for peer in {*entry_points, *called}:
-            _spawn(node.protocol.call_ping(peer))
-        await asyncio.sleep(ROLL_CALL_S)
-
-
-def _merge(node: DHTNode, signer: Signer | None, key_id: DHTID, copy: Any, entries: dict[str, Entry]) -> None:
+def _merge(
+    node: DHTNode, signer: Signer | None, key_id: DHTID, copy: Any, entries: dict[str, StoredValue]
+) -> None:
     if not isinstance(copy, DictionaryDHTValue):
         return
     horizon = time.time() + MAX_LIFETIME_S
@@ -231,9 +239,9 @@ def _merge(node: DHTNode, signer: Signer | None, key_id: DHTID, copy: Any, entri
         newest = entries[subkey].expires if subkey in entries else -math.inf
         if isinstance(subkey, str) and newest < expires < horizon:
             if (value := _unseal(node, signer, key_id, subkey, sealed, expires)) is None:
-                entries.setdefault(subkey, Entry(layout.FOREIGN, 0.0))  # to be reported, and to hide nothing
+                entries.setdefault(subkey, StoredValue(FOREIGN, 0.0))  # to be reported, and to hide nothing
             else:
-                entries[subkey] = Entry(value, expires)
+                entries[subkey] = StoredValue(value, expires)
 
 
 def _seal(node: DHTNode, signer: Signer | None, key_id: DHTID, item: Write) -> bytes:
@@ -253,7 +261,7 @@ def _unseal(
     with contextlib.suppress(Exception):  # anyone may have written anything
         record = DHTRecord(key_id.to_bytes(), serializer.dumps(subkey), sealed, expires)
         inner = replace(record, value=node.protocol.record_validator.strip_value(record))
-        if not (signer.validate(record) or signer.validate(inner) if signer else not is_signed(inner.value)):
+        if not (signer.validate(record) or signer.validate(inner) if signer else not _is_signed(inner.value)):
             return None
         if isinstance(value := serializer.loads(signer.strip_value(inner) if signer else inner.value), bytes):
             return value
@@ -266,10 +274,3 @@ def _nearest(key_id: DHTID, nodes: Iterable[DHTID], count: int) -> list[DHTID]:
 
 def _batches(key_ids: list[DHTID]) -> list[list[DHTID]]:
     return [key_ids[start : start + KEYS_PER_REQUEST] for start in range(0, len(key_ids), KEYS_PER_REQUEST)]
-
-
-def _spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-    task = asyncio.create_task(work)
-    _background.add(task)
-    task.add_done_callback(_background.discard)
-    return task

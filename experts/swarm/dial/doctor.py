@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from experts.errors import ExpertsError, SwarmError
-from experts.swarm.dialing import Dialer
-from experts.swarm.discover import Directory
-from experts.swarm.peers import Peer, answering
+from experts.swarm.dial import Dialer
+from experts.swarm.node.peers import Peer, answering
 from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames
 from experts.wire.frames import Op

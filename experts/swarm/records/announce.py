@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from experts.errors import SwarmError
-from experts.swarm import layout, lookup
-from experts.swarm.channel import Channel
-from experts.swarm.names import prefix_of
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.node import lookup
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.records import ReplicaRecord, layout, prefix_of
 from experts.swarm.upstream import DHT
 
 REFRESH_S = 2.0  # five refreshes to a lifetime, so a few may be lost
@@ -28,7 +27,7 @@ class Announcer:
     """Keeps what `records()` returns published. A replica that it stops returning is withdrawn."""
 
     def __init__(self, dht: DHT, records: Callable[[], Sequence[ReplicaRecord]]) -> None:
-        self._channel = Channel.of(dht)
+        self._channel = DhtChannel.of(dht)
         self._records = records
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._stopped = threading.Event()

@@ -41,6 +41,8 @@ def detach(owner_pid: int) -> None:
 
 def adopt(node: DHTNode, owner_pid: int) -> None:
     """Make a DHT that the user started end with its owner, as ours do."""
+    if _tied:
+        return
     loop = asyncio.get_running_loop()
 
     def leave() -> None:
@@ -48,8 +50,7 @@ def adopt(node: DHTNode, owner_pid: int) -> None:
             asyncio.run_coroutine_threadsafe(node.p2p.shutdown(), loop).result(DAEMON_EXIT_S)
         os._exit(0)
 
-    if not _tied:
-        _tie_to(owner_pid, leave)
+    _tie_to(owner_pid, leave)
 
 
 def end() -> None:

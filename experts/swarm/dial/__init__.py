@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from experts.errors import ConnectionFault, SwarmError
-from experts.swarm import streams
-from experts.swarm.channel import Channel as DhtChannel
+from experts.swarm.node import streams
+from experts.swarm.node.channel import DhtChannel
 from experts.swarm.upstream import DHT
 from experts.wire import tcp
 from experts.wire.link import Link, link_to

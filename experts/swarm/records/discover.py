@@ -11,17 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from experts.errors import SwarmError, UsageError
-from experts.swarm import layout, lookup
-from experts.swarm.channel import Channel
-from experts.swarm.names import prefix_of
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.node import lookup
+from experts.swarm.node.channel import DhtChannel
+from experts.swarm.records import ReplicaRecord, layout, prefix_of
 from experts.swarm.upstream import DHT
 
 FIRST_LOOKUP_S = 5.0  # what a first answer is given: above hivemind's 3 s for a silent node
 MAX_PERIOD_S = 2.0  # servers refresh this often, and a newcomer must be seen within seconds
 MIN_GAP_S = 0.2  # hurried or not, five lookups a second at most
 COALESCE_S = 0.02  # the watches of one model are made in a burst, and share a lookup
-LOOKUP_TIMEOUT_S = lookup.SURVEY_TIMEOUT_S + 1.0  # the walk's own limit, and the trip through the pipe
+LOOKUP_TIMEOUT_S = lookup.WALK_TIMEOUT_S + 1.0  # the walk's own limit, and the trip through the pipe
 LISTING_PATIENCE_S = 1.0  # a listing gets no second look, so it waits longer for a slow node
 STOP_TIMEOUT_S = 2.0  # only a slow callback can hold the thread this long
 MAX_WARNINGS = 1024  # servers remembered as warned about: the largest pool that we test
@@ -70,14 +69,14 @@ class Watch:
 class _Listing:
     """What one server said about one prefix. A tombstone has no records, and keeps older copies out."""
 
-    entry: lookup.Entry
+    entry: lookup.StoredValue
     records: list[ReplicaRecord]
 
 
 class Directory:
     """What one DHT knows about pools. In a forked child, watching and hurrying do nothing."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: DhtChannel) -> None:
         self._channel = channel
         self._lock = threading.Lock()  # guards the next two; finalizers never take it
         self._watches: list[weakref.ref[Watch]] = []
@@ -93,7 +92,7 @@ class Directory:
     @staticmethod
     def of(dht: DHT) -> "Directory":
         """The directory that all users of `dht` share."""
-        channel = Channel.of(dht)
+        channel = DhtChannel.of(dht)
         return _directories.get(dht) or _directories.setdefault(dht, Directory(channel))
 
     def watch(self, uid: str, on_change: Callable[[list[ReplicaRecord]], None], period_s: float) -> Watch:
@@ -128,7 +127,7 @@ class Directory:
         deadline = time.monotonic() + timeout_s
         patience_s = min(LISTING_PATIENCE_S, timeout_s / 4)
 
-        def read(keys: list[bytes]) -> dict[bytes, dict[str, lookup.Entry]]:
+        def read(keys: list[bytes]) -> dict[bytes, dict[str, lookup.StoredValue]]:
             while (left_s := deadline - time.monotonic()) > 0:
                 try:
                     found = self._channel.call(
@@ -216,7 +215,7 @@ class Directory:
         return {layout.prefix_key(self._channel.namespace, prefix): prefix for prefix in prefixes}
 
     def _merge(
-        self, prefix: str, known: dict[str, _Listing], entries: dict[str, lookup.Entry]
+        self, prefix: str, known: dict[str, _Listing], entries: dict[str, lookup.StoredValue]
     ) -> dict[str, _Listing]:
         """Each server's latest word that has not expired, whether or not this lookup found it."""
         merged = dict(known)

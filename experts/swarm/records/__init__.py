@@ -1,5 +1,6 @@
-"""What a server says about each of its replicas."""
+"""What a server says about each of its replicas, and their names: a prefix and an index."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -29,3 +30,12 @@ class ReplicaRecord:
     hostname: str = ""  # for people to read
     metrics_port: int = 0  # on the address's host, if the server has --metrics-port
     p2p: tuple[str, ...] = ()  # its own libp2p address, and then its relays'
+
+
+def prefix_of(uid: str) -> str:
+    return uid.rstrip("0123456789")
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts 9 before 10."""
+    return [(len(part) if i % 2 else 0, part) for i, part in enumerate(re.split(r"([0-9]+)", name))]

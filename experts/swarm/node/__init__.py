@@ -1,0 +1,1 @@
+"""A DHT node: starting and ending its processes, and talking to them."""
