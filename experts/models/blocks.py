@@ -13,7 +13,7 @@ from experts.models.attention import StepCache, visible, window_of
 from experts.models.dense import family_of, find_in_transformers
 from experts.models.sharding import prepare_layer
 from experts.rows import Step
-from experts.server.parallel.plan import Plan
+from experts.server.parallel.plan import ShardPlan
 
 
 class Block(nn.Module):
@@ -60,7 +60,7 @@ class Block(nn.Module):
     def example_inputs(self, rows: int) -> tuple[Tensor]:
         return (torch.randn(rows, 1, self._config.hidden_size, dtype=self.dtype),)
 
-    def prepare_shard(self, rank: int, size: int) -> Plan:
+    def prepare_shard(self, rank: int, size: int) -> ShardPlan:
         self._shard = (rank, size)
         return prepare_layer(self.layer, self._config, size)
 
@@ -104,8 +104,8 @@ class Block(nn.Module):
 
 
 class _End(nn.Module):
-    def prepare_shard(self, rank: int, size: int) -> Plan:
-        return Plan()  # it stays whole
+    def prepare_shard(self, rank: int, size: int) -> ShardPlan:
+        return ShardPlan()  # it stays whole
 
 
 class Embedding(_End):

@@ -9,7 +9,7 @@ from transformers.activations import ACT2FN
 from experts.errors import ExpertsError, UsageError
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_prefix, family_of, layer_prefix
-from experts.server.parallel.plan import Cut, Plan
+from experts.server.parallel.plan import Cut, ShardPlan
 
 
 class GatedExpert(nn.Module):
@@ -24,8 +24,8 @@ class GatedExpert(nn.Module):
         gate, up = nn.functional.linear(x.to(self.down_proj.dtype), self.gate_up_proj).chunk(2, -1)
         return nn.functional.linear(self.act_fn(gate) * up, self.down_proj)
 
-    def prepare_shard(self, rank: int, size: int) -> Plan:
-        return Plan({"gate_up_proj": Cut(0, fused=2), "down_proj": Cut(1)}, enter=[""], leave=[""])
+    def prepare_shard(self, rank: int, size: int) -> ShardPlan:
+        return ShardPlan({"gate_up_proj": Cut(0, fused=2), "down_proj": Cut(1)}, enter=[""], leave=[""])
 
     def example_inputs(self, rows: int) -> tuple[torch.Tensor]:
         return (torch.randn(rows, len(self.down_proj), dtype=self.down_proj.dtype),)

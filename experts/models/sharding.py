@@ -3,10 +3,10 @@
 from typing import Any
 
 from experts.errors import UsageError
-from experts.server.parallel.plan import Plan
+from experts.server.parallel.plan import ShardPlan
 
 
-def prepare_layer(layer: Any, config: Any, size: int) -> Plan:
+def prepare_layer(layer: Any, config: Any, size: int) -> ShardPlan:
     """Tells the layer of its smaller size where it needs telling. The plan's names are the block's."""
     heads = config.num_attention_heads
     for count, kind in ((heads, "heads"), (getattr(config, "num_key_value_heads", heads), "key-value heads")):
@@ -28,7 +28,7 @@ def prepare_layer(layer: Any, config: Any, size: int) -> Plan:
     else:
         styles = {name.removeprefix("layers.*."): style for name, style in config.base_model_tp_plan.items()}
         ups, downs = ([name for name in styles if styles[name] == style] for style in ("colwise", "rowwise"))
-    plan = Plan()
+    plan = ShardPlan()
     for name in [*ups, *downs]:
         fused = 3 if name == "attn.c_attn" else 1  # BLOOM's lie head by head, and need no care
         plan.add(f"layer.{name}", layer.get_submodule(name), "colwise" if name in ups else "rowwise", fused)

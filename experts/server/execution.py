@@ -13,8 +13,7 @@ from experts.server.capacity import Meter
 from experts.server.device import hand_over
 from experts.server.graphs import Graph, Weigher
 from experts.server.programs import Part, Program
-from experts.server.training.base import Training
-from experts.server.training.learner import Sums
+from experts.server.training.state import Sums, TrainedReplica
 from experts.wire.frames import DTYPES, Header
 from experts.wire.messages import Mode, Tree, Version, count_rows, flatten, unflatten
 from experts.wire.schema import write_schema
@@ -47,7 +46,7 @@ class Outputs(NamedTuple):
 class Share(NamedTuple):
     """What a backward adds to one replica's sum."""
 
-    training: Training
+    training: TrainedReplica
     credit: Header
     rows: int
     sums: Sums
@@ -93,7 +92,7 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     graph = None
     if weigher and differentiable:
         changes = [
-            replica.training.learner.buffer_changes(after) if replica.training and after else {}
+            replica.training.train_state.buffer_changes(after) if replica.training and after else {}
             for replica, after in zip(replicas, buffers, strict=True)
         ]
         nbytes = weigher.total([*leaves, *outputs])
@@ -130,7 +129,9 @@ class Backward:
             for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
             if part.credit and (training := part.replica.training) and training.counts(part.credit)
         ]
-        self._weights = [weight for training, *_ in self._counted for weight in training.learner.parameters]
+        self._weights = [
+            weight for training, *_ in self._counted for weight in training.train_state.parameters
+        ]
 
     def run(self) -> tuple[Grads, list[Share]]:
         """The gradient of each wanted input, and the shares, which have not counted yet."""
@@ -176,7 +177,7 @@ class Backward:
             part.replica.backward_rows += part.rows or self._graph.rows
         shares, found = [], iter(grads)
         for training, credit, rows, changes in self._counted:
-            own = [next(found) for _ in training.learner.parameters]
+            own = [next(found) for _ in training.train_state.parameters]
             sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
             shares.append(Share(training, credit, rows, sums | changes))
         return shares

@@ -14,7 +14,7 @@ from experts.server.branches import children_first
 from experts.server.execution import Backward, Grads, count_backward
 from experts.server.graphs import Graph
 from experts.server.programs import Program
-from experts.server.training.participant import Participant
+from experts.server.training.sync.replica import SyncReplica
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def plan(program: Program, graph: Graph, transfer_s: float, backward_s: float) -
     if transfer_s < max(_MIN_TRANSFER_S, backward_s / 4) or not graph.inputs:
         return None
     trained = [part.replica.training for part in program.parts if part.credit and part.replica.training]
-    replayable = trained and all(isinstance(training, Participant) for training in trained)
+    replayable = trained and all(isinstance(training, SyncReplica) for training in trained)
     return Overlap() if replayable and _is_repeatable(graph) else None
 
 

@@ -9,7 +9,7 @@ from experts.server import execution
 from experts.server.execution import Backward, Grads, Inputs, Outputs, Share
 from experts.server.programs import Program
 from experts.server.shortage import in_pieces, out_of_memory
-from experts.server.training.learner import add
+from experts.server.training.state import add
 from experts.wire.messages import count_rows
 from experts.wire.schema import per_row_inputs
 

@@ -12,7 +12,7 @@ from experts.rows import Step
 from experts.server import identity
 from experts.server.capacity import Speed
 from experts.server.device import Generators, clock_of
-from experts.server.training.base import Training
+from experts.server.training.state import TrainedReplica
 from experts.wire.frames import Header
 from experts.wire.messages import count_rows, count_tokens, unflatten
 
@@ -37,7 +37,7 @@ class Replica:
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
         self.random_modes: set[bool] = set()  # the values of `training` in which it has drawn
         self.rowwise = False
-        self.training: Training | None = None
+        self.training: TrainedReplica | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
         # A block of a language model has these two. docs/pipeline.md says what they must do.
         self.forward_cached: Callable[[torch.Tensor, Step], torch.Tensor] | None

@@ -22,15 +22,14 @@ from experts.server.graphs import HeldGraphs
 from experts.server.listener import Listener
 from experts.server.load import Load
 from experts.server.options import ServerOptions
-from experts.server.parallel.leader import shard_all
-from experts.server.parallel.ranks import Ranks
+from experts.server.parallel.leader import RankProcesses, shard_all
 from experts.server.placer import Placer
 from experts.server.queue import Room
 from experts.server.replica import Replica
 from experts.server.service import Service
 from experts.server.sessions import Sessions
 from experts.server.shelf import Shelf
-from experts.server.training.modes import Host, start_training
+from experts.server.training.lifecycle import ServerParts, start_training
 from experts.server.training.optimizers import optimizer_maker
 from experts.server.worker import Worker
 from experts.swarm.node.dht import p2p_addresses, place_of
@@ -78,9 +77,11 @@ class Server:
             self._prepare_thread()
             make_optimizer = None if options.train == "frozen" else optimizer_maker(options)
             modules, factory = make_experts()
-            self._ranks: Ranks | None = None
+            self._ranks: RankProcesses | None = None
             if options.tensor_parallel > 1:
-                self._ranks = Ranks(modules, options.tensor_parallel, self.device, torch.get_num_threads())
+                self._ranks = RankProcesses(
+                    modules, options.tensor_parallel, self.device, torch.get_num_threads()
+                )
                 stack.callback(self._ranks.close)
                 modules = shard_all(modules, factory, self._ranks)
             fixed = {} if options.auto else modules
@@ -110,7 +111,7 @@ class Server:
                 )
                 service.candidates = frozenset(modules)
                 self._placer = Placer(dht, options.id, shelf, service, self._announcer.nudge)
-            host = self._host = Host(
+            host = self._host = ServerParts(
                 dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack, last
             )
             await_admission = start_training(host, make_optimizer) if make_optimizer else None
@@ -149,28 +150,28 @@ class Server:
         Raises ExpertsError, with everything stopped, if the last checkpoint cannot be saved.
         """
         with self._stack:
-            start, timeout_s, departure = time.monotonic(), self.options.drain_timeout_s, self._host.departure
+            start, timeout_s, shutdown = time.monotonic(), self.options.drain_timeout_s, self._host.shutdown
             self._service.closing = True
             self._worker.refuse("it is shutting down")
             # On its own thread, so that a slow DHT does not hold up the save.
             withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)
             withdrawal.start()
-            if departure:
-                departure.save()
+            if shutdown:
+                shutdown.save()
             save_s = time.monotonic() - start
             until = start + timeout_s - min(_EXIT_S, timeout_s / 2) - 1.5 * save_s  # room for one more
-            if departure:
-                departure.warn_of_loss(timeout_s / 2)
+            if shutdown:
+                shutdown.warn_of_loss(timeout_s / 2)
             withdrawal.join(max(0.0, until - time.monotonic()))
             if self._placer:
                 self._placer.close()
             self._drain(until)
-            if departure and not self._worker.idle:  # stopping a busy worker may take all the time left
-                departure.save()
+            if shutdown and not self._worker.idle:  # stopping a busy worker may take all the time left
+                shutdown.save()
 
     def unsaved(self) -> list[str]:
         """The experts that have changed since their checkpoint. Any thread may ask."""
-        return self._host.departure.unsaved() if self._host.departure else []
+        return self._host.shutdown.unsaved() if self._host.shutdown else []
 
     def _drain(self, until: float) -> None:
         quiet_at = time.monotonic() + _BACKWARD_GRACE_S

@@ -27,9 +27,9 @@ from experts.server.overlap import Overlap
 from experts.server.programs import Program, read_program
 from experts.server.replica import Replica
 from experts.server.sessions import Order, Sessions
-from experts.server.training import commits
-from experts.server.training.commits import Commits
-from experts.server.training.participant import Participant
+from experts.server.training.sync import commits
+from experts.server.training.sync.commits import Commits
+from experts.server.training.sync.replica import SyncReplica
 from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Head, Header, Op, Spec, allocate
@@ -136,7 +136,7 @@ class Service:
             return self.share_state(request, [replica.uid for replica in self._parts(request.header)])
         if request.op in commits.OPS:
             trainings = {replica.uid: replica.training for replica in self._parts(request.header)}
-            participants = {uid: one for uid, one in trainings.items() if isinstance(one, Participant)}
+            participants = {uid: one for uid, one in trainings.items() if isinstance(one, SyncReplica)}
             if not self.commits or len(participants) < len(trainings):
                 raise ReplicaFault("it does not serve with --train sync")
             return self.commits.plan(request, participants)

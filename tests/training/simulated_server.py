@@ -1,11 +1,11 @@
-"""A server's real commit logic, around a learner whose arithmetic is exact."""
+"""A server's real commit logic, around a train_state whose arithmetic is exact."""
 
 from types import SimpleNamespace
 
 import torch
 
-from experts.server.training.commits import Commits, obey
-from experts.server.training.participant import Participant
+from experts.server.training.sync.commits import Commits, obey
+from experts.server.training.sync.replica import SyncReplica
 
 SIZE = 12  # weights in an expert: one to four members divide it evenly
 _MODULUS = 1_000_003
@@ -24,7 +24,7 @@ def as_weights(values):
     return {"w": torch.tensor(values)}
 
 
-class ExactLearner:
+class ExactState:
     parameters = ("w",)
 
     def __init__(self):
@@ -66,15 +66,15 @@ class Server:
         return self._world.now >= self.back_at
 
     def boot(self, checkpoint):
-        self.participants = {uid: self._participant(uid) for uid in self.uids}
+        self.replicas = {uid: self._replica(uid) for uid in self.uids}
         for uid, state in checkpoint.items():
-            self.participants[uid].restore(state)
+            self.replicas[uid].restore(state)
 
     def save(self):
-        self.checkpoint = {uid: participant.snapshot() for uid, participant in self.participants.items()}
+        self.checkpoint = {uid: replica.snapshot() for uid, replica in self.replicas.items()}
 
     def accept(self, common, orders, client):
-        asked = {uid: (self.participants[uid], order) for uid, order in orders.items()}
+        asked = {uid: (self.replicas[uid], order) for uid, order in orders.items()}
         common = {**common, "audit": False}  # a thread's work
         obey(common, asked, client)
         return common, asked
@@ -84,9 +84,9 @@ class Server:
             zip(orders, self._commits.carry_out(op, *self.accept(common, orders, client)), strict=True)
         )
 
-    def _participant(self, uid):
+    def _replica(self, uid):
         world = self._world
-        participant = Participant(
-            ExactLearner(), lambda: world.witness(uid, participant), world.connected, lambda: world.now
+        replica = SyncReplica(
+            ExactState(), lambda: world.witness(uid, replica), world.connected, lambda: world.now
         )
-        return participant
+        return replica

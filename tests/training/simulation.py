@@ -12,12 +12,12 @@ from functools import partial
 import torch
 
 from experts.client.ledger import Entry, Ledger
-from experts.client.training.channel import Published
 from experts.client.training.coordinator import Coordinator
+from experts.client.training.membership import Published
 from experts.errors import Behind, Busy, ConnectionLost, ExpertsError, NoReplicaError, TrainerConflict
-from experts.server.training.all_reduce import Reduction, serve_pull
-from experts.server.training.follower import install, sources_for
-from experts.server.training.participant import LEASE_S
+from experts.server.training.sync.all_reduce import AllReduce, serve_pull
+from experts.server.training.sync.catch_up import install, sources_for
+from experts.server.training.sync.replica import LEASE_S
 from experts.wire.frames import Op
 from experts.wire.messages import Version
 from tests.training.simulated_server import SIZE, START, Server, as_weights, stepped
@@ -87,20 +87,20 @@ class Trainer:
     def backward(self, uid):
         """A forward and its backward. Returns the gradient."""
         world, ledger = self.world, self.ledgers[uid]
-        floor = self.coordinator.rosters[uid].version
+        floor = self.coordinator.pools[uid].version
 
-        def forward(participant):
-            participant.check_call(floor, None)
-            return participant.version, participant.learner.state
+        def forward(replica):
+            replica.check_call(floor, None)
+            return replica.version, replica.train_state.state
 
         _, (version, state) = self._call(uid, forward)
         assert self is not world.trainer or state == world.truth[uid], "a call ran on stale weights"
         credit, gradient = ledger.credit(), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
         sums = {0: torch.tensor(gradient, dtype=torch.float64)}
 
-        def count(participant):
-            participant.check_call(None, version)
-            participant.add(credit, sums, 1)
+        def count(replica):
+            replica.check_call(None, version)
+            replica.add(credit, sums, 1)
             return True
 
         def replay():
@@ -115,21 +115,19 @@ class Trainer:
         while self.now() < deadline:
             up = [key for key, record in self.replicas(uid).items() if record.reachable]
             # A restarted server has a new id, so a pool sees the member that it was as unreachable.
-            roster = self.coordinator.rosters[uid]
+            pool = self.coordinator.pools[uid]
             stale = {
                 key
                 for key in up
-                if world.servers[key].restarted and self.replicas(uid)[key].version < roster.version
+                if world.servers[key].restarted and self.replicas(uid)[key].version < pool.version
             }
-            choices = [key for key in up if key in roster.members - stale] or up
+            choices = [key for key in up if key in pool.members - stale] or up
             for key in world.rng.sample(choices, len(choices)):
                 with suppress(Behind):
-                    if reply := world.send(
-                        self, key, lambda key=key: run(world.servers[key].participants[uid])
-                    ):
+                    if reply := world.send(self, key, lambda key=key: run(world.servers[key].replicas[uid])):
                         return key, reply
             self.pause()
-        raise self.coordinator._channel.missing(uid)
+        raise self.coordinator.pools.missing(uid)
 
 
 class World:
@@ -191,22 +189,21 @@ class World:
     def _start_trainer(self, trainer):
         self.trainer = trainer
         trainer.take_over()
-        rosters = trainer.coordinator.rosters
-        found = {uid: self._states.get((uid, roster.version)) for uid, roster in rosters.items()}
+        pools = trainer.coordinator.pools
+        found = {uid: self._states.get((uid, pool.version)) for uid, pool in pools.items()}
         before, after, self._in_doubt = self.truth, self._in_doubt, None
         if self._loading:
             return
-        if not all(roster.members for roster in rosters.values()):
+        if not all(pool.members for pool in pools.values()):
             self.stats["pools found to lack a commit"] += 1
-            for uid in [uid for uid, roster in rosters.items() if not roster.members]:
+            for uid in [uid for uid, pool in pools.items() if not pool.members]:
                 assert all(
-                    of != uid or s["version"] < rosters[uid].version
-                    for (of, _), s in trainer.surveyed.items()
+                    of != uid or s["version"] < pools[uid].version for (of, _), s in trainer.surveyed.items()
                 )
             self._loading = True
         elif any(
-            roster.version[:2] < self._acknowledged[uid][:2] or roster.version[:2] in self._dropped
-            for uid, roster in rosters.items()
+            pool.version[:2] < self._acknowledged[uid][:2] or pool.version[:2] in self._dropped
+            for uid, pool in pools.items()
         ):
             # The two limits: a new trainer cannot know of weights that it cannot reach, nor that an earlier
             # one went on without a commit.
@@ -216,7 +213,7 @@ class World:
             assert found in (before, after), "some experts took a commit, and others did not"
             if after:
                 self.stats["commits finished by a successor" if found == after else "commits dropped"] += 1
-            self.truth, self._acknowledged = found, {uid: roster.version for uid, roster in rosters.items()}
+            self.truth, self._acknowledged = found, {uid: pool.version for uid, pool in pools.items()}
             if after and found == before:
                 self._dropped.add(self._applying)
 
@@ -233,7 +230,7 @@ class World:
                 after[uid] = stepped(after[uid], [sum(parts) for parts in zip(*gradients, strict=True)])
         assert not trainer.coordinator.reduce(dict.fromkeys(self.uids, ()), False).not_finite
         if trainer is self.trainer:
-            summed = [roster.summed[:2] for roster in trainer.coordinator.rosters.values() if roster.summed]
+            summed = [pool.summed[:2] for pool in trainer.coordinator.pools.values() if pool.summed]
             self._in_doubt, self._applying = (after, summed[0]) if summed else (None, None)
         trainer.coordinator.apply(_ORDER)
         self._settle(trainer, after, "commits")
@@ -253,25 +250,25 @@ class World:
     def _settle(self, trainer, expected, what):
         if trainer is not self.trainer:
             return
-        versions = {uid: roster.version for uid, roster in trainer.coordinator.rosters.items()}
+        versions = {uid: pool.version for uid, pool in trainer.coordinator.pools.items()}
         found = {uid: self._states[uid, version] for uid, version in versions.items()}
         assert found == expected, "an update was lost or doubled"
         self.truth, self._acknowledged, self._in_doubt, self._loading = expected, versions, None, False
         self.stats[what] += 1
 
     def _check_error_is_earned(self, error):
-        def survives(uid, roster):
-            wanted = {roster.version, *roster.attempts}
+        def survives(uid, pool):
+            wanted = {pool.version, *pool.attempts}
             return any(
-                server.up and uid in server.uids and server.participants[uid].version in wanted
+                server.up and uid in server.uids and server.replicas[uid].version in wanted
                 for server in self.servers.values()
             )
 
         assert isinstance(error, NoReplicaError), repr(error)
         self.stats["errors"] += 1
-        rosters = self.trainer.coordinator.rosters
+        pools = self.trainer.coordinator.pools
         if self.trainer.leading:
-            assert not all(itertools.starmap(survives, rosters.items())), f"a current replica is up: {error}"
+            assert not all(itertools.starmap(survives, pools.items())), f"a current replica is up: {error}"
         else:
             assert not all(server.up for server in self.servers.values()), f"every server is up: {error}"
 
@@ -284,9 +281,9 @@ class World:
             self.trainer = None
         self.tick(1.0)
 
-    def witness(self, uid, participant):
-        state = participant.learner.state
-        assert self._states.setdefault((uid, participant.version), state) == state, "one version, two states"
+    def witness(self, uid, replica):
+        state = replica.train_state.state
+        assert self._states.setdefault((uid, replica.version), state) == state, "one version, two states"
 
     # The network, and the servers' background work.
 
@@ -326,8 +323,8 @@ class World:
 
         def pull(key, peer, asks):
             def deliver():
-                participants = self.servers[peer].participants
-                return {uid: serve_pull(participants[uid], ask, wait=False) for uid, ask in asks.items()}
+                replicas = self.servers[peer].replicas
+                return {uid: serve_pull(replicas[uid], ask, wait=False) for uid, ask in asks.items()}
 
             cut = frozenset((key, peer)) in self._cuts
             if cut or not (pulled := self.send(None, peer, deliver)):
@@ -340,8 +337,8 @@ class World:
 
         def scatter(key, orders):
             server = self.servers[key]
-            boot = server.participants
-            reduction = Reduction(key, server.accept(common, orders, trainer.name)[1], partial(pull, key))
+            boot = server.replicas
+            reduction = AllReduce(key, server.accept(common, orders, trainer.name)[1], partial(pull, key))
             reduction.scatter()
             if waiting:
                 started[key] = reduction, boot
@@ -353,7 +350,7 @@ class World:
         finally:
             waiting = False
         for key, (reduction, boot) in started.items():
-            if self.servers[key].participants is boot:
+            if self.servers[key].replicas is boot:
                 reply = reduction.gather()
                 replies[key] = self.send(trainer, key, lambda reply=reply: reply) if heard[key] else None
         return replies
@@ -363,9 +360,9 @@ class World:
         self.now += seconds
         old, self.records = self.records, {uid: {} for uid in self.uids}
         for key, server in self.servers.items():
-            for uid, participant in server.participants.items():
+            for uid, replica in server.replicas.items():
                 if server.up:
-                    self.records[uid][key] = Published((key, 0), participant.version, 0.0, True)
+                    self.records[uid][key] = Published((key, 0), replica.version, 0.0, True)
                 elif key in old[uid] and self.now < server.left_at + 12:
                     self.records[uid][key] = old[uid][key]._replace(reachable=False)
         if self.trainer and self.trainer.leading:
@@ -384,18 +381,18 @@ class World:
                     self.send(None, key, partial(self.serve, key, Op.STATUS, common, theirs, trainer.name))
 
     def _follow(self, server):
-        for uid, participant in server.participants.items():
+        for uid, replica in server.replicas.items():
             others = sorted(
                 ((one.version, key) for key, one in self.records[uid].items() if key != server.key),
                 reverse=True,
             )
-            participant.published = others[0][0] if others else Version()
-            for source, _ in sources_for(participant, [(key, None) for _, key in others]):
-                if source != server.key and self._copy(uid, participant, server.key, source):
+            replica.published = others[0][0] if others else Version()
+            for source, _ in sources_for(replica, [(key, None) for _, key in others]):
+                if source != server.key and self._copy(uid, replica, server.key, source):
                     break
 
-    def _copy(self, uid, participant, key, source):
-        ask = {uid: {"floor": participant.goal, "weights": True, "moments": True}}
+    def _copy(self, uid, replica, key, source):
+        ask = {uid: {"floor": replica.goal, "weights": True, "moments": True}}
         if frozenset((key, source)) in self._cuts or not self.servers[source].up:
             return False
         try:
@@ -403,7 +400,7 @@ class World:
         except Busy:
             return False
         self.stats["copies"] += 1
-        self.send(None, key, partial(install, participant, participant.version, state))
+        self.send(None, key, partial(install, replica, replica.version, state))
         return True
 
     def _deliver_late(self):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from experts import local_swarm
-from experts.server.training.independent import Independent
-from experts.server.training.learner import Learner
+from experts.server.training.asynchronous.replica import AsyncReplica
+from experts.server.training.state import TrainState
 from experts.wire import orders
 from experts.wire.frames import Op
 from experts.wire.messages import Version
@@ -35,8 +35,8 @@ def lone(target_rows=1):
     module = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(module.weight)
     module.register_buffer("mask", torch.tensor([0.1, -torch.inf]))
-    learner = Learner(module, partial(torch.optim.SGD, lr=1.0))
-    return Independent("ffn.0", learner, lambda: None, target_rows), module.weight
+    train_state = TrainState(module, partial(torch.optim.SGD, lr=1.0))
+    return AsyncReplica("ffn.0", train_state, lambda: None, target_rows), module.weight
 
 
 def backward(training, name, gradient, rows=1):
@@ -69,7 +69,7 @@ def test_an_average_keeps_the_steps_made_during_its_round_and_leaves_a_mask_alon
     backward(training, "during", 0.5)
     training.blend(offer, offer.values + torch.tensor([-2, 1e-8, 0]), Version(0, 7, 0, 7))
     assert (weight.item(), training.version.step, training.offer(training.version).fresh_rows) == (-3.5, 8, 1)
-    assert_same(training.learner.module.mask, torch.tensor([0.1, -torch.inf]))
+    assert_same(training.train_state.module.mask, torch.tensor([0.1, -torch.inf]))
 
 
 def test_an_average_gives_a_new_version_also_to_the_replica_that_was_ahead():

@@ -15,7 +15,7 @@ import torch
 from experts import BalancedRemoteExpert, ExpertsError, RemoteOptimizer, local_swarm
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.server.training import checkpoint_format
+from experts.server.training import checkpoint
 from experts.server.weights import load_weights
 from experts.swarm.node.dht import addresses
 from experts.wire.messages import Version
@@ -42,14 +42,14 @@ def serve(dht, tmp_path):
 
 def advance(training, step, gradient=1.0):
     with training.changed:
-        learner = training.learner
-        learner.step({n: torch.full_like(w, gradient) for n, w in enumerate(learner.parameters)}, 1.0)
+        train_state = training.train_state
+        train_state.step({n: torch.full_like(w, gradient) for n, w in enumerate(train_state.parameters)}, 1.0)
         training.version = Version(1, step, 0, step)
         return training.snapshot()
 
 
 def stored(path):
-    return checkpoint_format.read(path)[1]
+    return checkpoint.read(path)[1]
 
 
 def saved_step(path):
@@ -76,7 +76,7 @@ def test_the_weights_flag_reads_a_checkpoint(saved, tmp_path):
 
 
 def test_format_1_opens():
-    owner, state = checkpoint_format.read(Path(__file__).with_name("format_1.safetensors"))
+    owner, state = checkpoint.read(Path(__file__).with_name("format_1.safetensors"))
     assert (owner, state["version"]) == (("ffn.0", "0123456789abcdef", "SGD"), Version(2, 9, 1, 7))
     assert_same(state["weights"], {"weight": torch.tensor([[1.0, 2.0]])})
     assert_same(state["moments"], {"weight": {"momentum_buffer": torch.tensor([[0.5, -0.5]])}})
@@ -107,7 +107,7 @@ def test_a_bad_checkpoint_is_refused_by_name_and_kept(serve, saved, tmp_path, sp
 def test_edited_code_needs_to_adopt_a_checkpoint_only_once(serve, saved):
     for adopt in (True, False):
         with serve(factory="edited", adopt_checkpoint=adopt) as training:
-            assert_same(training.learner.moments(), saved["moments"])
+            assert_same(training.train_state.moments(), saved["moments"])
 
 
 def test_an_older_state_never_replaces_a_newer_one_in_a_shared_folder(serve, tmp_path):
@@ -228,7 +228,7 @@ def test_an_async_replica_is_saved_and_resumed(serve, dht):
     ):
         for step in range(4):
             expert(batch(step, rows=24)[0]).sum().backward()
-        weights = training.learner.weights()
+        weights = training.train_state.weights()
     with serve(train="async") as training:
         assert training.version.step == 2
-        assert_same(training.learner.weights(), weights)
+        assert_same(training.train_state.weights(), weights)

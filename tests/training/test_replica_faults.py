@@ -26,7 +26,7 @@ LOCAL = Paced(EXPERT, 1e12)
 
 
 def members(optimizer):
-    return set(optimizer._trainer._coordinator.rosters["ffn.0"].members)
+    return set(optimizer._trainer._coordinator.pools["ffn.0"].members)
 
 
 def weights_on(expert, server):

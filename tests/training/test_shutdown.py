@@ -15,8 +15,8 @@ import torch
 from experts import RemoteOptimizer, local_swarm
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.server.training import checkpoint_format
-from experts.server.training.checkpoint_file import CheckpointFile
+from experts.server.training import checkpoint
+from experts.server.training.checkpoint import CheckpointFile
 from experts.server.training.peers import Peers
 from experts.swarm.node.dht import addresses, start_node
 from experts.wire.messages import Version
@@ -159,7 +159,7 @@ def test_a_stuck_call_holds_up_neither_the_save_nor_the_exit(node, tmp_path):
             server.signal(signal.SIGTERM)
             assert server.finish() == 0, server.stderr
         assert "--drain-timeout (3 s) ran out, so the server stops now" in server.stderr
-    saved = checkpoint_format.read(tmp_path / "saved" / "stuck.0.safetensors")[1]
+    saved = checkpoint.read(tmp_path / "saved" / "stuck.0.safetensors")[1]
     assert_same(saved["weights"], committed)  # without the stuck call's statistics
 
 

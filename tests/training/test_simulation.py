@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from experts.client.training import takeover
-from experts.server.training.base import Training
-from experts.server.training.participant import Participant
+from experts.server.training.state import TrainedReplica
+from experts.server.training.sync.replica import SyncReplica
 from tests.training.simulation import World
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "2500"))
@@ -35,19 +35,21 @@ def test_a_seed_always_plays_the_same_schedule():
 
 
 def skip_the_id_check(monkeypatch):
-    seal = Participant.seal
+    seal = SyncReplica.seal
     monkeypatch.setattr(
-        Participant, "seal", lambda self, order: seal(self, {**order, "ids": list(self._ids)})
+        SyncReplica, "seal", lambda self, order: seal(self, {**order, "ids": list(self._ids)})
     )
 
 
 def count_a_repeated_backward(monkeypatch):
-    counts = Participant.counts
-    monkeypatch.setattr(Participant, "counts", lambda self, credit: counts(self, {**credit, "id": ""}))
+    counts = SyncReplica.counts
+    monkeypatch.setattr(
+        SyncReplica, "counts", lambda self, backward_id: counts(self, {**backward_id, "id": ""})
+    )
 
 
 def serve_any_weights(monkeypatch):
-    monkeypatch.setattr(Participant, "check_call", lambda self, floor, exactly: None)
+    monkeypatch.setattr(SyncReplica, "check_call", lambda self, floor, exactly: None)
 
 
 def leave_a_commit_half_applied(monkeypatch):
@@ -55,8 +57,8 @@ def leave_a_commit_half_applied(monkeypatch):
 
 
 def copy_no_moments(monkeypatch):
-    snapshot = Training.snapshot
-    monkeypatch.setattr(Training, "snapshot", lambda self: {**snapshot(self), "moments": {}})
+    snapshot = TrainedReplica.snapshot
+    monkeypatch.setattr(TrainedReplica, "snapshot", lambda self: {**snapshot(self), "moments": {}})
 
 
 @pytest.mark.parametrize(

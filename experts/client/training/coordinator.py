@@ -1,50 +1,64 @@
 """Decides each commit: who is in it, that every backward is in it once, and that it is applied.
 
 No I/O and no tensors here: it acts through `Swarm` and `Ledgers`, and a simulation can stand in for both.
-The replicas' side is experts/server/training/participant.py.
+The replicas' side is experts/server/training/sync/replica.py.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from experts.client.training import admission, loading, takeover
-from experts.client.training.channel import MAX_ROUNDS, Channel, Held, Key, Ledgers, Swarm
-from experts.client.training.round import Reduced, Round
+from experts.client.training import membership, takeover
+from experts.client.training.membership import (
+    MAX_ROUNDS,
+    SHUN_S,
+    Answers,
+    ClaimedPools,
+    Held,
+    Key,
+    Ledgers,
+    Swarm,
+)
 from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged
 from experts.wire.frames import Header, Op
+from experts.wire.messages import Version
 
 _AUDIT_S = 10.0  # between checksums: 28 ms per 10M weights is then under 1% up to 30M, and off the device
 
 
+class Reduced(NamedTuple):
+    norms: list[float]  # of each parameter's gradient, if they were asked for
+    not_finite: list[str]  # whose gradient was not
+
+
 class Coordinator:
     def __init__(self, swarm: Swarm, ledgers: Ledgers, uids: Sequence[str], job: str, wait_s: float) -> None:
-        self._channel, self._ledgers = Channel(swarm, uids, job, wait_s), ledgers
-        self.rosters = self._channel.rosters
+        self.pools, self._ledgers = ClaimedPools(swarm, uids, job, wait_s), ledgers
         self._assignments: Mapping[str, Sequence[int]] = {}
         self._steps: dict[str, int] = {}  # the pools in the open commit, and the step that it takes each to
         self._audit_at = 0.0
 
     @property
     def epoch(self) -> int:
-        return self._channel.epoch
+        return self.pools.epoch
 
     def take_over(self, least_epoch: int) -> dict[str, dict[str, Any]]:
         """Fences out earlier trainers, and finishes a commit that one applied somewhere.
 
         Returns each expert's description. Raises TrainerConflict if another is alive, or NoReplicaError.
         """
-        return {uid: status for (uid, _), status in takeover.take_over(self._channel, least_epoch).items()}
+        return {uid: status for (uid, _), status in takeover.take_over(self.pools, least_epoch).items()}
 
     def reduce(self, assignments: Mapping[str, Sequence[int]], norms: bool) -> Reduced:
         """Has every member of each pool with a backward hold the pool's sum. Changes no weights."""
-        self._channel.commit += 1
+        self.pools.commit += 1
         held = self._ledgers.held()
-        for uid, roster in self.rosters.items():
-            roster.summed, roster.attempts = None, []
-            admission.review(self._channel, uid, sum(rows for _, _, rows in held[uid]))
-        admission.admit(self._channel, self.rosters)
+        for uid, pool in self.pools.items():
+            pool.summed, pool.attempts = None, []
+            membership.review(self.pools, uid, sum(rows for _, _, rows in held[uid]))
+        membership.admit(self.pools, self.pools)
         self._assignments = assignments
-        self._steps = {uid: roster.version.step + 1 for uid, roster in self.rosters.items() if held[uid]}
+        self._steps = {uid: pool.version.step + 1 for uid, pool in self.pools.items() if held[uid]}
         return self._sum(list(self._steps), norms, held)
 
     def apply(self, order: Header) -> None:
@@ -61,29 +75,29 @@ class Coordinator:
 
     def load(self, states: Mapping[str, Header]) -> dict[str, str]:
         """Gives each pool the `weights`, `moments` and `step` that are not None. Returns checksums."""
-        return loading.load(self._channel, states)
+        return takeover.load(self.pools, states)
 
     def heartbeat(self) -> tuple[Header, dict[Key, Header]]:
         """A STATUS that renews the lease and tells laggards to copy. Any thread may build it."""
         orders = {
-            (uid, key): admission.direction(self._channel, uid, key)
-            for uid in self.rosters
-            for key, replica in self._channel.swarm.replicas(uid).items()
+            (uid, key): membership.direction(self.pools, uid, key)
+            for uid in self.pools
+            for key, replica in self.pools.swarm.replicas(uid).items()
             if replica.reachable
         }
-        return self._channel.claim, orders
+        return self.pools.claim, orders
 
     def _sum(self, todo: list[str], norms: bool, held: Held | None) -> Reduced:
         result = Reduced([], [])
         for _ in range(MAX_ROUNDS):
-            admission.await_members(self._channel, todo)
+            membership.await_members(self.pools, todo)
             # Admitting a replica can show that it has applied this commit already.
-            if not (todo := [uid for uid in todo if self.rosters[uid].version.step < self._steps[uid]]):
+            if not (todo := [uid for uid in todo if self.pools[uid].version.step < self._steps[uid]]):
                 return result
             held = held or self._ledgers.held()
-            lost = {uid: {holder for holder, _, _ in held[uid]} - self.rosters[uid].members for uid in todo}
+            lost = {uid: {holder for holder, _, _ in held[uid]} - self.pools[uid].members for uid in todo}
             if not any(lost.values()):
-                attempt = Round(self._channel, todo, norms)
+                attempt = ReduceAttempt(self.pools, todo, norms)
                 lost = attempt.seal(held, self._assignments)
                 attempt.reduce()
                 todo = attempt.conclude(result)
@@ -91,8 +105,8 @@ class Coordinator:
                 self._replay(lost)
                 held = self._ledgers.held()
                 for uid in todo:  # if no member took a replay, whoever did has to become one
-                    self.rosters[uid].pardon(holder for holder, _, _ in held[uid])
-                admission.admit(self._channel, todo)
+                    self.pools[uid].pardon(holder for holder, _, _ in held[uid])
+                membership.admit(self.pools, todo)
         raise NoReplicaError(f"summing the gradients of {', '.join(todo)} failed {MAX_ROUNDS} times")
 
     def _replay(self, lost: Mapping[str, set[str]]) -> None:
@@ -100,29 +114,116 @@ class Coordinator:
             self._ledgers.replay(lost)
         except (WeightsChanged, NoReplicaError):
             # An APPLY that we gave up on may have arrived after all.
-            doubtful = [uid for uid in lost if self.rosters[uid].attempts]
+            doubtful = [uid for uid in lost if self.pools[uid].attempts]
             for uid in doubtful:
-                self.rosters[uid].members = set()
-            admission.admit(self._channel, doubtful)
-            if all(self.rosters[uid].attempts for uid in doubtful):
+                self.pools[uid].members = set()
+            membership.admit(self.pools, doubtful)
+            if all(self.pools[uid].attempts for uid in doubtful):
                 raise
 
     def _apply_once(self, order: Header) -> None:
         orders: dict[Key, Header] = {}
-        summed = {uid: roster.summed for uid, roster in self.rosters.items() if roster.summed}
+        summed = {uid: pool.summed for uid, pool in self.pools.items() if pool.summed}
         for uid, version in summed.items():
-            self.rosters[uid].offer(version)
-            orders |= {(uid, key): {"next": version} for key in self.rosters[uid].members}
-        now = self._channel.swarm.now()
+            self.pools[uid].offer(version)
+            orders |= {(uid, key): {"next": version} for key in self.pools[uid].members}
+        now = self.pools.swarm.now()
         if audit := now >= self._audit_at and len(orders) > len(summed):
             self._audit_at = now + _AUDIT_S
-        answers = self._channel.ask(Op.APPLY, orders, order=order, audit=audit)
+        answers = self.pools.ask(Op.APPLY, orders, order=order, audit=audit)
         for uid, version in summed.items():
-            roster = self.rosters[uid]
-            if applied := {key for key in roster.members if answers.get((uid, key), {}).get("applied")}:
-                roster.move_to(version, applied)
+            pool = self.pools[uid]
+            if applied := {key for key in pool.members if answers.get((uid, key), {}).get("applied")}:
+                pool.move_to(version, applied)
             else:
-                roster.members = set()
+                pool.members = set()
 
     def _open(self) -> list[str]:
-        return [uid for uid, roster in self.rosters.items() if roster.summed]
+        return [uid for uid, pool in self.pools.items() if pool.summed]
+
+
+class ReduceAttempt:
+    """`seal`, `reduce`, then `conclude`. It changes no weights."""
+
+    def __init__(self, pools: ClaimedPools, uids: Sequence[str], norms: bool) -> None:
+        pools.attempt += 1
+        self._pools, self._norms = pools, norms
+        self._members = {uid: sorted(self._pools[uid].members) for uid in uids}
+        self._next = {
+            uid: Version(pools.epoch, pools.commit, pools.attempt, self._pools[uid].version.step + 1)
+            for uid in uids
+        }
+        self._sealed: Answers = {}
+        self._summed: Answers = {}
+
+    def seal(self, held: Held, assignments: Mapping[str, Sequence[int]]) -> dict[str, set[str]]:
+        """Returns the members that held other backwards than the ledgers say, and discarded their share."""
+        orders = {
+            (uid, key): {
+                "current": self._pools[uid].version,
+                "next": self._next[uid],
+                "ids": [name for holder, name, _ in held[uid] if holder == key],
+                "assignment": list(assignments[uid]),
+                "alone": len(members) == 1,
+                "norms": self._norms,
+            }
+            for uid, members in self._members.items()
+            for key in members
+        }
+        discarded: dict[str, set[str]] = {uid: set() for uid in self._members}
+        for (uid, key), answer in self._pools.ask_members(Op.SEAL, orders).items():
+            if answer["sealed"]:
+                self._sealed[uid, key] = answer
+            elif answer["in_step"]:
+                discarded[uid].add(key)
+            else:
+                self._pools[uid].members.discard(key)
+        return discarded
+
+    def reduce(self) -> None:
+        orders: dict[Key, Header] = {}
+        for uid, members in self._members.items():
+            if not (shares := self._of_all(self._sealed, uid)):
+                continue
+            if len(members) == 1 or not all(share["finite"] for share in shares):  # nothing to add up
+                self._summed |= {(uid, key): {**self._sealed[uid, key], "reduced": True} for key in members}
+                continue
+            published = self._pools.swarm.replicas(uid)
+            self._pools[uid].members &= published.keys()
+            if all(key in published for key in members):
+                order = {
+                    "next": self._next[uid],
+                    "members": [(key, published[key].address) for key in members],
+                }
+                orders |= {
+                    (uid, key): {**order, "norms": self._norms and key == members[0]} for key in members
+                }
+        self._summed |= self._pools.ask_members(Op.REDUCE, orders)
+
+    def conclude(self, result: Reduced) -> list[str]:
+        """Adds what was summed to `result`. Returns the pools that need another round."""
+        again = []
+        for uid, members in self._members.items():
+            answers = self._of_all(self._summed, uid)
+            if not answers or not all(answer["reduced"] for answer in answers):
+                self._shun_accused(uid, answers)
+                again.append(uid)
+            elif bad := [key for key in members if not self._summed[uid, key]["finite"]]:
+                result.not_finite.append(f"{uid} on replica {', '.join(bad)}")
+            else:
+                self._pools[uid].summed = self._next[uid]
+                result.norms.extend(answers[0]["norms"] or ())
+        return again
+
+    def _of_all(self, answers: Answers, uid: str) -> list[dict[str, Any]]:
+        """Every member's answer, or none if any is missing."""
+        found = [answers[uid, key] for key in self._members[uid] if (uid, key) in answers]
+        return found if len(found) == len(self._members[uid]) else []
+
+    def _shun_accused(self, uid: str, answers: Sequence[dict[str, Any]]) -> None:
+        """If we could reach them all but they could not reach each other, one has to go."""
+        pool = self._pools[uid]
+        accused = Counter(key for answer in answers if (key := answer.get("unreachable")) in pool.members)
+        for key, _ in accused.most_common(1):
+            pool.members.discard(key)
+            pool.shunned_until[key] = self._pools.swarm.now() + SHUN_S

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from experts.client.stopwatch import timed
-from experts.client.training.round import Reduced
+from experts.client.training.coordinator import Reduced
 from experts.client.training.trainer import Trainer
 from experts.errors import ExpertsError, NonFiniteGradientError
 

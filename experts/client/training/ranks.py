@@ -12,7 +12,7 @@ from experts.errors import ExpertsError
 from experts.wire.messages import flatten, unflatten
 
 
-class Ranks:
+class TrainerRanks:
     """Without torch.distributed there is one rank, and nothing is sent."""
 
     def __init__(

@@ -1,52 +1,50 @@
-"""A new trainer's first moves: fence out the old one, finish its last commit, and find each pool's state."""
+"""Where a trainer's pools start from: the state that the last trainer left, or a saved one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from experts.client.training.channel import Answers, Channel
-from experts.errors import TrainerConflict
+from experts.client.training.membership import MAX_ROUNDS, Answers, ClaimedPools, Key, await_members
+from experts.errors import NoReplicaError, TrainerConflict
 from experts.wire.frames import Header, Op
 from experts.wire.messages import Version
 
 
-def take_over(channel: Channel, least_epoch: int) -> Answers:
+def take_over(pools: ClaimedPools, least_epoch: int) -> Answers:
     """Every reachable replica's status and description."""
-    used = [max(status["epoch"], status["version"].epoch) for status in _await_vacancy(channel).values()]
-    channel.epoch = max(least_epoch, 1 + max(used))
-    deadline = channel.deadline()
+    used = [max(status["epoch"], status["version"].epoch) for status in _await_vacancy(pools).values()]
+    pools.epoch = max(least_epoch, 1 + max(used))
+    deadline = pools.deadline()
     while True:
-        found = survey(channel, channel.rosters, channel.claim | {"describe": True})
-        newest = {uid: newest_of(found, uid) for uid in channel.rosters}
+        found = survey(pools, pools, pools.claim | {"describe": True})
+        newest = {uid: newest_of(found, uid) for uid in pools}
         owed = _owed(found, newest)
         finishing = {
             (uid, key): {"next": status["pending"], "order": owed[uid][1]}
             for (uid, key), status in found.items()
             if uid in owed and status["pending"] and status["pending"][:2] == owed[uid][0][:2]
         }
-        if any(answer["applied"] for answer in channel.ask(Op.APPLY, finishing).values()):
+        if any(answer["applied"] for answer in pools.ask(Op.APPLY, finishing).values()):
             continue
-        silent = any((uid, key) not in found for uid in owed for key in channel.swarm.replicas(uid))
-        if not (finishing or silent) or channel.swarm.now() >= deadline:
+        silent = any((uid, key) not in found for uid in owed for key in pools.swarm.replicas(uid))
+        if not (finishing or silent) or pools.swarm.now() >= deadline:
             break
-        channel.swarm.pause()
-    for uid, roster in channel.rosters.items():
+        pools.swarm.pause()
+    for uid, pool in pools.items():
         # A pool that lacks a commit is left with no member: using it is an error, until a load puts it right.
-        roster.move_to(*((owed[uid][0], set()) if uid in owed else newest[uid]))
-        roster.base = roster.version
+        pool.move_to(*((owed[uid][0], set()) if uid in owed else newest[uid]))
+        pool.base = pool.version
     return found
 
 
-def survey(channel: Channel, uids: Collection[str], common: Header, any_version: bool = False) -> Answers:
+def survey(pools: ClaimedPools, uids: Collection[str], common: Header, any_version: bool = False) -> Answers:
     """Every reachable replica's status, once each pool has one as new as any that is published."""
-    deadline = channel.deadline()
+    deadline = pools.deadline()
     while True:
-        published = {uid: channel.swarm.replicas(uid) for uid in uids}
-        found = channel.swarm.ask(
-            Op.STATUS, common, {(uid, key): {} for uid in uids for key in published[uid]}
-        )
+        published = {uid: pools.swarm.replicas(uid) for uid in uids}
+        found = pools.swarm.ask(Op.STATUS, common, {(uid, key): {} for uid in uids for key in published[uid]})
         for uid, replicas in published.items():
             version, holders = newest_of(found, uid)
             if not holders or not (any_version or all(one.version <= version for one in replicas.values())):
-                channel.pause(deadline, uid)
+                pools.pause(deadline, uid)
                 break
         else:
             return found
@@ -70,20 +68,62 @@ def _owed(found: Answers, newest: dict[str, tuple[Version, set[str]]]) -> dict[s
     }
 
 
-def _await_vacancy(channel: Channel) -> Answers:
+def _await_vacancy(pools: ClaimedPools) -> Answers:
     """A holder that is heard from again while we watch is alive. One that is not loses its lease."""
-    deadline = channel.deadline()
+    deadline = pools.deadline()
     first_heard: dict[tuple[str, str], float] = {}
     while True:
-        found = survey(channel, channel.rosters, {})
-        held = {key: status for key, status in found.items() if status["job"] not in (None, channel.job)}
+        found = survey(pools, pools, {})
+        held = {key: status for key, status in found.items() if status["job"] not in (None, pools.job)}
         if not held:
             return found
         for key, status in held.items():
             alive = first_heard.setdefault(key, status["heard_at"]) != status["heard_at"]
-            if alive or channel.swarm.now() > deadline:
+            if alive or pools.swarm.now() > deadline:
                 raise TrainerConflict(
                     f"{key[0]} is being trained by {status['job']}: "
                     "stop that trainer, or close() its optimizer"
                 )
-        channel.swarm.pause()
+        pools.swarm.pause()
+
+
+def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
+    """Gives each pool the `weights`, `moments` and `step` that are not None. Returns checksums."""
+    checksums: dict[str, str] = {}
+    for _ in range(MAX_ROUNDS):
+        if not (todo := [uid for uid in states if uid not in checksums]):
+            return checksums
+        found = survey(pools, todo, pools.claim, any_version=True)
+        pools.commit += 1
+        orders: dict[Key, Header] = {}
+        for uid in todo:
+            pool, state = pools[uid], states[uid]
+            current, holders = newest_of(found, uid)
+            if (
+                pool.loaded
+                and current < pool.version
+                and (state["weights"] is None or state["moments"] is None)
+            ):
+                # The other half of this state has just been loaded, and only a replica that has it will do.
+                pool.loaded, pool.members = False, set()
+                await_members(pools, [uid])
+                pool.loaded, current, holders = True, pool.version, pool.members
+            step = current.step if state["step"] is None else state["step"]
+            order = {
+                **state,
+                "current": current,
+                "next": Version(pools.epoch, pools.commit, 0, step),
+                # Equal weights may keep their version, unless a newer one could turn up.
+                "may_keep": current == pool.version and pool.settled,
+            }
+            orders |= {(uid, key): order for key in holders}
+            pool.members, pool.settled = set(), False
+        answers = {key: answer for key, answer in pools.ask(Op.LOAD, orders).items() if answer["loaded"]}
+        for uid in todo:
+            version, holders = newest_of(answers, uid)
+            if holders:
+                pool = pools[uid]
+                pool.move_to(version, holders)
+                pool.base, pool.loaded = None, True
+                checksums[uid] = answers[uid, min(holders)]["checksum"]
+    raise NoReplicaError(f"loading into {', '.join(states)} failed {MAX_ROUNDS} times")

@@ -15,10 +15,9 @@ from typing import Any
 
 from experts.client.ledger import Ledger
 from experts.client.pool import Pool
-from experts.client.training.channel import Held, Key
-from experts.client.training.coordinator import Coordinator
-from experts.client.training.ranks import Ranks
-from experts.client.training.round import Reduced
+from experts.client.training.coordinator import Coordinator, Reduced
+from experts.client.training.membership import Held, Key
+from experts.client.training.ranks import TrainerRanks
 from experts.client.training.transport import Transport
 from experts.errors import ExpertsError, OutOfStepError, TrainerConflict
 from experts.wire.frames import Header, Op
@@ -42,7 +41,7 @@ class Trainer:
         previous = next((pool.trainer for pool in pools if pool.trainer), None)
         self.job: str = job or (previous.job if previous else _default_job())
         self._ledgers = {uid: Ledger(uid) for uid in self.by_uid}
-        self._ranks = Ranks(group, self._answer, alone)
+        self._ranks = TrainerRanks(group, self._answer, alone)
         self._transport = Transport(self.by_uid)
         self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, wait_s)
         self._stopped, self._pid = threading.Event(), os.getpid()
@@ -216,15 +215,15 @@ class Trainer:
         return result
 
     def _current_views(self) -> Any:
-        rosters = self._coordinator.rosters
-        return self._coordinator.epoch, {uid: (r.version, sorted(r.members)) for uid, r in rosters.items()}
+        states = self._coordinator.pools
+        return self._coordinator.epoch, {uid: (r.version, sorted(r.members)) for uid, r in states.items()}
 
     def _show_views(self, views: Any) -> None:
-        epoch, rosters = views
+        epoch, states = views
         for ledger in self._ledgers.values():
             ledger.epoch = epoch
         for pool in self._pools:
-            pool.follow(*rosters[pool.uid])
+            pool.follow(*states[pool.uid])
 
     def _answer(self, question: Any) -> Any:
         if question is None:

@@ -8,7 +8,7 @@ from balancer.calls.measure import Work
 from experts.client.flight import Errand, Flight, fly_all
 from experts.client.lease import Lease, Replica
 from experts.client.pool import Pool
-from experts.client.training.channel import Key, Published
+from experts.client.training.membership import Key, Published
 from experts.limits import CEILING_S
 from experts.wire import orders as bodies
 from experts.wire.frames import Frame, Header, Op

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from experts.errors import RankLost, one_line
-from experts.server.parallel.plan import Plan
+from experts.server.parallel.plan import ShardPlan
 
 TIMEOUT_S = 120.0  # ranks do equal work, so one that is this late is frozen
 AGREE_S = 10.0  # for all to meet an error that one has met: after the same sum, little work is left
@@ -35,7 +35,7 @@ def broadcast(tensor: torch.Tensor) -> None:
         _guarded(lambda: dist.broadcast(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), 0))
 
 
-def connect(module: nn.Module, plan: Plan) -> None:
+def connect(module: nn.Module, plan: ShardPlan) -> None:
     """Adds up the outputs of the layers that leave, and the input gradients of those that enter."""
     for name in plan.enter:
         module.get_submodule(name).register_forward_pre_hook(lambda _, args: (_enter(args[0]), *args[1:]))
@@ -43,7 +43,7 @@ def connect(module: nn.Module, plan: Plan) -> None:
         module.get_submodule(name).register_forward_hook(lambda _, args, output: _leave(output))
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         return x.view_as(x)
@@ -53,7 +53,7 @@ class _Enter(torch.autograd.Function):
         return _sum(grad)
 
 
-class _Leave(torch.autograd.Function):
+class _ReduceFromRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: torch.Tensor) -> torch.Tensor:
         return _sum(y)
@@ -63,8 +63,8 @@ class _Leave(torch.autograd.Function):
         return grad
 
 
-_enter: Callable[[torch.Tensor], torch.Tensor] = _Enter.apply
-_leave: Callable[[torch.Tensor], torch.Tensor] = _Leave.apply
+_enter: Callable[[torch.Tensor], torch.Tensor] = _CopyToRanks.apply
+_leave: Callable[[torch.Tensor], torch.Tensor] = _ReduceFromRanks.apply
 
 
 def _sum(own: torch.Tensor) -> torch.Tensor:

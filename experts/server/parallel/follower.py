@@ -18,10 +18,10 @@ def main(pipe_fd: int, owner_pid: int) -> None:
     watch_owner(owner_pid, lambda: os._exit(1))  # before the other imports, which take seconds
     from experts.errors import RankLost
     from experts.server.parallel.collectives import AGREE_S
-    from experts.server.parallel.mirror import Failed, Mirror
+    from experts.server.parallel.mirror import FailedCommand, Follower
 
     try:
-        mirror = Mirror(pickle.loads(pipe.recv_bytes()))
+        mirror = Follower(pickle.loads(pipe.recv_bytes()))
         pipe.send_bytes(b"")
         pipe.recv_bytes()  # every rank has loaded
         mirror.join()
@@ -29,7 +29,7 @@ def main(pipe_fd: int, owner_pid: int) -> None:
         while agree_by is None or pipe.poll(max(0.0, agree_by - time.monotonic())):
             dropped, order, specs = pickle.loads(pipe.recv_bytes())
             if order is not None:
-                if isinstance(order, Failed) != (agree_by is not None):
+                if isinstance(order, FailedCommand) != (agree_by is not None):
                     break
                 agree_by = None
             if not mirror.obey(dropped, order, specs):

@@ -1,24 +1,167 @@
-"""Rank 0's shards, as modules that a server hosts like any other."""
+"""Rank 0: it starts and commands the other ranks, and wraps its shards as modules that a server can host."""
 
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from experts.errors import RankLost, UsageError
 from experts.rows import RowStore, Step
 from experts.server import identity
 from experts.server.device import Generators
-from experts.server.parallel import collectives
-from experts.server.parallel.mirror import Backward, Begin, Decode, Forward, Order, run_forward
-from experts.server.parallel.ranks import Ranks
-from experts.server.parallel.shards import make_shard, open_whole
+from experts.server.parallel import collectives, follower
+from experts.server.parallel.mirror import (
+    BackwardCommand,
+    BeginStepCommand,
+    Command,
+    DecodeCommand,
+    FailedCommand,
+    ForwardCommand,
+    RankConfig,
+    run_forward,
+)
+from experts.server.parallel.plan import device_of, make_shard, open_whole
 from experts.server.rowwise import gap_between
 from experts.server.trials import example_maker
 from experts.wire.messages import flatten
+
+_LOAD_S = 3600.0  # a rank may have to download its shards
+_POLL_S = 0.1  # how soon a wait notices a rank that has died
+_DYING_S = 1.0  # from the end of its connections to its exit status
+
+
+class RankProcesses:
+    """Once `failure` is set the ranks are out of step for good, and the server must end."""
+
+    def __init__(
+        self, modules: Mapping[str, nn.Module], size: int, device: torch.device, threads: int
+    ) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise UsageError(f"--tensor-parallel needs CPU or CUDA devices, not {device.type}")
+        if device.type == "cuda" and (device.index or 0) + size > torch.cuda.device_count():
+            raise UsageError(
+                f"{size} ranks from {device} on need more than this host's {torch.cuda.device_count()} GPUs"
+            )
+        self.size, self.device = size, device
+        self._failure: str | None = None
+        self._cause = ""
+        self._handles, self._dropped = itertools.count(), deque[int]()
+        self._lock = threading.Lock()  # of the pipes
+        self._others: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        with ExitStack() as stack:
+            self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="experts-ranks-"))
+            for _ in range(1, size):
+                self._others.append(_start(stack))
+            try:
+                for rank, (_, pipe) in enumerate(self._others, 1):
+                    post = RankConfig(modules, rank, size, device_of(device, rank), threads, self._folder)
+                    pipe.send_bytes(cloudpickle.dumps(post))
+            except OSError:
+                raise self.fail("a rank ended as it started") from None
+            self._stack = stack.pop_all()
+
+    @property
+    def failure(self) -> str | None:
+        for rank, (process, _) in enumerate(self._others, 1):
+            if process.poll() is not None:
+                return f"its rank {rank} has ended, with status {process.returncode}{self._cause}"
+        return self._failure and self._failure + self._cause
+
+    def join(self) -> None:
+        """Returns when every rank has loaded. Raises RankLost."""
+        self._hear_all(_LOAD_S, f"a rank had not loaded after {_LOAD_S:g} s")
+        self._tell(b"")
+        collectives.join(self._folder, 0, self.size, self.device)
+        self._stack.callback(dist.destroy_process_group)
+
+    def handle_for(self, owner: object) -> int:
+        """A name for something that the other ranks keep for as long as `owner` lives."""
+        handle = next(self._handles)
+        weakref.finalize(owner, self._dropped.append, handle)
+        return handle
+
+    def order(self, order: Command | None, tensors: Sequence[torch.Tensor] = ()) -> None:
+        """Needs the device's turn, but for None, which only passes on what was dropped."""
+        with self._lock:
+            dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+            if order is not None or dropped:
+                self._tell(pickle.dumps((dropped, order, [(one.shape, one.dtype) for one in tensors])))
+        for tensor in tensors:
+            collectives.broadcast(tensor.detach().contiguous())
+
+    def agree_on(self, error: Exception) -> None:
+        """Returns if the last order raised on every other rank too. If not, raises RankLost."""
+        self._cause = f", after rank 0 met {error!r:.200}"
+        self.order(FailedCommand())
+        self._hear_all(collectives.AGREE_S, "its ranks are out of step")
+        self._cause = ""
+
+    def fail(self, reason: str) -> RankLost:
+        # A dying rank's sockets close first, and its exit is the better reason.
+        deadline = time.monotonic() + _DYING_S
+        while not self.failure and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        self._failure = self._failure or reason
+        return RankLost(self.failure)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _hear_all(self, timeout_s: float, reason: str) -> None:
+        deadline = time.monotonic() + timeout_s
+        for _, pipe in self._others:
+            while not pipe.poll(_POLL_S):
+                if self.failure or time.monotonic() > deadline:
+                    raise self.fail(reason)
+            try:
+                pipe.recv_bytes()
+            except (EOFError, OSError):
+                raise self.fail("a rank has closed its pipe") from None
+
+    def _tell(self, message: bytes) -> None:
+        try:
+            if not self.failure:
+                for _, pipe in self._others:
+                    pipe.send_bytes(message)
+                return
+        except OSError:
+            pass
+        raise self.fail("a rank has closed its pipe")
+
+
+def _start(stack: ExitStack) -> tuple["subprocess.Popen[bytes]", Connection]:
+    ours, theirs = Pipe()
+    stack.enter_context(ours)
+    with theirs:
+        start = f"import runpy; runpy.run_path({follower.__file__!r}, run_name='__main__')"
+        process = subprocess.Popen(
+            [sys.executable, "-c", start, str(theirs.fileno()), str(os.getpid())],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.__stderr__,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the server
+        )
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    ours.send_bytes(pickle.dumps([os.path.abspath(entry) for entry in sys.path]))
+    return process, ours
+
 
 _sessions: "weakref.WeakKeyDictionary[RowStore, int]" = weakref.WeakKeyDictionary()
 
@@ -26,7 +169,7 @@ _sessions: "weakref.WeakKeyDictionary[RowStore, int]" = weakref.WeakKeyDictionar
 class Sharded(nn.Module):
     """`stands_for` is the whole module's architecture and identity, so that it joins that module's pool."""
 
-    def __init__(self, uid: str, shard: nn.Module, ranks: Ranks, stands_for: tuple[str, str]) -> None:
+    def __init__(self, uid: str, shard: nn.Module, ranks: RankProcesses, stands_for: tuple[str, str]) -> None:
         super().__init__()
         self.uid, self.shard, self.ranks, self.stands_for = uid, shard, ranks, stands_for
         self.training, self._generators = shard.training, Generators(ranks.device)
@@ -39,19 +182,21 @@ class Sharded(nn.Module):
         wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
         kind = self.ranks.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        order = Forward(self.uid, tree, wanted, 0, self.training, autocast, self._generators.states())
-        y: torch.Tensor = _Together.apply(self, order, *tensors)  # type: ignore[no-untyped-call]
+        order = ForwardCommand(self.uid, tree, wanted, 0, self.training, autocast, self._generators.states())
+        y: torch.Tensor = _ShardedForward.apply(self, order, *tensors)  # type: ignore[no-untyped-call]
         return y
 
     def _forward_cached(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         shard: Any = self.shard
-        if step.shared.setdefault(Begin, self) is self:
+        if step.shared.setdefault(BeginStepCommand, self) is self:
             if step.store not in _sessions:
                 _sessions[step.store] = self.ranks.handle_for(step.store)
-            begin = Begin(_sessions[step.store], len(step.store.lengths), step.first, step.starts, step.order)
+            begin = BeginStepCommand(
+                _sessions[step.store], len(step.store.lengths), step.first, step.starts, step.order
+            )
             with in_step(self.ranks, begin, [step.positions]):
                 pass  # rank 0 has begun already
-        with in_step(self.ranks, Decode(self.uid), [hidden]):
+        with in_step(self.ranks, DecodeCommand(self.uid), [hidden]):
             y: torch.Tensor = shard.forward_cached(hidden, step)
             return y
 
@@ -63,9 +208,9 @@ class _Graph:
     leaves: list[torch.Tensor]
 
 
-class _Together(torch.autograd.Function):
+class _ShardedForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, module: Sharded, order: Forward, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, module: Sharded, order: ForwardCommand, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.ranks, ctx.count, ctx.graph = module.ranks, len(tensors), _Graph()
         ctx.order = order._replace(handle=module.ranks.handle_for(ctx.graph)) if order.wanted else order
         with in_step(module.ranks, ctx.order, tensors):
@@ -78,14 +223,14 @@ class _Together(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        with in_step(ctx.ranks, Backward(ctx.order.handle), [grad]):
+        with in_step(ctx.ranks, BackwardCommand(ctx.order.handle), [grad]):
             found = torch.autograd.grad(ctx.graph.output, ctx.graph.leaves, grad, allow_unused=True)
         by_index = dict(zip(ctx.order.wanted, found, strict=True))
         return None, None, *map(by_index.get, range(ctx.count))
 
 
 @contextmanager
-def in_step(ranks: Ranks, order: Order, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+def in_step(ranks: RankProcesses, order: Command, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """The body is rank 0's share of the order. Bad inputs fail on all ranks; all else ends the server."""
     try:
         ranks.order(order, tensors)
@@ -100,7 +245,7 @@ def in_step(ranks: Ranks, order: Order, tensors: Sequence[torch.Tensor]) -> Iter
         raise ranks.fail(str(error) or "it ran out of memory") from None
 
 
-def shard_all(modules: Mapping[str, nn.Module], factory: str, ranks: Ranks) -> dict[str, nn.Module]:
+def shard_all(modules: Mapping[str, nn.Module], factory: str, ranks: RankProcesses) -> dict[str, nn.Module]:
     """One at a time, so that the whole weights never pile up. Raises UsageError or RankLost."""
     hosted: dict[str, nn.Module] = {}
     checks: dict[str, tuple[str, Any, torch.Tensor]] = {}  # one for each architecture

@@ -10,11 +10,11 @@ from experts.errors import RankLost
 from experts.rows import RowStore, Step
 from experts.server.device import Generators
 from experts.server.parallel import collectives
-from experts.server.parallel.shards import make_shard, open_whole
+from experts.server.parallel.plan import make_shard, open_whole
 from experts.wire.messages import Tree, unflatten
 
 
-class Post(NamedTuple):
+class RankConfig(NamedTuple):
     """What a rank is started with."""
 
     modules: Mapping[str, nn.Module]
@@ -25,7 +25,7 @@ class Post(NamedTuple):
     folder: str
 
 
-class Forward(NamedTuple):
+class ForwardCommand(NamedTuple):
     uid: str
     tree: Tree
     wanted: Sequence[int]
@@ -35,11 +35,11 @@ class Forward(NamedTuple):
     random_states: tuple[bytes, bytes]  # dropout outside the shards must agree on all ranks
 
 
-class Backward(NamedTuple):
+class BackwardCommand(NamedTuple):
     handle: int
 
 
-class Begin(NamedTuple):
+class BeginStepCommand(NamedTuple):
     """A session's step. Its tensor is the positions."""
 
     handle: int  # of the session
@@ -49,20 +49,20 @@ class Begin(NamedTuple):
     order: Sequence[int] | None
 
 
-class Decode(NamedTuple):
+class DecodeCommand(NamedTuple):
     uid: str
 
 
-class Failed(NamedTuple):
+class FailedCommand(NamedTuple):
     """The last order raised on rank 0."""
 
 
-Order = Forward | Backward | Begin | Decode | Failed
+Command = ForwardCommand | BackwardCommand | BeginStepCommand | DecodeCommand | FailedCommand
 Specs = Sequence[tuple[torch.Size, torch.dtype]]
 
 
 def run_forward(
-    module: nn.Module, order: Forward, tensors: Sequence[torch.Tensor]
+    module: nn.Module, order: ForwardCommand, tensors: Sequence[torch.Tensor]
 ) -> tuple[Any, list[torch.Tensor]]:
     """The output, and the leaves of its graph. All ranks run this."""
     inputs = [tensor.detach() for tensor in tensors]
@@ -72,8 +72,8 @@ def run_forward(
         return module(*args, **kwargs), leaves
 
 
-class Mirror:
-    def __init__(self, post: Post) -> None:
+class Follower:
+    def __init__(self, post: RankConfig) -> None:
         self._post, self._generators = post._replace(modules={}), Generators(post.device)
         self._shards: dict[str, nn.Module] = {}
         self._kept: dict[int, Any] = {}  # graphs and sessions, until rank 0 drops its own
@@ -90,7 +90,7 @@ class Mirror:
     def join(self) -> None:
         collectives.join(self._post.folder, self._post.rank, self._post.size, self._post.device)
 
-    def obey(self, dropped: Sequence[int], order: Order | None, specs: Specs) -> bool:
+    def obey(self, dropped: Sequence[int], order: Command | None, specs: Specs) -> bool:
         """False if the module raised. After what this raises itself, the ranks are out of step."""
         for handle in dropped:
             kept = self._kept.pop(handle, None)
@@ -107,23 +107,23 @@ class Mirror:
             return False
         return True
 
-    def _run(self, order: Order | None, tensors: Sequence[torch.Tensor]) -> None:
-        if isinstance(order, Forward):
+    def _run(self, order: Command | None, tensors: Sequence[torch.Tensor]) -> None:
+        if isinstance(order, ForwardCommand):
             self._generators.restore(order.random_states)
             with torch.autocast(self._post.device.type, order.autocast, enabled=order.autocast is not None):
                 graph = run_forward(self._shard(order.uid, order.training), order, tensors)
             if order.wanted:
                 self._kept[order.handle] = graph
-        elif isinstance(order, Backward):
+        elif isinstance(order, BackwardCommand):
             output, leaves = self._kept.pop(order.handle)
             torch.autograd.grad(output, leaves, tensors[0], allow_unused=True)
-        elif isinstance(order, Begin):
+        elif isinstance(order, BeginStepCommand):
             store = self._kept.setdefault(order.handle, RowStore())
             if order.order is not None:
                 store.arrange(order.order)
             self._step = store.begin(order.rows, order.first, order.starts, tensors[0])
             self._step.finish()  # if it fails, rank 0 drops the session
-        elif isinstance(order, Decode):
+        elif isinstance(order, DecodeCommand):
             shard: Any = self._shard(order.uid, False)
             with torch.inference_mode():
                 shard.forward_cached(tensors[0], self._step)

@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
 
 @dataclass
-class Plan:
+class ShardPlan:
     """Between entering and leaving, each rank computes on its own features."""
 
     cuts: dict[str, Cut] = field(default_factory=dict)  # by parameter
@@ -40,14 +40,14 @@ class Plan:
         (self.enter if style == "colwise" else self.leave).append(name)
 
 
-def plan_for(uid: str, module: nn.Module, rank: int, size: int) -> Plan:
+def plan_for(uid: str, module: nn.Module, rank: int, size: int) -> ShardPlan:
     """From the module's `prepare_shard` or `tp_plan`, or else for a plain feed-forward block."""
     if prepare := getattr(module, "prepare_shard", None):
-        own: Plan = prepare(rank, size)
+        own: ShardPlan = prepare(rank, size)
         return own
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
     styles: Mapping[str, str] = getattr(module, "tp_plan", None) or _guess(uid, layers)
-    plan = Plan()
+    plan = ShardPlan()
     for name, style in styles.items():
         if name not in layers:
             raise UsageError(f"the tp_plan of {uid} names {name!r}, which is not one of its nn.Linear layers")
@@ -70,7 +70,7 @@ def _guess(uid: str, layers: Mapping[str, nn.Linear]) -> dict[str, str]:
     )
 
 
-def cut(uid: str, module: nn.Module, plan: Plan, read: Read, rank: int, size: int) -> None:
+def cut(uid: str, module: nn.Module, plan: ShardPlan, read: Read, rank: int, size: int) -> None:
     """Replaces every parameter with this rank's share of it. Raises UsageError if one does not divide."""
     once = {f"{name}.bias" for name in plan.leave}  # or the sum would hold it `size` times
     for name, whole in list(module.named_parameters()):
@@ -90,3 +90,28 @@ def cut(uid: str, module: nn.Module, plan: Plan, read: Read, rank: int, size: in
             attribute,
             nn.Parameter(own.zero_() if rank and name in once else own),
         )
+
+
+def open_whole(modules: Mapping[str, nn.Module], uid: str) -> tuple[nn.Module, Read]:
+    """A source with `skeleton` gives the module without its weights, so that a rank reads only its own."""
+    skeleton = getattr(modules, "skeleton", None)
+    found: tuple[nn.Module, Read] | None = skeleton(uid) if skeleton else None
+    if found:
+        return found
+    whole = dict((module := modules[uid]).named_parameters())
+    return module, lambda name, index: whole[name].detach()[index].clone()
+
+
+def make_shard(
+    uid: str, module: nn.Module, read: Read, rank: int, size: int, device: torch.device
+) -> ShardPlan:
+    """In place. With an empty plan the module stays whole, and only rank 0 needs it."""
+    plan = plan_for(uid, module, rank, size)
+    if plan.cuts:
+        cut(uid, module, plan, read, rank, size)
+        module.to(device)
+    return plan
+
+
+def device_of(first: torch.device, rank: int) -> torch.device:
+    return torch.device("cuda", (first.index or 0) + rank) if first.type == "cuda" else first

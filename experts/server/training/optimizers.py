@@ -10,7 +10,7 @@ from torch import nn
 from experts.errors import UsageError
 from experts.server import loading
 from experts.server.options import ServerOptions
-from experts.server.training.learner import MakeOptimizer
+from experts.server.training.state import MakeOptimizer
 
 _BUILT_IN = {
     name.lower(): kind

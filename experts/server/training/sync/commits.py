@@ -8,11 +8,10 @@ from typing import Any
 
 from experts.errors import ExpertsError, ReplicaFault
 from experts.limits import CEILING_S
-from experts.server.training.all_reduce import Reduction, serve_pull
-from experts.server.training.base import sign
-from experts.server.training.learner import Sums, fingerprint
-from experts.server.training.participant import Claim, Participant
 from experts.server.training.peers import Peers
+from experts.server.training.state import Sums, fingerprint, sign
+from experts.server.training.sync.all_reduce import AllReduce, serve_pull
+from experts.server.training.sync.replica import Claim, SyncReplica
 from experts.server.worker import Task, Worker
 from experts.wire import messages, orders
 from experts.wire.frames import Frame, Header, Op
@@ -22,7 +21,7 @@ OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.
 
 _LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
 
-Orders = dict[str, tuple[Participant, Header]]  # by uid
+Orders = dict[str, tuple[SyncReplica, Header]]  # by uid
 
 
 class Commits:
@@ -32,9 +31,9 @@ class Commits:
         self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
         self._auditor: threading.Thread | None = None
 
-    def plan(self, request: Frame, participants: Mapping[str, Participant]) -> Task:
-        common, each = orders.read_request(request, len(participants))
-        asked = dict(zip(participants, zip(participants.values(), each, strict=True), strict=True))
+    def plan(self, request: Frame, replicas: Mapping[str, SyncReplica]) -> Task:
+        common, each = orders.read_request(request, len(replicas))
+        asked = dict(zip(replicas, zip(replicas.values(), each, strict=True), strict=True))
 
         def run() -> Frame:
             try:
@@ -62,24 +61,24 @@ class Commits:
         return handle(common, asked)
 
     def _status(self, common: Header, asked: Orders) -> list[Any]:
-        for participant, order in asked.values():
+        for replica, order in asked.values():
             if common.get("resign"):
-                participant.resign(common["claim"])
+                replica.resign(common["claim"])
             elif "current" in order:
-                participant.direct(order)
+                replica.direct(order)
         self._wake_follower()
         answers, started = [], time.monotonic()
-        for participant, order in asked.values():
+        for replica, order in asked.values():
             # Copies run one after another, so their waits add up.
-            participant.await_joined(min(order.get("wait_s", 0.0), started + CEILING_S - time.monotonic()))
-            with participant.changed:  # the order must be that of the version
-                answers.append(participant.status())
+            replica.await_joined(min(order.get("wait_s", 0.0), started + CEILING_S - time.monotonic()))
+            with replica.changed:  # the order must be that of the version
+                answers.append(replica.status())
                 if common.get("describe"):
-                    answers[-1] |= {**participant.learner.describe(), "order": participant.last_order}
+                    answers[-1] |= {**replica.train_state.describe(), "order": replica.last_order}
         return answers
 
     def _seal(self, common: Header, asked: Orders) -> list[Any]:
-        return [participant.seal(order) for participant, order in asked.values()]
+        return [replica.seal(order) for replica, order in asked.values()]
 
     def _reduce(self, common: Header, asked: Orders) -> list[Any]:
         addresses = {
@@ -89,7 +88,7 @@ class Commits:
         def pull(peer: str, asks: dict[str, Header]) -> dict[str, Sums]:
             return self._peers.ask((peer, addresses[peer]), Op.PULL, asks)[0]
 
-        reduction = Reduction(self._own_id, asked, pull)
+        reduction = AllReduce(self._own_id, asked, pull)
         try:
             reduction.scatter()
             answers = reduction.gather()
@@ -99,39 +98,41 @@ class Commits:
         if reduction.byte_s:
             self._byte_s.append(reduction.byte_s)
         byte_s = min(self._byte_s) if len(self._byte_s) > 1 else 0.0  # the first may have paid for dialling
-        for uid, (participant, _) in asked.items():
-            participant.link_s = byte_s * participant.learner.gradient_bytes
-            answers[uid]["link_s"] = participant.link_s
+        for uid, (replica, _) in asked.items():
+            replica.link_s = byte_s * replica.train_state.gradient_bytes
+            answers[uid]["link_s"] = replica.link_s
         return [answers[uid] for uid in asked]
 
     def _pull(self, common: Header, asked: Orders) -> list[Any]:
-        return [serve_pull(participant, ask) for participant, ask in asked.values()]
+        return [serve_pull(replica, ask) for replica, ask in asked.values()]
 
     def _apply(self, common: Header, asked: Orders) -> list[Any]:
         answers = []
-        for uid, (participant, order) in asked.items():
+        for uid, (replica, order) in asked.items():
             version, settings = Version.read(order["next"]), order.get("order") or common["order"]
             try:
-                answers.append({"applied": participant.apply(version, settings)})
+                answers.append({"applied": replica.apply(version, settings)})
             except Exception as error:
                 raise messages.blame_module(f"the optimizer of {uid}", error) from None
         if common.get("audit") and not (self._auditor and self._auditor.is_alive()):
-            audited = [participant for participant, _ in asked.values()]
+            audited = [replica for replica, _ in asked.values()]
             self._auditor = threading.Thread(target=_audit, args=[audited], name="experts-audit", daemon=True)
             self._auditor.start()
         return answers
 
     def _state(self, common: Header, asked: Orders) -> list[Any]:
-        def read(participant: Participant, ask: Header) -> dict[str, Any]:
-            participant.check_call(Version.read(ask["floor"]), None)
+        def read(replica: SyncReplica, ask: Header) -> dict[str, Any]:
+            replica.check_call(Version.read(ask["floor"]), None)
             if ask["weights"] and ask["moments"]:
-                return {**participant.snapshot(), "led": participant.led}
-            learner = participant.learner
-            state = {"weights": learner.weights()} if ask["weights"] else {"moments": learner.moments()}
+                return {**replica.snapshot(), "led": replica.led}
+            train_state = replica.train_state
+            state = (
+                {"weights": train_state.weights()} if ask["weights"] else {"moments": train_state.moments()}
+            )
             return {
                 **state,
-                "version": participant.version,
-                "checksum": None if ask["weights"] else learner.checksum(),
+                "version": replica.version,
+                "checksum": None if ask["weights"] else train_state.checksum(),
             }
 
         states = self._worker.call(lambda: [read(*pair) for pair in asked.values()])
@@ -143,16 +144,20 @@ class Commits:
     def _load(self, common: Header, asked: Orders) -> list[Any]:
         """Replaces the weights, the moments or both, on top of the version that the trainer names."""
         answers = []
-        for uid, (participant, order) in asked.items():
-            fits = participant.version == Version.read(order["current"])
-            loaded = fits and participant.begin(Version.read(order["next"]))
-            if loaded and not (order["may_keep"] and _has_weights(participant, order["weights"])):
+        for uid, (replica, order) in asked.items():
+            fits = replica.version == Version.read(order["current"])
+            loaded = fits and replica.begin(Version.read(order["next"]))
+            if loaded and not (order["may_keep"] and _has_weights(replica, order["weights"])):
                 try:
-                    participant.restore({**order, "version": order["next"]})
+                    replica.restore({**order, "version": order["next"]})
                 except ValueError as error:
                     raise messages.blame_module(f"loading into {uid}", error) from None
             answers.append(
-                {"loaded": loaded, "version": participant.version, "checksum": participant.learner.checksum()}
+                {
+                    "loaded": loaded,
+                    "version": replica.version,
+                    "checksum": replica.train_state.checksum(),
+                }
             )
         return answers
 
@@ -161,19 +166,19 @@ def obey(common: Header, asked: Orders, client: str) -> None:
     """Raises TrainerConflict if the request claims these experts for a trainer that may not have them."""
     if "claim" in common:
         common["claim"] = Claim(int(common["claim"][0]), str(common["claim"][1]), client)
-        for participant, _ in asked.values():
-            participant.obey(common["claim"])
+        for replica, _ in asked.values():
+            replica.obey(common["claim"])
 
 
-def _has_weights(participant: Participant, weights: Mapping[str, Any] | None) -> bool:
-    own = participant.learner.module.state_dict()
+def _has_weights(replica: SyncReplica, weights: Mapping[str, Any] | None) -> bool:
+    own = replica.train_state.module.state_dict()
     return weights is not None and fingerprint([weights.get(key) for key in own]) == fingerprint(dict(own))
 
 
-def _audit(participants: list[Participant]) -> None:
-    for participant in participants:
-        version = participant.version
-        checksum = participant.learner.checksum()
-        with participant.changed:  # a step holds this until it has renamed the weights
-            if participant.version == version:
-                participant.audit = (version, checksum)
+def _audit(replicas: list[SyncReplica]) -> None:
+    for replica in replicas:
+        version = replica.version
+        checksum = replica.train_state.checksum()
+        with replica.changed:  # a step holds this until it has renamed the weights
+            if replica.version == version:
+                replica.audit = (version, checksum)

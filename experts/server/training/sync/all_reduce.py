@@ -13,8 +13,8 @@ import torch
 
 from experts.errors import Busy, ExpertsError
 from experts.limits import CEILING_S
-from experts.server.training.learner import Sums, add, is_finite
-from experts.server.training.participant import Participant, Round
+from experts.server.training.state import Sums, add, is_finite
+from experts.server.training.sync.replica import ReduceRound, SyncReplica
 from experts.wire.frames import Header
 from experts.wire.messages import Version
 from experts.wire.tcp import SILENCE_S
@@ -27,28 +27,28 @@ class Aborted(Busy):
 
 
 @dataclass
-class _Share:
-    participant: Participant
-    round: Round
+class _ExpertShards:
+    replica: SyncReplica
+    round: ReduceRound
     members: list[str]
     pieces: dict[str, Sums] = field(default_factory=dict)
 
 
-class Reduction:
+class AllReduce:
     """One server's side of a round, for all the experts that it was asked about. `scatter`, then `gather`."""
 
-    def __init__(self, own_id: str, orders: dict[str, tuple[Participant, Header]], pull: Pull) -> None:
+    def __init__(self, own_id: str, orders: dict[str, tuple[SyncReplica, Header]], pull: Pull) -> None:
         self._own_id, self._pull = own_id, pull
         self._orders = orders
-        self._shares: dict[str, _Share] = {}
+        self._shares: dict[str, _ExpertShards] = {}
         self._unreachable: str | None = None
         self.byte_s: float | None = None  # in the quickest pull
-        for uid, (participant, order) in orders.items():
-            with participant.changed:
-                round_ = participant.round
+        for uid, (replica, order) in orders.items():
+            with replica.changed:
+                round_ = replica.round
                 if round_ and round_.version == Version.read(order["next"]) and not round_.started:
                     round_.started = True
-                    self._shares[uid] = _Share(participant, round_, [key for key, _ in order["members"]])
+                    self._shares[uid] = _ExpertShards(replica, round_, [key for key, _ in order["members"]])
 
     def scatter(self) -> None:
         for share in self._shares.values():
@@ -60,9 +60,9 @@ class Reduction:
                 for member in share.members:
                     shard = add(shard, share.pieces[member])
                 share.pieces = {self._own_id: shard}
-                with share.participant.changed:
+                with share.replica.changed:
                     share.round.shard = shard
-                    share.participant.changed.notify_all()
+                    share.replica.changed.notify_all()
 
     def gather(self) -> dict[str, dict[str, Any]]:
         """Each expert's reply."""
@@ -73,17 +73,17 @@ class Reduction:
         for uid, share in self._shares.items():
             slots = sorted(share.pieces[self._own_id])
             total = {slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in slots}
-            if (finite := is_finite(total)) and not share.participant.prepare(share.round, total):
+            if (finite := is_finite(total)) and not share.replica.prepare(share.round, total):
                 continue
-            norms = share.participant.norms(total) if self._orders[uid][1]["norms"] else None
+            norms = share.replica.norms(total) if self._orders[uid][1]["norms"] else None
             replies[uid] = {"reduced": True, "finite": finite, "norms": norms}
         return replies
 
     def abort(self) -> None:
         for share in self._shares.values():
-            with share.participant.changed:
+            with share.replica.changed:
                 share.round.failed = True
-                share.participant.changed.notify_all()
+                share.replica.changed.notify_all()
         self._shares = {}
 
     def _pull_all(self, what: str) -> bool:
@@ -120,15 +120,15 @@ class Reduction:
         yield from everyone[start + 1 :] + everyone[:start]
 
 
-def serve_pull(participant: Participant, ask: Header, wait: bool = True) -> Sums:
+def serve_pull(replica: SyncReplica, ask: Header, wait: bool = True) -> Sums:
     """A slice of our own sum, or our finished shard. Raises Aborted."""
-    with participant.changed:
-        round_ = participant.round
+    with replica.changed:
+        round_ = replica.round
         if round_ and round_.version == Version.read(ask["next"]):
             if ask["what"] == "own":
                 return _slice(round_.own, ask["position"], ask["of"])
-            if wait and participant.changed.wait_for(lambda: round_.started or round_.failed, SILENCE_S):
-                participant.changed.wait_for(lambda: round_.shard is not None or round_.failed, CEILING_S)
+            if wait and replica.changed.wait_for(lambda: round_.started or round_.failed, SILENCE_S):
+                replica.changed.wait_for(lambda: round_.shard is not None or round_.failed, CEILING_S)
             if round_.shard is not None:
                 return round_.shard
     raise Aborted("it is not in that round")

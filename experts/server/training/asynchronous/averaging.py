@@ -12,11 +12,10 @@ import torch
 from experts.errors import Busy, ExpertsError
 from experts.server.options import ServerOptions
 from experts.server.replica import Replica
-from experts.server.training.averager_helper import AveragerHelper
-from experts.server.training.base import sign, verify
-from experts.server.training.independent import Independent
-from experts.server.training.kin import Kin
-from experts.server.training.peers import Peers
+from experts.server.training.asynchronous.helper import AveragerHelper
+from experts.server.training.asynchronous.replica import AsyncReplica
+from experts.server.training.peers import Kin, Peers
+from experts.server.training.state import sign, verify
 from experts.server.worker import Task, Worker
 from experts.swarm.node.channel import DhtChannel
 from experts.swarm.records import ReplicaRecord
@@ -40,7 +39,7 @@ class Averaging:
         self,
         dht: DHT,
         options: ServerOptions,
-        replicas: Mapping[str, tuple[Replica, Independent]],
+        replicas: Mapping[str, tuple[Replica, AsyncReplica]],
         peers: Peers,
         worker: Worker,
         announce: Callable[[], None],
@@ -149,7 +148,7 @@ class Averaging:
         versions = [training.version for training in trainings]
         helper.find_group(group, versions, random.SystemRandom().uniform(*_GROUP_WAIT_S))
         # Only now: an average that lands a second's steps after it was taken pushes replicas past each other.
-        offers = self._worker.call(lambda: list(map(Independent.offer, trainings, versions)))
+        offers = self._worker.call(lambda: list(map(AsyncReplica.offer, trainings, versions)))
         # A round has one weight for all its experts, so each is weighted here, and its weight travels too.
         parts = []
         for offer in offers:

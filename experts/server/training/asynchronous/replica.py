@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from experts.server.training.base import State, Training
-from experts.server.training.learner import Learner, Sums, add, is_finite
+from experts.server.training.state import State, Sums, TrainedReplica, TrainState, add, is_finite
 from experts.wire.frames import Header
 from experts.wire.messages import Version, field
 
@@ -22,7 +21,7 @@ _MAX_ID_LENGTH = 128  # clients send far fewer characters
 _ROUNDING = 1e-6  # a few float32 roundings: averaging must not nudge a buffer that is a constant
 
 
-class Offer(NamedTuple):
+class Contribution(NamedTuple):
     """What a replica brings to a round of averaging."""
 
     version: Version
@@ -30,9 +29,11 @@ class Offer(NamedTuple):
     fresh_rows: int
 
 
-class Independent(Training):
-    def __init__(self, uid: str, learner: Learner, on_change: Callable[[], None], target_rows: int) -> None:
-        super().__init__(learner, on_change)
+class AsyncReplica(TrainedReplica):
+    def __init__(
+        self, uid: str, train_state: TrainState, on_change: Callable[[], None], target_rows: int
+    ) -> None:
+        super().__init__(train_state, on_change)
         self._uid, self._target_rows = uid, target_rows
         self._sums: Sums = {}
         self._backwards = self._rows = self._dropped = 0
@@ -42,11 +43,11 @@ class Independent(Training):
     def check_call(self, floor: Version | None, exactly: Version | None) -> None:
         """Any weights will do."""
 
-    def counts(self, credit: Header) -> bool:
-        return _id_of(credit) not in self._ids
+    def counts(self, backward_id: Header) -> bool:
+        return _id_of(backward_id) not in self._ids
 
-    def add(self, credit: Header, sums: Sums, rows: int) -> None:
-        self._ids[_id_of(credit)] = None
+    def add(self, backward_id: Header, sums: Sums, rows: int) -> None:
+        self._ids[_id_of(backward_id)] = None
         if len(self._ids) > _MAX_IDS:
             self._ids.popitem(last=False)
         if not is_finite(total := add(self._sums, sums)):
@@ -60,24 +61,24 @@ class Independent(Training):
         if self._rows >= self._target_rows:
             self._step()
 
-    def offer(self, told: Version) -> Offer:
+    def offer(self, told: Version) -> Contribution:
         """`told` is the version that its group was told. Raises ValueError for non-finite weights."""
-        weights = [weight.detach() for weight in self.learner.parameters]
+        weights = [weight.detach() for weight in self.train_state.parameters]
         if not is_finite(dict(enumerate(weights))):
             raise ValueError(f"the weights of {self._uid} are not finite")
         parts = weights + [buffer.nan_to_num(0, 0, 0) for buffer in self._buffers()]  # a mask holds -inf
         dtype = torch.float64 if any(part.dtype is torch.float64 for part in parts) else torch.float32
         values = torch.cat([_real(part).to("cpu", dtype).flatten() for part in parts])
-        return Offer(told, values, self._fresh_rows)
+        return Contribution(told, values, self._fresh_rows)
 
-    def blend(self, offer: Offer, average: torch.Tensor, newest: Version) -> None:
+    def blend(self, offer: Contribution, average: torch.Tensor, newest: Version) -> None:
         """Adds the way from the offer to the average, which keeps the steps made since the offer."""
-        targets = [_real(tensor.detach()) for tensor in (*self.learner.parameters, *self._buffers())]
+        targets = [_real(tensor.detach()) for tensor in (*self.train_state.parameters, *self._buffers())]
         sizes = [target.numel() for target in targets]
         pieces = zip(targets, offer.values.split(sizes), average.split(sizes), strict=True)
         with self.changed:
             for slot, (target, before, after) in enumerate(pieces):
-                constant = slot >= len(self.learner.parameters) and after.allclose(before, _ROUNDING, 0)
+                constant = slot >= len(self.train_state.parameters) and after.allclose(before, _ROUNDING, 0)
                 if not constant:
                     target.add_((after - before).view(target.shape).to(target.device))
             self._fresh_rows -= offer.fresh_rows
@@ -96,12 +97,12 @@ class Independent(Training):
         sums, backwards, rows = self._sums, self._backwards, self._rows
         self._sums, self._backwards, self._rows = {}, 0, 0
         with self.changed:
-            self.learner.step(sums, 1 / backwards)
+            self.train_state.step(sums, 1 / backwards)
             self._fresh_rows += rows
             self._moved_to(_after(self.version, 1))
 
     def _buffers(self) -> Sequence[torch.Tensor]:
-        buffers = map(self.learner.module.get_buffer, self.learner.buffer_names)
+        buffers = map(self.train_state.module.get_buffer, self.train_state.buffer_names)
         return [buffer for buffer in buffers if buffer.is_floating_point()]
 
 
@@ -113,5 +114,5 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _id_of(credit: Header) -> str:
-    return field(credit, "id", str)[:_MAX_ID_LENGTH]
+def _id_of(backward_id: Header) -> str:
+    return field(backward_id, "id", str)[:_MAX_ID_LENGTH]

@@ -1,15 +1,17 @@
-"""A module and its optimizer: stepping them, and copying their state out and in."""
+"""A replica's training state: its module and optimizer, and what its calls need of a training mode."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from experts.errors import UsageError
+from experts.errors import ReplicaFault, UsageError
 from experts.server import identity
-from experts.wire.messages import flatten, unflatten
+from experts.wire.frames import Header
+from experts.wire.messages import Version, flatten, unflatten
 
 T = TypeVar("T")
 
@@ -20,7 +22,7 @@ Settings = dict[str, Any]  # of a parameter group
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
-class Learner:
+class TrainState:
     """Whatever reads or changes the weights must have the device's turn, but for `checksum`."""
 
     def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer) -> None:
@@ -168,3 +170,58 @@ def _portable(group: Settings) -> Settings:
         except TypeError:
             continue
     return kept
+
+
+State = dict[str, Any]  # "version", "weights" and "moments"
+
+
+class TrainedReplica(ABC):
+    """Its methods need the device's turn. `on_change` is called whenever the weights have changed."""
+
+    def __init__(self, train_state: TrainState, on_change: Callable[[], None]) -> None:
+        self.train_state = train_state
+        self.version = Version()
+        self.changed = threading.Condition()  # held while the weights change
+        self._on_change = on_change
+
+    def standing(self) -> tuple[str, str]:
+        """The state to publish, and why. Any thread may ask."""
+        return "serving", ""
+
+    @abstractmethod
+    def check_call(self, floor: Version | None, exactly: Version | None) -> None:
+        """Raises Behind or WeightsChanged unless these weights will do."""
+
+    @abstractmethod
+    def counts(self, backward_id: Header) -> bool:
+        """Whether the backward with this backward_id has yet to be counted here."""
+
+    @abstractmethod
+    def add(self, backward_id: Header, sums: Sums, rows: int) -> None: ...
+
+    def snapshot(self) -> State:
+        return {
+            "version": self.version,
+            "weights": self.train_state.weights(),
+            "moments": self.train_state.moments(),
+        }
+
+    def restore(self, state: State) -> None:
+        """Raises ValueError, with nothing changed, if the state does not fit."""
+        version = Version.read(state["version"])
+        self.train_state.restore(state["weights"], state["moments"])
+        self._moved_to(version)
+
+    def _moved_to(self, version: Version) -> None:
+        self.version = version
+        self._on_change()
+
+
+def sign(state: State) -> State:
+    return {**state, "fingerprint": fingerprint([state["weights"], state["moments"]])}
+
+
+def verify(state: State) -> State:
+    if state["fingerprint"] != fingerprint([state["weights"], state["moments"]]):
+        raise ReplicaFault("its state does not match its fingerprint")
+    return state

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import Behind, TrainerConflict, WeightsChanged
-from experts.server.training.base import State, Training
-from experts.server.training.learner import Learner, Sums, add, is_finite
+from experts.server.training.state import State, Sums, TrainedReplica, TrainState, add, is_finite
 from experts.wire.frames import Header
 from experts.wire.messages import Version, field
 from experts.wire.tcp import Address
@@ -28,7 +27,7 @@ class Claim(NamedTuple):
 
 
 @dataclass
-class Round:
+class ReduceRound:
     """One attempt at summing the pool's gradients."""
 
     version: Version  # what the weights become if it is applied
@@ -47,18 +46,18 @@ class Pending(NamedTuple):
     assignment: Sequence[int]
 
 
-class Participant(Training):
+class SyncReplica(TrainedReplica):
     """`changed` guards every field, and wakes those who wait for one."""
 
     def __init__(
         self,
-        learner: Learner,
+        train_state: TrainState,
         on_change: Callable[[], None],
         connected: Callable[[str], bool],
         clock: Callable[[], float],
     ) -> None:
-        super().__init__(learner, on_change)
-        self.round: Round | None = None
+        super().__init__(train_state, on_change)
+        self.round: ReduceRound | None = None
         self.audit: tuple[Version, str] | None = None  # the latest checksum
         self.link_s = 0.0  # to receive one gradient from a peer
         self.copy_s = 0.0  # that the last copy of a peer's state took
@@ -117,9 +116,9 @@ class Participant(Training):
                 f"ran at step {exactly.step}, and they are now at step {self.version.step}"
             )
 
-    def counts(self, credit: Header) -> bool:
+    def counts(self, backward_id: Header) -> bool:
         with self.changed:
-            epoch, generation = field(credit, "epoch", int), field(credit, "generation", int)
+            epoch, generation = field(backward_id, "epoch", int), field(backward_id, "generation", int)
             self._check_epoch(epoch)
             if epoch > self._claim.epoch:  # the trainer has not claimed us yet, and will have this replayed
                 return False
@@ -128,13 +127,13 @@ class Participant(Training):
             if generation > self._generation:  # zero_grad was called
                 self._generation = generation
                 self._discard()
-            return field(credit, "id", str) not in self._ids
+            return field(backward_id, "id", str) not in self._ids
 
-    def add(self, credit: Header, sums: Sums, rows: int) -> None:
+    def add(self, backward_id: Header, sums: Sums, rows: int) -> None:
         with self.changed:
-            if self.counts(credit):
+            if self.counts(backward_id):
                 self._sums = add(self._sums, sums)
-                self._ids.add(credit["id"])
+                self._ids.add(backward_id["id"])
 
     def status(self) -> dict[str, Any]:
         with self.changed:
@@ -205,7 +204,7 @@ class Participant(Training):
                 self._discard()  # a sum cannot be undone
                 if order["ids"]:
                     return {"sealed": False, "in_step": True}
-            self.round = Round(version, self._sums, order["assignment"])
+            self.round = ReduceRound(version, self._sums, order["assignment"])
             reply: dict[str, Any] = {"sealed": True, "finite": is_finite(self._sums), "audit": self.audit}
             if order["alone"] and reply["finite"]:
                 self.prepare(self.round, self._sums)
@@ -223,7 +222,7 @@ class Participant(Training):
                 self._pending = None
             return True
 
-    def prepare(self, round_: Round, total: Sums) -> bool:
+    def prepare(self, round_: ReduceRound, total: Sums) -> bool:
         """Holds the pool's sum for an APPLY, unless the round has been replaced."""
         with self.changed:
             if round_ is self.round:
@@ -235,14 +234,14 @@ class Participant(Training):
         return [
             float(torch.linalg.vector_norm(part.float() if part.element_size() < 4 else part))
             for slot, part in total.items()
-            if slot < len(self.learner.parameters)
+            if slot < len(self.train_state.parameters)
         ]
 
     def apply(self, version: Version, order: Header) -> bool:
         """Whether the weights are now at `version`. Repeating it changes nothing."""
         with self.changed:
             if (pending := self._pending) and pending.version == version:
-                self.learner.step(pending.total, order["scale"], order["groups"], pending.assignment)
+                self.train_state.step(pending.total, order["scale"], order["groups"], pending.assignment)
                 self.last_order = order
                 self._moved_to(version)
             return self.version == version

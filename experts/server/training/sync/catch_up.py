@@ -8,10 +8,9 @@ from functools import partial
 
 from experts.errors import ExpertsError
 from experts.server.replica import Replica
-from experts.server.training.base import State, verify
-from experts.server.training.kin import Kin
-from experts.server.training.participant import Participant
-from experts.server.training.peers import Peers
+from experts.server.training.peers import Kin, Peers
+from experts.server.training.state import State, verify
+from experts.server.training.sync.replica import SyncReplica
 from experts.server.worker import Worker
 from experts.swarm.records.discover import Directory
 from experts.wire.frames import Op
@@ -26,11 +25,11 @@ _ADMISSION_S = 15.0  # a killed peer's record lasts 12 s; a trainer sees a newco
 _JOIN_S = 2.0  # the thread ends at once unless it is copying
 
 
-class Follower:
+class CatchUp:
     def __init__(
         self,
         own_id: str,
-        replicas: Mapping[str, tuple[Replica, Participant]],
+        replicas: Mapping[str, tuple[Replica, SyncReplica]],
         peers: Peers,
         worker: Worker,
         announce: Callable[[], None],
@@ -52,12 +51,12 @@ class Follower:
     def await_admission(self) -> None:
         """So that the ready line means that an older replica may now be stopped."""
 
-        def admitted(uid: str, participant: Participant) -> bool:
-            heard = participant.led or uid not in self._trained_elsewhere
-            return heard and participant.standing()[0] != "joining"
+        def admitted(uid: str, replica: SyncReplica) -> bool:
+            heard = replica.led or uid not in self._trained_elsewhere
+            return heard and replica.standing()[0] != "joining"
 
         deadline = time.monotonic() + _ADMISSION_S
-        while not all(admitted(uid, participant) for uid, (_, participant) in self._replicas.items()):
+        while not all(admitted(uid, replica) for uid, (_, replica) in self._replicas.items()):
             if time.monotonic() >= deadline or self._stopped.wait(0.02):
                 return
 
@@ -80,59 +79,57 @@ class Follower:
         while not self._stopped.is_set():
             self._wake.clear()
             self._catch_up()
-            before, states = states, [participant.standing()[0] for _, participant in self._replicas.values()]
+            before, states = states, [replica.standing()[0] for _, replica in self._replicas.values()]
             if states != before:
                 self._announce()
             self._wake.wait(_LOOK_S)
 
     def _catch_up(self) -> None:
-        for uid, (_, participant) in self._replicas.items():
+        for uid, (_, replica) in self._replicas.items():
             published = [(record.id, record.address) for record in self.kin.of(uid)]
-            sources = sources_for(participant, published)
-            if sources and participant.led and participant.standby and self._is_fresh(uid):
+            sources = sources_for(replica, published)
+            if sources and replica.led and replica.standby and self._is_fresh(uid):
                 continue
             for source in sources:
-                if self._stopped.is_set() or (
-                    source[0] != self._own_id and self._copy(uid, participant, source)
-                ):
+                if self._stopped.is_set() or (source[0] != self._own_id and self._copy(uid, replica, source)):
                     break
 
     def _is_fresh(self, uid: str) -> bool:
         return time.monotonic() < self._copied_at.setdefault(uid, time.monotonic()) + _STANDBY_REFRESH_S
 
-    def _copy(self, uid: str, participant: Participant, source: tuple[str, Address]) -> bool:
-        before, started = participant.version, time.monotonic()
-        ask = {"floor": participant.goal, "weights": True, "moments": True, "sign": True}
+    def _copy(self, uid: str, replica: SyncReplica, source: tuple[str, Address]) -> bool:
+        before, started = replica.version, time.monotonic()
+        ask = {"floor": replica.goal, "weights": True, "moments": True, "sign": True}
         try:
             answers, spent_s = self._peers.ask(source, Op.STATE, {uid: ask})
             moved_s = time.monotonic() - started - spent_s
             state = verify(answers[uid])
             nbytes = sum(tensor.nbytes for tensor in flatten(state)[1])
-            participant.link_s = max(0.0, moved_s) * participant.learner.gradient_bytes / max(1, nbytes)
-            participant.copy_s = time.monotonic() - started
+            replica.link_s = max(0.0, moved_s) * replica.train_state.gradient_bytes / max(1, nbytes)
+            replica.copy_s = time.monotonic() - started
             if state["led"]:
                 self._trained_elsewhere.add(uid)
-            self._worker.call(partial(install, participant, before, state))
+            self._worker.call(partial(install, replica, before, state))
         except (ExpertsError, LookupError, RuntimeError, TypeError, ValueError) as error:
             logger.debug("cannot copy %s from %s: %s", uid, source[0], error)
             return False
         self._copied_at[uid] = time.monotonic()
-        logger.info("copied %s at step %d from %s", uid, participant.version.step, source[0])
+        logger.info("copied %s at step %d from %s", uid, replica.version.step, source[0])
         return True
 
 
-def sources_for(participant: Participant, published: list[tuple[str, Address]]) -> list[tuple[str, Address]]:
+def sources_for(replica: SyncReplica, published: list[tuple[str, Address]]) -> list[tuple[str, Address]]:
     """Whom it should copy from, in order: nobody if it is up to date."""
-    if not (participant.must_copy or participant.version < participant.goal):
+    if not (replica.must_copy or replica.version < replica.goal):
         return []
-    if not participant.led:
+    if not replica.led:
         return published
-    return [] if participant.ahead else participant.sources
+    return [] if replica.ahead else replica.sources
 
 
-def install(participant: Participant, before: Version, state: State) -> None:
+def install(replica: SyncReplica, before: Version, state: State) -> None:
     """Takes a peer's state, unless a commit or a new order has come since it was asked for."""
-    with participant.changed:
-        newer = Version.read(state["version"]) > participant.version
-        if participant.version == before and not participant.ahead and (newer or participant.must_copy):
-            participant.restore(state)
+    with replica.changed:
+        newer = Version.read(state["version"]) > replica.version
+        if replica.version == before and not replica.ahead and (newer or replica.must_copy):
+            replica.restore(state)

@@ -32,7 +32,7 @@ def main(values_fd: int, owner_pid: int, host: str, peers: list[str]) -> None:
 
 def _serve(values_fd: int, host: str, peers: list[str]) -> None:
     multiprocessing.set_start_method("fork")  # hivemind's futures work across nothing else
-    from experts.server.training.averager import Averager
+    from experts.server.training.asynchronous.averager import Averager
     from experts.swarm.node.dht import start_node
 
     dht = start_node(peers, host=host, open_to_all=True)  # the server has checked, and passed its secret on

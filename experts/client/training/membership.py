@@ -1,0 +1,250 @@
+"""What the trainer knows about each pool, and who is a member of its next commit."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from experts.errors import NoReplicaError, OutOfStepError
+from experts.wire.frames import Header, Op
+from experts.wire.messages import Version
+from experts.wire.tcp import Address
+
+MIN_MEMBERS = 2  # nobody is put on standby below this: one crash would then lose the weights
+_SLOW_LINK_S = 0.25  # per commit. Less than this is cheap for one more copy of the weights
+_SLOWER = 2.0  # times the slowest other member's link: below that it is not the bottleneck
+
+
+@dataclass
+class PoolState:
+    version: Version = field(default_factory=Version)
+    base: Version | None = None  # where this trainer found the pool; None once it has loaded a state
+    members: set[str] = field(default_factory=set)  # at `version`, and part of the next commit
+    summed: Version | None = None  # the open commit, once every member holds its sum
+    attempts: list[Version] = field(default_factory=list)  # of the open commit: any may have been applied
+    settled: bool = True  # no APPLY or LOAD is unaccounted for
+    loaded: bool = False  # `version` comes straight from a load
+    must_copy: set[str] = field(default_factory=set)
+    standby: dict[str, str] = field(default_factory=dict)  # and why
+    shunned_until: dict[str, float] = field(default_factory=dict)
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)  # each replica's latest figures
+    audited: Version | None = None
+
+    def offer(self, version: Version) -> None:
+        """Call it before an APPLY goes out."""
+        self.attempts.append(version)
+        self.settled = False
+
+    def move_to(self, version: Version, members: set[str]) -> None:
+        self.version, self.members = version, members
+        self.summed, self.attempts, self.settled, self.loaded = None, [], True, False
+
+    def candidates(self, reachable: Iterable[str], now: float) -> list[str]:
+        """Who may join. Standbys come back when members are few, and everyone when none is left."""
+        if len(self.members) < MIN_MEMBERS:
+            self.standby = {}
+        shunned = {key for key, until in self.shunned_until.items() if now < until and self.members}
+        left_out = self.members | self.standby.keys() | shunned
+        return [key for key in reachable if key not in left_out]
+
+    def pardon(self, replica_ids: Iterable[str]) -> None:
+        for key in replica_ids:
+            self.shunned_until.pop(key, None)
+
+    def report(self, replica_id: str, answer: Mapping[str, Any]) -> None:
+        figures = {key: answer[key] for key in ("version", "link_s", "copy_s", "audit") if key in answer}
+        self.reports.setdefault(replica_id, {}).update(figures)
+
+    def forget_all_but(self, published: set[str]) -> None:
+        self.must_copy &= published
+        for table in (self.standby, self.shunned_until, self.reports):
+            for key in table.keys() - published:
+                del table[key]
+
+    def drifted(self) -> set[str]:
+        """Members whose checksum differs from most others', once all have audited the same version."""
+        audits = {key: self.reports.get(key, {}).get("audit") for key in sorted(self.members)}
+        versions = {audit[0] if audit else None for audit in audits.values()}
+        if len(versions) != 1 or versions <= {None, self.audited}:
+            return set()
+        (self.audited,) = versions
+        ((usual, _),) = Counter(audits.values()).most_common(1)
+        return {key for key, audit in audits.items() if audit != usual}
+
+    def choose_standbys(self, rates: Mapping[str, float], rows: int) -> None:
+        """Leaves out the replicas whose link adds more to a commit than their device saves in a step.
+
+        `rates` are rows per second of forward and backward together, or 0 if unknown.
+        """
+        commit_s = {key: 2 * self.reports.get(key, {}).get("link_s", 0.0) for key in rates}
+        kept = sorted(rates, key=lambda key: commit_s[key])
+        standby = {}
+        while kept and len(self.members.intersection(kept[:-1])) >= MIN_MEMBERS:
+            slowest = kept.pop()
+            extra_s, rest = commit_s[slowest] - commit_s[kept[-1]], sum(rates[key] for key in kept)
+            saved_s = rows / rest - rows / (rest + rates[slowest]) if rest else 0.0
+            if extra_s <= max(saved_s, _SLOW_LINK_S) or commit_s[slowest] < _SLOWER * commit_s[kept[-1]]:
+                break
+            standby[slowest] = (
+                f"its link adds {extra_s:.2g} s to a commit, and it would save {saved_s:.2g} s a step"
+            )
+        self.standby = standby
+        self.members -= standby.keys()
+
+
+MAX_ROUNDS = 100  # of one commit or load. Each failed one drops a member or replays a share
+
+Key = tuple[str, str]  # a replica: its expert's uid, and its server's id
+Answers = dict[Key, dict[str, Any]]
+Held = dict[str, list[tuple[str, str, int]]]  # for each uid, every backward's holder, id and rows
+
+
+class Published(NamedTuple):
+    address: Address
+    version: Version
+    rate: float  # rows per second of forward and backward together; 0 if unknown
+    reachable: bool
+
+
+class Swarm(Protocol):
+    def replicas(self, uid: str) -> Mapping[str, Published]: ...
+
+    def ask(self, op: Op, common: Header, orders: Mapping[Key, Header]) -> Answers:
+        """Asks all at once. A replica that failed, and may or may not have acted, has no answer."""
+
+    def now(self) -> float: ...
+
+    def pause(self) -> None:
+        """Lets a little time pass."""
+
+
+class Ledgers(Protocol):
+    """Of all ranks together."""
+
+    def held(self) -> Held: ...
+
+    def replay(self, lost: Mapping[str, Collection[str]]) -> None:
+        """Has the backwards that these replicas held done again by the members."""
+
+
+class ClaimedPools(dict[str, PoolState]):
+    """One trainer's orders: signed with its claim, and numbered so that a late one can be told."""
+
+    def __init__(self, swarm: Swarm, uids: Sequence[str], job: str, wait_s: float) -> None:
+        super().__init__({uid: PoolState() for uid in uids})
+        self.swarm, self.job = swarm, job
+        self.epoch = self.commit = self.attempt = 0
+        self._wait_s = wait_s
+
+    @property
+    def claim(self) -> Header:
+        return {"claim": (self.epoch, self.job)}
+
+    def ask(self, op: Op, orders: Mapping[Key, Header], **common: Any) -> Answers:
+        return self.swarm.ask(op, self.claim | common, orders) if orders else {}
+
+    def ask_members(self, op: Op, orders: Mapping[Key, Header]) -> Answers:
+        """One that does not answer is a member no more."""
+        answers = self.ask(op, orders)
+        for uid, key in orders:
+            if (uid, key) in answers:
+                self[uid].report(key, answers[uid, key])
+            else:
+                self[uid].members.discard(key)
+        return answers
+
+    def deadline(self) -> float:
+        return self.swarm.now() + self._wait_s
+
+    def pause(self, deadline: float, waiting_for: str) -> None:
+        if self.swarm.now() >= deadline:
+            raise self.missing(waiting_for)
+        self.swarm.pause()
+
+    def missing(self, uid: str) -> NoReplicaError:
+        """Why nobody can serve the pool at this trainer's version."""
+        pool = self[uid]
+        steps = [
+            pool.reports.get(key, {}).get("version", replica.version).step
+            for key, replica in self.swarm.replicas(uid).items()
+            if replica.reachable
+        ]
+        if not steps:
+            return NoReplicaError(f"no replica of {uid} answered within {self._wait_s:g} s")
+        return OutOfStepError.behind(uid, max(steps), pool.version.step)
+
+
+logger = logging.getLogger(__name__)
+
+SHUN_S = 30.0  # for a replica that its peers could not reach, or that did not finish copying in time
+_JOIN_WAIT_S = 1.0  # that a commit waits for a copying replica, beyond twice its last copy's time
+
+
+def review(pools: ClaimedPools, uid: str, rows: int) -> None:
+    """Before a commit of `rows`, drops the members that have drifted or that cost more than they save."""
+    pool, published = pools[uid], pools.swarm.replicas(uid)
+    pool.forget_all_but(set(published))
+    if drifted := pool.drifted():
+        logger.info("repairing %s on %s, whose weights have drifted", uid, ", ".join(sorted(drifted)))
+        pool.must_copy |= drifted
+        pool.members -= drifted
+    if rows:
+        pool.choose_standbys({key: one.rate for key, one in published.items() if one.reachable}, rows)
+
+
+def admit(pools: ClaimedPools, uids: Collection[str]) -> None:
+    """Makes members of the replicas that are at their pool's version, or get there in a moment."""
+    now = pools.swarm.now()
+    orders = {key: order for uid in uids for key, order in _invitations(pools, uid, now).items()}
+    # Those in step go first: one that has drifted is a member only if there is no other.
+    answers = sorted(pools.ask(Op.STATUS, orders).items(), key=lambda one: (not one[1]["in_step"], one[0]))
+    for (uid, key), status in answers:
+        pool, version = pools[uid], status["version"]
+        pool.report(key, status)
+        pool.must_copy.discard(key)
+        if status["ahead"]:
+            raise OutOfStepError.ahead(uid, key, version.step, pool.version.step)
+        if version in pool.attempts:  # it applied the open commit, and its answer was lost
+            pool.move_to(version, set())
+        if version == pool.version and (status["in_step"] or not pool.members):
+            pool.members.add(key)
+        elif version > pool.version:  # it applied an attempt that was given up
+            pool.must_copy.add(key)
+        elif wait_s := orders[uid, key]["wait_s"]:
+            pool.shunned_until[key] = now + min(SHUN_S, 4 * wait_s)
+
+
+def await_members(pools: ClaimedPools, uids: Collection[str]) -> None:
+    """Raises NoReplicaError unless each pool has a member in time."""
+    for uid in uids:  # or replays would keep going to others, who are never let in while it is a member
+        published = pools.swarm.replicas(uid)
+        pools[uid].members &= {key for key, one in published.items() if one.reachable}
+    deadline = pools.deadline()
+    while empty := [uid for uid in uids if not pools[uid].members]:
+        admit(pools, empty)
+        if empty := [uid for uid in empty if not pools[uid].members]:
+            pools.pause(deadline, empty[0])
+
+
+def direction(pools: ClaimedPools, uid: str, key: str) -> Header:
+    """Where the pool stands, and whom to copy from."""
+    pool, published = pools[uid], pools.swarm.replicas(uid)
+    return {
+        "as_of": Version(pools.epoch, pools.commit, pools.attempt),
+        "current": pool.version,
+        "base": pool.base,
+        "sources": [(one, published[one].address) for one in sorted(pool.members) if one in published],
+        "standby": pool.standby.get(key, ""),
+        "copy": False,
+    }
+
+
+def _invitations(pools: ClaimedPools, uid: str, now: float) -> dict[Key, Header]:
+    pool = pools[uid]
+    orders = {}
+    for key in pool.candidates([k for k, one in pools.swarm.replicas(uid).items() if one.reachable], now):
+        wait_s = _JOIN_WAIT_S + 2 * pool.reports.get(key, {}).get("copy_s", 0.0)
+        joining = {"copy": key in pool.must_copy, "wait_s": wait_s} if pool.members else {"wait_s": 0}
+        orders[uid, key] = direction(pools, uid, key) | joining
+    return orders

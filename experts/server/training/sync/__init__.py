@@ -1,0 +1,1 @@
+"""`--train sync`: replicas change only together, in commits that a trainer leads."""
