@@ -15,7 +15,7 @@ from experts import BalancedRemoteExpert, local_swarm
 from experts.wire import codecs
 from experts_cli.demo.model import feed_forward
 from experts_cli.demo.text import python_documentation
-from experts_cli.demo.training import Corpus, Trainer
+from experts_cli.demo.training import Corpus, TrainingRun
 
 
 def error_and_speed(codec: int) -> str:
@@ -38,7 +38,7 @@ def main(steps: int) -> None:
     with local_swarm(blocks, train="sync") as swarm:
         for name, codec in codecs.CODECS.items():
             expert = BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.", index=codec, compression=name)
-            trainer = Trainer(corpus, expert, steps)
+            trainer = TrainingRun(corpus, expert, steps)
             for _ in range(steps):
                 trainer.learn(trainer.forward())
             print(

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from experts import BalancedRemoteExpert, local_swarm
-from experts_cli.demo.model import DIM, feed_forward
-from experts_cli.demo.paced import Paced
+from experts_cli.demo.model import DIM, Paced, feed_forward
 
 RATES = (1000, 2000, 4000)  # rows per second, forward and backward alike
 LARGE_ROWS = 1024

@@ -1,20 +1,28 @@
 """The small commands. Each imports the library when it runs, so that `--help` never loads torch."""
 
+import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from experts.errors import ExpertsError, UsageError
+from experts.hosts import is_loopback
 from experts_cli.running import (
     Announce,
     Host,
+    Namespace,
     Open,
     Peers,
     SecretFile,
     exit_on_signal,
     require_consent,
+    require_peers,
     run_until_signal,
 )
+
+_DRAIN_S = 1  # every answer comes from memory
 
 
 def demo(
@@ -59,3 +67,67 @@ def dht(
         run_until_signal(addresses(node))
     finally:
         node.shutdown()
+
+
+def secret(
+    file: Annotated[
+        Path | None, typer.Argument(help="A new file, which only you can read. Default: print it.")
+    ] = None,
+) -> None:
+    """Make a swarm secret. Give every member the same one."""
+    from experts.secret import new_secret
+
+    if file is None:
+        print(new_secret())
+        return
+    try:
+        with open(os.open(file.expanduser(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as opened:
+            print(new_secret(), file=opened)
+    except OSError as error:
+        raise UsageError(f"cannot make {str(file)!r}: {error.strerror}") from None
+
+
+def doctor(peers: Peers = None, namespace: Namespace = "", secret_file: SecretFile = None) -> None:
+    """Say why a peer cannot be reached from this machine. Exits 1 if one cannot."""
+    addresses = require_peers(peers)
+    from experts.swarm.dial.doctor import examine
+    from experts.swarm.node.dht import connect
+    from experts.swarm.node.peers import parse_peers
+
+    failures = 0
+    for level, text in examine(
+        parse_peers(addresses), lambda: connect(addresses, namespace=namespace, secret_file=secret_file)
+    ):
+        print(f"{level:5}{''.join(c if c.isprintable() else '?' for c in text)}", flush=True)
+        failures += level == "FAIL"
+    if failures:
+        raise ExpertsError(f"{failures} of the checks failed")
+
+
+def dashboard(
+    peers: Peers = None,
+    namespace: Namespace = "",
+    secret_file: SecretFile = None,
+    host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
+    open_to_all: Annotated[bool, typer.Option("--open", help="Serve off loopback, with no login.")] = False,
+) -> None:
+    """Serve a live page of the swarm, and its targets and metrics for Prometheus."""
+    exit_on_signal()
+    if not (is_loopback(host) or open_to_all):
+        raise UsageError(f"--host {host} can be reached from other machines, and has no login: add --open")
+    addresses = require_peers(peers)
+
+    from experts.dashboard.app import make_app
+    from experts.dashboard.monitor import Monitor
+    from experts.http import HttpServer
+    from experts.swarm.node.dht import connect
+
+    with ExitStack() as stack:
+        http = stack.enter_context(HttpServer(host, port))
+        dht = connect(addresses, namespace=namespace, secret_file=secret_file)
+        stack.callback(dht.shutdown)
+        monitor = stack.enter_context(closing(Monitor(dht)))
+        monitor.start()
+        http.start(make_app(lambda: monitor.snapshot, namespace), _DRAIN_S)
+        run_until_signal(addresses, http.url)

@@ -96,7 +96,7 @@ def gateway(
         else:
             dht = connect(addresses, namespace=namespace, secret_file=secret_file)
             stack.callback(dht.shutdown)
-        from experts.gateway.opening import open_gateway
+        from experts.gateway.app import open_gateway
 
         loading = {
             "dht": dht,

@@ -11,22 +11,22 @@ from experts.gateway.limits import GREEDY_BELOW
 from experts_cli.running import Model, Namespace, Peers, Prefix, SecretFile, Thin, require_peers
 
 if TYPE_CHECKING:
-    from experts.gateway.writing import Writer
+    from experts.models.tokenizer import Detokenizer
 
 
 class _Printer:
     """A streamer. transformers' own drops a SentencePiece model's space at the start of every line."""
 
-    def __init__(self, writer: "Writer") -> None:
-        self._writer, self._past_prompt = writer, False
+    def __init__(self, detokenizer: "Detokenizer") -> None:
+        self._detokenizer, self._past_prompt = detokenizer, False
 
     def put(self, tokens: Any) -> None:
         for token in tokens.flatten().tolist() if self._past_prompt else ():
-            print(self._writer.add(token, last=False), end="", flush=True)
+            print(self._detokenizer.add(token, last=False), end="", flush=True)
         self._past_prompt = True
 
     def end(self) -> None:
-        print(self._writer.add(None, last=True))
+        print(self._detokenizer.add(None, last=True))
 
 
 def generate(
@@ -61,9 +61,8 @@ def generate(
     try:
         import torch
 
-        from experts.gateway.writing import Writer
         from experts.models.auto import RemoteModelForCausalLM
-        from experts.models.text import encode_chat, load_tokenizer
+        from experts.models.tokenizer import Detokenizer, encode_chat, load_tokenizer
 
         remote = {"wait_timeout": wait_timeout}
         lm = RemoteModelForCausalLM.from_pretrained(
@@ -79,7 +78,7 @@ def generate(
             if temperature >= GREEDY_BELOW
             else {"do_sample": False}
         )
-        streamer = _Printer(Writer(tokenizer, [] if chat else ids[0].tolist(), (), False))
+        streamer = _Printer(Detokenizer(tokenizer, [] if chat else ids[0].tolist(), (), False))
         lm.generate(
             ids,
             attention_mask=torch.ones_like(ids),

@@ -11,7 +11,7 @@ import typer
 
 from experts.errors import ExpertsError, UsageError
 from experts.server import heap
-from experts_cli import commands, dashboard, gateway, generate, serve, status, trust, wait
+from experts_cli import commands, gateway, generate, serve, status, wait
 from experts_cli.config import Configurable
 
 app = typer.Typer(
@@ -28,9 +28,9 @@ for command in (
     commands.dht,
     status.status,
     wait.wait,
-    trust.doctor,
-    trust.secret,
-    dashboard.dashboard,
+    commands.doctor,
+    commands.secret,
+    commands.dashboard,
 ):
     app.command(cls=Configurable)(command)
 

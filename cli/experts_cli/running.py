@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Annotated
 import typer
 
 from experts import hosts
-from experts.errors import UsageError
+from experts.errors import UsageError, few
 
 Peers = Annotated[
     list[str] | None,
@@ -32,6 +33,8 @@ Open = Annotated[bool, typer.Option("--open", help="Let other machines in with n
 Model = Annotated[str, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face model, or its folder.")]
 Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names. Default: from its weights.")]
 Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]
+
+_MARGIN_S = 0.5  # to notice the signal, and for the system to end this process and its DHT
 
 
 def require_peers(peers: list[str] | None) -> list[str]:
@@ -80,3 +83,23 @@ def run_until_signal(
         check()
         time.sleep(0.05)
     exit_on_signal()
+
+
+def exit_within(timeout_s: float, unsaved: Callable[[], Sequence[str]]) -> None:
+    """Ends the process in time, whatever it waits for: with status 1 if `unsaved` names an expert."""
+
+    def cut_short() -> None:
+        late, names = f"--drain-timeout ({timeout_s:g} s) ran out", unsaved()
+        line = (
+            f"error: {late} before the latest state of {few(names)} was saved; earlier checkpoints stand"
+            if names
+            else f"{late}, so the server stops now; clients retry its unfinished calls"
+        )
+        try:
+            os.write(2, f"{line}\n".encode())  # a stuck thread may hold the lock of logging or of stderr
+        finally:
+            os._exit(1 if names else 0)
+
+    timer = threading.Timer(timeout_s - min(_MARGIN_S, timeout_s / 10), cut_short)
+    timer.daemon = True
+    timer.start()

@@ -11,7 +11,6 @@ from experts.errors import UsageError
 from experts.server import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli import sources
-from experts_cli.deadline import exit_within
 from experts_cli.running import (
     Announce,
     Host,
@@ -21,6 +20,7 @@ from experts_cli.running import (
     Prefix,
     SecretFile,
     exit_on_signal,
+    exit_within,
     importing,
     require_consent,
     run_until_signal,

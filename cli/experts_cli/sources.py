@@ -102,11 +102,10 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Sour
 
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
         with importing():
-            from experts.models.block_loading import BlockLoader, CheckpointBlocks
+            from experts.models.block_loading import BlockLoader, CheckpointBlocks, choose_blocks
             from experts.models.checkpoint import Checkpoint
-            from experts.models.dense import default_prefix, is_moe
-            from experts.models.served import CheckpointExperts
-            from experts.models.spans import choose_blocks
+            from experts.models.expert_loading import CheckpointExperts
+            from experts.models.families import default_prefix, is_moe
 
         checkpoint, dtype = Checkpoint(name_or_path), flags.dtype or "auto"
         if experts is not None or (not as_blocks and is_moe(checkpoint.config)):

@@ -12,8 +12,8 @@ import typer
 from experts_cli.running import Namespace, Peers, SecretFile, exit_on_signal, require_peers
 
 if TYPE_CHECKING:
-    from experts.dashboard.memory import Snapshot
     from experts.dashboard.monitor import Monitor
+    from experts.dashboard.snapshot import Snapshot
 
 _REDRAW_S = 1.0  # as often as the monitor looks
 _PIPE_WIDTH = 240  # so that a file or grep gets each replica on one line

@@ -9,8 +9,8 @@ from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import JSONResponse
 
 from experts.dashboard import prometheus
-from experts.dashboard.memory import Snapshot
-from experts.dashboard.view import span_of, view_of
+from experts.dashboard.snapshot import Snapshot
+from experts.dashboard.view import pool_view, view_of
 
 _FILES = {
     "": ("index.html", "text/html"),
@@ -53,7 +53,7 @@ def make_app(latest: Callable[[], Snapshot], namespace: str = "") -> FastAPI:
     @app.get("/view")
     def view(pool: str | None = None) -> Response:
         snapshot = latest()
-        chosen = None if pool is None else span_of(pool, {pool: snapshot.pools.get(pool, [])})
+        chosen = None if pool is None else pool_view(pool, {pool: snapshot.pools.get(pool, [])})
         body = {**vars(view_of(snapshot)), "namespace": namespace, "chosen": chosen}
         return Response(json.dumps(body, default=vars), headers=_HEADERS, media_type="application/json")
 

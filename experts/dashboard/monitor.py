@@ -4,19 +4,26 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from experts.dashboard.memory import Listing, Memory, Snapshot, servers_of, union
-from experts.dashboard.probe import PING_S, Prober
-from experts.errors import SwarmError
+from experts.dashboard.snapshot import History, Listing, Snapshot, servers_of, union
+from experts.errors import ExpertsError, Refusal, SwarmError
+from experts.swarm.dial import reach
+from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
+from experts.wire.frames import Op
+from experts.wire.link import Link
 
 PERIOD_S = 1.0  # between lookups, and between pings: half of what servers take to refresh
 QUICK_S = 0.25  # a slower answer to a ping is shown in the next round
 _JOIN_S = 1.0  # a lookup that is still out ends with the DHT
 
 logger = logging.getLogger(__name__)
+
+PING_S = 4.0  # a busy server answers well within this, and a frozen one still shows within 10 s
+MAX_PINGS = 128  # in flight; only silent servers hold a thread for long
 
 
 class Monitor:
@@ -26,7 +33,7 @@ class Monitor:
         self._directory = Directory.of(dht)
         self._last: Listing = self._directory.pools()
         self._found: tuple[Listing, str] = (self._last, "")  # the listing to show, and why it is old
-        self._memory, self._prober = Memory(), Prober(dht)
+        self._history, self._prober = History(), Prober(dht)
         self._stopped = threading.Event()
         self._threads = [
             threading.Thread(target=self._repeat, args=[step], name="experts-monitor", daemon=True)
@@ -68,4 +75,53 @@ class Monitor:
     def _refresh(self, wait_s: float = QUICK_S) -> None:
         listing, error = self._found
         faults = self._prober.probe(servers_of(listing), wait_s)
-        self.snapshot = self._memory.update(listing, faults, time.monotonic(), error)
+        self.snapshot = self._history.update(listing, faults, time.monotonic(), error)
+
+
+class Prober:
+    """Pings servers, since a record outlives its server and proves nothing of the path.
+
+    For one thread. A silent server delays no other's verdict.
+    """
+
+    def __init__(self, dht: DHT) -> None:
+        self._dht = dht
+        self._threads = ThreadPoolExecutor(MAX_PINGS, "experts-probe")
+        self._pings: dict[str, Future[str]] = {}
+        self._links: dict[str, Link] = {}  # held so that their connections stay open
+        self._faults: dict[str, str] = {}
+
+    def probe(self, servers: Mapping[str, ReplicaRecord], wait_s: float) -> dict[str, str]:
+        """By server id, why its last ping failed, or "". A server whose first is still out is left out."""
+        self._collect()
+        for server_id in self._links.keys() - servers.keys():
+            del self._links[server_id]
+            self._faults.pop(server_id, None)
+            if ping := self._pings.pop(server_id, None):
+                ping.cancel()
+        for server_id in servers.keys() - self._pings.keys():
+            record = servers[server_id]
+            link = self._links[server_id] = reach(self._dht, server_id, record.address, record.p2p)
+            self._pings[server_id] = self._threads.submit(_ping, link)
+        wait(self._pings.values(), wait_s)
+        self._collect()
+        return dict(self._faults)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._links.clear()
+
+    def _collect(self) -> None:
+        for server_id in [server_id for server_id, ping in self._pings.items() if ping.done()]:
+            self._faults[server_id] = self._pings.pop(server_id).result()
+
+
+def _ping(link: Link) -> str:
+    deadline = time.monotonic() + PING_S
+    try:
+        link.request(Op.PING, {}, (), deadline)
+    except Refusal:
+        pass  # it is there, and busy
+    except ExpertsError as error:
+        return f"no answer in {PING_S:g} s" if time.monotonic() >= deadline else str(error) or repr(error)
+    return ""

@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from experts.dashboard.memory import GONE, SERVING, Snapshot
+from experts.dashboard.snapshot import GONE, SERVING, Snapshot
 from experts.hosts import with_port
 from experts.metrics import gauge
 

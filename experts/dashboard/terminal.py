@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from experts.dashboard.memory import GONE, SERVING, UNREACHABLE
-from experts.dashboard.view import Group, Replica, Span, Strip, View
+from experts.dashboard.snapshot import GONE, SERVING, UNREACHABLE
+from experts.dashboard.view import Group, PoolView, ReplicaView, Strip, View
 from experts.errors import few
 
 _ROOMY = 130  # columns that bars, the load's history and the lesser facts need
@@ -61,7 +61,7 @@ def _digits(strip: Strip) -> str:
     return " ".join(digits[start : start + 10] for start in range(0, len(digits), 10))
 
 
-def _table(spans: Sequence[Span], view: View, roomy: bool, plain: bool) -> Table:
+def _table(spans: Sequence[PoolView], view: View, roomy: bool, plain: bool) -> Table:
     numbers = ["work", "capacity", f"{_text(spans[0].unit).plain}/s", *["can do"] * roomy, "load"]
     table = Table(
         *(Column(name, overflow="fold") for name in ("expert", "server", "host")),
@@ -80,7 +80,7 @@ def _table(spans: Sequence[Span], view: View, roomy: bool, plain: bool) -> Table
     return table
 
 
-def _row(replica: Replica, loads: Sequence[int | None], roomy: bool, drawn: bool) -> list[Text]:
+def _row(replica: ReplicaView, loads: Sequence[int | None], roomy: bool, drawn: bool) -> list[Text]:
     def share(value: float | None, style: str) -> Text:
         bar = ("━" * round(_BAR * (value or 0))).ljust(_BAR + 1) if drawn else ""
         return Text.assemble((bar, style), _percent(value))

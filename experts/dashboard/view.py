@@ -1,22 +1,27 @@
 """What the page and the terminal show, as plain values: a pure function of a snapshot."""
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from experts.dashboard import names
-from experts.dashboard.memory import GONE, SAMPLE_S, SERVING, UNREACHABLE, Sighting, Snapshot
+from experts.dashboard.snapshot import GONE, SAMPLE_S, SERVING, UNREACHABLE, ReplicaStatus, Snapshot
 from experts.hosts import with_port
 from experts.swarm.records import natural, prefix_of
 
 MAX_APART = 4  # a group with more pools than this shows those on the same servers as one
 MAX_CELLS = 1024  # past this index a whole gap is one cell, so that `ffn.999999999` costs nothing
 
-Pools = dict[str, list[Sighting]]
+Pools = dict[str, list[ReplicaStatus]]
+
+Run = tuple[str, int, int]  # a prefix, and the indices from the first number up to before the second
+
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
+_LAYER = re.compile(r"(?<=\.)[0-9]+\.\Z")
 
 
 @dataclass(frozen=True)
-class Replica:
+class ReplicaView:
     """One server's part in a span."""
 
     server: str
@@ -35,7 +40,7 @@ class Replica:
 
 
 @dataclass(frozen=True)
-class Span:
+class PoolView:
     """One pool, or several that have the same servers in the same states."""
 
     name: str
@@ -44,7 +49,7 @@ class Span:
     demand: float
     unit: str
     mixed: bool  # the replicas of one pool differ in identity, and a client uses only one kind
-    replicas: list[Replica]
+    replicas: list[ReplicaView]
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Group:
     served: int
     unserved: list[str]
     strips: list[Strip]
-    spans: list[Span]
+    spans: list[PoolView]
 
 
 @dataclass(frozen=True)
@@ -88,10 +93,10 @@ def view_of(snapshot: Snapshot) -> View:
     families: dict[str, dict[str, Pools]] = {}
     for uid in sorted(snapshot.pools, key=natural):
         prefix = prefix_of(uid)
-        families.setdefault(names.family_of(prefix), {}).setdefault(prefix, {})[uid] = snapshot.pools[uid]
+        families.setdefault(_family_of(prefix), {}).setdefault(prefix, {})[uid] = snapshot.pools[uid]
     states: dict[str, set[str]] = {}
-    for sighting in (sighting for pool in snapshot.pools.values() for sighting in pool):
-        states.setdefault(sighting.record.id, set()).add(sighting.state)
+    for status in (status for pool in snapshot.pools.values() for status in pool):
+        states.setdefault(status.record.id, set()).add(status.state)
     worst = [GONE if of == {GONE} else UNREACHABLE if UNREACHABLE in of else "up" for of in states.values()]
     return View(
         groups=[_group(family, by_prefix) for family, by_prefix in families.items()],
@@ -105,10 +110,10 @@ def view_of(snapshot: Snapshot) -> View:
     )
 
 
-def span_of(name: str, pools: Pools) -> Span:
+def pool_view(name: str, pools: Pools) -> PoolView:
     """Of pools that list the same servers in the same order."""
     servers = sorted(zip(*pools.values(), strict=True), key=lambda of: natural(of[0].record.hostname))
-    demands = [sum(_demand(sighting) for sighting in server) for server in servers]
+    demands = [sum(_demand(status) for status in server) for server in servers]
     capacities = [_mean_capacity(server) for server in servers]
     usable = [
         (c or 0.0) * (server[0].state == SERVING) for c, server in zip(capacities, servers, strict=True)
@@ -118,7 +123,7 @@ def span_of(name: str, pools: Pools) -> Span:
     for (first, *_), demand, capacity, offered in zip(servers, demands, capacities, usable, strict=True):
         record, gone = first.record, first.state == GONE
         replicas.append(
-            Replica(
+            ReplicaView(
                 server=record.id,
                 host=record.hostname or record.address[0],
                 address=with_port(*record.address) if record.address[0] else "through libp2p",
@@ -136,7 +141,7 @@ def span_of(name: str, pools: Pools) -> Span:
         )
     unit = servers[0][0].record.unit if servers else "rows"
     typical = next(iter(pools.values()))
-    return Span(name, list(pools), _serving(typical), all_demand, unit, _mixed(typical), replicas)
+    return PoolView(name, list(pools), _serving(typical), all_demand, unit, _mixed(typical), replicas)
 
 
 def _group(family: str, by_prefix: dict[str, Pools]) -> Group:
@@ -146,33 +151,33 @@ def _group(family: str, by_prefix: dict[str, Pools]) -> Group:
     alike: dict[object, list[str]] = {}
     for uid, pool in pools.items():
         if pool:
-            kind = (_mixed(pool), *((sighting.record.id, sighting.state) for sighting in pool))
-            apart = len(pools) <= MAX_APART or names.index_of(uid) is None
+            kind = (_mixed(pool), *((status.record.id, status.state) for status in pool))
+            apart = len(pools) <= MAX_APART or _index_of(uid) is None
             alike.setdefault(uid if apart else kind, []).append(uid)
 
-    empty = [(cell, names.index_of(cell.uid)) for cell in cells if not cell.serving]
-    holes = names.joined((prefix_of(cell.uid), at, at + cell.count) for cell, at in empty if at is not None)
+    empty = [(cell, _index_of(cell.uid)) for cell in cells if not cell.serving]
+    holes = _joined((prefix_of(cell.uid), at, at + cell.count) for cell, at in empty if at is not None)
     return Group(
         name=family if len(strips) > 1 else strips[0].prefix,
         total=sum(cell.count for cell in cells),
         served=sum(cell.serving > 0 for cell in cells),
-        unserved=names.written(holes, by_prefix) + [cell.uid for cell, at in empty if at is None],
+        unserved=_written(holes, by_prefix) + [cell.uid for cell, at in empty if at is None],
         strips=strips,
         spans=[
-            span_of(_title(uids, by_prefix), {uid: pools[uid] for uid in uids}) for uids in alike.values()
+            pool_view(_title(uids, by_prefix), {uid: pools[uid] for uid in uids}) for uids in alike.values()
         ],
     )
 
 
 def _title(uids: list[str], prefixes: Collection[str]) -> str:
-    first, *others = names.written(names.runs_of(uids), prefixes) or uids
+    first, *others = _written(_runs_of(uids), prefixes) or uids
     return f"{first}, ..." if others else first
 
 
 def _cells(prefix: str, pools: Pools) -> Iterator[Cell]:
     expected = 0
     for uid, pool in pools.items():
-        if (index := names.index_of(uid)) is not None:
+        if (index := _index_of(uid)) is not None:
             if index <= MAX_CELLS:
                 yield from (Cell(f"{prefix}{missing}") for missing in range(expected, index))
             elif index > expected:
@@ -182,20 +187,20 @@ def _cells(prefix: str, pools: Pools) -> Iterator[Cell]:
         yield Cell(uid, 1, True, serving, len(pool) - serving, round(sum(map(_demand, pool)), 2))
 
 
-def _serving(pool: Sequence[Sighting]) -> int:
-    return sum(sighting.state == SERVING for sighting in pool)
+def _serving(pool: Sequence[ReplicaStatus]) -> int:
+    return sum(status.state == SERVING for status in pool)
 
 
-def _mixed(pool: Sequence[Sighting]) -> bool:
-    return len({sighting.record.identity for sighting in pool if sighting.state == SERVING}) > 1
+def _mixed(pool: Sequence[ReplicaStatus]) -> bool:
+    return len({status.record.identity for status in pool if status.state == SERVING}) > 1
 
 
-def _demand(sighting: Sighting) -> float:
-    return fmean(map(_sane, sighting.demands))
+def _demand(status: ReplicaStatus) -> float:
+    return fmean(map(_sane, status.demands))
 
 
-def _mean_capacity(server: Sequence[Sighting]) -> float | None:
-    measured = [_sane(sighting.record.capacity) for sighting in server if sighting.record.capacity]
+def _mean_capacity(server: Sequence[ReplicaStatus]) -> float | None:
+    measured = [_sane(status.record.capacity) for status in server if status.record.capacity]
     return fmean(measured) if measured else None
 
 
@@ -206,3 +211,42 @@ def _sane(rows_per_s: float) -> float:
 
 def _percent(load: float) -> int:
     return round(100 * min(load, 1.0))
+
+
+def _index_of(uid: str) -> int | None:
+    """None for a name that no client would ask for, such as `ffn.07`."""
+    digits = uid[len(prefix_of(uid)) :]
+    return int(digits) if _INDEX.fullmatch(digits) else None
+
+
+def _family_of(prefix: str) -> str:
+    """`model.*.` for `model.3.`: the layers of a mixture of experts belong together."""
+    return _LAYER.sub("*.", prefix)
+
+
+def _runs_of(uids: Iterable[str]) -> list[Run]:
+    """Of names that have an index, in their natural order."""
+    return _joined(
+        (prefix_of(uid), index, index + 1) for uid in uids if (index := _index_of(uid)) is not None
+    )
+
+
+def _joined(runs: Iterable[Run]) -> list[Run]:
+    result: list[Run] = []
+    for prefix, start, stop in runs:
+        if result and result[-1][0] == prefix and result[-1][2] == start:
+            start = result.pop()[1]
+        result.append((prefix, start, stop))
+    return result
+
+
+def _written(runs: Iterable[Run], prefixes: Collection[str]) -> list[str]:
+    """As `experts serve` takes them: `ffn.3`, `ffn.0:8`. A run that all `prefixes` have gets a `*`."""
+    having: dict[tuple[int, int], list[str]] = {}
+    for prefix, start, stop in runs:
+        having.setdefault((start, stop), []).append(prefix)
+    return [
+        f"{prefix}{start}" if stop == start + 1 else f"{prefix}{start}:{stop}"
+        for (start, stop), some in having.items()
+        for prefix in ([_family_of(some[0])] if len(some) == len(prefixes) > 1 else some)
+    ]

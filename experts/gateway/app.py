@@ -1,7 +1,9 @@
-"""Puts the gateway's routes together, behind its key, with one way to word each failure."""
+"""Starts a gateway: loads the model, and puts its routes behind the API key."""
 
 import dataclasses
 import hmac
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -11,52 +13,89 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from experts.client.expert import BalancedRemoteExpert
 from experts.errors import few
 from experts.gateway import hugging_face, open_ai
+from experts.gateway.decoders import decoder_for
+from experts.gateway.limits import Limits
 from experts.gateway.problems import Invalid, Problem, Unauthorized, Unavailable
-from experts.gateway.service import Service
+from experts.gateway.service import Gateway
+from experts.http import HttpServer
+from experts.models.auto import RemoteModelForCausalLM
+from experts.models.tokenizer import load_tokenizer
+
+_DRAIN_S = 20  # with the servers' own ending, under the 30 s that Kubernetes and Slurm allow
 
 _RETRY_AFTER_S = 1  # a place in the batch frees up about this often
 
 
-def make_app(service: Service, api_key: str | None) -> ASGIApp:
+@contextmanager
+def open_gateway(
+    http: HttpServer,
+    name: str,
+    limits: Limits,
+    api_key: str | None = None,
+    adapter: str | None = None,
+    **loading: Any,
+) -> Iterator[Gateway]:
+    """Serves the model until the `with` ends. `loading` holds the options of `from_pretrained`."""
+    model, virtual = RemoteModelForCausalLM.from_pretrained(name, **loading), None
+    if adapter is not None:
+        from experts.gateway.adapter import apply_adapter  # peft takes seconds to import
+
+        virtual = apply_adapter(model, adapter)
+    tokenizer, decoder = load_tokenizer(name), decoder_for(model, virtual)
+    decoder.await_lookup()
+    gateway = Gateway(name, model, tokenizer, decoder, limits)
+    try:
+        http.start(_make_app(gateway, api_key), _DRAIN_S)
+        yield gateway
+    finally:
+        http.close()
+        gateway.engine.close()
+        for module in model.modules():  # FastAPI caches the endpoints, so the model is never collected
+            if isinstance(module, BalancedRemoteExpert):
+                module.close()
+
+
+def _make_app(gateway: Gateway, api_key: str | None) -> ASGIApp:
     async def guard(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         right = hmac.compare_digest(given.strip().encode("latin-1"), (api_key or "").encode())
         if api_key and request.url.path != "/health" and not (scheme.lower() == "bearer" and right):
             raise Unauthorized("the API key is missing or wrong: send it as 'Authorization: Bearer KEY'")
         if request.method == "POST":  # before the body is read, so that a flood costs little
-            service.engine.check()
+            gateway.engine.check()
 
     app = FastAPI(dependencies=[Depends(guard)], openapi_url=None)
-    app.include_router(hugging_face.routes(service))
-    app.include_router(open_ai.routes(service))
+    app.include_router(hugging_face.routes(gateway))
+    app.include_router(open_ai.routes(gateway))
     app.add_exception_handler(Problem, _explain)
     app.add_exception_handler(HTTPException, _explain)
 
     @app.get("/health")
     async def health() -> Response:
-        if missing := service.decoder.missing():
+        if missing := gateway.decoder.missing():
             raise Unavailable(f"no server has {few(missing)}")
         return JSONResponse({"status": "ok"})
 
     @app.get("/info")
     async def info() -> Response:
         about = {
-            "model_id": service.name,
+            "model_id": gateway.name,
             "version": version("balanced-experts"),
-            "max_total_tokens": service.context,
+            "max_total_tokens": gateway.context,
         }
-        return JSONResponse(about | dataclasses.asdict(service.limits))
+        return JSONResponse(about | dataclasses.asdict(gateway.limits))
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":  # only known paths, so that labels stay bounded
-                service.metrics.responses.labels(
+                gateway.metrics.responses.labels(
                     scope["path"] if "route" in scope else "other", message["status"]
                 ).inc()
             await send(message)
@@ -74,6 +113,6 @@ async def _explain(request: Request, error: Any) -> Response:
         )
     else:
         status, problem = error.status, error
-    word = open_ai.word if request.url.path.startswith("/v1/") else hugging_face.word
+    error_body = open_ai.error_body if request.url.path.startswith("/v1/") else hugging_face.error_body
     headers = {503: {"Retry-After": str(_RETRY_AFTER_S)}, 401: {"WWW-Authenticate": "Bearer"}}
-    return JSONResponse(word(problem), status, headers.get(status))
+    return JSONResponse(error_body(problem), status, headers.get(status))

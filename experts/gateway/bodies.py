@@ -94,7 +94,9 @@ def seed_or_random(seed: int | None) -> int:
     return secrets.randbits(48) if seed is None else seed  # JavaScript can hold it exactly
 
 
-def stream(events: AsyncIterator[Any], word: Callable[[Problem], Any], last: str = "") -> StreamingResponse:
+def stream(
+    events: AsyncIterator[Any], error_body: Callable[[Problem], Any], last: str = ""
+) -> StreamingResponse:
     """A failure after the first event can only be told as one more."""
 
     async def lines() -> AsyncIterator[str]:
@@ -102,7 +104,7 @@ def stream(events: AsyncIterator[Any], word: Callable[[Problem], Any], last: str
             async for event in events:
                 yield f"data: {json.dumps(event)}\n\n"
         except Problem as problem:
-            yield f"data: {json.dumps(word(problem))}\n\n"
+            yield f"data: {json.dumps(error_body(problem))}\n\n"
         if last:
             yield f"data: {last}\n\n"
 

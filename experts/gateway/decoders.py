@@ -16,7 +16,7 @@ from experts.models.causal import ChainForCausalLM
 from experts.rows import RowStore
 
 
-class Crowded(Exception):
+class CacheFull(Exception):
     """No server has room for a step with this many rows. It changed nothing."""
 
 
@@ -43,7 +43,7 @@ class Decoder(ABC):
     def step(self, first: int, texts: Sequence[Sequence[int]]) -> torch.Tensor:
         """Adds tokens to the rows from `first` on, and returns each one's next logits, [B, V].
 
-        Raises Crowded, NoReplicaError or RemoteExpertError.
+        Raises CacheFull, NoReplicaError or RemoteExpertError.
         """
         width, starts = max(map(len, texts)), self._lengths()[first : first + len(texts)]
         tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
@@ -98,7 +98,7 @@ class ChainDecoder(Decoder):
                 return self._stages.step(x, positions, first, tail=1, wait=False)
             except NoReplicaError:
                 if not self.missing():
-                    raise Crowded from None
+                    raise CacheFull from None
         return self._stages.step(x, positions, first, tail=1)
 
 

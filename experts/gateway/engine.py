@@ -3,28 +3,86 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
 import torch
 
 from experts.errors import NoReplicaError, few
-from experts.gateway.decoders import Crowded, Decoder
-from experts.gateway.jobs import Job
+from experts.gateway.decoders import CacheFull, Decoder
 from experts.gateway.limits import Limits
 from experts.gateway.problems import Problem, Unavailable
+from experts.gateway.sampling import Sampler
+from experts.models.tokenizer import Detokenizer
 
 logger = logging.getLogger(__name__)
 
-_READ_TOKENS = 512  # of prompts between two decoding steps, and in one step: running jobs wait for them
+_PREFILL_TOKENS = 512  # of prompts between two decoding steps, and in one step: running jobs wait for them
 _PADDING = 24  # tokens that cost about as much as one more step
 _JOIN_S = 5.0  # the thread ends at once unless a step is waiting for a server
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # what has become certain with it, which may be nothing
+    logprob: float
+    special: bool
+    finish: str | None  # on the last: "length", "eos_token" or "stop_sequence"
+
+
+class GenerationJob:
+    """One request as the engine sees it: a prompt in, and an event out for each token.
+
+    `emit` is called on the engine's thread. Nothing follows a Problem, or a token with `finish`.
+    """
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        sampler: Sampler,
+        detokenizer: Detokenizer,
+        ends: Container[int],
+        emit: Callable[[Token | Problem], None],
+    ) -> None:
+        self.tokens = list(prompt)  # and then those chosen, of which the model has yet to read the last
+        self.prefilled: int | None = 0  # how far the model has read them; None once it decodes
+        self.preempted = False  # it has had to give up its row
+        self.over = False  # any thread may set it, to give up the job's place
+        self._left, self._ends = max_new_tokens, ends
+        self._sampler, self._detokenizer, self._emit = sampler, detokenizer, emit
+
+    def advance(self, logits: torch.Tensor) -> None:
+        if self.over:
+            return
+        try:
+            token, logprob = self._sampler.choose(logits)
+        except Problem as problem:
+            self.fail(problem)
+            return
+        self.tokens.append(token)
+        self._left -= 1
+        ended = token in self._ends
+        text = self._detokenizer.add(None if ended else token, last=ended or not self._left)
+        finish = None if self._left else "length"
+        if self._detokenizer.stopped:
+            finish = "stop_sequence"
+        elif ended:
+            finish = "eos_token"
+        self.over |= finish is not None
+        self._emit(Token(token, text, logprob, ended, finish))
+
+    def fail(self, problem: Problem) -> None:
+        if not self.over:
+            self.over = True
+            self._emit(problem)
 
 
 class Engine:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self._decoder, self._limits = decoder, limits
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []  # by row: those that decode, and then those still being read
+        self._waiting: deque[GenerationJob] = deque()
+        self._running: list[GenerationJob] = []  # by row: those that decode, and then those still being read
         self._places = limits.max_batch  # fewer, for a while, after the servers' caches were full
         self._stopped = False
         self._changed = threading.Condition()
@@ -43,7 +101,7 @@ class Engine:
         if (count := sum(self.load())) >= self._limits.max_batch + self._limits.max_queue:
             raise Unavailable(f"the queue is full: {count} requests are running or waiting")
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: GenerationJob) -> None:
         with self._changed:
             self.check()
             self._waiting = deque(one for one in (*self._waiting, job) if not one.over)
@@ -61,12 +119,12 @@ class Engine:
                 try:
                     self._admit()
                     try:
-                        self._read_prompts()
-                        self._dismiss()
+                        self._prefill()
+                        self._free_rows()
                         self._decode()
-                    except Crowded:
-                        self._set_aside()
-                    self._dismiss()
+                    except CacheFull:
+                        self._preempt()
+                    self._free_rows()
                 except Exception as error:  # or every later request would wait for ever
                     logger.exception("a batch failed")
                     self._fail(self._running, error)
@@ -80,11 +138,11 @@ class Engine:
             while not (self._running or self._waiting or self._stopped):
                 self._places = self._limits.max_batch
                 self._changed.wait()
-            if self._running and self._running[-1].read is not None:
+            if self._running and self._running[-1].prefilled is not None:
                 return
-            old, new = len(self._running), list[Job]()
+            old, new = len(self._running), list[GenerationJob]()
             while self._waiting and old + len(new) < self._places:
-                if sum(len(job.tokens) for job in new) >= _READ_TOKENS or (new and new[-1].set_aside):
+                if sum(len(job.tokens) for job in new) >= _PREFILL_TOKENS or (new and new[-1].preempted):
                     break
                 if not (job := self._waiting.popleft()).over:
                     new.append(job)
@@ -92,24 +150,24 @@ class Engine:
         if new:
             self._decoder.arrange([*range(old), *[-1] * len(new)])
 
-    def _read_prompts(self) -> None:
+    def _prefill(self) -> None:
         """Prompts of like length are read together, and a long one a part at a time."""
         first = self._count_decoding()
         while rest := self._running[first:]:
-            count = next((n for n in range(1, len(rest)) if not _go_together(rest[: n + 1])), len(rest))
-            texts = [[*self._decoder.lead, *job.tokens][job.read :] for job in rest[:count]]
-            partly = len(rest) == 1 and len(texts[0]) > _READ_TOKENS
+            count = next((n for n in range(1, len(rest)) if not _batchable(rest[: n + 1])), len(rest))
+            texts = [[*self._decoder.lead, *job.tokens][job.prefilled :] for job in rest[:count]]
+            partly = len(rest) == 1 and len(texts[0]) > _PREFILL_TOKENS
             try:
-                logits = self._decoder.step(first, [texts[0][:_READ_TOKENS]] if partly else texts)
-            except Crowded:
+                logits = self._decoder.step(first, [texts[0][:_PREFILL_TOKENS]] if partly else texts)
+            except CacheFull:
                 raise
             except Exception as error:  # the other rows are as they were
                 self._fail(rest[:count], error)
                 for job in rest[:count]:
-                    job.read = None
+                    job.prefilled = None
             else:
                 for job, own in zip(rest, logits, strict=False):
-                    job.read = (job.read or 0) + _READ_TOKENS if partly else None
+                    job.prefilled = (job.prefilled or 0) + _PREFILL_TOKENS if partly else None
                     if not partly:
                         job.advance(own)
             first += count
@@ -124,7 +182,7 @@ class Engine:
             for job, own in zip(jobs, logits, strict=True):
                 job.advance(own)
 
-    def _dismiss(self) -> None:
+    def _free_rows(self) -> None:
         """Frees the rows of the jobs that are over."""
         decoding = self._count_decoding()
         order = list(range(decoding))
@@ -137,12 +195,12 @@ class Engine:
             self._places = min(self._places + gone, self._limits.max_batch)
             self._keep(order)
 
-    def _set_aside(self) -> None:
+    def _preempt(self) -> None:
         """Every row has the room of the longest, so that one waits, and is read anew when another leaves."""
         rows = range(len(self._running))
         longest = max(reversed(rows), key=lambda row: len(self._running[row].tokens))
         job = self._running[longest]
-        job.read, job.set_aside, self._places = 0, True, len(rows) - 1
+        job.prefilled, job.preempted, self._places = 0, True, len(rows) - 1
         with self._changed:
             self._waiting.appendleft(job)
             self._keep([row for row in rows if row != longest])
@@ -154,17 +212,17 @@ class Engine:
 
     def _count_decoding(self) -> int:
         return next(
-            (row for row, job in enumerate(self._running) if job.read is not None), len(self._running)
+            (row for row, job in enumerate(self._running) if job.prefilled is not None), len(self._running)
         )
 
     @staticmethod
-    def _fail(jobs: Sequence[Job], error: Exception) -> None:
+    def _fail(jobs: Sequence[GenerationJob], error: Exception) -> None:
         message = str(error.args[0]) if error.args else type(error).__name__  # without a server's traceback
         for job in jobs:
             job.fail(Unavailable(message) if isinstance(error, NoReplicaError) else Problem(message))
 
 
-def _go_together(jobs: Sequence[Job]) -> bool:
+def _batchable(jobs: Sequence[GenerationJob]) -> bool:
     """`jobs` has the longest prompt last."""
     padded = len(jobs) * len(jobs[-1].tokens)
-    return padded <= _READ_TOKENS and padded - sum(len(job.tokens) for job in jobs) <= _PADDING
+    return padded <= _PREFILL_TOKENS and padded - sum(len(job.tokens) for job in jobs) <= _PADDING

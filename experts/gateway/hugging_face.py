@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from experts.gateway import bodies
-from experts.gateway.jobs import Token
+from experts.gateway.engine import Token
 from experts.gateway.problems import Problem
 from experts.gateway.sampling import Sampling
-from experts.gateway.service import Order, Service
+from experts.gateway.service import Gateway, GenerationRequest
 
 _NEW_TOKENS = 20  # transformers' default
 
@@ -50,19 +50,21 @@ class Generation(bodies.Body):
     stream: bool = False
 
 
-def word(problem: Problem) -> dict[str, Any]:
+def error_body(problem: Problem) -> dict[str, Any]:
     return {"error": str(problem), "error_type": problem.kind}
 
 
-def routes(service: Service) -> APIRouter:
+def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
     async def respond(request: Request, full_by_default: bool, streams: bool) -> Response:
-        body = await bodies.read(request, Generation, service.limits.max_body_bytes)
+        body = await bodies.read(request, Generation, gateway.limits.max_body_bytes)
         wanted, sampling = body.parameters, body.parameters.sampling()
-        count = wanted.max_new_tokens or min(_NEW_TOKENS, service.limits.max_new_tokens)
-        order = Order(body.inputs, count, sampling, wanted.stop, True, ("inputs", "max_new_tokens"))
-        answer = await service.answer(request, order)
+        count = wanted.max_new_tokens or min(_NEW_TOKENS, gateway.limits.max_new_tokens)
+        spec = GenerationRequest(
+            body.inputs, count, sampling, wanted.stop, True, ("inputs", "max_new_tokens")
+        )
+        answer = await gateway.answer(request, spec)
         full = full_by_default if wanted.return_full_text is None else wanted.return_full_text
 
         def summary(tokens: list[Token]) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def routes(service: Service) -> APIRouter:
                 yield {"index": len(tokens), "token": _describe(token), **ending}
 
         if streams or body.stream:
-            return bodies.stream(events(), word)
+            return bodies.stream(events(), error_body)
         result = summary(tokens := [token async for token in answer.tokens])
         if details := result.pop("details"):
             result["details"] = {**details, "prefill": [], "tokens": list(map(_describe, tokens))}

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from experts.gateway import bodies
 from experts.gateway.problems import Problem
 from experts.gateway.sampling import Sampling
-from experts.gateway.service import Order, Service
+from experts.gateway.service import Gateway, GenerationRequest
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
@@ -76,28 +76,28 @@ class Chat(Common):
     max_completion_tokens: bodies.Count | None = None
 
 
-def word(problem: Problem) -> dict[str, Any]:
+def error_body(problem: Problem) -> dict[str, Any]:
     kind = "invalid_request_error" if problem.status < 500 else "server_error"
     return {"error": {"message": str(problem), "type": kind, "param": problem.field, "code": problem.kind}}
 
 
-def routes(service: Service) -> APIRouter:
+def routes(gateway: Gateway) -> APIRouter:
     router, started = APIRouter(prefix="/v1"), int(time.time())
 
     async def respond(
         request: Request,
         body: Common,
-        order: Order,
+        spec: GenerationRequest,
         kind: str,
         content: Callable[[str, bool], dict[str, Any]],
     ) -> Response:
         """`content` gives a choice's own fields, from some text and whether that is the first."""
-        answer = await service.answer(request, order)
+        answer = await gateway.answer(request, spec)
         head = {
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": service.name,
+            "model": gateway.name,
         }
 
         def reply(text: str, first: bool, finish: str | None) -> dict[str, Any]:
@@ -121,32 +121,36 @@ def routes(service: Service) -> APIRouter:
                 yield {**head, "choices": [], "usage": usage(count)}
 
         if body.stream:
-            return bodies.stream(events(), word, "[DONE]")
+            return bodies.stream(events(), error_body, "[DONE]")
         tokens = [token async for token in answer.tokens]
         whole = reply("".join(token.text for token in tokens), True, tokens[-1].finish)
         return JSONResponse({**whole, "usage": usage(len(tokens))})
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:
-        body = await bodies.read(request, Completion, service.limits.max_body_bytes)
-        count = body.max_tokens or min(_COMPLETION_TOKENS, service.limits.max_new_tokens)
-        order = Order(body.prompt, count, body.sampling(), body.stop, False, ("prompt", "max_tokens"))
+        body = await bodies.read(request, Completion, gateway.limits.max_body_bytes)
+        count = body.max_tokens or min(_COMPLETION_TOKENS, gateway.limits.max_new_tokens)
+        spec = GenerationRequest(
+            body.prompt, count, body.sampling(), body.stop, False, ("prompt", "max_tokens")
+        )
         return await respond(
             request,
             body,
-            order,
+            spec,
             "text_completion",
             lambda text, first: {"text": body.prompt * (first and body.echo) + text},
         )
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        body = await bodies.read(request, Chat, service.limits.max_body_bytes)
+        body = await bodies.read(request, Chat, gateway.limits.max_body_bytes)
         messages = [
             {"role": m.role.replace("developer", "system"), "content": m.content} for m in body.messages
         ]
         field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-        order = Order(messages, getattr(body, field), body.sampling(), body.stop, False, ("messages", field))
+        spec = GenerationRequest(
+            messages, getattr(body, field), body.sampling(), body.stop, False, ("messages", field)
+        )
 
         def content(text: str, first: bool) -> dict[str, Any]:
             return {
@@ -156,11 +160,11 @@ def routes(service: Service) -> APIRouter:
                 }
             }
 
-        return await respond(request, body, order, "chat.completion" + ".chunk" * body.stream, content)
+        return await respond(request, body, spec, "chat.completion" + ".chunk" * body.stream, content)
 
     @router.get("/models")
     async def models() -> Response:
-        entry = {"id": service.name, "object": "model", "created": started, "owned_by": "balanced-experts"}
+        entry = {"id": gateway.name, "object": "model", "created": started, "owned_by": "balanced-experts"}
         return JSONResponse({"object": "list", "data": [entry]})
 
     return router

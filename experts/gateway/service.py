@@ -1,4 +1,4 @@
-"""What both dialects share: from a prompt and its settings to a stream of tokens."""
+"""What both APIs share: from a prompt and its settings to a stream of tokens, counted for Prometheus."""
 
 import asyncio
 import time
@@ -7,21 +7,53 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fastapi import Request
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from experts.client.metrics import MetricsCollector
 from experts.errors import UsageError
 from experts.gateway.decoders import Decoder
-from experts.gateway.engine import Engine
-from experts.gateway.jobs import Job, Token
+from experts.gateway.engine import Engine, GenerationJob, Token
 from experts.gateway.limits import Limits
-from experts.gateway.metrics import GatewayMetrics
 from experts.gateway.problems import HungUp, Invalid, Problem
 from experts.gateway.sampling import Sampler, Sampling
-from experts.gateway.writing import Writer
-from experts.models.text import encode_chat
+from experts.models.tokenizer import Detokenizer, encode_chat
 from experts.pipeline.config import context_of
 
+# From a small model's first token to a long answer from a large one.
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
-class Order(NamedTuple):
+
+class GatewayMetrics:
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(MetricsCollector())
+        self.responses = Counter(
+            "experts_gateway_responses", "HTTP responses.", ["route", "status"], registry=registry
+        )
+        self.tokens = Counter(
+            "experts_gateway_tokens", "Tokens read and written.", ["kind"], registry=registry
+        )
+        self.first_token_seconds = Histogram(
+            "experts_gateway_first_token_seconds",
+            "From a request to its first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.request_seconds = Histogram(
+            "experts_gateway_request_seconds",
+            "From a request to its last token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        requests = Gauge(
+            "experts_gateway_requests", "Requests that are not finished.", ["state"], registry=registry
+        )
+        requests.labels("running").set_function(lambda: engine.load()[0])
+        requests.labels("waiting").set_function(lambda: engine.load()[1])
+
+
+class GenerationRequest(NamedTuple):
     prompt: str | Sequence[Mapping[str, str]]  # text to continue, or a chat's messages
     max_new_tokens: int | None  # None is as many as the limits allow
     sampling: Sampling
@@ -35,7 +67,7 @@ class Answer(NamedTuple):
     tokens: AsyncIterator[Token]  # raises Problem
 
 
-class Service:
+class Gateway:
     def __init__(self, name: str, model: Any, tokenizer: Any, decoder: Decoder, limits: Limits) -> None:
         self.name, self.limits, self.decoder = name, limits, decoder
         self.engine = Engine(decoder, limits)
@@ -49,21 +81,26 @@ class Service:
         )
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def answer(self, request: Request, order: Order) -> Answer:
+    async def answer(self, request: Request, spec: GenerationRequest) -> Answer:
         """Returns once the first token exists, so that a failure until then can have a status of its own."""
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        prompt = await asyncio.to_thread(self._encode, order)
+        prompt = await asyncio.to_thread(self._encode, spec)
         events: asyncio.Queue[Token | Problem] = asyncio.Queue()  # holds at most the job's new tokens
 
         def emit(event: Token | Problem) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        writer = Writer(
-            self._tokenizer, prompt if isinstance(order.prompt, str) else (), order.stops, order.keep_stop
+        detokenizer = Detokenizer(
+            self._tokenizer, prompt if isinstance(spec.prompt, str) else (), spec.stops, spec.keep_stop
         )
-        job = Job(
-            prompt, self._room(order, len(prompt)), Sampler(order.sampling, prompt), writer, self._ends, emit
+        job = GenerationJob(
+            prompt,
+            self._room(spec, len(prompt)),
+            Sampler(spec.sampling, prompt),
+            detokenizer,
+            self._ends,
+            emit,
         )
         self.engine.submit(job)
         self._watchers.add(watcher := asyncio.create_task(_end_with(request, job)))
@@ -87,8 +124,8 @@ class Service:
         self.metrics.first_token_seconds.observe(time.monotonic() - arrived)
         return Answer(len(prompt), tokens(first))
 
-    def _encode(self, order: Order) -> list[int]:
-        field, text = order.fields[0], order.prompt
+    def _encode(self, spec: GenerationRequest) -> list[int]:
+        field, text = spec.fields[0], spec.prompt
         try:
             prompt: list[int] = (
                 self._tokenizer.encode(text) if isinstance(text, str) else encode_chat(self._tokenizer, text)
@@ -104,8 +141,8 @@ class Service:
             )
         return prompt
 
-    def _room(self, order: Order, prompt_tokens: int) -> int:
-        field, asked, most = order.fields[1], order.max_new_tokens, self.limits.max_new_tokens
+    def _room(self, spec: GenerationRequest, prompt_tokens: int) -> int:
+        field, asked, most = spec.fields[1], spec.max_new_tokens, self.limits.max_new_tokens
         if asked is not None and asked > most:
             raise Invalid(f"{field} is {asked}, and the limit is {most}", field)
         if asked is not None and prompt_tokens + asked > self.context:
@@ -116,7 +153,7 @@ class Service:
         return asked or min(most, self.context - prompt_tokens)
 
 
-async def _end_with(request: Request, job: Job) -> None:
+async def _end_with(request: Request, job: GenerationJob) -> None:
     """The server also reports a disconnect once the response is complete."""
     try:
         while (await request.receive())["type"] != "http.disconnect":

@@ -4,7 +4,7 @@ from typing import Any
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError
-from experts.models import dense
+from experts.models import families
 from experts.models.block_loading import BlockLoader
 from experts.models.causal import ChainForCausalLM
 from experts.models.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ class RemoteModelForCausalLM:
         where = {key: options[key] for key in _WHERE if key in options}
         checkpoint = Checkpoint(str(name_or_path), **where)
         generation = checkpoint.generation_config()
-        if dense.is_moe(checkpoint.config):
+        if families.is_moe(checkpoint.config):
             if thin:
                 raise UsageError(
                     f"thin is for a chain of blocks, and {checkpoint.config.model_type} is an MoE"
@@ -54,7 +54,7 @@ class RemoteModelForCausalLM:
         loader = BlockLoader(checkpoint, str(dtype).removeprefix("torch."))
         flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
         flags += [] if dtype == "auto" else ["--dtype", str(dtype).removeprefix("torch.")]
-        prefix, settings = prefix or dense.default_prefix(checkpoint), dict(remote or {})
+        prefix, settings = prefix or families.default_prefix(checkpoint), dict(remote or {})
         blocks = RemoteSequential(loader.config, dht, prefix, **settings)
         for_experts = {
             key: value for key, value in settings.items() if key not in ("max_retries", "micro_batches")
@@ -62,7 +62,7 @@ class RemoteModelForCausalLM:
         for_experts.setdefault("max_crashes", blocks.max_retries + 1)
         ends = (
             [
-                BalancedRemoteExpert(dht=dht, uid_prefix=dense.ends_prefix(prefix), index=i, **for_experts)
+                BalancedRemoteExpert(dht=dht, uid_prefix=families.ends_prefix(prefix), index=i, **for_experts)
                 for i in (0, 1)
             ]
             if thin

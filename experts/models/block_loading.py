@@ -1,8 +1,10 @@
-"""Makes blocks, embeddings and heads from a checkpoint. Each is built empty, and then filled."""
+"""Chooses a server's blocks, and makes them from a checkpoint. Each is built empty, and then filled."""
 
 import copy
 import hashlib
 import json
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeVar
@@ -10,23 +12,28 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from balancer.route import weakest_span
 from experts.errors import UsageError
 from experts.models.arena import empty_weights
-from experts.models.blocks import Block, Embedding, Head
+from experts.models.blocks import Block, Embedding, LmHead
 from experts.models.checkpoint import Checkpoint
-from experts.models.dense import base_key, default_prefix, ends_prefix, family_of, find_in_transformers
+from experts.models.families import base_key, default_prefix, dense_family, ends_prefix, find_in_transformers
 from experts.server.parallel.plan import Index, Read
+from experts.swarm.records.discover import Directory
+from experts.swarm.upstream import DHT
 
 M = TypeVar("M", bound=nn.Module)
 
 _NOT_SETTINGS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")  # copies differ in these
+
+logger = logging.getLogger(__name__)
 
 
 class BlockLoader:
     """Raises UsageError for an unsupported architecture, and ExpertsError for a tensor that does not fit."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: str = "auto") -> None:
-        self.checkpoint, self._family = checkpoint, family_of(checkpoint.config)
+        self.checkpoint, self._family = checkpoint, dense_family(checkpoint.config)
         self.dtype = checkpoint.dtype(dtype)
         self.config = copy.deepcopy(checkpoint.config)
         self.config._attn_implementation = "eager" if self._family.alibi else "sdpa"
@@ -76,14 +83,14 @@ class BlockLoader:
         )
         return Embedding(self._tokens, positions, after).eval()
 
-    def head(self) -> Head:
+    def head(self) -> LmHead:
         with torch.device("meta"):
             linear = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
         if self.config.tie_word_embeddings:
             linear.weight = self._tokens.weight
         else:
             self._load(lambda: linear, "lm_head")
-        return Head(self._norm(self._family.norm), linear).eval()
+        return LmHead(self._norm(self._family.norm), linear).eval()
 
     def _layer_key(self, index: int) -> str:
         return base_key(self.checkpoint, f"{self._family.layers}.{index}")
@@ -152,3 +159,27 @@ class CheckpointBlocks(Mapping[str, nn.Module]):
 
     def skeleton(self, uid: str) -> tuple[Block, Read] | None:
         return self._loader.skeleton(self._blocks[uid]) if uid in self._blocks else None
+
+
+def choose_blocks(dht: DHT, loader: BlockLoader, prefix: str, budget_bytes: int, ends: bool) -> range:
+    """`--blocks auto`: as many as fit, where the swarm is weakest. Raises UsageError or SwarmError."""
+    reserved = loader.ends_bytes if ends else 0
+    if (length := (budget_bytes - reserved) // loader.block_bytes) < 1:
+        raise UsageError(
+            f"--memory is {budget_bytes:,} bytes, but one block takes {loader.block_bytes:,}"
+            + f", and the embedding and head {reserved:,}" * ends
+        )
+    listed, count = Directory.of(dht).pools(), loader.config.num_hidden_layers
+    pools = [
+        [
+            record
+            for record in listed.get(f"{prefix.removesuffix('.')}.{index}", ())
+            if record.state == "serving"
+        ]
+        for index in range(count)
+    ]
+    # A token passes all of a server's blocks, so each gets a share of its device.
+    hosted = Counter(record.id for pool in pools for record in pool)
+    span = weakest_span([sum((r.capacity or 0.0) / hosted[r.id] for r in pool) for pool in pools], length)
+    logger.warning("taking blocks %d:%d of %d", span.start, span.stop, count)
+    return span

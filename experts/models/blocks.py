@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from experts.errors import UsageError
 from experts.models.attention import StepCache, visible, window_of
-from experts.models.dense import family_of, find_in_transformers
-from experts.models.sharding import prepare_layer
+from experts.models.families import dense_family, find_in_transformers
 from experts.rows import Step
 from experts.server.parallel.plan import ShardPlan
 
@@ -21,7 +21,7 @@ class Block(nn.Module):
 
     def __init__(self, layer: nn.Module, config: Any, index: int, settings: str) -> None:
         super().__init__()
-        family = family_of(config)
+        family = dense_family(config)
         self.layer = layer
         self.rotary = find_in_transformers(config, family.rotary)(config) if family.rotary else None
         self.dtype = next(layer.parameters()).dtype
@@ -62,7 +62,7 @@ class Block(nn.Module):
 
     def prepare_shard(self, rank: int, size: int) -> ShardPlan:
         self._shard = (rank, size)
-        return prepare_layer(self.layer, self._config, size)
+        return _shard_layer(self.layer, self._config, size)
 
     def extra_repr(self) -> str:
         return f"settings={self._settings}, window={self._window}"
@@ -136,7 +136,7 @@ class Embedding(_End):
         return (torch.arange(rows)[:, None] % self.tokens.num_embeddings,)
 
 
-class Head(_End):
+class LmHead(_End):
     """The last block's output to logits."""
 
     def __init__(self, norm: nn.Module, linear: nn.Linear) -> None:
@@ -154,3 +154,35 @@ class Head(_End):
 
     def example_inputs(self, rows: int) -> tuple[Tensor]:
         return (torch.randn(rows, 1, self.linear.in_features, dtype=self.linear.weight.dtype),)
+
+
+LmHead.__name__ = "Head"  # an identity includes class names, and server checkpoints store identities
+
+
+def _shard_layer(layer: Any, config: Any, size: int) -> ShardPlan:
+    """Cuts by heads and by feed-forward features, and shrinks the sizes that the layer itself stores."""
+    heads = config.num_attention_heads
+    for count, kind in ((heads, "heads"), (getattr(config, "num_key_value_heads", heads), "key-value heads")):
+        if count % size:
+            raise UsageError(f"the model's {count} {kind} do not divide among {size} ranks")
+    # transformers has plans for the Llama-like families, but none for these two, whose q, k and v are fused.
+    if config.model_type == "gpt2":
+        ups, downs = ["attn.c_attn", "mlp.c_fc"], ["attn.c_proj", "mlp.c_proj"]
+        layer.attn.split_size //= size
+        layer.attn.c_attn.nf //= size
+        layer.mlp.c_fc.nf //= size
+    elif config.model_type == "bloom":
+        ups, downs = (
+            ["self_attention.query_key_value", "mlp.dense_h_to_4h"],
+            ["self_attention.dense", "mlp.dense_4h_to_h"],
+        )
+        layer.self_attention.num_heads //= size
+        layer.self_attention.slow_but_exact = layer.mlp.slow_but_exact = False  # it would bypass the sums
+    else:
+        styles = {name.removeprefix("layers.*."): style for name, style in config.base_model_tp_plan.items()}
+        ups, downs = ([name for name in styles if styles[name] == style] for style in ("colwise", "rowwise"))
+    plan = ShardPlan()
+    for name in [*ups, *downs]:
+        fused = 3 if name == "attn.c_attn" else 1  # BLOOM's lie head by head, and need no care
+        plan.add(f"layer.{name}", layer.get_submodule(name), "colwise" if name in ups else "rowwise", fused)
+    return plan

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError
-from experts.models.blocks import Embedding, Head
+from experts.models.blocks import Embedding, LmHead
 from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential
 from experts.pipeline.session import InferenceSession
@@ -59,13 +59,13 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         self,
         config: Any,
         blocks: RemoteSequential,
-        ends: tuple[Embedding, Head] | Sequence[BalancedRemoteExpert],
+        ends: tuple[Embedding, LmHead] | Sequence[BalancedRemoteExpert],
     ) -> None:
         super().__init__(config)
         first, last = ends
         self.embedding: Embedding | None = first if isinstance(first, Embedding) else None
         self.blocks = blocks
-        self.head: Head | None = last if isinstance(last, Head) else None
+        self.head: LmHead | None = last if isinstance(last, LmHead) else None
         self.chain: Chain = blocks
         if isinstance(first, BalancedRemoteExpert) and isinstance(last, BalancedRemoteExpert):
             self.chain = Chain([first, *blocks.children(), last], blocks.micro_batches, blocks.context)  # type: ignore[list-item]

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from experts.errors import UsageError
-from experts.models.families import default_prefix, family_of, layer_prefix
+from experts.models.families import default_moe_prefix, layer_prefix, moe_family
 from experts.moe.bank import RemoteExperts
 from experts.swarm.upstream import DHT
 
@@ -24,13 +24,13 @@ def offload_experts(model: Model, *, dht: DHT, prefix: str | None = None, **opti
     `options` are `on_missing` and BalancedRemoteExpert's. Raises UsageError for an unsupported architecture.
     """
     config = getattr(model, "config", model)
-    family_of(config)
+    moe_family(config)
     blocks = dict(_moe_blocks(model))
     routers = {
         layer: (block.router if hasattr(block, "router") else block.gate).weight
         for layer, block in blocks.items()
     }
-    prefix = prefix or default_prefix(config, routers.values())
+    prefix = prefix or default_moe_prefix(config, routers.values())
     banks = {
         layer: RemoteExperts(
             dht=dht, uid_prefix=layer_prefix(prefix, layer), num_experts=len(router), **options

@@ -20,13 +20,11 @@ from rich.console import Console
 
 from experts.errors import UsageError
 from experts_cli.demo import run
-from experts_cli.demo.display import Display
-from experts_cli.demo.fleet import Fleet, Period, Replica, Share
-from experts_cli.demo.model import DIM, feed_forward
-from experts_cli.demo.paced import Paced
-from experts_cli.demo.picture import Event, picture
+from experts_cli.demo.display import Display, Event, picture
+from experts_cli.demo.fleet import Fleet, PacedReplica, Period, WorkShare
+from experts_cli.demo.model import DIM, Paced, feed_forward
 from experts_cli.demo.text import MAX_BYTES, read_text
-from experts_cli.demo.training import Corpus, Trainer, largest_difference
+from experts_cli.demo.training import Corpus, TrainingRun, largest_difference
 
 PROSE = "\n".join(["The café said “no” to [/bold] type."] * 40)
 
@@ -136,8 +134,8 @@ def test_the_users_text_is_printed_as_text() -> None:
 def test_the_picture_shows_work_beside_capacity_within_80_by_24() -> None:
     fleet = Fleet(Mock(), Mock())
     states = {"A": "serving", "B": "serving", "C": "killed", "D": "starting"}
-    fleet.replicas = [Replica(name, Mock(), state, capacity=20_000) for name, state in states.items()]
-    fleet.periods = [Period(160, 200, {}, {"A": Share(0.33, 0.31), "B": Share(0.67, 0.69)})]
+    fleet.replicas = [PacedReplica(name, Mock(), state, capacity=20_000) for name, state in states.items()]
+    fleet.periods = [Period(160, 200, {}, {"A": WorkShare(0.33, 0.31), "B": WorkShare(0.67, 0.69)})]
     output = io.StringIO()
     frame = picture(fleet, [2.0] * 200, 400, [Event(160, "something happened", "red")] * 3, width=80)
     Console(file=output, width=80, force_terminal=False).print(frame)
@@ -150,7 +148,7 @@ def test_the_comparison_notices_a_slightly_different_block_and_nan() -> None:
     corpus = Corpus(PROSE)
     ffn, other = (feed_forward().requires_grad_(False) for _ in range(2))
     other.load_state_dict({name: weight * 1.001 for name, weight in ffn.state_dict().items()})
-    first, same, different = trainers = [Trainer(corpus, block, steps=3) for block in (ffn, ffn, other)]
+    first, same, different = trainers = [TrainingRun(corpus, block, steps=3) for block in (ffn, ffn, other)]
     for trainer in trainers * 3:
         trainer.step()
 

@@ -17,7 +17,7 @@ import torch
 from selenium.common import JavascriptException
 
 from experts import local_swarm
-from experts.dashboard import probe
+from experts.dashboard import monitor
 from experts.swarm.records.announce import Announcer
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process
 from tests.helpers import eventually, remote
@@ -90,8 +90,8 @@ def test_status_says_that_a_listed_server_cannot_be_called(live):
 
 
 def test_silent_servers_are_waited_for_together(live, monkeypatch):
-    monkeypatch.setattr(probe, "PING_S", 0.5)
-    prober = probe.Prober(live.swarm.dht)
+    monkeypatch.setattr(monitor, "PING_S", 0.5)
+    prober = monitor.Prober(live.swarm.dht)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         servers = {f"s{i}": record(id=f"s{i}", address=silent.getsockname()) for i in range(20)}
         assert prober.probe(servers, 0) == {}

@@ -6,8 +6,9 @@ import json
 import pytest
 from rich.console import Console
 
-from experts.dashboard import memory, prometheus
-from experts.dashboard.memory import Memory, union
+from experts.dashboard import prometheus
+from experts.dashboard import snapshot as snapshots
+from experts.dashboard.snapshot import History, union
 from experts.dashboard.terminal import render
 from experts.dashboard.view import view_of
 from tests.swarm.helpers import record
@@ -21,7 +22,7 @@ def listing(*records):
 
 
 def view(*records, **faults):
-    return view_of(Memory().update(listing(*records), faults, 0.0))
+    return view_of(History().update(listing(*records), faults, 0.0))
 
 
 def text(shown, width=80):
@@ -31,7 +32,7 @@ def text(shown, width=80):
 
 
 def states(snapshot, uid="ffn.0"):
-    return [sighting.state for sighting in snapshot.pools[uid]]
+    return [status.state for status in snapshot.pools[uid]]
 
 
 def test_work_is_shared_among_the_listed_and_capacity_among_those_that_serve():
@@ -53,22 +54,22 @@ def test_work_is_shared_among_the_listed_and_capacity_among_those_that_serve():
 
 
 def test_a_server_that_stops_answering_is_gone_unless_it_stays_listed():
-    seen, pools = Memory(), listing(record())
+    seen, pools = History(), listing(record())
     assert states(seen.update(pools, {"a": ""}, 0)) == ["serving"]
     assert states(seen.update(pools, {"a": "refused"}, 1)) == ["gone"]
-    assert states(seen.update(pools, {"a": "refused"}, memory.LEFTOVER_S + 1)) == ["unreachable"]
-    assert states(seen.update(pools, {"a": ""}, memory.LEFTOVER_S + 2)) == ["serving"]
+    assert states(seen.update(pools, {"a": "refused"}, snapshots.LEFTOVER_S + 1)) == ["unreachable"]
+    assert states(seen.update(pools, {"a": ""}, snapshots.LEFTOVER_S + 2)) == ["serving"]
 
 
 def test_a_pool_that_vanished_is_missed_long_after_its_replica_is_forgotten():
-    seen = Memory()
+    seen = History()
     seen.update(listing(record(capacity=5.0)), {"a": ""}, 0)
     assert states(seen.update({}, {}, 1)) == ["gone"]
-    later = seen.update({}, {}, memory.GONE_S + 1)
+    later = seen.update({}, {}, snapshots.GONE_S + 1)
     assert (later.loads, view_of(later).groups[0].unserved) == ({}, ["ffn.0"])
     samples = [line for line in prometheus.metrics(later).decode().splitlines() if line[0] != "#"]
     assert samples == ['experts_swarm_replicas{expert="ffn.0"} 0.0']
-    assert seen.update({}, {}, memory.UNSERVED_S + 1).pools == {}
+    assert seen.update({}, {}, snapshots.UNSERVED_S + 1).pools == {}
 
 
 def test_one_lookup_that_misses_a_record_does_not_drop_it():
@@ -77,12 +78,14 @@ def test_one_lookup_that_misses_a_record_does_not_drop_it():
 
 
 def test_history_and_what_is_remembered_are_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_REMEMBERED", 3)
-    seen = Memory()
-    for tick in range(2 * memory.HISTORY):
+    monkeypatch.setattr(snapshots, "MAX_REMEMBERED", 3)
+    seen = History()
+    for tick in range(2 * snapshots.HISTORY):
         pools = listing(record(load=tick / 1000), record(f"x.{tick}", f"s{tick}"))
-        snapshot = seen.update(pools, {}, tick * memory.SAMPLE_S)
-    assert snapshot.loads["a"] == tuple(tick / 1000 for tick in range(memory.HISTORY, 2 * memory.HISTORY))
+        snapshot = seen.update(pools, {}, tick * snapshots.SAMPLE_S)
+    assert snapshot.loads["a"] == tuple(
+        tick / 1000 for tick in range(snapshots.HISTORY, 2 * snapshots.HISTORY)
+    )
     assert snapshot.pools.keys() == {"ffn.0", "x.296", "x.297", "x.298", "x.299"}
     assert len(snapshot.loads) == 5
 
@@ -138,7 +141,7 @@ def test_targets_are_the_servers_with_a_metrics_port_and_an_address():
         record(id="relayed", metrics_port=9002, address=("", 0)),
         record(id="plain"),
     )
-    assert prometheus.targets(Memory().update(pools, {}, 0)) == [
+    assert prometheus.targets(History().update(pools, {}, 0)) == [
         {"targets": ["127.0.0.1:9000"], "labels": {"server": "new", "host": "one"}},
         {"targets": ["[::1]:9001"], "labels": {"server": "six", "host": "two"}},
     ]

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 import experts
+from experts.gateway.app import open_gateway
 from experts.gateway.limits import Limits
-from experts.gateway.opening import open_gateway
 from experts.http import HttpServer
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
-from experts.models.dense import default_prefix
-from experts.models.served import CheckpointExperts
+from experts.models.expert_loading import CheckpointExperts
+from experts.models.families import default_prefix
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import addresses, start_node

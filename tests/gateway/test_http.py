@@ -17,13 +17,13 @@ from huggingface_hub.errors import ValidationError
 
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.errors import UsageError
-from experts.gateway.decoders import Crowded
+from experts.gateway.app import open_gateway
+from experts.gateway.decoders import CacheFull
 from experts.gateway.limits import Limits
-from experts.gateway.opening import open_gateway
 from experts.http import HttpServer
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
-from experts.models.served import CheckpointExperts
+from experts.models.expert_loading import CheckpointExperts
 from tests.helpers import eventually
 from tests.models import tiny
 from tests.pipeline.links import start
@@ -140,7 +140,7 @@ def test_a_request_too_long_for_the_caches_waits_its_turn_and_its_neighbours_go_
                 eventually(lambda: sum(service.engine.load()) == 31)
             try:
                 return step(first, texts)
-            except Crowded:
+            except CacheFull:
                 crowded.append(len(service.engine._running))
                 raise
 

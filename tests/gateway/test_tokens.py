@@ -9,7 +9,7 @@ import transformers
 
 from experts.gateway.problems import Problem
 from experts.gateway.sampling import Sampler, Sampling
-from experts.gateway.writing import Writer
+from experts.models.tokenizer import Detokenizer
 from tests.models import tiny
 
 TOKENIZER = tiny.byte_tokenizer()
@@ -43,11 +43,11 @@ def test_pieces_join_to_the_text_up_to_its_first_stop_and_never_split_a_characte
     rng = random.Random(seed)
     text, stop = ("".join(rng.choices("ab é語😀", k=count)) for count in (30, rng.randint(1, 3)))
     keep, tokens, pieces = rng.random() < 0.5, TOKENIZER.encode(text), []
-    writer = Writer(TOKENIZER, TOKENIZER.encode("😀語"), [stop], keep)
-    while tokens and not writer.stopped:
-        pieces.append(writer.add(tokens.pop(0), last=not tokens))
+    detokenizer = Detokenizer(TOKENIZER, TOKENIZER.encode("😀語"), [stop], keep)
+    while tokens and not detokenizer.stopped:
+        pieces.append(detokenizer.add(tokens.pop(0), last=not tokens))
     before, found, _ = text.partition(stop)
-    assert ("".join(pieces), writer.stopped) == (before + found * keep, bool(found))
+    assert ("".join(pieces), detokenizer.stopped) == (before + found * keep, bool(found))
 
 
 @pytest.mark.parametrize("prompt", ["a", "語😀", "😀😀", "a\n"])
@@ -60,5 +60,7 @@ def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_characters_after_any_pro
     )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
     for text in ("語\n▁▁a😀", "▁a▁語"):
-        writer = Writer(tokenizer, tokenizer.encode("▁" + prompt), [], False)
-        assert "".join(writer.add(token, False) for token in tokenizer.encode(text)) == text.replace("▁", " ")
+        detokenizer = Detokenizer(tokenizer, tokenizer.encode("▁" + prompt), [], False)
+        assert "".join(detokenizer.add(token, False) for token in tokenizer.encode(text)) == text.replace(
+            "▁", " "
+        )

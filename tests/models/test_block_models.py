@@ -11,7 +11,7 @@ from experts import NoReplicaError, RemoteExpertError, RemoteModelForCausalLM, R
 from experts.errors import ExpertsError, UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
-from experts.models.dense import default_prefix
+from experts.models.families import default_prefix
 from experts.server import identity
 from tests.helpers import eventually
 from tests.models import tiny

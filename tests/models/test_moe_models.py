@@ -6,7 +6,7 @@ import torch
 
 from experts import RemoteModelForCausalLM, local_swarm, offload_experts
 from experts.models.checkpoint import Checkpoint
-from experts.models.served import CheckpointExperts
+from experts.models.expert_loading import CheckpointExperts
 from tests.models import tiny
 
 IDS = torch.randint(2, 97, (2, 7), generator=torch.Generator().manual_seed(0))

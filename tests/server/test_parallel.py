@@ -18,7 +18,7 @@ from experts import (
 from experts.errors import UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
-from experts.models.served import GatedExpert
+from experts.models.expert_loading import GatedExpert
 from experts.server.parallel.plan import make_shard, open_whole
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import eventually, output_and_grad, remote

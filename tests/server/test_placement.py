@@ -11,7 +11,7 @@ import torch
 from experts import RemoteMoE, connect, local_swarm
 from experts.errors import UsageError
 from experts.models.checkpoint import Checkpoint
-from experts.models.served import CheckpointExperts
+from experts.models.expert_loading import CheckpointExperts
 from experts.server import placer
 from experts.server.loading import build
 from experts.server.options import ServerOptions

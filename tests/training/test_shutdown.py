@@ -164,7 +164,7 @@ def test_a_stuck_call_holds_up_neither_the_save_nor_the_exit(node, tmp_path):
 
 
 def test_a_save_that_outlasts_the_timeout_is_named_and_fails_the_exit():
-    script = "from experts_cli.deadline import exit_within; exit_within(0.1, lambda: ['ffn.0']); input()"
+    script = "from experts_cli.running import exit_within; exit_within(0.1, lambda: ['ffn.0']); input()"
     with Process(sys.executable, "-c", script) as process:
         assert process.finish() == 1
         assert "ran out before the latest state of ffn.0 was saved" in process.stderr

@@ -13,7 +13,7 @@ DISCOVERY_TIMEOUT_S = 30.0  # a ready server is normally seen within a second or
 
 
 @dataclass
-class Replica:
+class PacedReplica:
     name: str
     server: LocalServer
     state: str = "starting"
@@ -26,7 +26,7 @@ class Replica:
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkShare:
     of_capacity: float
     of_work: float
 
@@ -38,23 +38,23 @@ class Period:
     first_step: int
     last_step: int
     rows_before: dict[str, float]
-    shares: dict[str, Share] = field(default_factory=dict)
+    shares: dict[str, WorkShare] = field(default_factory=dict)
 
 
 class Fleet:
     def __init__(self, expert: BalancedRemoteExpert, start_server: Callable[[float], LocalServer]) -> None:
-        self.replicas: list[Replica] = []
+        self.replicas: list[PacedReplica] = []
         self.periods: list[Period] = []
         self._expert = expert
         self._start_server = start_server
 
-    def start(self, rows_per_s: float) -> Replica:
+    def start(self, rows_per_s: float) -> PacedReplica:
         """Returns at once: the replica joins the pool when it is ready."""
-        replica = Replica(ascii_uppercase[len(self.replicas)], self._start_server(rows_per_s))
+        replica = PacedReplica(ascii_uppercase[len(self.replicas)], self._start_server(rows_per_s))
         self.replicas.append(replica)
         return replica
 
-    def wait_for(self, replica: Replica) -> None:
+    def wait_for(self, replica: PacedReplica) -> None:
         """Returns once the client has the replica in its pool."""
         replica.server.wait_ready()
         deadline = time.monotonic() + DISCOVERY_TIMEOUT_S
@@ -66,7 +66,7 @@ class Fleet:
             time.sleep(0.05)
         self._read_stats()
 
-    def kill_latest_worker(self) -> Replica:
+    def kill_latest_worker(self) -> PacedReplica:
         """Kills the replica that has done the most since the last `count`."""
         rows_before = {replica.name: replica.rows for replica in self.replicas}
         self._read_stats()
@@ -88,7 +88,7 @@ class Fleet:
         all_rows = sum(rows.values()) or 1
         all_capacity = sum(replica.capacity for replica in pool) or 1
         period.last_step = step
-        period.shares = {r.name: Share(r.capacity / all_capacity, rows[r.name] / all_rows) for r in pool}
+        period.shares = {r.name: WorkShare(r.capacity / all_capacity, rows[r.name] / all_rows) for r in pool}
 
     def _read_stats(self) -> None:
         by_id = {stats.id: stats for stats in self._expert.expert_balancer.stats()}

@@ -3,6 +3,8 @@
 Shapes: B sequences of T characters, D features, H heads, V characters in the alphabet.
 """
 
+import time
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -39,7 +41,7 @@ class Attention(nn.Module):
         return y
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, ffn: nn.Module) -> None:
         super().__init__()
         self.attention = Attention()
@@ -55,8 +57,43 @@ def char_transformer(alphabet_size: int, first_ffn: nn.Module) -> nn.Module:
     """[B, T] characters in, [B, T, V] logits out."""
     return nn.Sequential(
         nn.Embedding(alphabet_size, DIM),
-        Block(first_ffn),
-        Block(feed_forward()),
+        TransformerBlock(first_ffn),
+        TransformerBlock(feed_forward()),
         nn.LayerNorm(DIM),
         nn.Linear(DIM, alphabet_size),
     )
+
+
+class Paced(nn.Module):
+    """Stands in for a slower machine: `module`'s numbers, at no more than `rows_per_s` each way."""
+
+    def __init__(self, module: nn.Module, rows_per_s: float) -> None:
+        super().__init__()
+        self.module = module
+        self.rows_per_s = rows_per_s
+
+    def forward(self, x: Tensor) -> Tensor:
+        pace = _Pace(len(x) / self.rows_per_s)
+        pace.start()
+        x = x.view_as(x)  # so that the hook goes on our tensor, not the caller's
+        y: Tensor = self.module(x)
+        if x.requires_grad and y.requires_grad:
+            y.register_hook(lambda _: pace.start())
+            x.register_hook(lambda _: pace.finish())
+        pace.finish()
+        return y
+
+    def example_inputs(self, rows: int) -> tuple[Tensor]:
+        return (torch.zeros(rows, DIM, dtype=torch.float64),)
+
+
+class _Pace:
+    def __init__(self, duration_s: float) -> None:
+        self._duration_s = duration_s
+        self._due = 0.0
+
+    def start(self) -> None:
+        self._due = time.monotonic() + self._duration_s
+
+    def finish(self) -> None:
+        time.sleep(max(0.0, self._due - time.monotonic()))

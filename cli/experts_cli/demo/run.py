@@ -11,10 +11,9 @@ from experts import BalancedRemoteExpert, local_swarm
 from experts.errors import ExpertsError, UsageError
 from experts_cli.demo.display import Display, open_display
 from experts_cli.demo.fleet import Fleet
-from experts_cli.demo.model import feed_forward
-from experts_cli.demo.paced import Paced
+from experts_cli.demo.model import Paced, feed_forward
 from experts_cli.demo.text import python_documentation, read_text
-from experts_cli.demo.training import SEED, Corpus, Trainer, largest_difference
+from experts_cli.demo.training import SEED, Corpus, TrainingRun, largest_difference
 
 DEFAULT_STEPS = 300  # about half a minute
 # Split among them a batch takes 18 ms, against 2 ms of arithmetic, so a busy machine barely changes speeds.
@@ -55,7 +54,7 @@ def run_demo(text: Path | None = None, steps: int | None = None) -> None:
                 display.progress([])
             # Wrapped like the replicas, so that its weights have their names.
             local_ffn = Paced(copy.deepcopy(ffn), math.inf)
-            remote, local = Trainer(corpus, remote_ffn, steps), Trainer(corpus, local_ffn, steps)
+            remote, local = TrainingRun(corpus, remote_ffn, steps), TrainingRun(corpus, local_ffn, steps)
             _train(remote, local, steps, fleet, display)
         display.shares()
         display.sample(remote.write(SAMPLE_CHARACTERS))
@@ -68,7 +67,7 @@ def run_demo(text: Path | None = None, steps: int | None = None) -> None:
         )
 
 
-def _train(remote: Trainer, local: Trainer, steps: int, fleet: Fleet, display: Display) -> None:
+def _train(remote: TrainingRun, local: TrainingRun, steps: int, fleet: Fleet, display: Display) -> None:
     kill_step = math.ceil(steps * KILL_AT)
     due_step = math.ceil(steps * NEWCOMER_DUE_AT)
     awaited = None  # the newcomer, until it first takes work

@@ -31,7 +31,7 @@ class Corpus:
         return windows[:, :-1], windows[:, 1:]
 
 
-class Trainer:
+class TrainingRun:
     """One run. Any two begin with the same weights and see the same batches."""
 
     def __init__(self, corpus: Corpus, ffn: nn.Module, steps: int) -> None:
@@ -75,7 +75,7 @@ class Trainer:
         return "".join(self.corpus.alphabet[code] for code in codes[CONTEXT:])
 
 
-def largest_difference(remote: Trainer, local: Trainer) -> float:
+def largest_difference(remote: TrainingRun, local: TrainingRun) -> float:
     """Over every step's loss and every weight, remote ones included. NaN if either has one."""
     local_weights = dict(local.model.named_parameters())
     remote_weights = remote.model.state_dict()

@@ -1,13 +1,41 @@
-"""Turns one request's tokens into text, piece by piece, up to a stop sequence."""
+"""From text to tokens and back: a model's tokenizer, its chat template, and streamed detokenizing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+import jinja2
+import transformers
+
+from experts.errors import UsageError, one_line
 
 _CONTEXT = 6  # tokens before a new one that can change how it is written: a character has at most 4 bytes
 
 
-class Writer:
-    """No piece ends within a character, nor, unless `keep_stop`, within what may be a stop sequence."""
+def load_tokenizer(name_or_path: str) -> Any:
+    try:
+        source = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"the tokenizer of {name_or_path} cannot be read: {one_line(error):.300}") from None
+
+
+def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    """The tokens after which the assistant speaks. Raises UsageError if the template refuses the messages."""
+    if not tokenizer.chat_template:
+        raise UsageError("messages need a chat template, and this model has none: send a plain prompt")
+    try:
+        text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError as error:
+        raise UsageError(f"messages do not fit the model's chat template: {error}") from None
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+class Detokenizer:
+    """Turns one request's tokens into text, piece by piece, up to a stop sequence.
+
+    No piece ends within a character, nor, unless `keep_stop`, within what may be a stop sequence.
+    """
 
     def __init__(self, tokenizer: Any, context: Sequence[int], stops: Sequence[str], keep_stop: bool) -> None:
         self.stopped = False

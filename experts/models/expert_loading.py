@@ -8,7 +8,7 @@ from transformers.activations import ACT2FN
 
 from experts.errors import ExpertsError, UsageError
 from experts.models.checkpoint import Checkpoint
-from experts.models.families import default_prefix, family_of, layer_prefix
+from experts.models.families import default_moe_prefix, layer_prefix, moe_family
 from experts.server.parallel.plan import Cut, ShardPlan
 
 
@@ -44,7 +44,7 @@ class CheckpointExperts(Mapping[str, nn.Module]):
         prefix: str | None = None,
     ) -> None:
         self._checkpoint = checkpoint
-        self._family, self._dtype = family_of(checkpoint.config), checkpoint.dtype(dtype)
+        self._family, self._dtype = moe_family(checkpoint.config), checkpoint.dtype(dtype)
         layers = range(checkpoint.config.num_hidden_layers)
         routers = {
             layer: checkpoint.read(key, torch.float32)
@@ -60,7 +60,7 @@ class CheckpointExperts(Mapping[str, nn.Module]):
             raise UsageError(
                 f"--experts asks for expert {max(indices)}, but each layer has {count}, from 0 to {count - 1}"
             )
-        self.prefix = prefix or default_prefix(checkpoint.config, routers.values())
+        self.prefix = prefix or default_moe_prefix(checkpoint.config, routers.values())
         self._places = {
             f"{layer_prefix(self.prefix, layer)}{expert}": (layer, expert)
             for layer in routers

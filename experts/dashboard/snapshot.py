@@ -20,7 +20,7 @@ Listing = Mapping[str, Sequence[ReplicaRecord]]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ReplicaStatus:
     """A replica's last record, and what we make of it."""
 
     record: ReplicaRecord
@@ -32,7 +32,7 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Snapshot:
-    pools: dict[str, list[Sighting]] = field(default_factory=dict)  # empty for one that vanished
+    pools: dict[str, list[ReplicaStatus]] = field(default_factory=dict)  # empty for one that vanished
     listed: dict[str, ReplicaRecord] = field(default_factory=dict)  # a record of each server in the DHT
     loads: dict[str, tuple[float | None, ...]] = field(default_factory=dict)  # oldest first; None while gone
     error: str = ""  # why the last lookup failed; the records are then those of the one before
@@ -50,9 +50,9 @@ def union(older: Listing, newer: Listing) -> Listing:
     }
 
 
-class Memory:
+class History:
     def __init__(self) -> None:
-        self._sightings: dict[tuple[str, str], Sighting] = {}
+        self._statuses: dict[tuple[str, str], ReplicaStatus] = {}
         self._pool_listed_at: dict[str, float] = {}
         self._answered_at: dict[str, float] = {}
         self._loads: dict[str, deque[float | None]] = {}
@@ -67,16 +67,16 @@ class Memory:
         self._answered_at.update((key, now) for key, fault in faults.items() if not fault)
 
         present = {
-            (record.uid, record.id): self._sight(record, faults.get(record.id, ""), now, sample)
+            (record.uid, record.id): self._status_of(record, faults.get(record.id, ""), now, sample)
             for pool in listing.values()
             for record in pool
         }
         left = [
-            (key, Sighting(old.record, GONE, "it is no longer listed", (0.0,), old.listed_at))
-            for key, old in self._sightings.items()
+            (key, ReplicaStatus(old.record, GONE, "it is no longer listed", (0.0,), old.listed_at))
+            for key, old in self._statuses.items()
             if key not in present and now - old.listed_at < GONE_S
         ]
-        self._sightings = present | dict(left[:MAX_REMEMBERED])  # the latest to leave come first
+        self._statuses = present | dict(left[:MAX_REMEMBERED])  # the latest to leave come first
         vanished = [
             (uid, at)
             for uid, at in self._pool_listed_at.items()
@@ -84,25 +84,27 @@ class Memory:
         ]
         self._pool_listed_at = dict.fromkeys(listing, now) | dict(vanished[:MAX_REMEMBERED])
 
-        pools: dict[str, list[Sighting]] = {uid: [] for uid in self._pool_listed_at}
-        for (uid, _), sighting in sorted(self._sightings.items()):
-            pools.setdefault(uid, []).append(sighting)
+        pools: dict[str, list[ReplicaStatus]] = {uid: [] for uid in self._pool_listed_at}
+        for (uid, _), status in sorted(self._statuses.items()):
+            pools.setdefault(uid, []).append(status)
         self._track_loads(sample)
         return Snapshot(pools, servers, {key: tuple(loads) for key, loads in self._loads.items()}, error)
 
-    def _sight(self, record: ReplicaRecord, fault: str, now: float, sample: bool) -> Sighting:
+    def _status_of(self, record: ReplicaRecord, fault: str, now: float, sample: bool) -> ReplicaStatus:
         answered_at = self._answered_at.get(record.id)
         if fault and answered_at is not None and now - answered_at < LEFTOVER_S:
-            return Sighting(record, GONE, f"it stopped answering: {fault}", (0.0,), now)
-        old = self._sightings.get((record.uid, record.id))
+            return ReplicaStatus(record, GONE, f"it stopped answering: {fault}", (0.0,), now)
+        old = self._statuses.get((record.uid, record.id))
         demands = old.demands if old else ()
         if sample or not demands:
             demands = (*demands, record.demand)[-DEMAND_SAMPLES:]
-        return Sighting(record, UNREACHABLE if fault else record.state, fault or record.note, demands, now)
+        return ReplicaStatus(
+            record, UNREACHABLE if fault else record.state, fault or record.note, demands, now
+        )
 
     def _track_loads(self, sample: bool) -> None:
-        loads: dict[str, float | None] = {server_id: None for _, server_id in self._sightings}
-        loads.update((s.record.id, s.record.load) for s in self._sightings.values() if s.state != GONE)
+        loads: dict[str, float | None] = {server_id: None for _, server_id in self._statuses}
+        loads.update((s.record.id, s.record.load) for s in self._statuses.values() if s.state != GONE)
         self._loads = {key: self._loads.get(key, deque(maxlen=HISTORY)) for key in loads}
         for key, history in self._loads.items():
             if sample or not history:
