@@ -8,6 +8,7 @@ import typer
 
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
+from experts.textfile import decode_text
 from experts_cli.running import Model, Namespace, Peers, Prefix, SecretFile, Thin, require_peers
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def generate(
     addresses = require_peers(peers)
     if not math.isfinite(temperature):
         raise UsageError(f"--temperature should be a number from 0 up, not {temperature}")
-    text = sys.stdin.read().removeprefix("\ufeff") if prompt is None else prompt
+    text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt is None else prompt
     if not text:
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
     from experts.swarm.node.dht import connect

@@ -8,7 +8,6 @@ import torch
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError, few
-from experts.models.marks import refuse_marks
 from experts.moe.bank import RemoteExperts
 
 _PROMPTS = (peft.PeftType.PROMPT_TUNING, peft.PeftType.P_TUNING)  # saved as plain embeddings
@@ -19,7 +18,6 @@ def apply_adapter(model: Any, path: str) -> torch.Tensor | None:
     folder = Path(path).expanduser()
     if not (folder / "adapter_model.safetensors").is_file():
         raise UsageError(f"--adapter: there is no {folder / 'adapter_model.safetensors'}")
-    refuse_marks(folder)
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
         weights = peft.load_peft_weights(str(folder), device="cpu")

@@ -12,7 +12,6 @@ import torch
 import transformers
 
 from experts.errors import ExpertsError, UsageError, one_line
-from experts.models.marks import refuse_marks
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -31,15 +30,17 @@ class Checkpoint:
         self._paths: dict[str, Path] = {}
         if not self._folder and (folder.exists() or name_or_path.startswith(("/", ".", "~"))):
             raise UsageError(f"the model {name_or_path} is not a folder")
-        if self._folder:
-            refuse_marks(self._folder / where.get("subfolder", ""))
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 self.source, trust_remote_code=False, **where
             )
             self._files = self._list()
         except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-            raise UsageError(f"the model {name_or_path} cannot be read: {one_line(error):.300}") from None
+            # transformers says that a config is not JSON, and only the error under its own says why.
+            why = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
+            raise UsageError(
+                f"the model {name_or_path} cannot be read: {one_line(error):.300}{why}"
+            ) from None
         if getattr(self.config, "quantization_config", None):
             raise UsageError(f"the model {name_or_path} is quantized, and only plain weights can be served")
 
@@ -50,13 +51,12 @@ class Checkpoint:
         return iter(self._files)
 
     def stored_config(self) -> dict[str, Any]:
-        return dict(json.loads(self._path("config.json").read_bytes()))
+        return dict(self._read_json("config.json"))
 
     def generation_config(self) -> Any:
         """None if there is none. transformers would pass over a broken one, and lose its end tokens."""
         try:
-            stored = json.loads(self._path("generation_config.json").read_bytes())
-            return transformers.GenerationConfig.from_dict(stored)
+            return transformers.GenerationConfig.from_dict(self._read_json("generation_config.json"))
         except (FileNotFoundError, huggingface_hub.errors.EntryNotFoundError):
             return None
         except (OSError, ValueError, TypeError) as error:
@@ -104,10 +104,14 @@ class Checkpoint:
     def _list(self) -> dict[str, str]:
         """The file that holds each tensor."""
         try:
-            return dict(json.loads(self._path(_INDEX).read_bytes())["weight_map"])
+            return dict(self._read_json(_INDEX)["weight_map"])
         except (FileNotFoundError, huggingface_hub.errors.EntryNotFoundError):
             with safetensors.safe_open(self._path(_SINGLE), "pt") as file:
                 return dict.fromkeys(file.keys(), _SINGLE)
+
+    def _read_json(self, name: str) -> Any:
+        """As strictly as transformers, which reads the same files."""
+        return json.loads(self._path(name).read_text("utf-8"))
 
     def _path(self, name: str) -> Path:
         if name not in self._paths:

@@ -16,7 +16,7 @@ def load_tokenizer(name_or_path: str) -> Any:
     try:
         source = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
+    except Exception as error:  # the tokenizers library raises nothing narrower
         raise UsageError(f"the tokenizer of {name_or_path} cannot be read: {one_line(error):.300}") from None
 
 
@@ -28,7 +28,8 @@ def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> list[i
         text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
     except jinja2.TemplateError as error:
         raise UsageError(f"messages do not fit the model's chat template: {error}") from None
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    # transformers keeps a template file's byte-order mark, and it would become a token.
+    return list(tokenizer.encode(text.removeprefix("\ufeff"), add_special_tokens=False))
 
 
 class Detokenizer:

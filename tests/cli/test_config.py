@@ -108,12 +108,17 @@ def test_a_relative_path_starts_at_the_file_and_a_name_is_left_alone(write, tmp_
     assert settings("serve", "--config", write(f"{key} = '{text}'"))[key] == expected.format(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_file_saved_on_windows_reads_like_a_clean_one(write, encoding):
     text = SAMPLE.read_text("utf-8")
     clean = settings("serve", "--config", write(text))
     saved = (text + "\n\n").replace("\n", "\r\n").encode(encoding)
     assert settings("serve", "--config", write(saved)) == clean
+
+
+def test_a_file_in_a_legacy_code_page_is_refused_and_never_guessed_at(write):
+    with pytest.raises(UsageError, match="is not UTF-8 text at line 2"):
+        settings("serve", "--config", write("port = 1\nnamespace = 'équipe'".encode("cp1252")))
 
 
 @pytest.mark.parametrize(

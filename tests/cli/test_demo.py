@@ -83,6 +83,7 @@ def test_ctrl_c_leaves_no_process() -> None:
         pytest.param(codecs.BOM_UTF16_LE + PROSE.replace("\n", "\r\n").encode("utf-16-le"), id="utf-16-le"),
         pytest.param(codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"), id="utf-16-be"),
         pytest.param(PROSE.encode("utf-32"), id="utf-32"),
+        pytest.param(PROSE.encode("utf-16-le"), id="utf-16 with no mark"),
         pytest.param(PROSE.replace("\n", "\r\n").encode(), id="crlf"),
         pytest.param(PROSE.replace("\n", "\r").encode(), id="cr"),
         pytest.param(PROSE.replace("\n", "  \n").encode() + b"\n\n \n\x1a", id="trailing blanks"),
@@ -106,9 +107,9 @@ def test_a_long_file_is_cut_between_characters(tmp_path: Path) -> None:
         pytest.param(b"", "is empty", id="empty"),
         pytest.param(b"\r\n" * 2000, "is empty", id="blank"),
         pytest.param(b"Hello", "has 5 characters", id="short"),
-        pytest.param(random.Random(0).randbytes(4000), "is binary", id="binary"),
-        pytest.param(PROSE.encode("utf-16-le"), "UTF-16 with no byte-order mark", id="unmarked utf-16"),
-        pytest.param(b"Title\n" + PROSE.encode("cp1252"), "line 2 .Windows-1252", id="cp1252"),
+        pytest.param(random.Random(0).randbytes(4000), "is not UTF-8 text", id="binary"),
+        pytest.param(b"PK\3\4\0\0" * 1000, "is not text", id="binary that decodes"),
+        pytest.param(b"Title\n" + PROSE.encode("cp1252"), "not UTF-8 text at line 2", id="cp1252"),
     ],
 )
 def test_an_unusable_file_is_refused_in_one_line_before_anything_starts(

@@ -199,7 +199,7 @@ def test_a_secret_file_reads_the_same_however_it_was_saved(tmp_path, encoding, e
         (b"hunter2", "7 characters"),
         (b"", "0 characters"),
         (SECRET.encode() + b"\nmore", "one line"),
-        (bytes(64), "binary"),
+        (bytes(range(128, 192)), "not UTF-8"),
         (f'"{SECRET}" \r\n'.encode(), "quotes around it"),
         (f"EXPERTS_SECRET={SECRET}".encode(), "a variable's name"),
         (f"{SECRET}\u200b".encode(), "an invisible character"),

@@ -12,6 +12,7 @@ from experts.errors import ExpertsError, UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_prefix
+from experts.models.tokenizer import encode_chat, load_tokenizer
 from experts.server import identity
 from tests.helpers import eventually
 from tests.models import tiny
@@ -199,8 +200,8 @@ def test_missing_blocks_come_with_the_command_that_serves_them(swarm, folders):
 @pytest.mark.parametrize(
     ("name", "start", "words"),
     [
-        ("config.json", "\ufeff", "byte-order mark"),
-        ("generation_config.json", "\ufeff", "byte-order mark"),
+        ("config.json", "\ufeff", "UTF-8 BOM"),
+        ("generation_config.json", "\ufeff", "UTF-8 BOM"),
         ("generation_config.json", ",", "cannot be read"),
     ],
 )
@@ -209,6 +210,14 @@ def test_a_file_that_transformers_cannot_read_is_named(swarm, folders, tmp_path,
     path.write_bytes(start.encode() + path.read_bytes())
     with pytest.raises(UsageError, match=f"{name}.*{words}"):
         RemoteModelForCausalLM.from_pretrained(path.parent, dht=swarm.dht)
+
+
+def test_a_byte_order_mark_in_a_chat_template_does_not_reach_the_prompt(tmp_path):
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    messages, template = [{"role": "user", "content": "Hello"}], tmp_path / "chat_template.jinja"
+    clean = encode_chat(load_tokenizer(str(tmp_path)), messages)
+    template.write_text(template.read_text(), "utf-8-sig")
+    assert encode_chat(load_tokenizer(str(tmp_path)), messages) == clean
 
 
 def test_mistakes_are_refused_by_name(swarm, folders, tmp_path):

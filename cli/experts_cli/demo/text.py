@@ -5,11 +5,12 @@ import unicodedata
 from pathlib import Path
 
 from experts.errors import UsageError
-from experts.textfile import CONTROL, read_text_file
+from experts.textfile import read_text_file
 
 MIN_CHARACTERS = 1_000  # below this the model only recites
 MAX_BYTES = 4 * 2**20  # several times what the default run gets through; a multiple of every code unit
 
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 NO_BREAK_SPACE = re.compile(r"[\u00a0\u202f]")
 
@@ -31,8 +32,9 @@ def read_text(path: Path) -> str:
     Raises `UsageError` for a file that is unreadable, not text, in an unknown encoding or too short.
     """
     name = repr(str(path))  # one line, whatever the name holds
-    text = _normalise(read_text_file(path, MAX_BYTES, cut=True))
-    if not text:
+    if "\0" in (text := read_text_file(path, MAX_BYTES, cut=True)):
+        raise UsageError(f"{name} is not text: give plain text in UTF-8")
+    if not (text := _normalise(text)):
         raise UsageError(f"{name} is empty: the demo needs at least {MIN_CHARACTERS:,} characters of text")
     if len(text) < MIN_CHARACTERS:
         raise UsageError(f"{name} has {len(text):,} characters: the demo needs at least {MIN_CHARACTERS:,}")
