@@ -46,7 +46,7 @@ def _visit_s(clients: int) -> float:
 
     def come(client: str) -> object:
         service.greet({"server": "server", "client": client}, connection := object())
-        service.graphs.hold((client, 1), Graph([], [], 1, (), (), 1, [], connection))
+        service.graphs.hold((client, 1), Graph([], [], [], 1, (), (), 1, [], connection))
         return connection
 
     def visit() -> None:

@@ -1,6 +1,8 @@
 """The one device that a server computes on: choosing it, its memory, its clock and its random generator."""
 
 import time
+import zlib
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -66,18 +68,11 @@ class Generators:
     """The process's random generators, as one device uses them."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        self.on_cpu, self._device = device.type == "cpu", device
+        self._accelerator: Any = None if self.on_cpu else torch.get_device_module(device)
 
-    def adopt(self, lent: bytes) -> None:
-        """Takes on the caller's CPU stream, so that a module draws what it would locally.
-
-        An accelerator is seeded by the stream's next draw: a replay gets the same seed, and the caller,
-        who gets the stream back, never lends that seed again.
-        """
-        torch.set_rng_state(_as_tensor(lent))
+    def seed_accelerator(self, seed: int) -> None:
         if self._accelerator:
-            seed = int(torch.randint(2**62, (), device="cpu"))
             state = torch.Generator(self._device).manual_seed(seed).get_state()
             self._accelerator.set_rng_state(state, self._device)
 
@@ -90,6 +85,46 @@ class Generators:
         """Of the CPU's generator, and of the accelerator's."""
         own = to_bytes(self._accelerator.get_rng_state(self._device)) if self._accelerator else b""
         return to_bytes(torch.default_generator.get_state()), own
+
+
+class RandomStream:
+    """The caller's CPU generator, from which a request's parts take all their random numbers.
+
+    What a part draws does not depend on which other parts share its request, so a replay may group them anew.
+    """
+
+    def __init__(self, generators: Generators, state: bytes, mixed: bool) -> None:
+        torch.set_rng_state(_as_tensor(state))
+        self._generators, self._drawn = generators, False
+        # A mixture's experts have no order, so each gets a seed of its own from one draw.
+        self._base = _draw_seed() if mixed else None
+        self._after_base = generators.states()[0] if mixed else None
+
+    def run(self, uid: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one part. On a CPU, one that is not mixed draws just what it would locally."""
+        untouched = None
+        if self._base is not None:
+            seed = self._base + zlib.crc32(uid.encode())
+            torch.default_generator.manual_seed(seed)
+            self._generators.seed_accelerator(seed)
+        elif not self._generators.on_cpu:
+            untouched = torch.get_rng_state()
+            self._generators.seed_accelerator(_draw_seed())
+        before = self._generators.states()
+        result = function(*args, **kwargs)
+        if self._generators.states() != before:
+            self._drawn = True
+        elif untouched is not None:
+            torch.set_rng_state(untouched)
+        return result
+
+    def state(self) -> bytes | None:
+        """Where the caller's generator stands now. None if no part has drawn."""
+        return (self._after_base or self._generators.states()[0]) if self._drawn else None
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 def _as_tensor(state: bytes) -> torch.Tensor:

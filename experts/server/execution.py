@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import torch
 from experts.errors import FrameError, GraphLost, NeedsRandomness
 from experts.server import branches
 from experts.server.capacity import Meter
-from experts.server.device import hand_over
+from experts.server.device import RandomStream, hand_over
 from experts.server.graphs import Graph, Weigher
-from experts.server.programs import Part, Program
+from experts.server.programs import Functions, Part, Program, mix
+from experts.server.replica import set_mode
 from experts.server.training.state import Sums, TrainedReplica
 from experts.wire.frames import DTYPES, Header
 from experts.wire.messages import Mode, Tree, Version, count_rows, flatten, unflatten
@@ -80,13 +82,16 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
     weigher = None
     if leaves or (inputs.trains and any(replica.training for replica in replicas)):
-        weigher = Weigher(set().union(*(r.resident for r in replicas)) if program.joined else first.resident)
+        weigher = Weigher(set().union(*(r.resident for r in replicas)) if program.join else first.resident)
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
     if leaves:
         for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
             tensors[index] = entered
-    tree, outputs, buffers, random_state = _run(program, inputs, tensors, weigher)
+    args, kwargs = _arguments(inputs.tree, tensors)
+    with weigher or nullcontext():
+        result, buffers, random_state = run_parts(program, inputs.mode, inputs.random_state, args, kwargs)
+    tree, outputs = flatten(result)
 
     differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
     graph = None
@@ -96,9 +101,10 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
             for replica, after in zip(replicas, buffers, strict=True)
         ]
         nbytes = weigher.total([*leaves, *outputs])
-        graph = Graph([r.uid for r in replicas], versions(program), rows, leaves, outputs, nbytes, changes)
+        uids, modes = [r.uid for r in replicas], [r.module.training for r in replicas]
+        graph = Graph(uids, versions(program), modes, rows, leaves, outputs, nbytes, changes)
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
-    if first.schemas is None and not program.joined:
+    if first.schemas is None and not program.join:
         batch = count_rows(tensors)
         first.schemas = (_guess_schema(inputs.tree, tensors, batch), _guess_schema(tree, sent, batch))
     compute_s = first.clock.stop(started)
@@ -118,6 +124,9 @@ class Backward:
         check_weights(program)
         if graph.uids != [part.replica.uid for part in program.parts] or graph.versions != versions(program):
             raise GraphLost("its weights have changed since the forward")
+        for part, mode in zip(program.parts, graph.modes, strict=True):
+            if part.replica.module.training != mode:  # activation checkpointing runs the module again
+                set_mode(part.replica.module, mode)
         self._parts, self._graph, self._first = program.parts, graph, program.parts[0].replica
         self._outputs = [graph.outputs[index] for index in given]
         if not self._first.on_cpu:
@@ -219,33 +228,46 @@ def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> flo
     return seconds
 
 
-def _run(
-    program: Program, inputs: Inputs, tensors: Sequence[torch.Tensor], weigher: Weigher | None
-) -> tuple[Tree, list[torch.Tensor], list[dict[str, torch.Tensor]], bytes | None]:
-    """The outputs, what became of each part's buffers, and where the generator stands if it was drawn on."""
-    mode, first = inputs.mode, program.parts[0].replica
-    args, kwargs = _arguments(inputs.tree, tensors)
-    if inputs.random_state:
-        first.generators.adopt(inputs.random_state)
-    before, keeps_statistics = first.generators.states(), False
-    for part in program.parts:
-        if part.replica.module.training != mode.training:
-            part.replica.module.train(mode.training)
-        keeps_statistics |= mode.training and bool(part.replica.buffers)
+def run_parts(
+    program: Program,
+    mode: Mode,
+    random_state: bytes | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    functions: Functions | None = None,
+) -> tuple[Any, list[dict[str, torch.Tensor]], bytes | None]:
+    """Calls the modules, or `functions` in their place, in the caller's modes and on its random stream.
+
+    Returns the result, what became of each part's buffers, and where the stream stands if it was drawn on.
+    """
+    parts, first = program.parts, program.parts[0].replica
+    modules, keeps_statistics = [], False
+    for part in parts:
+        module, training = part.replica.module, mode.training if part.training is None else part.training
+        if module.training != training:
+            set_mode(module, training)
+        keeps_statistics |= training and bool(part.replica.buffers)
+        modules.append(module)
+    functions = functions or modules
+    if stream := random_state and RandomStream(first.generators, random_state, program.join is mix):
+        functions = [partial(stream.run, p.replica.uid, f) for p, f in zip(parts, functions, strict=True)]
+    before = None if stream else first.generators.states()
     # Most calls need no scope, and opening one costs as much as a small kernel.
     scope: AbstractContextManager[list[dict[str, torch.Tensor]]] = (
-        _scope(program, mode) if keeps_statistics or mode.autocast else nullcontext([{}] * len(program.parts))
+        _scope(program, mode) if keeps_statistics or mode.autocast else nullcontext([{}] * len(parts))
     )
-    with scope as buffers, weigher or nullcontext():
-        tree, outputs = flatten(program.run(*args, **kwargs))
-    after = first.generators.states()
-    if after == before or program.parts[0].seed is not None:
-        return tree, outputs, buffers, None
-    if not program.joined:
-        first.random_modes.add(mode.training)
-    if not inputs.random_state:
-        raise NeedsRandomness(f"{program.name} draws random numbers")
-    return tree, outputs, buffers, after[0]
+    with scope as buffers:
+        if program.join:
+            result = program.join(parts, functions, *args, **kwargs)
+        else:
+            result = functions[0](*args, **kwargs)
+    after = stream.state() if stream else None
+    if after or (before and first.generators.states() != before and parts[0].seed is None):
+        if not program.join:
+            first.random_modes.add(first.module.training)
+        if not stream:
+            raise NeedsRandomness(f"{program.name} draws random numbers")
+    return result, buffers, after
 
 
 @contextmanager
@@ -256,7 +278,8 @@ def _scope(program: Program, mode: Mode) -> Iterator[list[dict[str, torch.Tensor
         if mode.autocast:
             stack.enter_context(torch.autocast(replicas[0].device.type, DTYPES[mode.autocast]))
         yield [
-            stack.enter_context(r.scratch_buffers()) if mode.training and r.buffers else {} for r in replicas
+            stack.enter_context(r.scratch_buffers()) if r.module.training and r.buffers else {}
+            for r in replicas
         ]
 
 

@@ -21,6 +21,7 @@ _NODE_BYTES = 4096  # counted for every graph, so that the number of empty ones 
 class Graph:
     uids: list[str]
     versions: list[Version | None]  # of each one's weights, if they train
+    modes: list[bool]  # whether each ran in training mode
     rows: int
     inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
     outputs: Sequence[torch.Tensor]

@@ -64,7 +64,9 @@ def replay(program: Program, inputs: Inputs, given: Sequence[int], grads: Sequen
 def may_split(program: Program, training: bool) -> bool:
     """Not a mix, whose parts each have rows of their own."""
     return all(
-        part.replica.rowwise and part.rows is None and training not in part.replica.random_modes
+        part.replica.rowwise
+        and part.rows is None
+        and (training if part.training is None else part.training) not in part.replica.random_modes
         for part in program.parts
     )
 
@@ -76,7 +78,7 @@ class _Cutter:
         if not may_split(program, inputs.mode.training) or not first or any(own != first for own in others):
             raise out_of_memory()
         self.rows, self.per_row = count_rows(inputs.tensors), first
-        # Without seeds, a module that draws after all gives itself away.
+        # Without a random stream, a module that draws after all gives itself away.
         self.program = program._replace(parts=[part._replace(seed=None) for part in program.parts])
         self._inputs = inputs._replace(random_state=None)
 

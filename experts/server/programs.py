@@ -1,7 +1,6 @@
 """What a request computes: one expert, or several of this server's joined into one function."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,8 @@ from experts.wire import messages
 from experts.wire.frames import Header
 from experts.wire.messages import Version, field, optional
 
+Functions = Sequence[Callable[..., Any]]  # what to call for each part
+
 
 class Part(NamedTuple):
     """One expert's share of a request."""
@@ -21,17 +22,17 @@ class Part(NamedTuple):
     floor: Version | None = None  # the oldest weights that will do
     version: Version | None = None  # the very weights that its forward ran on
     credit: Header | None = None  # under which its backward counts
+    training: bool | None = None  # if not the call's mode
     seed: int | None = None
 
 
 class Program(NamedTuple):
     parts: Sequence[Part]
-    run: Callable[..., Any]
-    joined: bool = False
+    join: Callable[..., torch.Tensor] | None = None  # `chain` or `mix`
 
     @classmethod
     def of(cls, replica: Replica) -> "Program":
-        return cls([Part(replica)], replica.module)
+        return cls([Part(replica)])
 
     def size_of(self, tensors: Sequence[torch.Tensor]) -> int:
         return self.parts[0].replica.size_of(tensors)
@@ -47,11 +48,11 @@ def read_program(header: Header, replicas: Sequence[Replica]) -> Program:
     parts = list(map(_read_part, replicas, field(header, "parts", list)))
     join = optional(header, "join", str)
     if join is None and len(parts) == 1:
-        return Program(parts, parts[0].replica.module)
+        return Program(parts)
     if join == "mix" and parts and all(part.rows and part.rows > 0 for part in parts):
-        return Program(parts, partial(mix, parts), joined=True)
+        return Program(parts, mix)
     if join == "chain" and parts:
-        return Program(parts, partial(chain, parts), joined=True)
+        return Program(parts, chain)
     raise FrameError(f"cannot join {len(parts)} experts by {join!r:.40}")
 
 
@@ -64,22 +65,26 @@ def _read_part(replica: Replica, part: Header) -> Part:
         optional(part, "credit", dict),
         optional(part, "seed", int),
     )
-    return Part(replica, rows, floor, version, credit, seed)
+    return Part(replica, rows, floor, version, credit, optional(part, "training", bool), seed)
 
 
-def chain(parts: Sequence[Part], x: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+def chain(
+    parts: Sequence[Part], functions: Functions, x: torch.Tensor, /, *args: Any, **kwargs: Any
+) -> torch.Tensor:
     """Each expert takes the output of the one before it, and the other arguments."""
-    for part in parts:
+    for part, function in zip(parts, functions, strict=True):
         if part.seed is not None:  # its own, so that a replay within another span draws the same
             torch.manual_seed(part.seed)
-        if not isinstance(x := part.replica.module(x, *args, **kwargs), torch.Tensor):
+        if not isinstance(x := function(x, *args, **kwargs), torch.Tensor):
             raise TypeError(
                 f"{part.replica.uid} should return one tensor in a chain, not a {type(x).__name__}"
             )
     return x
 
 
-def mix(parts: Sequence[Part], x: torch.Tensor, gates: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def mix(
+    parts: Sequence[Part], functions: Functions, x: torch.Tensor, gates: torch.Tensor, tokens: torch.Tensor
+) -> torch.Tensor:
     """Each token's gated sum over the experts that it chose.
 
     T tokens of D features make N choices, listed expert by expert: x [T, D], gates [N], tokens [N].
@@ -87,10 +92,10 @@ def mix(parts: Sequence[Part], x: torch.Tensor, gates: torch.Tensor, tokens: tor
     outputs = []
     # Clones, if a graph is recorded: slices share a version counter, and an expert may work in place.
     pieces = x.index_select(0, tokens).split([part.rows for part in parts])
-    for part, piece in zip(parts, pieces, strict=True):
+    for part, function, piece in zip(parts, functions, pieces, strict=True):
         if part.seed is not None:  # its own, so that a replay among other experts draws the same
             torch.manual_seed(part.seed)
-        y = part.replica.module(piece.clone() if torch.is_grad_enabled() else piece)
+        y = function(piece.clone() if torch.is_grad_enabled() else piece)
         if not isinstance(y, torch.Tensor) or y.ndim != 2 or len(y) != len(piece):
             found = f"shape {list(y.shape)}" if isinstance(y, torch.Tensor) else f"a {type(y).__name__}"
             raise TypeError(f"{part.replica.uid} should return [{len(piece)}, features], not {found}")

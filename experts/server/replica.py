@@ -1,6 +1,7 @@
 """One running copy of an expert, and what is known about it."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,25 @@ from experts.server.training.state import TrainedReplica
 from experts.wire.frames import Header
 from experts.wire.messages import count_rows, count_tokens, unflatten
 
+# By module and not by replica: one module may be tried, sharded, dropped and hosted again.
+_left_in_eval: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """The only way in which a server switches a module between training and eval mode.
+
+    Submodules that were in eval mode under a training root when it first came here, such as a frozen
+    BatchNorm, stay so. A module that came in eval mode says nothing of its submodules, and follows wholly.
+    """
+    if (kept := _left_in_eval.get(module)) is None:
+        in_eval = {name for name, part in module.named_modules() if not part.training}
+        kept = _left_in_eval[module] = in_eval if module.training else set()
+    module.train(training)
+    # Parents come first, and `train` also switches their children.
+    for part, mode in [(part, part.training and name not in kept) for name, part in module.named_modules()]:
+        if part.training != mode:
+            part.train(mode)
+
 
 class Replica:
     """Only the thread whose turn it is on the device may run it."""
@@ -28,6 +48,7 @@ class Replica:
             self.architecture = identity.architecture(module, factory)
             self.identity = identity.identify(module, self.architecture)
         self.module = module.to(device)
+        set_mode(module, module.training)  # so that the first call finds it as any later one does
         self.device = device
         self.on_cpu = device.type == "cpu"
         self.generators = Generators(device)
@@ -35,6 +56,7 @@ class Replica:
         self.speed = Speed()
         self.rows = self.backward_rows = 0  # of all its forwards and backwards, since its trials
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
+        self.schemas_from_examples = False  # and not guessed from a call
         self.random_modes: set[bool] = set()  # the values of `training` in which it has drawn
         self.rowwise = False
         self.training: TrainedReplica | None = None
@@ -56,7 +78,7 @@ class Replica:
     def learn_from(self, twin: "Replica") -> None:
         """Shares what is known about a replica of the same architecture."""
         self.speed, self.schemas, self.random_modes = twin.speed, twin.schemas, twin.random_modes
-        self.rowwise = twin.rowwise
+        self.rowwise, self.schemas_from_examples = twin.rowwise, twin.schemas_from_examples
 
     def info(self) -> Header:
         inputs, outputs = self.schemas or (None, None)
@@ -73,6 +95,7 @@ class Replica:
             "keyword_names": keyword_names,
             "inputs": inputs,
             "outputs": outputs,
+            "examples": self.schemas_from_examples,
             "random_modes": list(self.random_modes),
             "state_keys": list(self.module.state_dict()) if self.training else [],
         }

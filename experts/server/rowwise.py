@@ -20,7 +20,7 @@ def batch_key(program: Program, inputs: Inputs) -> Hashable | None:
     """Equal for calls that may run as one. A held graph or a lent generator belongs to one caller."""
     replica = program.parts[0].replica
     if (
-        program.joined
+        program.join
         or not replica.rowwise
         or inputs.wanted
         or inputs.trains
@@ -33,7 +33,8 @@ def batch_key(program: Program, inputs: Inputs) -> Hashable | None:
     per_row = per_row_inputs(replica.schemas[0], inputs.tree, inputs.tensors)
     if not per_row or not all(per_row):
         return None
-    return replica.uid, inputs.mode, repr(inputs.tree), *((t.dtype, t.shape[1:]) for t in inputs.tensors)
+    shapes = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs.tensors]
+    return replica.uid, inputs.mode, program.parts[0].training, repr(inputs.tree), *shapes
 
 
 def forward_together(programs: Sequence[Program], calls: Sequence[Inputs]) -> list[Outputs] | None:

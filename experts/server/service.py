@@ -237,8 +237,8 @@ class Service:
 
         def run() -> Frame:
             try:
-                hidden = self.sessions.step(program, order, cargo, self.graphs)
-                return Frame(Op.OK, request.request_id, {}, [hidden])
+                hidden, random_state = self.sessions.step(program, order, cargo, self.graphs)
+                return Frame(Op.OK, request.request_id, {"random_state": random_state}, [hidden])
             except BaseException as error:
                 raise self._blame(program.name, error) from None
 

@@ -8,19 +8,22 @@ from typing import NamedTuple
 
 import torch
 
-from experts.errors import Busy, FrameError, GraphLost
+from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness
 from experts.rows import MAX_ROWS, RowStore, Step
 from experts.server import execution, shortage
 from experts.server.device import hand_over
 from experts.server.ferry import Cargo
 from experts.server.graphs import Handle, HeldGraphs
 from experts.server.pieces import may_split
-from experts.server.programs import Program
+from experts.server.programs import Program, chain
+from experts.server.replica import Replica
 from experts.wire.frames import Frame
-from experts.wire.messages import field, indices, optional
+from experts.wire.messages import Mode, field, indices, optional, read_mode
 
 IDLE_S = 600.0  # frees the caches of a host that vanished; a live client rebuilds its own
 _BASE_BYTES = 4096  # counted for every session, so that the number of empty ones is bounded too
+
+Stepped = tuple[torch.Tensor, bytes | None]  # the output, and where the random stream stands if drawn on
 
 
 class Order(NamedTuple):
@@ -34,6 +37,8 @@ class Order(NamedTuple):
     tail: int | None
     hidden: torch.Tensor
     positions: torch.Tensor
+    mode: Mode
+    random_state: bytes | None
 
     @classmethod
     def read(cls, request: Frame) -> "Order":
@@ -57,7 +62,9 @@ class Order(NamedTuple):
                 raise FrameError(f"the order should name a source for each of {rows} rows")
             arrangement = (field(header, "serial", int), order)
         handle = (field(header, "client", str), field(header, "session", int))
-        return cls(handle, rows, first, starts, arrangement, tail, hidden, positions)
+        mode = Mode(False, False, read_mode(header).autocast if "mode" in header else None)
+        state = optional(header, "random_state", bytes)
+        return cls(handle, rows, first, starts, arrangement, tail, hidden, positions, mode, state)
 
 
 class _Session:
@@ -83,9 +90,10 @@ class Sessions:
     def __contains__(self, handle: Handle) -> bool:
         return handle in self._sessions
 
-    def step(self, program: Program, order: Order, cargo: Cargo, graphs: HeldGraphs) -> torch.Tensor:
+    def step(self, program: Program, order: Order, cargo: Cargo, graphs: HeldGraphs) -> Stepped:
         """Needs the device's turn. May shed `graphs`. Raises a Refusal, or whatever a module does."""
         execution.check_weights(program)
+        program = Program([part._replace(training=None) for part in program.parts], chain)
         try:
             session = self._open(order.handle, program)
             store, arranged = session.store, None
@@ -97,16 +105,16 @@ class Sessions:
                 raise GraphLost("it no longer holds the session")
             whole = partial(_step_whole, program, order, store, arranged)
             if arranged is None:
-                hidden = shortage.survive(
+                stepped = shortage.survive(
                     graphs, cargo, whole, lambda: _step_in_pieces(program, order, store)
                 )
             else:  # a second attempt would make a sharded block's other ranks rearrange their rows twice
-                hidden = whole(cargo.take())
+                stepped = whole(cargo.take())
         except BaseException:  # its client starts afresh after any failure
             self.drop(order.handle)
             raise
         session.used_at = time.monotonic()
-        return hidden
+        return stepped
 
     def drop(self, handle: Handle) -> None:
         with self._lock:
@@ -152,14 +160,14 @@ def _step_whole(
     store: RowStore,
     arranged: list[int] | None,
     tensors: Sequence[torch.Tensor],
-) -> torch.Tensor:
+) -> Stepped:
     (hidden, positions), device = tensors, program.parts[0].replica.device
     step = store.begin(order.rows, order.first, order.starts, positions.to(device))
     step.tail, step.order = order.tail, arranged
-    return _run(program, step, hidden.to(device))
+    return _run(program, step, hidden.to(device), order.mode, order.random_state)
 
 
-def _step_in_pieces(program: Program, order: Order, store: RowStore) -> torch.Tensor:
+def _step_in_pieces(program: Program, order: Order, store: RowStore) -> Stepped:
     if not may_split(program, training=False):
         raise shortage.out_of_memory()
     device = program.parts[0].replica.device
@@ -168,27 +176,29 @@ def _step_in_pieces(program: Program, order: Order, store: RowStore) -> torch.Te
     def run(rows: slice) -> torch.Tensor:
         step = Step(store, order.first + rows.start, order.starts[rows], order.positions[rows].to(device))
         step.tail = order.tail
-        return _run(program, step, order.hidden[rows].to(device, copy=True)).cpu()
+        try:
+            return _run(program, step, order.hidden[rows].to(device, copy=True), order.mode, None)[0].cpu()
+        except NeedsRandomness:  # the pieces would not draw what the whole step does
+            raise shortage.out_of_memory() from None
 
-    return torch.cat([hidden for _, hidden in shortage.in_pieces(len(order.starts), run)])
+    return torch.cat([hidden for _, hidden in shortage.in_pieces(len(order.starts), run)]), None
 
 
-def _run(program: Program, step: Step, hidden: torch.Tensor) -> torch.Tensor:
-    first = program.parts[0].replica
+def _run(program: Program, step: Step, hidden: torch.Tensor, mode: Mode, state: bytes | None) -> Stepped:
+    def run_block(replica: Replica, x: torch.Tensor) -> torch.Tensor:
+        y = replica.forward_cached(x, step) if replica.forward_cached else replica.module(x)
+        if not isinstance(y, torch.Tensor) or y.ndim < 2:
+            raise TypeError(f"{replica.uid} should return one tensor of shape [rows, tokens, ...]")
+        return y
+
+    first, blocks = program.parts[0].replica, [partial(run_block, part.replica) for part in program.parts]
     started, size = first.clock.start(), program.size_of([hidden])
     with torch.inference_mode():
-        for replica, *_ in program.parts:
-            if replica.module.training:
-                replica.module.eval()
-            hidden = (
-                replica.forward_cached(hidden, step) if replica.forward_cached else replica.module(hidden)
-            )
-            if not isinstance(hidden, torch.Tensor) or hidden.ndim < 2:
-                raise TypeError(f"{replica.uid} should return one tensor of shape [rows, tokens, ...]")
+        hidden, _, state = execution.run_parts(program, mode, state, [hidden], {}, blocks)
     step.finish()
     if step.tail is not None:
         hidden = hidden[:, max(0, hidden.shape[1] - step.tail) :].contiguous()
     if not first.on_cpu:
         hidden = hand_over(hidden)
     execution.count_forward(program, size, first.clock.stop(started))
-    return hidden
+    return hidden, state

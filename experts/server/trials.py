@@ -103,6 +103,7 @@ def _learn_schemas(replica: Replica) -> None:
         )
 
     replica.schemas = (schema(one, two), schema(from_one, from_two))
+    replica.schemas_from_examples = True
 
 
 def _time_backward(replica: Replica, outputs: Outputs) -> float | None:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from experts.errors import Busy
+from experts.errors import Busy, ReplicaFault
 from experts.limits import CEILING_S
 from experts.server.queue import FairQueue, Room
 from experts.wire.frames import Frame, Op
@@ -159,11 +159,10 @@ class Worker:
                     self._changed.notify()
                 return
             self._turn = _Turn(job.queued_at, job.cost_s, job.caller)
-            if not known:
-                self._guests.add(thread)
-        if not known:
-            self._prepare()
-        job.run()
+        if not known and self._prepare_for([job]):
+            self._guests.add(thread)
+        if not job.error:
+            job.run()
         self._end_turn([job])
 
     def call(self, function: Callable[[], T]) -> T:
@@ -192,14 +191,25 @@ class Worker:
         self._thread.join(timeout_s)
 
     def _serve(self) -> None:
-        self._prepare()
+        prepared = False
         while jobs := self._next():
-            self._run(jobs)
+            if prepared := prepared or self._prepare_for(jobs):
+                self._run(jobs)
             if after_reply := jobs[0].task.after_reply:  # such a job is in no batch
                 jobs.pop().finish()
                 after_reply()
             self._end_turn(jobs)
             del jobs, after_reply  # or their tensors would stay until the next ones
+
+    def _prepare_for(self, jobs: Sequence[Job]) -> bool:
+        """If this thread cannot be prepared, its jobs fail, and it is tried again for the next ones."""
+        try:
+            self._prepare()
+        except BaseException as error:
+            for job in jobs:
+                job.error = ReplicaFault(f"it cannot compute on a new thread: {error!r:.200}")
+            return False
+        return True
 
     def _next(self) -> list[Job]:
         with self._lock:

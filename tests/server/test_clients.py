@@ -7,7 +7,7 @@ def test_a_client_is_connected_until_its_last_connection_closes_and_each_takes_o
     service = Service("server", {}, HeldGraphs(4), Sessions(0), None)
     for request_id, connection in enumerate(["evicted", "first", "first", "second", "second"]):
         service.greet({"server": "server", "client": "a"}, connection)
-        service.graphs.hold(("a", request_id), Graph([], [], 1, (), (), 1, [], connection))
+        service.graphs.hold(("a", request_id), Graph([], [], [], 1, (), (), 1, [], connection))
     assert service.graphs.take(("a", 1))
     for connection, graphs in [("evicted", 3), ("never greeted", 3), ("first", 2)]:
         service.part_with(connection)

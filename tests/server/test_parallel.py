@@ -30,6 +30,7 @@ MASK = (torch.arange(7) >= torch.tensor([[0], [3], [5]])).long()
 CPU = torch.device("cpu")
 EXPERTS_BY_NAME = {
     "ffn.0": seeded(lambda: nn.Sequential(nn.LayerNorm(DIM), Ffn(), nn.Dropout(0.5))),
+    "kept.0": seeded(lambda: nn.Sequential(nn.Dropout(0.5).eval(), Ffn())),
     "gated.0": seeded(lambda: GatedExpert(torch.randn(24, DIM), torch.randn(DIM, 12), "silu")),
 }
 
@@ -105,7 +106,7 @@ def test_a_sharded_expert_gives_the_whole_ones_numbers_also_after_a_bad_input(sw
     with pytest.raises(RemoteExpertError):
         expert(torch.ones(5, 3, dtype=torch.int16))  # which gloo cannot send
     for rows in (x, x[:0]):
-        assert_close(output_and_grad(expert, rows), output_and_grad(EXPERTS_BY_NAME[uid].train(), rows))
+        assert_close(output_and_grad(expert, rows), output_and_grad(EXPERTS_BY_NAME[uid], rows))
 
 
 @pytest.mark.parametrize("kind", tiny.DENSE)

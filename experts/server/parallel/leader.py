@@ -37,6 +37,7 @@ from experts.server.parallel.mirror import (
     run_forward,
 )
 from experts.server.parallel.plan import device_of, make_shard, open_whole
+from experts.server.replica import set_mode
 from experts.server.rowwise import gap_between
 from experts.server.trials import example_maker
 from experts.wire.messages import flatten
@@ -177,12 +178,15 @@ class Sharded(nn.Module):
         self.example_inputs = getattr(shard, "example_inputs", None)
         self.forward_cached = self._forward_cached if hasattr(shard, "forward_cached") else None
 
+    def train(self, mode: bool = True) -> "Sharded":
+        self.training = mode
+        set_mode(self.shard, mode)  # which has known it since it was whole
+        return self
+
     def forward(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         tree, tensors = flatten((args, kwargs))
         wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
-        kind = self.ranks.device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        order = ForwardCommand(self.uid, tree, wanted, 0, self.training, autocast, self._generators.states())
+        order = ForwardCommand(self.uid, tree, wanted, 0, self.training, *self._autocast_and_random_states())
         y: torch.Tensor = _ShardedForward.apply(self, order, *tensors)  # type: ignore[no-untyped-call]
         return y
 
@@ -196,9 +200,14 @@ class Sharded(nn.Module):
             )
             with in_step(self.ranks, begin, [step.positions]):
                 pass  # rank 0 has begun already
-        with in_step(self.ranks, DecodeCommand(self.uid), [hidden]):
+        with in_step(self.ranks, DecodeCommand(self.uid, *self._autocast_and_random_states()), [hidden]):
             y: torch.Tensor = shard.forward_cached(hidden, step)
             return y
+
+    def _autocast_and_random_states(self) -> tuple[torch.dtype | None, tuple[bytes, bytes]]:
+        kind = self.ranks.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return autocast, self._generators.states()
 
 
 class _Graph:
@@ -274,8 +283,9 @@ def _try_whole(uid: str, module: nn.Module) -> tuple[Any, torch.Tensor]:
     try:
         made = example_maker(module)(3)
         args = [one + torch.rand_like(one) if one.is_floating_point() else one for one in flatten(made)[1]]
+        set_mode(module, False)
         with torch.no_grad():
-            return args, module.eval()(*[one.clone() for one in args]).cpu()
+            return args, module(*[one.clone() for one in args]).cpu()
     except Exception as error:
         raise UsageError(
             f"--tensor-parallel needs example_inputs(rows) to check {uid} on, which gave {error!r:.200}"

@@ -11,6 +11,7 @@ from experts.rows import RowStore, Step
 from experts.server.device import Generators
 from experts.server.parallel import collectives
 from experts.server.parallel.plan import make_shard, open_whole
+from experts.server.replica import set_mode
 from experts.wire.messages import Tree, unflatten
 
 
@@ -51,6 +52,8 @@ class BeginStepCommand(NamedTuple):
 
 class DecodeCommand(NamedTuple):
     uid: str
+    autocast: torch.dtype | None
+    random_states: tuple[bytes, bytes]
 
 
 class FailedCommand(NamedTuple):
@@ -85,6 +88,7 @@ class Follower:
             module, read = open_whole(post.modules, uid)
             if (plan := make_shard(uid, module, read, post.rank, post.size, post.device)).cuts:
                 collectives.connect(module, plan)
+                set_mode(module, module.training)
                 self._shards[uid] = module
 
     def join(self) -> None:
@@ -109,13 +113,13 @@ class Follower:
 
     def _run(self, order: Command | None, tensors: Sequence[torch.Tensor]) -> None:
         if isinstance(order, ForwardCommand):
-            self._generators.restore(order.random_states)
-            with torch.autocast(self._post.device.type, order.autocast, enabled=order.autocast is not None):
+            with self._as_on_rank_0(order):
                 graph = run_forward(self._shard(order.uid, order.training), order, tensors)
             if order.wanted:
-                self._kept[order.handle] = graph
+                self._kept[order.handle] = (order, *graph)
         elif isinstance(order, BackwardCommand):
-            output, leaves = self._kept.pop(order.handle)
+            forward, output, leaves = self._kept.pop(order.handle)
+            self._shard(forward.uid, forward.training)  # activation checkpointing runs the module again
             torch.autograd.grad(output, leaves, tensors[0], allow_unused=True)
         elif isinstance(order, BeginStepCommand):
             store = self._kept.setdefault(order.handle, RowStore())
@@ -125,9 +129,14 @@ class Follower:
             self._step.finish()  # if it fails, rank 0 drops the session
         elif isinstance(order, DecodeCommand):
             shard: Any = self._shard(order.uid, False)
-            with torch.inference_mode():
+            with torch.inference_mode(), self._as_on_rank_0(order):
                 shard.forward_cached(tensors[0], self._step)
 
+    def _as_on_rank_0(self, order: ForwardCommand | DecodeCommand) -> torch.autocast:
+        self._generators.restore(order.random_states)
+        return torch.autocast(self._post.device.type, order.autocast, enabled=order.autocast is not None)
+
     def _shard(self, uid: str, training: bool) -> nn.Module:
-        shard = self._shards[uid]
-        return shard if shard.training == training else shard.train(training)
+        if (shard := self._shards[uid]).training != training:
+            set_mode(shard, training)
+        return shard
