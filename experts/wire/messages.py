@@ -1,4 +1,4 @@
-"""What the headers of requests and replies hold, and how to read a peer's. docs/protocol.md has the table.
+"""What the headers of requests and replies hold, and how to read a peer's. docs/internals.md lists them.
 
 A call's arguments and outputs travel as a *tree* and a flat list of tensors. In a tree, plain values stand
 for themselves, and everything else is a list that starts with a tag.

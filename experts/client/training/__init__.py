@@ -1,1 +1,1 @@
-"""The trainer's side of `sync` training. docs/training.md describes the commit."""
+"""The trainer's side of `sync` training. docs/internals.md describes the commit."""
