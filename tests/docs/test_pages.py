@@ -37,6 +37,19 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in pages if f"](docs/{page.name})" not in manual.prose(readme)] == []
 
 
+def test_every_page_that_the_code_names_exists():
+    folders = ("balancer", "experts", "cli", "deploy", "examples", "benchmarks", "scripts")
+    files = [
+        file
+        for folder in folders
+        for file in (manual.ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".yml", ".json", ".html", ".js")
+    ]
+    named = {page for file in files for page in re.findall(r"\bdocs/\w+\.md", file.read_text("utf-8"))}
+    assert named
+    assert [page for page in named if not (manual.ROOT / page).exists()] == []
+
+
 def test_the_reference_is_what_the_code_says():
     for path, text in reference.pages().items():
         assert path.read_text("utf-8") == text, "it is stale: run .venv/bin/python scripts/reference.py"

@@ -3,6 +3,7 @@
 import gc
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import prometheus_client
 import pytest
@@ -31,7 +32,6 @@ class Stage:
     """What the snippets take for granted. Its servers are in this process, which saves their imports."""
 
     def __init__(self, folders, stack):
-        self.stack = stack
         self.dense = tiny.save_with_tokenizer(folders.mktemp("dense"), "llama")
         self.moe = tiny.save(folders.mktemp("moe"), "mixtral", num_hidden_layers=1, **tiny.MOE["mixtral"])
         self.dht = start_node()
@@ -44,49 +44,39 @@ class Stage:
         for hosted, train in ((trained, "sync"), (frozen, "frozen")):
             options = ServerOptions(device="cpu", train=train)
             stack.enter_context(Server(self.dht, lambda hosted=hosted: (hosted, ""), options))
+        http = stack.enter_context(HttpServer("127.0.0.1", 0))
+        stack.enter_context(open_gateway(http, self.dense, Limits(), dht=self.dht))
+        # A test cannot count on a fixed port, and tiny models stand in for real ones.
+        self.changes = {
+            "serve_metrics(9400)": "serve_metrics(0)",
+            "http://localhost:8000": http.url,
+            "HuggingFaceTB/SmolLM2-135M-Instruct": self.dense,
+            "ibm-granite/granite-3.1-1b-a400m-instruct": self.moe,
+        }
+
+    def run(self, snippet, names):
+        source = snippet.code
+        for written, here in self.changes.items():
+            source = source.replace(written, here)
+        exec(compile("\n" * (snippet.line - 1) + source, str(snippet.page), "exec"), names)
 
     def names(self, page):
-        """The free names of a page's snippets: the usual ones, and those of the method named after it."""
-        usual = {name: getattr(experts, name) for name in dir(experts)} | {
-            "experts": experts,
-            "torch": torch,
-            "nn": nn,
-            "dht": self.dht,
-            "peers": addresses(self.dht),
-            "x": torch.randn(4, DIM, requires_grad=True),
-            "mask": torch.ones(4),
-            "module": nn.Linear(2, 1, bias=False),
-        }
-        return usual | getattr(self, f"for_{page.stem}", dict)()
-
-    def model(self):
-        ffn = experts.BalancedRemoteExpert(dht=self.dht, uid_prefix="ffn.")
-        return nn.Sequential(nn.Linear(DIM, DIM), ffn)
+        """What a page's later snippets use, and no snippet defines."""
+        return getattr(self, f"for_{page.stem}", dict)()
 
     def for_training(self):
-        batches = [(torch.randn(4, DIM), torch.randn(4, DIM))] * 2
-        return {"model": self.model(), "batches": batches, "loss_fn": nn.MSELoss(), "path": "job.pt"}
+        Path("runs/a").mkdir(parents=True)
+        shutil.copy(next(manual.ROOT.glob("tests/**/format_1.safetensors")), "runs/a/ffn.0.safetensors")
+        return {"module": nn.Linear(2, 1, bias=False)}
 
     def for_monitoring(self):
-        model = self.model()
-        return {"model": model, "optimizer": experts.RemoteOptimizer(model)}
-
-    def for_checkpoints(self):
-        shutil.copytree(manual.ROOT / "tests/training", "runs/a", ignore=shutil.ignore_patterns("*.py", "_*"))
-        shutil.move("runs/a/format_1.safetensors", "runs/a/ffn.0.safetensors")
-        return {}
-
-    def for_moe(self):
-        inputs = {"x": torch.randn(4, 512), "loss_fn": torch.sum}
-        return inputs | {"name": self.moe, "loaded_model": tiny.load(self.moe)}
+        ffn = experts.BalancedRemoteExpert(dht=self.dht, uid_prefix="ffn.")
+        model = nn.Sequential(nn.Linear(DIM, DIM), ffn)
+        return {"model": model, "optimizer": experts.RemoteOptimizer(model), "x": torch.randn(4, DIM)}
 
     def for_pipeline(self):
-        checkpoint, hidden, tokenizer = Checkpoint(self.dense), torch.randn(2, 5, 32), tiny.byte_tokenizer()
-        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+        checkpoint, hidden = Checkpoint(self.dense), torch.randn(2, 5, 32)
         return {
-            "name": self.dense,
-            "tokenizer": tokenizer,
-            "prompts": ["Hi", "Hello"],
             "config": checkpoint.config,
             "prefix": default_prefix(checkpoint),
             "hidden": hidden,
@@ -96,11 +86,6 @@ class Stage:
             "position": 3,
             "beam_indices": [1, 1],
         }
-
-    def for_gateway(self):
-        http = self.stack.enter_context(HttpServer("127.0.0.1", 0))
-        self.stack.enter_context(open_gateway(http, self.dense, Limits(), dht=self.dht))
-        return {"url": http.url}
 
 
 @pytest.fixture(scope="module")
@@ -115,22 +100,23 @@ def test_a_pages_snippets_run_in_order(page, stage, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("EXPERTS_PEERS", addresses(stage.dht)[0])
     monkeypatch.setattr(prometheus_client, "REGISTRY", prometheus_client.CollectorRegistry())
-    names = stage.names(page)
+    first, *later = [one for one in SNIPPETS if one.page == page]
+    names = {}
     try:
-        for snippet in [one for one in SNIPPETS if one.page == page]:
-            # The one change: a test cannot count on a fixed port.
-            source = snippet.code.replace("serve_metrics(9400)", "serve_metrics(0)")
-            exec(compile("\n" * (snippet.line - 1) + source, str(page), "exec"), names)
+        stage.run(first, names)  # a page's first script is given nothing
+        names |= stage.names(page)
+        for snippet in later:
+            stage.run(snippet, names)
     finally:
-        end(names, stage)
+        end(names)
 
 
-def end(names, stage):
+def end(names):
     """Lets the next page train the same experts, and stops what this one started."""
     for value in names.values():
         if isinstance(value, experts.RemoteOptimizer | HttpServer):
             value.close()
-        elif isinstance(value, type(stage.dht)) and value is not stage.dht:
-            value.shutdown()
+    if "dht" in names:
+        names["dht"].shutdown()
     names.clear()
     gc.collect()
