@@ -29,7 +29,7 @@ from experts.server.replica import Replica
 from experts.server.service import Service
 from experts.server.sessions import Sessions
 from experts.server.shelf import Shelf
-from experts.server.training.lifecycle import ServerParts, start_training
+from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.optimizers import optimizer_maker
 from experts.server.worker import Worker
 from experts.swarm.node.dht import p2p_addresses, place_of
@@ -111,18 +111,21 @@ class Server:
                 )
                 service.candidates = frozenset(modules)
                 self._placer = Placer(dht, options.id, shelf, service, self._announcer.nudge)
-            host = self._host = ServerParts(
-                dht, options, self.replicas, service, self._worker, self._announcer.nudge, stack, last
-            )
-            await_admission = start_training(host, make_optimizer) if make_optimizer else None
+            if make_optimizer:
+                hooks = service.graphs.drop_of, service.connected, self._announcer.nudge
+                training = ServerTraining(dht, options, self.replicas, make_optimizer, self._worker, *hooks)
+                service.training = training
+                last.callback(training.save_last)
+                stack.callback(training.close)
+                training.start()
 
             if self.metrics:
                 self.metrics.show(options, self.replicas, service, self._worker)
             self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
             stack.callback(self._announcer.close)
             self._announcer.start()
-            if await_admission:
-                await_admission()
+            if service.training:
+                service.training.await_admission()
             if self._placer:
                 stack.callback(self._placer.close)
                 self._placer.start()
@@ -150,28 +153,32 @@ class Server:
         Raises ExpertsError, with everything stopped, if the last checkpoint cannot be saved.
         """
         with self._stack:
-            start, timeout_s, shutdown = time.monotonic(), self.options.drain_timeout_s, self._host.shutdown
+            start, timeout_s, training = (
+                time.monotonic(),
+                self.options.drain_timeout_s,
+                self._service.training,
+            )
             self._service.closing = True
             self._worker.refuse("it is shutting down")
             # On its own thread, so that a slow DHT does not hold up the save.
             withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)
             withdrawal.start()
-            if shutdown:
-                shutdown.save()
+            if training:
+                training.save()
             save_s = time.monotonic() - start
             until = start + timeout_s - min(_EXIT_S, timeout_s / 2) - 1.5 * save_s  # room for one more
-            if shutdown:
-                shutdown.warn_of_loss(timeout_s / 2)
+            if training:
+                training.warn_of_loss(timeout_s / 2)
             withdrawal.join(max(0.0, until - time.monotonic()))
             if self._placer:
                 self._placer.close()
             self._drain(until)
-            if shutdown and not self._worker.idle:  # stopping a busy worker may take all the time left
-                shutdown.save()
+            if training and not self._worker.idle:  # stopping a busy worker may take all the time left
+                training.save()
 
     def unsaved(self) -> list[str]:
         """The experts that have changed since their checkpoint. Any thread may ask."""
-        return self._host.shutdown.unsaved() if self._host.shutdown else []
+        return self._service.training.unsaved() if self._service.training else []
 
     def _drain(self, until: float) -> None:
         quiet_at = time.monotonic() + _BACKWARD_GRACE_S

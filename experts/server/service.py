@@ -27,9 +27,8 @@ from experts.server.overlap import Overlap
 from experts.server.programs import Program, read_program
 from experts.server.replica import Replica
 from experts.server.sessions import Order, Sessions
+from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.sync import commits
-from experts.server.training.sync.commits import Commits
-from experts.server.training.sync.replica import SyncReplica
 from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Head, Header, Op, Spec, allocate
@@ -55,8 +54,7 @@ class Service:
         self.graphs, self.sessions = graphs, sessions
         self._ferry = ferry
         self.traffic, self.queue_s, self.compute_s = Traffic(), histograms(), histograms()
-        self.commits: Commits | None = None
-        self.share_state: Callable[[Frame, list[str]], Task] | None = None  # of async replicas
+        self.training: ServerTraining | None = None
         self.clients = Clients()
         self.candidates: Container[str] = ()  # the experts that may come and go
         self.leaving: frozenset[str] = frozenset()  # no other server may count on these
@@ -132,14 +130,11 @@ class Service:
         if request.op is Op.PING:
             held = {"graphs": len(self.graphs), "graph_bytes": self.graphs.nbytes}
             return _ok(request, held | {"sessions": len(self.sessions), "cache_bytes": self.sessions.nbytes})
-        if request.op is Op.STATE and self.share_state:
-            return self.share_state(request, [replica.uid for replica in self._parts(request.header)])
         if request.op in commits.OPS:
-            trainings = {replica.uid: replica.training for replica in self._parts(request.header)}
-            participants = {uid: one for uid, one in trainings.items() if isinstance(one, SyncReplica)}
-            if not self.commits or len(participants) < len(trainings):
+            uids = [replica.uid for replica in self._parts(request.header)]
+            if not self.training:
                 raise ReplicaFault("it does not serve with --train sync")
-            return self.commits.plan(request, participants)
+            return self.training.plan(request, uids)
         raise FrameError(f"{request.op.name} is not a request")
 
     def _forward(self, request: Frame, connection: Hashable, receive: Callable[[], float]) -> Task:

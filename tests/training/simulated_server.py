@@ -58,7 +58,7 @@ class Server:
         self.key, self.uids, self._world = key, uids, world
         self.left_at, self.back_at, self.frozen = 0.0, 0.0, False  # until `back_at` it is dead, or frozen
         self.checkpoint, self.restarted = {}, False
-        self._commits = Commits(key, None, SimpleNamespace(call=lambda run: run()), lambda: None)
+        self._commits = Commits(None, SimpleNamespace(call=lambda run: run()), lambda: None)
         self.boot({})
 
     @property

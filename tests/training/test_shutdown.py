@@ -17,7 +17,7 @@ from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint
 from experts.server.training.checkpoint import CheckpointFile
-from experts.server.training.peers import Peers
+from experts.server.training.peers import PoolPeers
 from experts.swarm.node.dht import addresses, start_node
 from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process
@@ -106,7 +106,7 @@ def test_a_peer_that_is_stopping_too_is_no_copy(serve, caplog):
 
 
 def test_the_connection_to_a_peer_that_has_gone_is_not_kept(serve, node, monkeypatch):
-    gone, staying, peers = serve("gone.0"), serve("staying.0"), Peers(node.dht, {})
+    gone, staying, peers = serve("gone.0"), serve("staying.0"), PoolPeers(node.dht, "asker", {})
 
     def ask(server):
         return peers.keeping([(server.options.id, server._listener.address)], 30)[server.options.id]

@@ -1,75 +1,115 @@
-"""Starts a server's training, and looks after the trained state when the server stops."""
+"""A server's training from start-up to shutdown. The rest of the server drives it through this one class."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
-from experts.errors import SwarmError, few
+from experts.errors import ReplicaFault, SwarmError, few
 from experts.server import identity
 from experts.server.options import ServerOptions
 from experts.server.replica import Replica
-from experts.server.service import Service
 from experts.server.training.asynchronous.averaging import Averaging
 from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.checkpoint import Checkpoints
-from experts.server.training.peers import Kin, Peers
-from experts.server.training.state import MakeOptimizer, TrainState
+from experts.server.training.peers import PoolPeers
+from experts.server.training.state import MakeOptimizer, TrainedReplica, TrainState
 from experts.server.training.sync.catch_up import CatchUp
 from experts.server.training.sync.commits import Commits
 from experts.server.training.sync.replica import SyncReplica
-from experts.server.worker import Worker
+from experts.server.worker import Task, Worker
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
+from experts.wire.frames import Frame, Op
 from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 
 _ASK_S = 2.0  # for the DHT, and again for the peers: healthy ones need milliseconds
+_JOIN_S = 3.0  # the thread ends as soon as the averaging helper has, unless it is copying
 
 
-class Shutdown:
+class ServerTraining:
+    """Makes the replicas train, and resumes their checkpoints. Raises UsageError or CheckpointError.
+
+    `on_change` is told which expert's weights have changed, and `connected` says if a client still is.
+    """
+
     def __init__(
         self,
+        dht: DHT,
+        options: ServerOptions,
         replicas: Mapping[str, Replica],
-        checkpoints: Checkpoints | None,
-        kin: Kin,
-        peers: Peers,
-        directory: Directory,
+        make_optimizer: MakeOptimizer,
+        worker: Worker,
+        on_change: Callable[[str], None],
+        connected: Callable[[str], bool],
+        announce: Callable[[], None],
     ) -> None:
-        self._replicas, self._checkpoints = replicas, checkpoints
-        self._kin, self._peers, self._directory = kin, peers, directory
+        self._sync: dict[str, SyncReplica] = {}
+        asynchronous: dict[str, AsyncReplica] = {}
+        for uid, replica in replicas.items():
+            state, changed = TrainState(replica.module, make_optimizer), partial(on_change, uid)
+            replica.identity = identity.with_training(replica.identity, options.train, state.optimizer)
+            if options.train == "sync":
+                replica.training = self._sync[uid] = SyncReplica(state, changed, connected, time.monotonic)
+            else:
+                replica.training = asynchronous[uid] = AsyncReplica(uid, state, changed, options.target_rows)
+        self._replicas: Mapping[str, TrainedReplica] = {**self._sync, **asynchronous}
+        self._peers = PoolPeers(dht, options.id, {uid: one.identity for uid, one in replicas.items()})
+        self._upkeep: CatchUp | Averaging  # keeps the replicas up with their pools
+        if options.train == "sync":
+            self._upkeep = CatchUp(self._sync, self._peers, worker, announce)
+            self._commits = Commits(self._peers, worker, self._upkeep.wake.set)
+        else:
+            self._upkeep = Averaging(asynchronous, self._peers, worker, announce, options.average_every_s)
+        self._thread = threading.Thread(target=self._upkeep.run, name="experts-training", daemon=True)
+        self._checkpoints = None if options.checkpoint_dir is None else Checkpoints(replicas, worker, options)
+
+    def start(self) -> None:
+        """Call it before the server takes calls. It copies the newest state that peers have."""
+        self._upkeep.join_pools()
+        self._thread.start()
+
+    def await_admission(self) -> None:
+        """Call it once published, so that the ready line means that an older replica may be stopped."""
+        if isinstance(self._upkeep, CatchUp):
+            self._upkeep.await_admission()
+
+    def plan(self, request: Frame, uids: Sequence[str]) -> Task:
+        """What to do about a request whose op is in `commits.OPS`."""
+        if isinstance(self._upkeep, CatchUp):
+            return self._commits.plan(request, {uid: self._sync[uid] for uid in uids})
+        if request.op is Op.STATE:
+            return self._upkeep.share(request, uids)
+        raise ReplicaFault("it does not serve with --train sync")
 
     def save(self) -> None:
-        """Saves last copies, and then the rest: their peers may have had the same notice."""
+        """At shutdown. Saves last copies, and then the rest: their peers may have had the same notice."""
         if self._checkpoints:
-            self._checkpoints.save_now(first={uid for uid in self._replicas if not self._heirs(uid, {})})
+            self._checkpoints.save_now(first={uid for uid in self._replicas if not self._serving(uid, {})})
 
     def unsaved(self) -> list[str]:
         return self._checkpoints.unsaved() if self._checkpoints else []
 
     def warn_of_loss(self, timeout_s: float) -> None:
         """With no checkpoints, names the trained experts that no other server goes on serving."""
-        steps = {
-            uid: replica.training.version.step
-            for uid, replica in self._replicas.items()
-            if replica.training and replica.training.version != Version()
-        }
+        steps = {uid: one.version.step for uid, one in self._replicas.items() if one.version != Version()}
         if self._checkpoints or not steps:
             return
         ask_s, fresh = min(_ASK_S, timeout_s / 2), {}
-        with suppress(SwarmError):  # in a rolling restart, our heir is newer than our last lookup
-            fresh = self._directory.pools(ask_s)
-        heirs = {uid: self._heirs(uid, fresh) for uid in steps}
-        servers = {(record.id, record.address) for records in heirs.values() for record in records}
+        with suppress(SwarmError):  # in a rolling restart, our successor is newer than our last lookup
+            fresh = Directory.of(self._peers.dht).pools(ask_s)
+        others = {uid: self._serving(uid, fresh) for uid in steps}
+        servers = {(record.id, record.address) for records in others.values() for record in records}
         kept = self._peers.keeping(servers, ask_s)  # a stopping server is still listed for a moment
         if lost := [
             f"{uid} (step {step})"
             for uid, step in steps.items()
-            if not any(uid in kept.get(record.id, ()) for record in heirs[uid])
+            if not any(uid in kept.get(record.id, ()) for record in others[uid])
         ]:
             logger.warning(
                 "this server has the last copy of %s and no --checkpoint-dir: that training is lost "
@@ -77,61 +117,19 @@ class Shutdown:
                 few(lost),
             )
 
-    def _heirs(self, uid: str, fresh: Mapping[str, list[ReplicaRecord]]) -> list[ReplicaRecord]:
-        records = self._kin.among(uid, fresh[uid]) if uid in fresh else self._kin.of(uid)
+    def close(self) -> None:
+        self._upkeep.stop()
+        if self._thread.is_alive():
+            self._thread.join(_JOIN_S)
+        self._peers.close()
+        if self._checkpoints:
+            self._checkpoints.stop()
+
+    def save_last(self) -> None:
+        """Call it once the worker has stopped and no reply can leave. Raises CheckpointError."""
+        if self._checkpoints:
+            self._checkpoints.save_last()
+
+    def _serving(self, uid: str, fresh: Mapping[str, list[ReplicaRecord]]) -> list[ReplicaRecord]:
+        records = self._peers.among(uid, fresh[uid]) if uid in fresh else self._peers.of(uid)
         return [record for record in records if record.state == "serving"]
-
-
-@dataclass
-class ServerParts:
-    """The parts of a server that training works with. What it starts, it puts on `stack` to be ended."""
-
-    dht: DHT
-    options: ServerOptions
-    replicas: Mapping[str, Replica]
-    service: Service
-    worker: Worker
-    announce: Callable[[], None]
-    stack: ExitStack
-    last: ExitStack  # unwound once the worker has stopped and no reply can leave
-    shutdown: Shutdown | None = None  # set by `start_training`
-
-
-def start_training(host: ServerParts, make_optimizer: MakeOptimizer) -> Callable[[], None]:
-    """Call it before the server takes calls. Call what it returns once the server is published."""
-    for uid, replica in host.replicas.items():
-        train_state = TrainState(replica.module, make_optimizer)
-        replica.identity = identity.with_training(replica.identity, host.options.train, train_state.optimizer)
-        on_change = partial(host.service.graphs.drop_of, uid)
-        if host.options.train == "sync":
-            replica.training = SyncReplica(train_state, on_change, host.service.connected, time.monotonic)
-        else:
-            replica.training = AsyncReplica(uid, train_state, on_change, host.options.target_rows)
-    checkpoints = None
-    if host.options.checkpoint_dir is not None:
-        checkpoints = Checkpoints(host.replicas, host.worker, host.options)
-        host.stack.callback(checkpoints.stop)
-        host.last.callback(checkpoints.save_last)
-    peers = Peers(host.dht, {uid: replica.identity for uid, replica in host.replicas.items()})
-    host.stack.callback(peers.close)
-    kin, await_admission = (_start_sync if host.options.train == "sync" else _start_async)(host, peers)
-    host.shutdown = Shutdown(host.replicas, checkpoints, kin, peers, Directory.of(host.dht))
-    return await_admission
-
-
-def _start_async(host: ServerParts, peers: Peers) -> tuple[Kin, Callable[[], None]]:
-    pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, AsyncReplica)}
-    averaging = Averaging(host.dht, host.options, pairs, peers, host.worker, host.announce)
-    host.stack.callback(averaging.close)
-    host.service.share_state = averaging.share
-    averaging.start()
-    return averaging.kin, lambda: None
-
-
-def _start_sync(host: ServerParts, peers: Peers) -> tuple[Kin, Callable[[], None]]:
-    pairs = {uid: (r, r.training) for uid, r in host.replicas.items() if isinstance(r.training, SyncReplica)}
-    follower = CatchUp(host.options.id, pairs, peers, host.worker, host.announce)
-    host.stack.callback(follower.close)
-    host.service.commits = Commits(host.options.id, peers, host.worker, follower.wake)
-    follower.start(Directory.of(host.dht))
-    return follower.kin, follower.await_admission

@@ -19,25 +19,33 @@ from experts.wire.link import Link
 from experts.wire.tcp import Address
 
 _RECORDS_S = 2.0  # how old our view of a peer's version may be
+_MAX_LINKS = 128  # kept open; a larger pool dials again
+_IDLE_S = 30.0  # a restarted peer has a new id, so the link to its old one would stay for good
+
+Source = tuple[str, Address]  # a server's id and address
 
 
-class Kin:
-    """`on_news` is called, on the directory's thread, with the name of an expert whose pool was read."""
-
-    def __init__(
-        self, own_id: str, identities: Mapping[str, str], on_news: Callable[[str], None] = lambda uid: None
-    ) -> None:
-        self._own_id, self._identities, self._on_news = own_id, identities, on_news
+class PoolPeers:
+    def __init__(self, dht: DHT, own_id: str, identities: Mapping[str, str]) -> None:
+        self.dht, self.own_id, self.identities = dht, own_id, identities
         self._records: dict[str, list[ReplicaRecord]] = {}
         self._watches: list[Watch] = []
+        self._links: OrderedDict[str, tuple[Link, float]] = OrderedDict()  # and when it was last used
+        self._lock = Lock()
 
-    def start(self, directory: Directory) -> None:
-        """Returns when every pool has been read once, or the DHT has had its time."""
-        deadline = time.monotonic() + FIRST_LOOKUP_S
-        self._watches = [
-            directory.watch(uid, partial(self._note, uid), _RECORDS_S) for uid in self._identities
-        ]
-        while len(self._records) < len(self._identities) and time.monotonic() < deadline:
+    def watch(self, on_read: Callable[[str], None] = lambda uid: None) -> None:
+        """Returns when every pool has been read once, or the DHT has had its time.
+
+        `on_read` is called, on the directory's thread, with the name of each expert whose pool was read.
+        """
+
+        def note(uid: str, records: list[ReplicaRecord]) -> None:
+            self._records[uid] = self.among(uid, records)
+            on_read(uid)
+
+        directory, deadline = Directory.of(self.dht), time.monotonic() + FIRST_LOOKUP_S
+        self._watches = [directory.watch(uid, partial(note, uid), _RECORDS_S) for uid in self.identities]
+        while len(self._records) < len(self.identities) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def of(self, uid: str) -> list[ReplicaRecord]:
@@ -45,49 +53,30 @@ class Kin:
         return self._records.get(uid, [])
 
     def among(self, uid: str, records: list[ReplicaRecord]) -> list[ReplicaRecord]:
-        peers = [r for r in records if r.identity == self._identities[uid] and r.id != self._own_id]
+        peers = [r for r in records if r.identity == self.identities[uid] and r.id != self.own_id]
         return sorted(peers, key=lambda record: record.version, reverse=True)
 
-    def close(self) -> None:
-        self._watches = []
-
-    def _note(self, uid: str, records: list[ReplicaRecord]) -> None:
-        self._records[uid] = self.among(uid, records)
-        self._on_news(uid)
-
-
-_MAX_LINKS = 128  # kept open; a larger pool dials again
-_IDLE_S = 30.0  # a restarted peer has a new id, so the link to its old one would stay for good
-
-
-class Peers:
-    def __init__(self, dht: DHT, identities: Mapping[str, str]) -> None:
-        self._dht, self._identities = dht, identities
-        self._links: OrderedDict[str, tuple[Link, float]] = OrderedDict()  # and when it was last used
-        self._lock = Lock()
-
-    def ask(
-        self, server: tuple[str, Address], op: Op, asks: dict[str, Header]
-    ) -> tuple[dict[str, Any], float]:
+    def ask(self, server: Source, op: Op, asks: dict[str, Header]) -> tuple[dict[str, Any], float]:
         """The answer about each expert, and the seconds that the peer spent before sending it."""
-        parts = [{"uid": uid, "identity": self._identities[uid]} for uid in asks]
+        parts = [{"uid": uid, "identity": self.identities[uid]} for uid in asks]
         header, tensors = orders.write_request(parts, {}, list(asks.values()))
         reply = self._link_to(server).request(op, header, tensors, time.monotonic() + CEILING_S)
         spent_s = float(reply.header.get("compute_s", 0.0))
         return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
 
-    def keeping(self, servers: Iterable[tuple[str, Address]], timeout_s: float) -> dict[str, set[str]]:
+    def keeping(self, servers: Iterable[Source], timeout_s: float) -> dict[str, set[str]]:
         """The experts that each goes on hosting, by its id. One that does not answer is left out."""
         answers, _ = ask_hosted(map(self._link_to, servers), timeout_s, time.monotonic() + timeout_s)
         return {key: set(answer.keeping) for key, answer in answers.items()}
 
     def close(self) -> None:
+        self._watches = []
         with self._lock:
             self._links.clear()
 
-    def _link_to(self, server: tuple[str, Address]) -> Link:
+    def _link_to(self, server: Source) -> Link:
         with self._lock:
-            link, now = reach(self._dht, *server, Directory.of(self._dht).p2p_of(server[0])), time.monotonic()
+            link, now = reach(self.dht, *server, Directory.of(self.dht).p2p_of(server[0])), time.monotonic()
             self._links[server[0]] = link, now
             self._links.move_to_end(server[0])
             while len(self._links) > _MAX_LINKS or next(iter(self._links.values()))[1] < now - _IDLE_S:

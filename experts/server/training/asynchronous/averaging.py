@@ -10,17 +10,13 @@ from functools import partial
 import torch
 
 from experts.errors import Busy, ExpertsError
-from experts.server.options import ServerOptions
-from experts.server.replica import Replica
 from experts.server.training.asynchronous.helper import AveragerHelper
 from experts.server.training.asynchronous.replica import AsyncReplica
-from experts.server.training.peers import Kin, Peers
+from experts.server.training.peers import PoolPeers
 from experts.server.training.state import sign, verify
 from experts.server.worker import Task, Worker
 from experts.swarm.node.channel import DhtChannel
 from experts.swarm.records import ReplicaRecord
-from experts.swarm.records.discover import Directory
-from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Frame, Op
 from experts.wire.messages import Version
@@ -31,51 +27,41 @@ _GROUP_WAIT_S = (4.0, 8.0)  # drawn at random, so that servers that wait for dif
 _OUT_OF_TOUCH_S = 60.0  # beyond three periods; several failed rounds, or a restart of the helper
 _RESTART_S = 5.0  # after a failure, so that a helper that cannot start does not take a core
 _IDLE_WEIGHT = 1e-3  # rows: an idle replica follows the busy ones, and idle ones meet halfway
-_JOIN_S = 3.0  # the thread ends as soon as its helper has, unless it is copying
 
 
 class Averaging:
     def __init__(
         self,
-        dht: DHT,
-        options: ServerOptions,
-        replicas: Mapping[str, tuple[Replica, AsyncReplica]],
-        peers: Peers,
+        replicas: Mapping[str, AsyncReplica],
+        peers: PoolPeers,
         worker: Worker,
         announce: Callable[[], None],
+        every_s: float,
     ) -> None:
-        self._dht, self._every_s = dht, options.average_every_s
-        self._identities = {uid: replica.identity for uid, (replica, _) in replicas.items()}
-        self._trainings = {uid: training for uid, (_, training) in replicas.items()}
-        self._peers, self._worker, self._announce = peers, worker, announce
-        self.kin = Kin(options.id, self._identities)
+        self._replicas, self._peers, self._worker, self._announce = replicas, peers, worker, announce
+        self._every_s = every_s
         self._in_touch_at = dict.fromkeys(replicas, -float("inf"))
         self._helper: AveragerHelper | None = None
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="experts-averaging", daemon=True)
 
-    def start(self) -> None:
+    def join_pools(self) -> None:
         """Returns once every replica has the newest state that a peer would give it."""
-        self.kin.start(Directory.of(self._dht))
+        self._peers.watch()
         self._catch_up()
-        self._thread.start()
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._stopped.set()
-        self.kin.close()
-        if self._thread.is_alive():
-            self._thread.join(_JOIN_S)
 
     def share(self, request: Frame, uids: Sequence[str]) -> Task:
         """Answers a newcomer's STATE."""
 
         def run() -> Frame:
-            states = self._worker.call(lambda: [self._trainings[uid].snapshot() for uid in uids])
+            states = self._worker.call(lambda: [self._replicas[uid].snapshot() for uid in uids])
             return orders.write_reply(request, [sign(state) for state in states])
 
         return Task(run, 0.0, on_device=False)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         # By the wall clock, so that servers arrive together.
         while not self._stopped.wait(self._every_s - time.time() % self._every_s):
             try:
@@ -91,22 +77,22 @@ class Averaging:
 
     def _catch_up(self) -> None:
         """A replica that is new, or was long cut off, would drag the average back: it copies instead."""
-        for uid, training in self._trainings.items():
+        for uid, replica in self._replicas.items():
             if time.monotonic() < self._in_touch_at[uid] + _OUT_OF_TOUCH_S + 3 * self._every_s:
                 continue
             # An untrained replica asks anyone, since a peer's record may be older than its first steps.
-            own = training.version
-            sources = [r for r in self.kin.of(uid) if r.version > own or own == Version()]
+            own = replica.version
+            sources = [r for r in self._peers.of(uid) if r.version > own or own == Version()]
             if not sources or any(self._copy(uid, r) for r in sources if not self._stopped.is_set()):
                 self._in_touch_at[uid] = time.monotonic()
 
     def _copy(self, uid: str, source: ReplicaRecord) -> bool:
-        training = self._trainings[uid]
+        replica = self._replicas[uid]
         try:
             state = verify(self._peers.ask((source.id, source.address), Op.STATE, {uid: {}})[0][uid])
-            if Version.read(state["version"]) > training.version:
-                self._worker.call(partial(training.restore, state))
-                logger.info("copied %s at step %d from %s", uid, training.version.step, source.id)
+            if Version.read(state["version"]) > replica.version:
+                self._worker.call(partial(replica.restore, state))
+                logger.info("copied %s at step %d from %s", uid, replica.version.step, source.id)
         except (ExpertsError, LookupError, TypeError, ValueError) as error:
             logger.debug("cannot copy %s from %s: %s", uid, source.id, error)
             return False
@@ -115,14 +101,14 @@ class Averaging:
     def _cohorts(self) -> list[list[str]]:
         """Experts that the same servers host share a round. Every server takes them in the same order."""
         cohorts: dict[frozenset[str], list[str]] = {}
-        for uid in sorted(self._trainings):
-            if servers := frozenset(record.id for record in self.kin.of(uid)):
+        for uid in sorted(self._replicas):
+            if servers := frozenset(record.id for record in self._peers.of(uid)):
                 cohorts.setdefault(servers, []).append(uid)
         return list(cohorts.values())
 
     def _tend(self, uids: list[str]) -> None:
         if self._helper is None:
-            self._helper = AveragerHelper(self._dht, self._stopped)
+            self._helper = AveragerHelper(self._peers.dht, self._stopped)
             self._helper.await_start()
         if not all(map(self._is_settled, uids)):
             self._announce()  # an idle peer comes when it sees that we have moved
@@ -136,19 +122,21 @@ class Averaging:
 
     def _is_settled(self, uid: str) -> bool:
         """Whether nobody has stepped since the last average."""
-        own = self._trainings[uid].version
+        own = self._replicas[uid].version
         averaged = own.attempt > 0 or own == Version()
-        return averaged and all(record.version == own for record in self.kin.of(uid))
+        return averaged and all(record.version == own for record in self._peers.of(uid))
 
     def _average(self, helper: AveragerHelper, uids: list[str]) -> None:
-        trainings = [self._trainings[uid] for uid in uids]
-        group = repr([getattr(self._dht, "namespace", ""), [(uid, self._identities[uid]) for uid in uids]])
-        if secret := DhtChannel.of(self._dht).secret:  # whoever knows a group's name can join it
+        replicas = [self._replicas[uid] for uid in uids]
+        group = repr(
+            [getattr(self._peers.dht, "namespace", ""), [(uid, self._peers.identities[uid]) for uid in uids]]
+        )
+        if secret := DhtChannel.of(self._peers.dht).secret:  # whoever knows a group's name can join it
             group += secret.derive("averaging").hex()
-        versions = [training.version for training in trainings]
+        versions = [replica.version for replica in replicas]
         helper.find_group(group, versions, random.SystemRandom().uniform(*_GROUP_WAIT_S))
         # Only now: an average that lands a second's steps after it was taken pushes replicas past each other.
-        offers = self._worker.call(lambda: list(map(AsyncReplica.offer, trainings, versions)))
+        offers = self._worker.call(lambda: list(map(AsyncReplica.offer, replicas, versions)))
         # A round has one weight for all its experts, so each is weighted here, and its weight travels too.
         parts = []
         for offer in offers:
@@ -162,7 +150,7 @@ class Averaging:
             for index, part in enumerate(mean.split([len(part) for part in parts])):
                 newest = max(Version.read(theirs[index]) for theirs in news)
                 average = (part[:-1] / part[-1]).to(offers[index].values.dtype)
-                trainings[index].blend(offers[index], average, newest)
+                replicas[index].blend(offers[index], average, newest)
 
         self._worker.call(blend)
 

@@ -7,97 +7,82 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from experts.errors import ExpertsError
-from experts.server.replica import Replica
-from experts.server.training.peers import Kin, Peers
+from experts.server.training.peers import PoolPeers, Source
 from experts.server.training.state import State, verify
 from experts.server.training.sync.replica import SyncReplica
 from experts.server.worker import Worker
-from experts.swarm.records.discover import Directory
 from experts.wire.frames import Op
 from experts.wire.messages import Version, flatten
-from experts.wire.tcp import Address
 
 logger = logging.getLogger(__name__)
 
 _LOOK_S = 0.25  # between looks at whether anything lags; a trainer's order wakes us at once
 _STANDBY_REFRESH_S = 60.0  # bounds how stale a standby's copy, and the measure of its link, can be
 _ADMISSION_S = 15.0  # a killed peer's record lasts 12 s; a trainer sees a newcomer within about 3
-_JOIN_S = 2.0  # the thread ends at once unless it is copying
 
 
 class CatchUp:
     def __init__(
         self,
-        own_id: str,
-        replicas: Mapping[str, tuple[Replica, SyncReplica]],
-        peers: Peers,
+        replicas: Mapping[str, SyncReplica],
+        peers: PoolPeers,
         worker: Worker,
         announce: Callable[[], None],
     ) -> None:
-        self._own_id, self._replicas = own_id, replicas
-        self._peers, self._worker, self._announce = peers, worker, announce
-        self.kin = Kin(own_id, {uid: pair[0].identity for uid, pair in replicas.items()}, self._on_news)
+        self._replicas, self._peers, self._worker, self._announce = replicas, peers, worker, announce
         self._copied_at: dict[str, float] = {}
         self._trained_elsewhere: set[str] = set()  # the source of their last copy had a live trainer
-        self._wake, self._stopped = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="experts-follower", daemon=True)
+        self.wake, self._stopped = threading.Event(), threading.Event()
 
-    def start(self, directory: Directory) -> None:
+    def join_pools(self) -> None:
         """Returns once every replica has the newest state that a peer would give it."""
-        self.kin.start(directory)
+        self._peers.watch(self._note_published)
         self._catch_up()
-        self._thread.start()
+
+    def run(self) -> None:
+        states: list[str] = []
+        while not self._stopped.is_set():
+            self.wake.clear()
+            self._catch_up()
+            before, states = states, [replica.standing()[0] for replica in self._replicas.values()]
+            if states != before:
+                self._announce()
+            self.wake.wait(_LOOK_S)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.wake.set()
 
     def await_admission(self) -> None:
-        """So that the ready line means that an older replica may now be stopped."""
-
         def admitted(uid: str, replica: SyncReplica) -> bool:
             heard = replica.led or uid not in self._trained_elsewhere
             return heard and replica.standing()[0] != "joining"
 
         deadline = time.monotonic() + _ADMISSION_S
-        while not all(admitted(uid, replica) for uid, (_, replica) in self._replicas.items()):
+        while not all(admitted(uid, replica) for uid, replica in self._replicas.items()):
             if time.monotonic() >= deadline or self._stopped.wait(0.02):
                 return
 
-    def wake(self) -> None:
-        self._wake.set()
-
-    def close(self) -> None:
-        self._stopped.set()
-        self._wake.set()
-        self.kin.close()
-        if self._thread.is_alive():
-            self._thread.join(_JOIN_S)
-
-    def _on_news(self, uid: str) -> None:
-        peers = self.kin.of(uid)
-        self._replicas[uid][1].published = Version(*peers[0].version) if peers else Version()
-
-    def _run(self) -> None:
-        states: list[str] = []
-        while not self._stopped.is_set():
-            self._wake.clear()
-            self._catch_up()
-            before, states = states, [replica.standing()[0] for _, replica in self._replicas.values()]
-            if states != before:
-                self._announce()
-            self._wake.wait(_LOOK_S)
+    def _note_published(self, uid: str) -> None:
+        peers = self._peers.of(uid)
+        self._replicas[uid].published = Version(*peers[0].version) if peers else Version()
 
     def _catch_up(self) -> None:
-        for uid, (_, replica) in self._replicas.items():
-            published = [(record.id, record.address) for record in self.kin.of(uid)]
+        for uid, replica in self._replicas.items():
+            published = [(record.id, record.address) for record in self._peers.of(uid)]
             sources = sources_for(replica, published)
             if sources and replica.led and replica.standby and self._is_fresh(uid):
                 continue
             for source in sources:
-                if self._stopped.is_set() or (source[0] != self._own_id and self._copy(uid, replica, source)):
+                if self._stopped.is_set():
+                    return
+                if source[0] != self._peers.own_id and self._copy(uid, replica, source):
                     break
 
     def _is_fresh(self, uid: str) -> bool:
         return time.monotonic() < self._copied_at.setdefault(uid, time.monotonic()) + _STANDBY_REFRESH_S
 
-    def _copy(self, uid: str, replica: SyncReplica, source: tuple[str, Address]) -> bool:
+    def _copy(self, uid: str, replica: SyncReplica, source: Source) -> bool:
         before, started = replica.version, time.monotonic()
         ask = {"floor": replica.goal, "weights": True, "moments": True, "sign": True}
         try:
@@ -118,7 +103,7 @@ class CatchUp:
         return True
 
 
-def sources_for(replica: SyncReplica, published: list[tuple[str, Address]]) -> list[tuple[str, Address]]:
+def sources_for(replica: SyncReplica, published: list[Source]) -> list[Source]:
     """Whom it should copy from, in order: nobody if it is up to date."""
     if not (replica.must_copy or replica.version < replica.goal):
         return []

@@ -8,7 +8,7 @@ from typing import Any
 
 from experts.errors import ExpertsError, ReplicaFault
 from experts.limits import CEILING_S
-from experts.server.training.peers import Peers
+from experts.server.training.peers import PoolPeers
 from experts.server.training.state import Sums, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, serve_pull
 from experts.server.training.sync.replica import Claim, SyncReplica
@@ -25,9 +25,8 @@ Orders = dict[str, tuple[SyncReplica, Header]]  # by uid
 
 
 class Commits:
-    def __init__(self, own_id: str, peers: Peers, worker: Worker, wake_follower: Callable[[], None]) -> None:
-        self._own_id, self._peers, self._worker = own_id, peers, worker
-        self._wake_follower = wake_follower
+    def __init__(self, peers: PoolPeers, worker: Worker, wake_catch_up: Callable[[], None]) -> None:
+        self._peers, self._worker, self._wake_catch_up = peers, worker, wake_catch_up
         self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
         self._auditor: threading.Thread | None = None
 
@@ -66,7 +65,7 @@ class Commits:
                 replica.resign(common["claim"])
             elif "current" in order:
                 replica.direct(order)
-        self._wake_follower()
+        self._wake_catch_up()
         answers, started = [], time.monotonic()
         for replica, order in asked.values():
             # Copies run one after another, so their waits add up.
@@ -88,7 +87,7 @@ class Commits:
         def pull(peer: str, asks: dict[str, Header]) -> dict[str, Sums]:
             return self._peers.ask((peer, addresses[peer]), Op.PULL, asks)[0]
 
-        reduction = AllReduce(self._own_id, asked, pull)
+        reduction = AllReduce(self._peers.own_id, asked, pull)
         try:
             reduction.scatter()
             answers = reduction.gather()
