@@ -81,11 +81,10 @@ class Connection:
         unread, began = True, self._spoke_at
         deadline = began + CLIENT_SILENCE_S + head.payload_bytes / _SLOWEST_BYTES_PER_S
 
-        def receive() -> float:
+        def receive() -> None:
             nonlocal unread
             unread = False
             self.channel.fill_body(head, request, deadline, self.beat)
-            return 0.0 if self._worker.backlog_s() else time.monotonic() - began
 
         try:
             client = self._service.greet(head.header, self)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import FrameError, GraphLost, NeedsRandomness
-from experts.server import branches
 from experts.server.capacity import Meter
 from experts.server.device import RandomStream, hand_over
 from experts.server.graphs import Graph, Weigher
@@ -45,31 +44,26 @@ class Outputs(NamedTuple):
     compute_s: float
 
 
-class Share(NamedTuple):
+class WeightGrads(NamedTuple):
     """What a backward adds to one replica's sum."""
 
     training: TrainedReplica
-    credit: Header
+    backward_id: Header
     rows: int
     sums: Sums
 
 
-class _Enter(torch.autograd.Function):
+class _NonLeaves(torch.autograd.Function):
     """Turns leaves into non-leaves without a copy, so that a module may change its inputs in place."""
 
     @staticmethod
     def forward(ctx: Any, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.repeatable = True  # for `overlap`
         return tuple(leaf.detach() for leaf in leaves)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return grads
-
-
-# Past the wrapper for `torch.func`, under which a request never runs.
-_enter: Callable[..., tuple[torch.Tensor, ...]] = super(torch.autograd.Function, _Enter).apply
 
 
 def forward(program: Program, inputs: Inputs) -> Outputs:
@@ -86,8 +80,9 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
     if leaves:
-        for index, entered in zip(inputs.wanted, _enter(*leaves), strict=True):
-            tensors[index] = entered
+        entered = _NonLeaves.apply(*leaves)  # type: ignore[no-untyped-call]
+        for index, tensor in zip(inputs.wanted, entered, strict=True):
+            tensors[index] = tensor
     args, kwargs = _arguments(inputs.tree, tensors)
     with weigher or nullcontext():
         result, buffers, random_state = run_parts(program, inputs.mode, inputs.random_state, args, kwargs)
@@ -112,96 +107,56 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
     return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
 
 
-class Backward:
-    """One backward through a graph, from the gradients of its `given` outputs. Uses up the graph.
+def differentiate(
+    program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
+) -> tuple[Grads, list[WeightGrads]]:
+    """One backward from the gradients of the graph's `given` outputs. Uses up the graph.
 
-    A part with a credit that its replica has not met before has a share in the replica's sum.
+    Returns the gradient of each wanted input, and those of the weights of each part whose replica has not
+    met its backward id before. These have not counted yet.
     """
-
-    def __init__(
-        self, program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]
-    ) -> None:
-        check_weights(program)
-        if graph.uids != [part.replica.uid for part in program.parts] or graph.versions != versions(program):
-            raise GraphLost("its weights have changed since the forward")
-        for part, mode in zip(program.parts, graph.modes, strict=True):
-            if part.replica.module.training != mode:  # activation checkpointing runs the module again
-                set_mode(part.replica.module, mode)
-        self._parts, self._graph, self._first = program.parts, graph, program.parts[0].replica
-        self._outputs = [graph.outputs[index] for index in given]
-        if not self._first.on_cpu:
-            grads = [grad.to(output.device) for grad, output in zip(grads, self._outputs, strict=True)]
-        self._grads, self._spent_s = grads, 0.0
-        self._branches: list[branches.Branch] = []
-        self._counted = [
-            (training, part.credit, part.rows or graph.rows, changes)
-            for part, changes in zip(program.parts, graph.buffer_changes, strict=True)
-            if part.credit and (training := part.replica.training) and training.counts(part.credit)
-        ]
-        self._weights = [
-            weight for training, *_ in self._counted for weight in training.train_state.parameters
-        ]
-
-    def run(self) -> tuple[Grads, list[Share]]:
-        """The gradient of each wanted input, and the shares, which have not counted yet."""
-        sent, own = self._pass(self._graph.inputs, self._weights)
-        return sent, self._finish(own)
-
-    def run_for_inputs(self) -> Grads:
-        """The first half of `run`."""
-        self._branches = branches.find(self._outputs, self._graph.inputs, self._weights)
-        return self._pass(self._graph.inputs, (), again=True)[0]
-
-    def run_for_weights(self) -> list[Share]:
-        if not self._branches or not all(branch.intact for branch in self._branches):
-            while self._branches:
-                self._branches.pop().forget()
-            return self._finish(self._pass((), self._weights)[1])
-        started = self._first.clock.start()
-        found: dict[int, torch.Tensor | None] = {}
-        while self._branches:
-            found |= self._branches.pop().gradients(self._weights)
-        self._spent_s += self._first.clock.stop(started)
-        return self._finish([found.get(slot) for slot in range(len(self._weights))])
-
-    def _pass(
-        self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], again: bool = False
-    ) -> tuple[Grads, Grads]:
-        started, sources = self._first.clock.start(), [*inputs, *weights]
-        # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
-        # fails halfway must leave nothing in the sum.
-        found: Grads = ()
-        if sources:
-            grads = [grad.clone() for grad in self._grads] if again else self._grads  # a hook may change them
-            found = torch.autograd.grad(self._outputs, sources, grads, again, allow_unused=True)
-        sent = [None if grad is None else grad.to_dense() for grad in found[: len(inputs)]]
-        if not self._first.on_cpu:
-            sent = [None if grad is None else hand_over(grad) for grad in sent]
-        self._spent_s += self._first.clock.stop(started)
-        return sent, found[len(inputs) :]
-
-    def _finish(self, grads: Grads) -> list[Share]:
-        _observe(self._parts, self._graph.rows, self._spent_s, _BACKWARD_METER)
-        for part in self._parts:
-            part.replica.backward_rows += part.rows or self._graph.rows
-        shares, found = [], iter(grads)
-        for training, credit, rows, changes in self._counted:
-            own = [next(found) for _ in training.train_state.parameters]
-            sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
-            shares.append(Share(training, credit, rows, sums | changes))
-        return shares
+    check_weights(program)
+    parts, first = program.parts, program.parts[0].replica
+    if graph.uids != [part.replica.uid for part in parts] or graph.versions != versions(program):
+        raise GraphLost("its weights have changed since the forward")
+    counted, sources = [], list(graph.inputs)
+    for part, mode, changes in zip(parts, graph.modes, graph.buffer_changes, strict=True):
+        if part.replica.module.training != mode:  # activation checkpointing runs the module again
+            set_mode(part.replica.module, mode)
+        if part.backward_id and (training := part.replica.training) and training.counts(part.backward_id):
+            counted.append(WeightGrads(training, part.backward_id, part.rows or graph.rows, changes))
+            sources += training.train_state.parameters
+    outputs = [graph.outputs[index] for index in given]
+    if not first.on_cpu:
+        grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
+    started = first.clock.start()
+    # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
+    # fails halfway must leave nothing in the sum.
+    found: Grads = torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ()
+    sent = [None if grad is None else grad.to_dense() for grad in found[: len(graph.inputs)]]
+    if not first.on_cpu:
+        sent = [None if grad is None else hand_over(grad) for grad in sent]
+    _observe(parts, graph.rows, first.clock.stop(started), _BACKWARD_METER)
+    for part in parts:
+        part.replica.backward_rows += part.rows or graph.rows
+    rest = iter(found[len(graph.inputs) :])
+    for at, one in enumerate(counted):
+        own = [next(rest) for _ in one.training.train_state.parameters]
+        sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
+        counted[at] = one._replace(sums=sums | one.sums)
+    return sent, counted
 
 
 def backward(program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]) -> Grads:
-    """Runs a whole `Backward`, and counts it."""
-    found, shares = Backward(program, graph, given, grads).run()
-    count_backward(shares)
+    """Differentiates, and counts the weights' gradients."""
+    found, weight_grads = differentiate(program, graph, given, grads)
+    count_backward(weight_grads)
     return found
 
 
-def count_backward(shares: Sequence[Share]) -> None:
-    for training, credit, rows, sums in shares:
-        training.add(credit, sums, rows)
+def count_backward(weight_grads: Sequence[WeightGrads]) -> None:
+    for training, backward_id, rows, sums in weight_grads:
+        training.add(backward_id, sums, rows)
 
 
 def count_forward(program: Program, rows: int, seconds: float) -> None:

@@ -41,7 +41,7 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
             _note(tensor, sizes)
             return tensor.detach(), tensor._version
 
-        super().__init__(pack, unpack)
+        super().__init__(pack, _unpack)
         self._sizes, self._resident = sizes, resident
 
     def total(self, also: Iterable[torch.Tensor]) -> int:
@@ -56,7 +56,7 @@ def _note(tensor: torch.Tensor, sizes: dict[int, int]) -> None:
         sizes[storage.data_ptr()] = storage.nbytes()
 
 
-def unpack(packed: Any) -> torch.Tensor:
+def _unpack(packed: Any) -> torch.Tensor:
     # Hooks switch off torch's own check, and without it the gradient would be silently wrong.
     tensor, version = packed
     if tensor._version != version:

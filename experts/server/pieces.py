@@ -6,7 +6,7 @@ import torch
 
 from experts.errors import NeedsRandomness
 from experts.server import execution
-from experts.server.execution import Backward, Grads, Inputs, Outputs, Share
+from experts.server.execution import Grads, Inputs, Outputs, WeightGrads
 from experts.server.programs import Program
 from experts.server.shortage import in_pieces, out_of_memory
 from experts.server.training.state import add
@@ -36,7 +36,7 @@ def replay(program: Program, inputs: Inputs, given: Sequence[int], grads: Sequen
     cutter = _Cutter(program, inputs)
     if any(grad.shape[:1] != (cutter.rows,) for grad in grads):
         raise out_of_memory()
-    totals: list[Share] | None = None
+    totals: list[WeightGrads] | None = None
 
     def run(rows: slice) -> Grads:
         nonlocal totals
@@ -45,9 +45,9 @@ def replay(program: Program, inputs: Inputs, given: Sequence[int], grads: Sequen
         # Running statistics are averaged over a step's calls, and the pieces are one call.
         weight = (rows.stop - rows.start) / cutter.rows
         graph.buffer_changes = [{slot: weight * c for slot, c in own.items()} for own in graph.buffer_changes]
-        found, shares = Backward(cutter.program, graph, given, [grad[rows] for grad in grads]).run()
+        found, more = execution.differentiate(cutter.program, graph, given, [grad[rows] for grad in grads])
         found = [None if grad is None else grad.cpu() for grad in found]
-        totals = shares if totals is None else _add_shares(totals, shares)  # last: a piece may run again
+        totals = more if totals is None else _add_up(totals, more)  # last: a piece may run again
         return found
 
     joined: list[torch.Tensor | None] = [None] * len(inputs.wanted)
@@ -103,10 +103,10 @@ def _form(outputs: Outputs) -> str:
     return repr((outputs.tree, outputs.differentiable, [(t.dtype, t.shape[1:]) for t in outputs.tensors]))
 
 
-def _add_shares(totals: Sequence[Share], more: Sequence[Share]) -> list[Share]:
-    if [share.training for share in totals] != [share.training for share in more]:  # its trainer changed
+def _add_up(totals: Sequence[WeightGrads], more: Sequence[WeightGrads]) -> list[WeightGrads]:
+    if [one.training for one in totals] != [one.training for one in more]:  # its trainer changed
         raise out_of_memory()
     return [
-        total._replace(rows=total.rows + share.rows, sums=add(total.sums, share.sums))
-        for total, share in zip(totals, more, strict=True)
+        total._replace(rows=total.rows + one.rows, sums=add(total.sums, one.sums))
+        for total, one in zip(totals, more, strict=True)
     ]

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     rows: int | None = None  # if not all of the call's
     floor: Version | None = None  # the oldest weights that will do
     version: Version | None = None  # the very weights that its forward ran on
-    credit: Header | None = None  # under which its backward counts
+    backward_id: Header | None = None  # under which its backward counts
     training: bool | None = None  # if not the call's mode
     seed: int | None = None
 
@@ -60,12 +60,12 @@ def _read_part(replica: Replica, part: Header) -> Part:
     if len(part) == 2:  # a frozen expert's has only its name and identity
         return Part(replica)
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
-    rows, credit, seed = (
+    rows, backward_id, seed = (
         optional(part, "rows", int),
         optional(part, "credit", dict),
         optional(part, "seed", int),
     )
-    return Part(replica, rows, floor, version, credit, optional(part, "training", bool), seed)
+    return Part(replica, rows, floor, version, backward_id, optional(part, "training", bool), seed)
 
 
 def chain(

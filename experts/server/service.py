@@ -17,13 +17,12 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
-from experts.server import execution, overlap, pieces, rowwise, shortage
+from experts.server import execution, pieces, rowwise, shortage
 from experts.server.clients import Clients
 from experts.server.device import is_out_of_memory
 from experts.server.execution import Grads, Inputs, Outputs
 from experts.server.ferry import Cargo, Ferry
 from experts.server.graphs import Graph, HeldGraphs
-from experts.server.overlap import Overlap
 from experts.server.programs import Program, read_program
 from experts.server.replica import Replica
 from experts.server.sessions import Order, Sessions
@@ -110,11 +109,11 @@ class Service:
         except Exception as error:
             raise self._blame("sending the expert's result", error) from None
 
-    def plan(self, request: Frame, connection: Hashable, receive: Callable[[], float]) -> Frame | Task:
+    def plan(self, request: Frame, connection: Hashable, receive: Callable[[], None]) -> Frame | Task:
         """Returns the reply itself if the request does not need the device.
 
         The request's tensors are uninitialised until `receive` fills them, so a call is planned as they
-        travel. `receive` returns how long the device may expect to stand idle while the reply travels.
+        travel.
         """
         if request.op is Op.FORWARD:
             return self._forward(request, connection, receive)
@@ -137,7 +136,7 @@ class Service:
             return self.training.plan(request, uids)
         raise FrameError(f"{request.op.name} is not a request")
 
-    def _forward(self, request: Frame, connection: Hashable, receive: Callable[[], float]) -> Task:
+    def _forward(self, request: Frame, connection: Hashable, receive: Callable[[], None]) -> Task:
         program = read_program(request.header, self._parts(request.header))
         inputs = _read_inputs(request.header, list(request.tensors))
         key = rowwise.batch_key(program, inputs)
@@ -168,7 +167,7 @@ class Service:
 
         return Task(run, cost_s, batchable)
 
-    def _backward(self, request: Frame, receive: Callable[[], float]) -> Task:
+    def _backward(self, request: Frame, receive: Callable[[], None]) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
         header = request.header
         program = read_program(header, self._parts(header))
@@ -177,7 +176,7 @@ class Service:
             raise FrameError(f"{len(given)} gradients are named, but {len(request.tensors)} tensors came")
         rest = list(request.tensors[len(given) :])
         source: Graph | Inputs | None
-        transfer_s = receive()  # until now the graph stays within its budget, and may be shed
+        receive()  # until now the graph stays within its budget, and may be shed
         if (request_id := optional(header, "graph", int)) is None:
             source, rows = _read_inputs(header, rest), program.size_of(rest)
         elif source := self.graphs.take((header["client"], request_id)):
@@ -186,28 +185,24 @@ class Service:
             raise GraphLost("it no longer holds the graph")
         cost_s = execution.predict_s(program, rows, request_id is None, True)
         cargo = self._cargo(request.tensors)
-        halves = overlap.plan(program, source, transfer_s, cost_s) if isinstance(source, Graph) else None
 
         def run() -> Frame:
             try:
                 if isinstance(source, Inputs):
                     found = self._replay(program, source, given, cargo)
                 else:
-                    found = self._resume(program, source, given, cargo, halves)
+                    found = self._resume(program, source, given, cargo)
             except BaseException as error:
                 raise self._blame(f"the backward of {program.name}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
             sent = [grad for grad in found if grad is not None]
             return Frame(Op.OK, request.request_id, {"present": present}, sent)
 
-        return Task(run, cost_s, after_reply=halves.finish if halves else None)
+        return Task(run, cost_s)
 
-    def _resume(
-        self, program: Program, graph: Graph, given: Sequence[int], cargo: Cargo, halves: Overlap | None
-    ) -> Grads:
+    def _resume(self, program: Program, graph: Graph, given: Sequence[int], cargo: Cargo) -> Grads:
         def run(tensors: Sequence[torch.Tensor]) -> Grads:
-            backward = halves.begin if halves else execution.backward
-            return backward(program, graph, given, tensors[: len(given)])
+            return execution.backward(program, graph, given, tensors[: len(given)])
 
         if (found := shortage.attempt(run, cargo.take())) is None:
             graph.inputs = graph.outputs = ()  # half used, and the replay needs its memory

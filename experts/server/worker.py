@@ -51,7 +51,6 @@ class Task(NamedTuple):
     cost_s: float  # predicted
     batchable: Batchable | None = None
     on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
-    after_reply: Callable[[], None] | None = None  # in the same turn, while the reply leaves. Never raises
 
 
 class Job:
@@ -148,7 +147,6 @@ class Worker:
             threading.Thread(target=_run_aside, args=[job], name="experts-chore", daemon=True).start()
             return
         thread = threading.current_thread()
-        as_guest = as_guest and not job.task.after_reply  # or nobody would be free to send the reply
         with self._lock:
             if self._stopped:
                 raise Busy("it is shutting down")
@@ -195,11 +193,8 @@ class Worker:
         while jobs := self._next():
             if prepared := prepared or self._prepare_for(jobs):
                 self._run(jobs)
-            if after_reply := jobs[0].task.after_reply:  # such a job is in no batch
-                jobs.pop().finish()
-                after_reply()
             self._end_turn(jobs)
-            del jobs, after_reply  # or their tensors would stay until the next ones
+            del jobs  # or their tensors would stay until the next ones
 
     def _prepare_for(self, jobs: Sequence[Job]) -> bool:
         """If this thread cannot be prepared, its jobs fail, and it is tried again for the next ones."""

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from experts import BalancedRemoteExpert
+from experts import BalancedRemoteExpert, RemoteOptimizer
 from experts.errors import FrameError, ReplicaFault, UsageError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
@@ -108,6 +108,31 @@ def test_hooks_on_one_input_run_although_another_is_changed_in_place(dht):
 
     with start(dht, Apply(module), "hooked.0"), BalancedRemoteExpert(dht=dht, uid_prefix="hooked.") as expert:
         assert_same(gradients(expert), gradients(module))
+
+
+def test_a_trained_experts_hook_runs_once_for_each_backward_however_slowly_that_arrives(dht, monkeypatch):
+    class Hooked(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            y.register_hook(seen.append)
+            return y
+
+    def dawdle(channel, encoded, *deadline):
+        send(channel, frames.Encoded(encoded.buffers[:1], []), *deadline)
+        if encoded.payload_bytes:
+            time.sleep(0.1)
+            send(channel, encoded._replace(buffers=encoded.buffers[1:]), *deadline)
+
+    seen, send = [], Channel.send
+    monkeypatch.setattr(Channel, "send", dawdle)
+    with (
+        start(dht, Hooked(DIM, DIM), "once.0", train="sync"),
+        BalancedRemoteExpert(dht=dht, uid_prefix="once.") as expert,
+        closing(RemoteOptimizer(expert)) as optimizer,
+    ):
+        expert(X.clone().requires_grad_()).sum().backward()
+        optimizer.step()
+    assert len(seen) == 1
 
 
 def test_a_gradient_of_zeros_that_has_no_memory_travels_both_ways(dht):
