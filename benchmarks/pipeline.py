@@ -22,7 +22,7 @@ from experts.models.block_loading import BlockLoader
 from experts.models.checkpoint import Checkpoint
 
 ROWS, ROW_S, DIM = 64, 0.004, 64
-IMPORTS = "import experts.server.server, experts.server.trials as t; t.warm_up()"
+IMPORTS = "import experts.server.server, experts.server.hosting.trials as t; t.warm_up()"
 
 
 class Sleeper(nn.Module):

@@ -21,7 +21,7 @@ _WIDTH = 100  # of a signature on one line
 # Not exported, but what exported calls return. Each follows the export that leads to it.
 _RETURNED = {
     "RemoteSequential": [("experts.pipeline.session", "InferenceSession")],
-    "local_swarm": [("experts.local.swarm", "LocalSwarm"), ("experts.local.process", "LocalServer")],
+    "local_swarm": [("experts.local.swarm", "LocalSwarm"), ("experts.local.swarm", "LocalServer")],
     "profile": [("experts.client.profile", "Profile")],
 }
 _INTERNAL = {"stages", "extra_repr"}  # methods that only torch or our other packages call

@@ -64,7 +64,7 @@ class Server:
         self._busy_s, self._busy_until = self._busy_s + seconds, now + seconds
 
     def complete(self, call: Call, seconds: float) -> None:
-        """Learns its speed as `experts.server.capacity.Meter` does."""
+        """Learns its speed as `experts.server.schedule.capacity.Meter` does."""
         self.calls -= 1
         weight = min(0.5, max(1 - math.exp(-seconds), 0.01))
         self.row_s *= 1 + weight * (min(seconds / call.rows / self.row_s, 4.0) - 1)

@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from contenders.workload import Client, ModuleClient, Scale
-from experts.server import heap
+from experts import allocator
 
 
 def connect() -> AbstractContextManager[Client]:
-    heap.expect(heap.LARGE_BYTES)
+    allocator.keep_freed_memory()
     return nullcontext(ModuleClient(Scale()))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import experts
 from contenders.processes import server_process
 from contenders.workload import Client, ModuleClient, Scale
-from experts.server import heap
+from experts import allocator
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.channel import DhtChannel
@@ -39,7 +39,9 @@ def daemons() -> Iterator[Daemons]:
     if _running:
         yield _running[0]
         return
-    with server_process("balanced-experts-libp2p", **heap.environment()) as line:  # as `experts serve` has it
+    with server_process(
+        "balanced-experts-libp2p", **allocator.environment()
+    ) as line:  # as `experts serve` has it
         address, far_socket = line.split()
         _running.append(Daemons(experts.connect(address), address, far_socket))
         try:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from contenders import START_TIMEOUT_S, Cell
-from experts.server import heap
+from experts import allocator
 
 STOP_TIMEOUT_S = 10.0
 SLOWEST_BYTES_PER_S = 2**18  # for all of one size's calls; several times what the slowest contender needs
@@ -35,7 +35,7 @@ def measure_in_fresh_processes(names: Sequence[str], sizes: Sequence[int], budge
     arguments = ["measure", name, str(budget_s), *map(str, sizes)]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         client = _start(
-            arguments, heap.environment() if name == "local" else {}, stderr=log, start_new_session=True
+            arguments, allocator.environment() if name == "local" else {}, stderr=log, start_new_session=True
         )
         try:
             cells = [Cell(**fields) for fields in json.loads(_read_line(client, timeout_s))]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from experts.server.graphs import Graph, HeldGraphs
-from experts.server.queue import FairQueue
-from experts.server.service import Service
-from experts.server.sessions import Sessions
+from experts.server.compute.graphs import Graph, HeldGraphs
+from experts.server.compute.sessions import Sessions
+from experts.server.net.handler import RequestHandler
+from experts.server.schedule.queue import FairQueue
 from scaling.timing import Row, cpu_s, sweep
 
 CLIENTS = (40, 400, 4000)  # a server takes 4,096 connections
@@ -42,7 +42,7 @@ def _turn_s(clients: int, batch_key: str | None) -> float:
 
 
 def _visit_s(clients: int) -> float:
-    service = Service("server", {}, HeldGraphs(2**30), Sessions(0), None)
+    service = RequestHandler("server", {}, HeldGraphs(2**30), Sessions(0), None)
 
     def come(client: str) -> object:
         service.greet({"server": "server", "client": client}, connection := object())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from experts import BalancedRemoteExpert, RemoteOptimizer, RemoteSequential, connect
-from experts.server.loading import build
+from experts.server.hosting.loading import build
 from experts.swarm.upstream import DHT
 
 BLOCKS = 4

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from experts.rows import Step
+from experts.kv_cache import Step
 
 DIM = 64
 

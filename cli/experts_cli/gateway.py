@@ -81,8 +81,7 @@ def gateway(
     )
 
     from experts.http import HttpServer
-    from experts.local.process import LocalServer
-    from experts.local.swarm import LocalSwarm
+    from experts.local.swarm import LocalServer, LocalSwarm
     from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:

@@ -4,13 +4,12 @@ import gc
 import logging
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import typer
 
+from experts import allocator
 from experts.errors import ExpertsError, UsageError
-from experts.server import heap
 from experts_cli import commands, gateway, generate, serve, status, wait
 from experts_cli.config import Configurable
 
@@ -36,8 +35,8 @@ for command in (
 
 
 def main() -> None:
-    if Path(sys.argv[0]).name == "experts" and sys.argv[1:2] == ["serve"] and (missing := heap.environment()):
-        _start_again_with(missing)
+    if Path(sys.argv[0]).name == "experts" and sys.argv[1:2] == ["serve"]:
+        allocator.restart_if_untuned()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.getLogger("experts").addHandler(handler)
@@ -51,16 +50,6 @@ def main() -> None:
         sys.exit(code)
     finally:
         gc.freeze()  # or the interpreter's exit spends most of a second searching torch for garbage
-
-
-def _start_again_with(variables: dict[str, str]) -> None:
-    """As the same process. By its script where that is the same, so that `ps` and `pkill` know its name."""
-    with suppress(OSError):  # it only serves large calls more slowly
-        command = [sys.executable, *sys.orig_argv[1:]]
-        shebang = os.fsencode(f"#!{sys.executable}\n")
-        if command[1:] == sys.argv and Path(sys.argv[0]).read_bytes().startswith(shebang):
-            command = sys.argv
-        os.execve(command[0], command, {**os.environ, **variables})
 
 
 def _explain(error: Exception) -> tuple[str, int]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from experts.errors import UsageError
-from experts.server import loading
+from experts.server.hosting import loading
 from experts.server.options import TRAIN_MODES, ServerOptions
 from experts_cli import sources
 from experts_cli.running import (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from experts.errors import UsageError
-from experts.server import loading
+from experts.server.hosting import loading
 from experts_cli.running import importing
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def from_factory(
     checkpoint = find_weights(weights, prefix)
 
     def make(some: Sequence[str]) -> dict[str, "nn.Module"]:
-        from experts.server.weights import load_weights
+        from experts.server.hosting.weights import load_weights
 
         modules = {uid: loading.build(_find_factory(spec), arguments, uid, seed) for uid in some}
         if checkpoint:
@@ -63,7 +63,7 @@ def from_factory(
         return modules
 
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
-        from experts.server.identity import describe_factory
+        from experts.server.hosting.identity import describe_factory
 
         modules = _OnDemand(uids, lambda uid: make([uid])[uid]) if lazy else make(uids)
         return modules, describe_factory(_find_factory(spec), arguments)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from experts.errors import SwarmError, UsageError, few
-from experts.server.loading import expand_names
+from experts.server.hosting.loading import expand_names
 from experts_cli import sources
 from experts_cli.running import Namespace, Peers, Prefix, SecretFile, require_peers
 

@@ -11,9 +11,9 @@ import torch
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import NoReplicaError
+from experts.kv_cache import KVCache
 from experts.models.attention import StepCache, visible, window_of
 from experts.models.causal import ChainForCausalLM
-from experts.rows import RowStore
 
 
 class CacheFull(Exception):
@@ -107,7 +107,7 @@ class MoeDecoder(Decoder):
 
     def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
         super().__init__(model, virtual)
-        self._store, config = RowStore(), model.config
+        self._store, config = KVCache(), model.config
         kinds = getattr(config, "layer_types", None) or ["all"]
         self._windows = {kind: window_of(config, layer) for layer, kind in enumerate(kinds)}
 
@@ -115,7 +115,7 @@ class MoeDecoder(Decoder):
         if order:
             self._store.arrange(order)
         else:
-            self._store = RowStore()
+            self._store = KVCache()
 
     def _lengths(self) -> list[int]:
         return self._store.lengths

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from experts.rows import Step
+from experts.kv_cache import Step
 
 
 class StepCache:

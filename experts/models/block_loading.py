@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from balancer.route import weakest_span
+from experts.allocator import empty_weights
 from experts.errors import UsageError
-from experts.models.arena import empty_weights
 from experts.models.blocks import Block, Embedding, LmHead
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import base_key, default_prefix, dense_family, ends_prefix, find_in_transformers

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from experts.errors import UsageError
+from experts.kv_cache import Step
 from experts.models.attention import StepCache, visible, window_of
 from experts.models.families import dense_family, find_in_transformers
-from experts.rows import Step
 from experts.server.parallel.plan import ShardPlan
 
 

@@ -15,9 +15,9 @@ from experts.client.flight import Errand, Flight
 from experts.client.lease import Lease
 from experts.client.pool import Pool
 from experts.errors import FrameError, UsageError
+from experts.kv_cache import MAX_ROWS, KVCache, Step
 from experts.pipeline.relay import Journey, travel
 from experts.pipeline.routes import RouteSearch, Stretch, cut, plan_micro_batches
-from experts.rows import MAX_ROWS, RowStore, Step
 from experts.wire.frames import Frame, Op
 from experts.wire.link import new_id
 
@@ -52,7 +52,7 @@ class Stages:
 
     def __init__(self, pools: Sequence[Pool], patience: Patience, micro_batches: int | None = None) -> None:
         self._pools, self._patience, self._micro_batches = pools, patience, micro_batches
-        self._store = RowStore()
+        self._store = KVCache()
         self._stages = [_Stage(0, len(pools))] if pools else []
 
     @property
@@ -81,7 +81,7 @@ class Stages:
         """Forgets every row, and frees the servers' caches."""
         for stage in self._stages:
             stage.drop()
-        self._store = RowStore()
+        self._store = KVCache()
 
     def step(
         self,

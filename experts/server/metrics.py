@@ -7,10 +7,10 @@ from prometheus_client.registry import Collector
 
 from experts.http import HttpServer
 from experts.metrics import DRAIN_S, counter, gauge, histogram, metrics_app
+from experts.server.hosting.replica import HostedReplica
+from experts.server.net.handler import RequestHandler
 from experts.server.options import ServerOptions
-from experts.server.replica import Replica
-from experts.server.service import Service
-from experts.server.worker import Worker
+from experts.server.schedule.worker import Worker
 from experts.wire.tcp import close_on_fork
 
 
@@ -20,7 +20,11 @@ class MetricsPort(HttpServer):
         close_on_fork(self._sock)
 
     def show(
-        self, options: ServerOptions, replicas: Mapping[str, Replica], service: Service, worker: Worker
+        self,
+        options: ServerOptions,
+        replicas: Mapping[str, HostedReplica],
+        service: RequestHandler,
+        worker: Worker,
     ) -> None:
         self.start(metrics_app(_Collector(options, replicas, service, worker)), DRAIN_S)
 
@@ -29,7 +33,11 @@ class _Collector(Collector):
     """Never waits for the device, so a server that is stuck in a kernel can still be seen."""
 
     def __init__(
-        self, options: ServerOptions, replicas: Mapping[str, Replica], service: Service, worker: Worker
+        self,
+        options: ServerOptions,
+        replicas: Mapping[str, HostedReplica],
+        service: RequestHandler,
+        worker: Worker,
     ) -> None:
         self._options, self._replicas, self._service, self._worker = options, replicas, service, worker
 

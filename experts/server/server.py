@@ -11,27 +11,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts import allocator
 from experts.errors import ExpertsError
 from experts.limits import HOST_MEMORY_BYTES
-from experts.server import heap, rowwise, trials
-from experts.server.connection import Connection
-from experts.server.demand import Demand
-from experts.server.device import choose_device, memory_bytes
-from experts.server.ferry import ferry_for
-from experts.server.graphs import HeldGraphs
-from experts.server.listener import Listener
-from experts.server.load import Load
+from experts.server.compute.device import choose_device, memory_bytes
+from experts.server.compute.graphs import HeldGraphs
+from experts.server.compute.sessions import Sessions
+from experts.server.compute.transfer import transfer_for
+from experts.server.hosting import trials
+from experts.server.hosting.hosted_experts import HostedExperts
+from experts.server.hosting.replica import HostedReplica
+from experts.server.net.connection import Connection
+from experts.server.net.handler import RequestHandler
+from experts.server.net.listener import Listener
 from experts.server.options import ServerOptions
 from experts.server.parallel.leader import RankProcesses, shard_all
-from experts.server.placer import Placer
-from experts.server.queue import Room
-from experts.server.replica import Replica
-from experts.server.service import Service
-from experts.server.sessions import Sessions
-from experts.server.shelf import Shelf
+from experts.server.placement.placer import Placer
+from experts.server.schedule.capacity import Demand, Load
+from experts.server.schedule.queue import Room
+from experts.server.schedule.worker import Worker
 from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.optimizers import optimizer_maker
-from experts.server.worker import Worker
 from experts.swarm.node.dht import p2p_addresses, place_of
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.announce import Announcer
@@ -85,7 +85,9 @@ class Server:
                 stack.callback(self._ranks.close)
                 modules = shard_all(modules, factory, self._ranks)
             fixed = {} if options.auto else modules
-            self.replicas = {uid: Replica(uid, module, self.device, factory) for uid, module in fixed.items()}
+            self.replicas = {
+                uid: HostedReplica(uid, module, self.device, factory) for uid, module in fixed.items()
+            }
             self._measure()
 
             graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
@@ -95,12 +97,14 @@ class Server:
             room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
             self._worker = Worker(room, self._prepare_thread)
             stack.callback(self._worker.stop, _JOIN_S)
-            ferry = ferry_for(self.device)
-            service = self._service = Service(options.id, self.replicas, self.graphs, self.sessions, ferry)
+            transfer = transfer_for(self.device)
+            service = self._service = RequestHandler(
+                options.id, self.replicas, self.graphs, self.sessions, transfer
+            )
             self._announcer = Announcer(dht, self.records)
             self._demand, self._placer = Demand(), None
             if options.memory is not None:
-                shelf = Shelf(
+                hosted = HostedExperts(
                     (modules, factory),
                     options.memory,
                     self.device,
@@ -110,7 +114,7 @@ class Server:
                     self._measure_one,
                 )
                 service.candidates = frozenset(modules)
-                self._placer = Placer(dht, options.id, shelf, service, self._announcer.nudge)
+                self._placer = Placer(dht, options.id, hosted, service, self._announcer.nudge)
             if make_optimizer:
                 hooks = service.graphs.drop_of, service.connected, self._announcer.nudge
                 training = ServerTraining(dht, options, self.replicas, make_optimizer, self._worker, *hooks)
@@ -140,7 +144,7 @@ class Server:
     def check(self) -> None:
         """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""
         self.sessions.drop_idle()
-        heap.give_back()
+        allocator.give_back()
         if self._ranks:
             self._ranks.order(None)
             if failure := self._ranks.failure:
@@ -193,7 +197,7 @@ class Server:
         unlisted = self._placer.unlisted if self._placer else ()
         replicas = self.replicas.copy()
         self._load.update(self._worker.busy_s())
-        demand = self._demand.rates(replicas.values())
+        demand = self._demand.rates({uid: replica.rows for uid, replica in replicas.items()})
         return [
             ReplicaRecord(
                 uid=uid,
@@ -225,7 +229,7 @@ class Server:
         """Times one replica of each architecture; its twins share the result."""
         trials.warm_up()
         self._load = Load()
-        measured: dict[str, Replica] = {}
+        measured: dict[str, HostedReplica] = {}
         for replica in self.replicas.values():
             first = measured.setdefault(replica.architecture, replica)
             if first is not replica:
@@ -234,12 +238,12 @@ class Server:
                 self._measure_one(replica)
         self._load.end_trials()
 
-    def _measure_one(self, replica: Replica) -> None:
+    def _measure_one(self, replica: HostedReplica) -> None:
         if self.options.rowwise:
             trials.guess_example_inputs(replica)
         trials.measure(replica)
         if self.options.rowwise:
-            rowwise.verify(replica)
+            trials.verify_rowwise(replica)
             replica.rowwise = True
         replica.rows = replica.backward_rows = 0  # nobody asked for these
 
@@ -254,7 +258,7 @@ def _or(value: int | None, default: int) -> int:
     return default if value is None else value
 
 
-def _standing(replica: Replica) -> dict[str, Any]:
+def _standing(replica: HostedReplica) -> dict[str, Any]:
     if not replica.training:
         return {}
     state, note = replica.training.standing()

@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from experts.errors import UsageError
-from experts.server.loading import parse_arguments
+from experts.server.hosting.loading import parse_arguments
 from experts_cli.main import app
 
 SAMPLE = Path(__file__).with_name("config_1.toml")

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from experts import BalancedRemoteExpert, connect
-from experts.server.loading import build
+from experts.server.hosting.loading import build
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process, free_port
 from tests.helpers import eventually

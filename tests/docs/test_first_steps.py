@@ -3,7 +3,7 @@
 import itertools
 import sys
 
-from experts.server import loading
+from experts.server.hosting import loading
 from tests.cli.processes import EXPERTS, Process
 from tests.docs import manual
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from experts.server import capacity, server
-from experts.server.ferry import Ferry
+from experts.server import server
+from experts.server.compute.transfer import Transfer
+from experts.server.schedule import capacity
 
 
 class PretendStreams:
@@ -32,9 +33,11 @@ def pretend_streams():
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request, monkeypatch, pretend_streams):
-    """A server on "cpu" goes through the ferry, as one on a GPU does."""
+    """A server on "cpu" goes through the transfer, as one on a GPU does."""
     if request.param == "cpu":
-        monkeypatch.setattr(server, "ferry_for", lambda device: Ferry(pretend_streams, 64 << 20, 64 << 20))
+        monkeypatch.setattr(
+            server, "transfer_for", lambda device: Transfer(pretend_streams, 64 << 20, 64 << 20)
+        )
     elif not torch.cuda.is_available():
         pytest.skip("needs CUDA")
     return request.param

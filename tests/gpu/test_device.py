@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from experts import local_swarm
 from experts.client.randomness import draw_seed
-from experts.server.device import clock_of
+from experts.server.compute.device import clock_of
 from tests.gpu.cramped import Cramped, CrampedBlock, serve
 from tests.helpers import assert_same, eventually, output_and_grad, remote
 from tests.modules import DIM, Apply, Ffn, seeded
@@ -44,7 +44,7 @@ def test_many_callers_at_once_get_the_local_numbers_through_reused_buffers(dht, 
     expected = [output_and_grad(on(device, EXPERT), x) for x in inputs]
     with serve(dht, copy.deepcopy(EXPERT), device=device) as (server, expert), ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(lambda x: output_and_grad(expert, x), inputs)), expected)
-        assert 0 < server._service._ferry.pinned.nbytes <= 16 * X.nbytes
+        assert 0 < server._service._transfer.pinned.nbytes <= 16 * X.nbytes
         assert server.records()[0].capacity > 0
 
 
@@ -69,7 +69,7 @@ def test_inputs_are_copied_while_another_call_has_the_turn(dht, device):
         second = expert.submit(2 * X)
         try:
             (waiting,) = eventually(
-                lambda: [one for one in list(server._service._ferry._waiting) if one.ahead]
+                lambda: [one for one in list(server._service._transfer._waiting) if one.ahead]
             )
             assert waiting.ahead[0].device.type == device
             assert waiting.tensors[0].is_pinned() == (device == "cuda")

@@ -16,7 +16,7 @@ import torch
 from experts import BalancedRemoteExpert, NoReplicaError, connect
 from experts.errors import ExpertsError, SwarmError, UsageError
 from experts.secret import Secret, find_secret
-from experts.server import connection
+from experts.server.net import connection
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node import entry_point

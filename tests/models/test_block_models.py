@@ -13,7 +13,7 @@ from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_prefix
 from experts.models.tokenizer import encode_chat, load_tokenizer
-from experts.server import identity
+from experts.server.hosting import identity
 from tests.helpers import eventually
 from tests.models import tiny
 from tests.pipeline.usage import usage

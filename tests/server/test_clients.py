@@ -1,10 +1,10 @@
-from experts.server.graphs import Graph, HeldGraphs
-from experts.server.service import Service
-from experts.server.sessions import Sessions
+from experts.server.compute.graphs import Graph, HeldGraphs
+from experts.server.compute.sessions import Sessions
+from experts.server.net.handler import RequestHandler
 
 
 def test_a_client_is_connected_until_its_last_connection_closes_and_each_takes_only_its_own_graphs():
-    service = Service("server", {}, HeldGraphs(4), Sessions(0), None)
+    service = RequestHandler("server", {}, HeldGraphs(4), Sessions(0), None)
     for request_id, connection in enumerate(["evicted", "first", "first", "second", "second"]):
         service.greet({"server": "server", "client": "a"}, connection)
         service.graphs.hold(("a", request_id), Graph([], [], [], 1, (), (), 1, [], connection))

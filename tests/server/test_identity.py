@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.server import identity, loading
+from experts.server.hosting import identity, loading
 
 TEMPLATE = """
 import functools
@@ -64,7 +64,8 @@ def dotted(x): return F.{dotted}(x)
 PLACES = "glob partial helper called function shared prop default call attribute neighbour dotted".split()  # noqa: SIM905
 PRINT_IDENTITY = """
 import sys
-from experts.server import identity, loading
+from experts.server.hosting import identity
+from experts.server.hosting import loading
 factory = loading.find_callable(sys.argv[1], "--module")
 module = loading.build(factory, {}, "ffn.0", 0)
 print(identity.identify(module, identity.architecture(module, identity.describe_factory(factory, {}))))

@@ -11,7 +11,7 @@ import pytest
 # On one core, so that three of them compete on any machine.
 TRIALS = """
 import os, sys, time
-from experts.server.load import Load
+from experts.server.schedule.capacity import Load
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 print(flush=True)
 sys.stdin.readline()

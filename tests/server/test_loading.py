@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from experts.errors import ExpertsError, UsageError
-from experts.server import loading
-from experts.server.weights import load_weights
+from experts.server.hosting import loading
+from experts.server.hosting.weights import load_weights
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What a request says about modes and randomness decides its numbers, and nothing that came before does."""
 
+import itertools
 import time
 import zlib
 from contextlib import closing
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from experts import BalancedRemoteExpert
 from experts.errors import NeedsRandomness
-from experts.server.device import Generators, RandomStream
+from experts.server.compute.device import Generators, RandomStream
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.wire import frames, messages
@@ -22,6 +23,7 @@ from tests.modules import DIM, Ffn, seeded
 
 X = seeded(torch.randn, 6, DIM)
 STREAM = frames.to_bytes(torch.Generator().manual_seed(7).get_state())
+SESSIONS = itertools.count()
 
 
 class Noisy(nn.Module):
@@ -72,7 +74,13 @@ def forward(server, parts, *args, **header):
 
 
 def step(server, uid, autocast=None, **header):
-    header |= {"session": 1, "rows": 1, "first": 0, "starts": [0], "mode": [False, False, autocast]}
+    header |= {
+        "session": next(SESSIONS),
+        "rows": 1,
+        "first": 0,
+        "starts": [0],
+        "mode": [False, False, autocast],
+    }
     reply = ask(server, Op.STEP, {uid: {}}, [X[None], torch.arange(len(X))[None]], join="chain", **header)
     return reply.tensors[0][0], reply.header["random_state"]
 

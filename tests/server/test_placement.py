@@ -12,9 +12,9 @@ from experts import RemoteMoE, connect, local_swarm
 from experts.errors import UsageError
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
-from experts.server import placer
-from experts.server.loading import build
+from experts.server.hosting.loading import build
 from experts.server.options import ServerOptions
+from experts.server.placement import placer
 from experts.server.server import Server
 from experts.swarm.node.dht import start_node
 from experts.swarm.records.discover import Directory

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from experts.errors import Busy
-from experts.server.queue import FairQueue, Room
+from experts.server.schedule.queue import FairQueue, Room
 
 
 @dataclass(eq=False)

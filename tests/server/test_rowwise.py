@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.server import rowwise, trials
-from experts.server.replica import Replica
+from experts.server.hosting import trials
+from experts.server.hosting.replica import HostedReplica
 from experts.wire.messages import flatten
 from experts.wire.schema import per_row_inputs
 from tests.modules import DIM, Apply, Ffn, Table
@@ -16,10 +16,10 @@ class Exampled(Apply):
 
 
 def checked(module):
-    replica = Replica("ffn.0", module, torch.device("cpu"))
+    replica = HostedReplica("ffn.0", module, torch.device("cpu"))
     trials.guess_example_inputs(replica)
     trials.measure(replica)
-    rowwise.verify(replica)
+    trials.verify_rowwise(replica)
     return replica
 
 

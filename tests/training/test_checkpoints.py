@@ -13,10 +13,10 @@ import safetensors.torch
 import torch
 
 from experts import BalancedRemoteExpert, ExpertsError, RemoteOptimizer, local_swarm
+from experts.server.hosting.weights import load_weights
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint
-from experts.server.weights import load_weights
 from experts.swarm.node.dht import addresses
 from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process

@@ -10,7 +10,7 @@ import torch
 
 from experts.client.stock.signature import Signature
 from experts.errors import ExpertsError, FrameError
-from experts.server.sessions import Order
+from experts.server.compute.sessions import StepRequest
 from experts.swarm.records import ReplicaRecord, layout
 from experts.wire import frames, messages, orders, schema
 from experts.wire.frames import Frame, Op, Prefix
@@ -80,7 +80,7 @@ def body(value):
 
 def step(value):
     if type(value) is dict:
-        order = Order.read(Frame(Op.STEP, 1, value, TENSORS))
+        order = StepRequest.read(Frame(Op.STEP, 1, value, TENSORS))
         assert 0 <= order.first <= order.rows - len(order.starts)
         assert [type(part) for part in order.handle] == [str, int]
         assert order.arrangement is None or len(order.arrangement[1]) == order.rows

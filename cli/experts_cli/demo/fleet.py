@@ -7,7 +7,7 @@ from string import ascii_uppercase
 
 from experts import BalancedRemoteExpert
 from experts.errors import ExpertsError
-from experts.local.process import LocalServer
+from experts.local.swarm import LocalServer
 
 DISCOVERY_TIMEOUT_S = 30.0  # a ready server is normally seen within a second or two
 

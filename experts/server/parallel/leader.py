@@ -22,9 +22,11 @@ import torch.distributed as dist
 from torch import nn
 
 from experts.errors import RankLost, UsageError
-from experts.rows import RowStore, Step
-from experts.server import identity
-from experts.server.device import Generators
+from experts.kv_cache import KVCache, Step
+from experts.server.compute.device import Generators
+from experts.server.hosting import identity
+from experts.server.hosting.replica import set_mode
+from experts.server.hosting.trials import example_maker, gap_between
 from experts.server.parallel import collectives, follower
 from experts.server.parallel.mirror import (
     BackwardCommand,
@@ -37,9 +39,6 @@ from experts.server.parallel.mirror import (
     run_forward,
 )
 from experts.server.parallel.plan import device_of, make_shard, open_whole
-from experts.server.replica import set_mode
-from experts.server.rowwise import gap_between
-from experts.server.trials import example_maker
 from experts.wire.messages import flatten
 
 _LOAD_S = 3600.0  # a rank may have to download its shards
@@ -164,7 +163,7 @@ def _start(stack: ExitStack) -> tuple["subprocess.Popen[bytes]", Connection]:
     return process, ours
 
 
-_sessions: "weakref.WeakKeyDictionary[RowStore, int]" = weakref.WeakKeyDictionary()
+_sessions: "weakref.WeakKeyDictionary[KVCache, int]" = weakref.WeakKeyDictionary()
 
 
 class Sharded(nn.Module):

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from experts.errors import RankLost
-from experts.rows import RowStore, Step
-from experts.server.device import Generators
+from experts.kv_cache import KVCache, Step
+from experts.server.compute.device import Generators
+from experts.server.hosting.replica import set_mode
 from experts.server.parallel import collectives
 from experts.server.parallel.plan import make_shard, open_whole
-from experts.server.replica import set_mode
 from experts.wire.messages import Tree, unflatten
 
 
@@ -122,7 +122,7 @@ class Follower:
             self._shard(forward.uid, forward.training)  # activation checkpointing runs the module again
             torch.autograd.grad(output, leaves, tensors[0], allow_unused=True)
         elif isinstance(order, BeginStepCommand):
-            store = self._kept.setdefault(order.handle, RowStore())
+            store = self._kept.setdefault(order.handle, KVCache())
             if order.order is not None:
                 store.arrange(order.order)
             self._step = store.begin(order.rows, order.first, order.starts, tensors[0])

@@ -24,11 +24,11 @@ import safetensors.torch
 import torch
 
 from experts.errors import ExpertsError, one_line
-from experts.server import identity
+from experts.server.hosting import identity
+from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
-from experts.server.replica import Replica
+from experts.server.schedule.worker import Worker
 from experts.server.training.state import State, TrainedReplica, copy_to_host
-from experts.server.worker import Worker
 from experts.wire.messages import Version, flatten, unflatten
 
 FORMAT = 1  # raise it when an older release would misread the file
@@ -205,7 +205,7 @@ Turn = Callable[[Callable[[], State]], State]  # runs a function while the weigh
 class Checkpoints:
     """Resumes every replica on construction, or raises CheckpointError."""
 
-    def __init__(self, replicas: Mapping[str, Replica], worker: Worker, options: ServerOptions) -> None:
+    def __init__(self, replicas: Mapping[str, HostedReplica], worker: Worker, options: ServerOptions) -> None:
         folder = Path(options.checkpoint_dir or "").expanduser().absolute()
         self._keepers = [_Keeper(replica, folder) for replica in replicas.values()]
         for keeper in self._keepers:
@@ -253,7 +253,7 @@ class Checkpoints:
 class _Keeper:
     """One replica and its file."""
 
-    def __init__(self, replica: Replica, folder: Path) -> None:
+    def __init__(self, replica: HostedReplica, folder: Path) -> None:
         assert replica.training
         self._training: TrainedReplica = replica.training
         train_state = self._training.train_state

@@ -8,9 +8,10 @@ from contextlib import suppress
 from functools import partial
 
 from experts.errors import ReplicaFault, SwarmError, few
-from experts.server import identity
+from experts.server.hosting import identity
+from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
-from experts.server.replica import Replica
+from experts.server.schedule.worker import Task, Worker
 from experts.server.training.asynchronous.averaging import Averaging
 from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.checkpoint import Checkpoints
@@ -19,7 +20,6 @@ from experts.server.training.state import MakeOptimizer, TrainedReplica, TrainSt
 from experts.server.training.sync.catch_up import CatchUp
 from experts.server.training.sync.commits import Commits
 from experts.server.training.sync.replica import SyncReplica
-from experts.server.worker import Task, Worker
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
@@ -42,7 +42,7 @@ class ServerTraining:
         self,
         dht: DHT,
         options: ServerOptions,
-        replicas: Mapping[str, Replica],
+        replicas: Mapping[str, HostedReplica],
         make_optimizer: MakeOptimizer,
         worker: Worker,
         on_change: Callable[[str], None],

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.server import loading
+from experts.server.hosting import loading
 from experts.server.options import ServerOptions
 from experts.server.training.state import MakeOptimizer
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from experts.errors import ReplicaFault, UsageError
-from experts.server import identity
+from experts.server.hosting import identity
 from experts.wire.frames import Header
 from experts.wire.messages import Version, flatten, unflatten
 

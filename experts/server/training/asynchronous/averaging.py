@@ -10,11 +10,11 @@ from functools import partial
 import torch
 
 from experts.errors import Busy, ExpertsError
+from experts.server.schedule.worker import Task, Worker
 from experts.server.training.asynchronous.helper import AveragerHelper
 from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.peers import PoolPeers
 from experts.server.training.state import sign, verify
-from experts.server.worker import Task, Worker
 from experts.swarm.node.channel import DhtChannel
 from experts.swarm.records import ReplicaRecord
 from experts.wire import orders

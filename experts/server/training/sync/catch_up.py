@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from experts.errors import ExpertsError
+from experts.server.schedule.worker import Worker
 from experts.server.training.peers import PoolPeers, Source
 from experts.server.training.state import State, verify
 from experts.server.training.sync.replica import SyncReplica
-from experts.server.worker import Worker
 from experts.wire.frames import Op
 from experts.wire.messages import Version, flatten
 

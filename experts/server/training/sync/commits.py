@@ -8,11 +8,11 @@ from typing import Any
 
 from experts.errors import ExpertsError, ReplicaFault
 from experts.limits import CEILING_S
+from experts.server.schedule.worker import Task, Worker
 from experts.server.training.peers import PoolPeers
 from experts.server.training.state import Sums, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, serve_pull
 from experts.server.training.sync.replica import Claim, SyncReplica
-from experts.server.worker import Task, Worker
 from experts.wire import messages, orders
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import Version

@@ -2,8 +2,7 @@
 
 import torch
 
-from experts.server.ferry import Cargo, Ferry
-from experts.server.pinned import PinnedPool
+from experts.server.compute.transfer import Payload, PinnedPool, Transfer
 from experts.wire.frames import Spec
 
 MIB = 1 << 20
@@ -29,22 +28,22 @@ def test_a_host_that_will_not_pin_gets_plain_memory(pretend_streams):
         raise RuntimeError("CUDA error: out of memory")
 
     pretend_streams.pin = refuse
-    assert Ferry(pretend_streams, MIB, MIB).allocate(floats(MIB)).nbytes == MIB
+    assert Transfer(pretend_streams, MIB, MIB).allocate(floats(MIB)).nbytes == MIB
 
 
 def test_inputs_go_ahead_within_a_budget_that_taken_and_cancelled_ones_give_back(pretend_streams):
-    ferry = Ferry(pretend_streams, 0, 2 * MIB)
+    transfer = Transfer(pretend_streams, 0, 2 * MIB)
 
     def sent():
-        ferry.send_ahead(cargo := Cargo([torch.zeros(MIB, dtype=torch.uint8)]))
-        return cargo
+        transfer.send_ahead(payload := Payload([torch.zeros(MIB, dtype=torch.uint8)]))
+        return payload
 
     taken, cancelled = sent(), sent()
     assert cancelled.ahead
     assert not sent().ahead
     assert taken.take() is not taken.tensors
     del cancelled
-    assert all(cargo.ahead for cargo in [sent(), sent()])
+    assert all(payload.ahead for payload in [sent(), sent()])
 
 
 def test_inputs_that_find_the_device_full_stay_on_the_host(pretend_streams):
@@ -52,5 +51,5 @@ def test_inputs_that_find_the_device_full_stay_on_the_host(pretend_streams):
         raise torch.OutOfMemoryError
 
     pretend_streams.upload = refuse
-    Ferry(pretend_streams, 0, MIB).send_ahead(cargo := Cargo([torch.zeros(4)]))
-    assert cargo.take() is cargo.tensors
+    Transfer(pretend_streams, 0, MIB).send_ahead(payload := Payload([torch.zeros(4)]))
+    assert payload.take() is payload.tensors

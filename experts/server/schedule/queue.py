@@ -16,7 +16,7 @@ _BATCH_S = 0.05  # a batch grows until it would hold up other calls for this lon
 _MAX_MISFITS = 64  # calls too large for what is left of a batch that are looked past: a client's whole queue
 
 
-class Entry(Protocol):
+class Queueable(Protocol):
     client: str
     queued_at: float
     cost_s: float  # predicted
@@ -24,7 +24,7 @@ class Entry(Protocol):
     batch_key: Hashable | None  # entries with equal keys may run as one
 
 
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=Queueable)
 
 
 _Place = tuple[float, int, str]  # a client's device time after its next call, its line's serial, and its id

@@ -11,9 +11,9 @@ from balancer import placement
 from balancer.placement import Verdict, verdict
 from balancer.placement.load import Host, Move, Target, smooth, speeds_and_costs, steady
 from experts.errors import SwarmError, few
-from experts.server.neighbours import ASK_S, LOOKUP_S, Neighbours
-from experts.server.service import Service
-from experts.server.shelf import Shelf
+from experts.server.hosting.hosted_experts import HostedExperts
+from experts.server.net.handler import RequestHandler
+from experts.server.placement.neighbours import ASK_S, LOOKUP_S, Neighbours
 from experts.swarm.dial.hosting import placing
 from experts.swarm.records import prefix_of
 from experts.swarm.records.discover import MAX_PERIOD_S
@@ -31,11 +31,11 @@ class Placer:
     """Hosts a first choice on construction, and raises if that fails. `publish` must not block."""
 
     def __init__(
-        self, dht: DHT, me: str, shelf: Shelf, service: Service, publish: Callable[[], None]
+        self, dht: DHT, me: str, hosted: HostedExperts, service: RequestHandler, publish: Callable[[], None]
     ) -> None:
         self.unlisted: frozenset[str] = frozenset()  # about to go
-        self._me, self._shelf, self._service, self._publish = me, shelf, service, publish
-        self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in shelf.sizes()})
+        self._me, self._hosted, self._service, self._publish = me, hosted, service, publish
+        self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in hosted.sizes()})
         self._demand: dict[str, float] = {}
         self._speeds: dict[str, float] = {}
         self._target: Target = {}  # while it leads
@@ -47,9 +47,9 @@ class Placer:
             self._neighbours.refresh()
         except SwarmError as error:
             logger.warning("choosing experts without knowing what others host: %s", error)
-        while not shelf.replicas:  # each miss corrects a size, and one candidate is known to fit
+        while not hosted.replicas:  # each miss corrects a size, and one candidate is known to fit
             for uid in self._plan().add:
-                shelf.load(uid)
+                hosted.load(uid)
 
     def start(self) -> None:
         self._thread.start()
@@ -85,9 +85,9 @@ class Placer:
 
     def _survey(self) -> tuple[dict[str, Host], dict[str, float]]:
         """The live servers, and each expert's demand on the scale of their speeds."""
-        replicas, now = self._shelf.replicas, time.monotonic()
-        sizes = {uid: n for uid, n in self._shelf.sizes().items() if self._shunned_until.get(uid, 0) <= now}
-        hosts = {self._me: Host(0.0, frozenset(replicas), sizes, self._shelf.budget_bytes)}
+        replicas, now = self._hosted.replicas, time.monotonic()
+        sizes = {uid: n for uid, n in self._hosted.sizes().items() if self._shunned_until.get(uid, 0) <= now}
+        hosts = {self._me: Host(0.0, frozenset(replicas), sizes, self._hosted.budget_bytes)}
         records = list(self._neighbours.own.values())
         for key, neighbour in self._neighbours.known.items():
             if (answer := neighbour.answer) and (answer.keeping or answer.leaving):
@@ -123,7 +123,7 @@ class Placer:
                     return []
                 # The server that vouched may have died since.
                 going = self._negotiate(going, committed=True)
-                self._shelf.unload(going)
+                self._hosted.unload(going)
             return going
         finally:
             self._service.leaving = self.unlisted = frozenset()
@@ -136,7 +136,7 @@ class Placer:
         for last in (False, True):
             answers, tied = self._neighbours.ask(), []
             for uid in uids:
-                ours = self._shelf.replicas[uid].identity
+                ours = self._hosted.replicas[uid].identity
                 # One that is not listed yet is of no use to clients.
                 listed = {
                     key: one for key, one in answers.items() if uid in self._neighbours.known[key].records
@@ -159,7 +159,7 @@ class Placer:
             if self._stopped.is_set():
                 return
             try:
-                if self._shelf.load(uid):
+                if self._hosted.load(uid):
                     added.append(uid)
                     self._publish()
             except Exception as error:  # the experts that it has are still worth serving

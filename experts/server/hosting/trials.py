@@ -1,4 +1,4 @@
-"""Runs a replica on its module's `example_inputs`, to learn its schema and speed before any call."""
+"""Runs a replica on its module's `example_inputs` before any call: its schema, its speed, and `--rowwise`."""
 
 import logging
 import math
@@ -8,21 +8,22 @@ from typing import Any
 
 import torch
 
-from experts.errors import UsageError, one_line
-from experts.server.execution import Inputs, Outputs, backward, forward
-from experts.server.programs import Program
-from experts.server.replica import Replica
+from experts.errors import NeedsRandomness, UsageError, one_line
+from experts.server.compute.execution import Inputs, Outputs, Program, backward, forward
+from experts.server.hosting.replica import HostedReplica
 from experts.wire.frames import to_bytes
 from experts.wire.messages import Mode, flatten
-from experts.wire.schema import write_schema
+from experts.wire.schema import per_row_inputs, write_schema
 
 logger = logging.getLogger(__name__)
 
 _MIN_TOKENS = 64  # in the largest trial of a block: fewer say little about a token's cost
 _MAX_TRIAL_BYTES = 64 << 20  # of held graph: the next trial is four times as large, and must fit anywhere
 
+_CHECK_PIECES = (3, 1, 4)  # uneven, so that a module that looks at a row's position fails too
 
-def example(replica: Replica, rows: int, training: bool = False) -> Inputs:
+
+def example(replica: HostedReplica, rows: int, training: bool = False) -> Inputs:
     assert replica.example_inputs
     made = replica.example_inputs(rows)
     tree, tensors = flatten((tuple(made) if isinstance(made, tuple | list) else (made,), {}))
@@ -40,7 +41,7 @@ def example_maker(module: torch.nn.Module) -> Callable[[int], Any]:
     return lambda rows: torch.randn(rows, first.in_features, dtype=first.weight.dtype)
 
 
-def guess_example_inputs(replica: Replica) -> None:
+def guess_example_inputs(replica: HostedReplica) -> None:
     if not replica.example_inputs:
         try:
             replica.example_inputs = example_maker(replica.module)
@@ -56,7 +57,7 @@ def warm_up() -> None:
         torch.autograd.grad(leaf * 2, leaf, torch.ones(1))
 
 
-def measure(replica: Replica) -> None:
+def measure(replica: HostedReplica) -> None:
     """Does nothing for a module without `example_inputs`. Raises UsageError if they do not run."""
     if not replica.example_inputs:
         return
@@ -89,7 +90,7 @@ def measure(replica: Replica) -> None:
     replica.speed.calibrate(trial)
 
 
-def _learn_schemas(replica: Replica) -> None:
+def _learn_schemas(replica: HostedReplica) -> None:
     """A tensor is per-row if its first dimension follows the rows at two sizes."""
     one, two = example(replica, 1), example(replica, 2)
     from_one, from_two = forward(Program.of(replica), one), forward(Program.of(replica), two)
@@ -106,7 +107,7 @@ def _learn_schemas(replica: Replica) -> None:
     replica.schemas_from_examples = True
 
 
-def _time_backward(replica: Replica, outputs: Outputs) -> float | None:
+def _time_backward(replica: HostedReplica, outputs: Outputs) -> float | None:
     if not outputs.graph:
         return None
     grads = [torch.ones_like(outputs.tensors[index]) for index in outputs.differentiable]
@@ -117,3 +118,70 @@ def _time_backward(replica: Replica, outputs: Outputs) -> float | None:
         logger.debug("%s has no backward: %s", replica.uid, error)
         return None
     return replica.clock.stop(started)
+
+
+def verify_rowwise(replica: HostedReplica) -> None:
+    """Raises UsageError unless a call in pieces gives the whole call's outputs and gradients."""
+    refusal = f"{replica.uid} cannot be served --rowwise:"
+    if not replica.schemas:
+        raise UsageError(
+            f"{refusal} give its module an example_inputs(rows) method, so that this can be checked"
+        )
+    for training in (False, True):
+        try:
+            problem = _compare_pieces(replica, training)
+        except NeedsRandomness:  # such calls are never split or batched
+            continue
+        except Exception as error:
+            problem = f"a part of a call raised {type(error).__name__}: {error}"
+        if problem:
+            raise UsageError(f"{refusal} in {'train' if training else 'eval'} mode, {problem}")
+
+
+def _compare_pieces(replica: HostedReplica, training: bool) -> str | None:
+    assert replica.schemas
+    inputs = example(replica, sum(_CHECK_PIECES), training)._replace(random_state=None)
+    per_row = per_row_inputs(replica.schemas[0], inputs.tree, inputs.tensors)
+    if not per_row:
+        return "the first tensor of example_inputs(rows) does not have that many rows"
+    # Examples are often all zeros or ones, and equal rows would hide any mixing.
+    tensors = [t + torch.rand_like(t) if t.is_floating_point() else t for t in inputs.tensors]
+    rowed_wanted = [per_row[index] for index in inputs.wanted]
+
+    def run(start: int, stop: int) -> tuple[object, dict[str, torch.Tensor]]:
+        piece = [(t[start:stop] if rowed else t).clone() for t, rowed in zip(tensors, per_row, strict=True)]
+        outputs = forward(Program.of(replica), inputs._replace(tensors=piece))
+        found = {f"output {index}": tensor.detach() for index, tensor in enumerate(outputs.tensors)}
+        if outputs.graph and replica.speed.backward.rows_per_s:
+            grads = [outputs.tensors[index].detach().cos() for index in outputs.differentiable]
+            for index, grad in enumerate(
+                backward(Program.of(replica), outputs.graph, outputs.differentiable, grads)
+            ):
+                if grad is not None and rowed_wanted[index]:
+                    found[f"the gradient of input {inputs.wanted[index]}"] = grad
+        return outputs.tree, found
+
+    tree, whole = run(0, sum(_CHECK_PIECES))
+    start = 0
+    for rows in _CHECK_PIECES:
+        piece_tree, piece = run(start, start + rows)
+        if piece_tree != tree:
+            return "its outputs other than tensors depend on the number of rows"
+        for name, value in whole.items():
+            if value.shape[:1] != (sum(_CHECK_PIECES),) or piece[name].shape != (rows, *value.shape[1:]):
+                return f"{name} has shape {list(piece[name].shape)} for {rows} rows"
+            if (gap := gap_between(piece[name], value[start : start + rows])) is not None:
+                return f"{name} changes by {gap:.3g} when a call is split, so its rows depend on each other"
+        start += rows
+    return None
+
+
+def gap_between(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
+    """The largest difference, if it is more than another order of summation explains."""
+    if not actual.numel():
+        return None
+    inexact = actual.is_floating_point() or actual.is_complex()
+    tolerance = torch.finfo(actual.dtype).eps ** 0.5 if inexact else 0.0
+    ours, theirs = (t.to("cpu", torch.complex128).nan_to_num(0, 0, 0) for t in (actual, expected))
+    gap = float((ours - theirs).abs().max())
+    return gap if gap > tolerance * float(theirs.abs().max()) else None

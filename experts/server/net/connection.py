@@ -5,10 +5,10 @@ import threading
 import time
 from contextlib import suppress
 
+from experts import allocator
 from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, TimedOut
-from experts.server import heap
-from experts.server.service import Service
-from experts.server.worker import Job, Task, Worker
+from experts.server.net.handler import RequestHandler
+from experts.server.schedule.worker import QueuedTask, Task, Worker
 from experts.wire import frames, messages
 from experts.wire.frames import Encoded, Frame, Head, Op, decoded
 from experts.wire.tcp import HEARTBEAT_S, OP_NAMES, Channel
@@ -25,7 +25,7 @@ _large_headers = threading.Semaphore(8)  # being read at once, by the whole proc
 
 
 class Connection:
-    def __init__(self, channel: Channel, peer: str, service: Service, worker: Worker) -> None:
+    def __init__(self, channel: Channel, peer: str, service: RequestHandler, worker: Worker) -> None:
         self.channel = channel
         self._peer = peer
         self._service = service
@@ -90,7 +90,8 @@ class Connection:
             client = self._service.greet(head.header, self)
             self._worker.admit(client, nbytes, always=self._service.must_admit(head))
             try:
-                heap.expect(nbytes)
+                if nbytes >= allocator.LARGE_BYTES:
+                    allocator.keep_freed_memory()
                 request = self._unfilled(head)
                 plan = self._service.plan(request, self, receive)
                 assert not unread
@@ -123,7 +124,7 @@ class Connection:
             raise Busy(f"it is out of memory: {error}") from None
 
     def _compute(self, task: Task, client: str, op: Op) -> Frame:
-        job = Job(task, client, self)
+        job = QueuedTask(task, client, self)
         self._worker.submit(job)
         while not job.wait(HEARTBEAT_S):
             self.beat()

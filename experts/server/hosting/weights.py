@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from experts.errors import ExpertsError, few, one_line
-from experts.server.loading import index_of
+from experts.server.hosting.loading import index_of
 
 # What training scripts, Lightning and DDP put before a model's own keys.
 _WRAPPER = re.compile(r"(model|module|state_dict|model_state_dict)\.")

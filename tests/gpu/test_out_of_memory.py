@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from experts import NoReplicaError
 from experts.errors import Busy
-from experts.server.shortage import in_pieces
+from experts.server.compute.out_of_memory import in_pieces
 from tests.gpu.cramped import Cramped, CrampedBlock, serve
 from tests.helpers import assert_same, output_and_grad
 from tests.modules import DIM, Ffn, Table, seeded

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 
 from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness
-from experts.rows import MAX_ROWS, RowStore, Step
-from experts.server import execution, shortage
-from experts.server.device import hand_over
-from experts.server.ferry import Cargo
-from experts.server.graphs import Handle, HeldGraphs
-from experts.server.pieces import may_split
-from experts.server.programs import Program, chain
-from experts.server.replica import Replica
+from experts.kv_cache import MAX_ROWS, KVCache, Step
+from experts.server.compute import execution, out_of_memory
+from experts.server.compute.device import hand_over
+from experts.server.compute.execution import Program, chain
+from experts.server.compute.graphs import Handle, HeldGraphs
+from experts.server.compute.out_of_memory import may_split
+from experts.server.compute.transfer import Payload
+from experts.server.hosting.replica import HostedReplica
 from experts.wire.frames import Frame
 from experts.wire.messages import Mode, field, indices, optional, read_mode
 
@@ -26,7 +26,7 @@ _BASE_BYTES = 4096  # counted for every session, so that the number of empty one
 Stepped = tuple[torch.Tensor, bytes | None]  # the output, and where the random stream stands if drawn on
 
 
-class Order(NamedTuple):
+class StepRequest(NamedTuple):
     """A STEP request."""
 
     handle: Handle
@@ -41,7 +41,7 @@ class Order(NamedTuple):
     random_state: bytes | None
 
     @classmethod
-    def read(cls, request: Frame) -> "Order":
+    def read(cls, request: Frame) -> "StepRequest":
         header = request.header
         rows, first = field(header, "rows", int), field(header, "first", int)
         starts, tail = indices(header, "starts", 2**31), optional(header, "tail", int)
@@ -70,7 +70,7 @@ class Order(NamedTuple):
 class _Session:
     def __init__(self, uids: Sequence[str], grant: Callable[[int], None]) -> None:
         self.uids = uids
-        self.store = RowStore(grant)
+        self.store = KVCache(grant)
         self.serial = self.nbytes = 0
         self.used_at = time.monotonic()
 
@@ -90,7 +90,7 @@ class Sessions:
     def __contains__(self, handle: Handle) -> bool:
         return handle in self._sessions
 
-    def step(self, program: Program, order: Order, cargo: Cargo, graphs: HeldGraphs) -> Stepped:
+    def step(self, program: Program, order: StepRequest, payload: Payload, graphs: HeldGraphs) -> Stepped:
         """Needs the device's turn. May shed `graphs`. Raises a Refusal, or whatever a module does."""
         execution.check_weights(program)
         program = Program([part._replace(training=None) for part in program.parts], chain)
@@ -105,11 +105,11 @@ class Sessions:
                 raise GraphLost("it no longer holds the session")
             whole = partial(_step_whole, program, order, store, arranged)
             if arranged is None:
-                stepped = shortage.survive(
-                    graphs, cargo, whole, lambda: _step_in_pieces(program, order, store)
+                stepped = out_of_memory.survive(
+                    graphs, payload, whole, lambda: _step_in_pieces(program, order, store)
                 )
             else:  # a second attempt would make a sharded block's other ranks rearrange their rows twice
-                stepped = whole(cargo.take())
+                stepped = whole(payload.take())
         except BaseException:  # its client starts afresh after any failure
             self.drop(order.handle)
             raise
@@ -156,8 +156,8 @@ class Sessions:
 
 def _step_whole(
     program: Program,
-    order: Order,
-    store: RowStore,
+    order: StepRequest,
+    store: KVCache,
     arranged: list[int] | None,
     tensors: Sequence[torch.Tensor],
 ) -> Stepped:
@@ -167,9 +167,9 @@ def _step_whole(
     return _run(program, step, hidden.to(device), order.mode, order.random_state)
 
 
-def _step_in_pieces(program: Program, order: Order, store: RowStore) -> Stepped:
+def _step_in_pieces(program: Program, order: StepRequest, store: KVCache) -> Stepped:
     if not may_split(program, training=False):
-        raise shortage.out_of_memory()
+        raise out_of_memory.refusal()
     device = program.parts[0].replica.device
     store.begin(order.rows, order.first, order.starts, order.positions)  # the cache needs room for them all
 
@@ -179,13 +179,13 @@ def _step_in_pieces(program: Program, order: Order, store: RowStore) -> Stepped:
         try:
             return _run(program, step, order.hidden[rows].to(device, copy=True), order.mode, None)[0].cpu()
         except NeedsRandomness:  # the pieces would not draw what the whole step does
-            raise shortage.out_of_memory() from None
+            raise out_of_memory.refusal() from None
 
-    return torch.cat([hidden for _, hidden in shortage.in_pieces(len(order.starts), run)]), None
+    return torch.cat([hidden for _, hidden in out_of_memory.in_pieces(len(order.starts), run)]), None
 
 
 def _run(program: Program, step: Step, hidden: torch.Tensor, mode: Mode, state: bytes | None) -> Stepped:
-    def run_block(replica: Replica, x: torch.Tensor) -> torch.Tensor:
+    def run_block(replica: HostedReplica, x: torch.Tensor) -> torch.Tensor:
         y = replica.forward_cached(x, step) if replica.forward_cached else replica.module(x)
         if not isinstance(y, torch.Tensor) or y.ndim < 2:
             raise TypeError(f"{replica.uid} should return one tensor of shape [rows, tokens, ...]")

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from experts.rows import Step
-from experts.server import identity
-from experts.server.capacity import Speed
-from experts.server.device import Generators, clock_of
+from experts.kv_cache import Step
+from experts.server.compute.device import Generators, clock_of
+from experts.server.hosting import identity
+from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
 from experts.wire.frames import Header
 from experts.wire.messages import count_rows, count_tokens, unflatten
@@ -37,7 +37,7 @@ def set_mode(module: nn.Module, training: bool) -> None:
             part.train(mode)
 
 
-class Replica:
+class HostedReplica:
     """Only the thread whose turn it is on the device may run it."""
 
     def __init__(self, uid: str, module: nn.Module, device: torch.device, factory: str = "") -> None:
@@ -75,7 +75,7 @@ class Replica:
             (owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False)
         ]
 
-    def learn_from(self, twin: "Replica") -> None:
+    def learn_from(self, twin: "HostedReplica") -> None:
         """Shares what is known about a replica of the same architecture."""
         self.speed, self.schemas, self.random_modes = twin.speed, twin.schemas, twin.random_modes
         self.rowwise, self.schemas_from_examples = twin.rowwise, twin.schemas_from_examples

@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.server import identity
-from experts.server.graphs import HeldGraphs
-from experts.server.replica import Replica
-from experts.server.worker import Worker
+from experts.server.compute.graphs import HeldGraphs
+from experts.server.hosting import identity
+from experts.server.hosting.replica import HostedReplica
+from experts.server.schedule.worker import Worker
 from experts.swarm.records import prefix_of
 
 
-class Shelf:
+class HostedExperts:
     """Changes `replicas`, from one thread. `measure` times a replica that has no twin among them."""
 
     def __init__(
@@ -22,10 +22,10 @@ class Shelf:
         source: tuple[Mapping[str, nn.Module], str],
         budget_bytes: int,
         device: torch.device,
-        replicas: dict[str, Replica],
+        replicas: dict[str, HostedReplica],
         graphs: HeldGraphs,
         worker: Worker,
-        measure: Callable[[Replica], None],
+        measure: Callable[[HostedReplica], None],
     ) -> None:
         self._modules, self._factory = source
         self.budget_bytes, self.replicas = budget_bytes, replicas
@@ -55,7 +55,7 @@ class Shelf:
             return False
         if isinstance(self._modules, dict) and self._device.type != "cpu":
             module = copy.deepcopy(module)  # or the dict would keep it on the device after a drop
-        replica = Replica(uid, module, self._device, self._factory)
+        replica = HostedReplica(uid, module, self._device, self._factory)
         if twin := next((r for r in self.replicas.values() if r.architecture == replica.architecture), None):
             replica.learn_from(twin)
         else:

@@ -9,7 +9,6 @@ import torch
 
 from experts.errors import UsageError
 from experts.limits import HOST_MEMORY_BYTES
-from experts.server.cuda import EventClock
 from experts.wire.frames import to_bytes
 
 # Only torch's CUDA allocator has an error type of its own: the driver, cuBLAS and MPS have just their words.
@@ -60,8 +59,25 @@ class _HostClock:
         return time.perf_counter() - started
 
 
+class _EventClock:
+    """Times what is queued on the device's current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def start(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def stop(self, started: torch.cuda.Event) -> float:
+        ended = self.start()
+        ended.synchronize()
+        return float(started.elapsed_time(ended)) / 1000
+
+
 def clock_of(device: torch.device) -> Clock:
-    return EventClock(device) if device.type == "cuda" else _HostClock()
+    return _EventClock(device) if device.type == "cuda" else _HostClock()
 
 
 class Generators:

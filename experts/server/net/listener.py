@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from experts.errors import ConnectionFault
 from experts.hosts import listen, with_port
-from experts.server.connection import CLIENT_SILENCE_S, Connection
+from experts.server.net.connection import CLIENT_SILENCE_S, Connection
 from experts.swarm.dial import open_channel
 from experts.swarm.node import streams
 from experts.swarm.node.channel import DhtChannel

@@ -16,7 +16,7 @@ _FEW = 128  # positions that Python counts sooner than torch does
 _SLACK = 4  # room is given back when it is this many times what is used
 
 
-class RowStore:
+class KVCache:
     """Named buffers of shape [R, L, ...]. `grant` is told of each new R * L, and may raise."""
 
     def __init__(self, grant: Callable[[int], None] = lambda tokens: None) -> None:
@@ -77,7 +77,7 @@ class RowStore:
 class Step:
     """New tokens for some neighbouring rows. It is what a hosted module's `forward_cached` is given."""
 
-    def __init__(self, store: RowStore, first: int, starts: Sequence[int], positions: torch.Tensor) -> None:
+    def __init__(self, store: KVCache, first: int, starts: Sequence[int], positions: torch.Tensor) -> None:
         self.store, self.first, self.starts = store, first, list(starts)
         self.positions = positions  # [B, T]: each token's place in its text; negative for padding
         few = positions.numel() <= _FEW

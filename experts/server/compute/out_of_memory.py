@@ -1,20 +1,73 @@
-"""A row-wise call that does not fit the device, computed a few rows at a time and joined on the host."""
+"""Running out of memory: shed the held graphs, try again, go on in pieces, and only then say "busy".
 
-from collections.abc import Sequence
+A row-wise call that does not fit the device is computed a few rows at a time, and joined on the host.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
-from experts.errors import NeedsRandomness
-from experts.server import execution
-from experts.server.execution import Grads, Inputs, Outputs, WeightGrads
-from experts.server.programs import Program
-from experts.server.shortage import in_pieces, out_of_memory
+from experts.errors import Busy, NeedsRandomness
+from experts.server.compute import execution
+from experts.server.compute.device import is_out_of_memory
+from experts.server.compute.execution import Grads, Inputs, Outputs, Program, WeightGrads
+from experts.server.compute.graphs import HeldGraphs
+from experts.server.compute.transfer import Payload
 from experts.server.training.state import add
 from experts.wire.messages import count_rows
 from experts.wire.schema import per_row_inputs
 
+T = TypeVar("T")
+A = TypeVar("A")
 
-def forward(program: Program, inputs: Inputs) -> Outputs:
+
+def survive(
+    graphs: HeldGraphs,
+    payload: Payload,
+    whole: Callable[[Sequence[torch.Tensor]], T],
+    pieces: Callable[[], T],
+) -> T:
+    """What `whole` makes of the payload, or else what `pieces` does. Raises Busy, or whatever they raise."""
+    result = attempt(whole, payload.take())
+    if result is None and graphs.shed() and payload.intact():
+        result = attempt(whole, payload.take())
+    if result is not None:
+        return result
+    if not payload.intact():
+        raise refusal()
+    return pieces()
+
+
+def in_pieces(rows: int, run: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
+    """For rows that did not fit at once. Pieces are halved until they do. Raises Busy if one row does not."""
+    start, failed = 0, rows
+    while failed > 1:
+        size = (failed + 1) // 2
+        while (result := attempt(run, piece := slice(start, min(rows, start + size)))) is not None:
+            yield piece, result
+            del result  # or it would take room from the next piece
+            if (start := piece.stop) == rows:
+                return
+        failed = piece.stop - start
+    raise refusal()
+
+
+def attempt(run: Callable[[A], T], argument: A) -> T | None:
+    """None if memory ran out. Its tensors are free by then, unlike in a handler, whose error holds them."""
+    try:
+        return run(argument)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
+
+
+def refusal() -> Busy:
+    return Busy("it is out of memory")
+
+
+def forward_in_pieces(program: Program, inputs: Inputs) -> Outputs:
     """Keeps no graph, so its backward is a replay. Raises Busy if the call cannot be split."""
     cutter = _Cutter(program, inputs)
 
@@ -24,18 +77,20 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
 
     results = [outputs for _, outputs in in_pieces(cutter.rows, run)]
     if len(set(map(_form, results))) > 1:
-        raise out_of_memory()
+        raise refusal()
     return results[0]._replace(
         tensors=[torch.cat(column) for column in zip(*(one.tensors for one in results), strict=True)],
         compute_s=sum(one.compute_s for one in results),
     )
 
 
-def replay(program: Program, inputs: Inputs, given: Sequence[int], grads: Sequence[torch.Tensor]) -> Grads:
+def replay_in_pieces(
+    program: Program, inputs: Inputs, given: Sequence[int], grads: Sequence[torch.Tensor]
+) -> Grads:
     """Forward and backward. The weights' gradients count once, after the last piece, or not at all."""
     cutter = _Cutter(program, inputs)
     if any(grad.shape[:1] != (cutter.rows,) for grad in grads):
-        raise out_of_memory()
+        raise refusal()
     totals: list[WeightGrads] | None = None
 
     def run(rows: slice) -> Grads:
@@ -76,7 +131,7 @@ class _Cutter:
         schemas = [part.replica.schemas for part in program.parts]
         first, *others = [own and per_row_inputs(own[0], inputs.tree, inputs.tensors) for own in schemas]
         if not may_split(program, inputs.mode.training) or not first or any(own != first for own in others):
-            raise out_of_memory()
+            raise refusal()
         self.rows, self.per_row = count_rows(inputs.tensors), first
         # Without a random stream, a module that draws after all gives itself away.
         self.program = program._replace(parts=[part._replace(seed=None) for part in program.parts])
@@ -91,10 +146,10 @@ class _Cutter:
         try:
             outputs = execution.forward(self.program, self._inputs._replace(tensors=tensors))
         except NeedsRandomness:
-            raise out_of_memory() from None
+            raise refusal() from None
         # The check at the start saw only the examples, and other arguments may give other outputs.
         if any(tensor.shape[:1] != (rows.stop - rows.start,) for tensor in outputs.tensors):
-            raise out_of_memory()
+            raise refusal()
         return outputs
 
 
@@ -105,7 +160,7 @@ def _form(outputs: Outputs) -> str:
 
 def _add_up(totals: Sequence[WeightGrads], more: Sequence[WeightGrads]) -> list[WeightGrads]:
     if [one.training for one in totals] != [one.training for one in more]:  # its trainer changed
-        raise out_of_memory()
+        raise refusal()
     return [
         total._replace(rows=total.rows + one.rows, sums=add(total.sums, one.sums))
         for total, one in zip(totals, more, strict=True)

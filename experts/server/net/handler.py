@@ -17,41 +17,42 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
-from experts.server import execution, pieces, rowwise, shortage
-from experts.server.clients import Clients
-from experts.server.device import is_out_of_memory
-from experts.server.execution import Grads, Inputs, Outputs
-from experts.server.ferry import Cargo, Ferry
-from experts.server.graphs import Graph, HeldGraphs
-from experts.server.programs import Program, read_program
-from experts.server.replica import Replica
-from experts.server.sessions import Order, Sessions
+from experts.server.compute import execution, out_of_memory
+from experts.server.compute.device import is_out_of_memory
+from experts.server.compute.execution import Grads, Inputs, Outputs, Program, read_program
+from experts.server.compute.graphs import Graph, HeldGraphs
+from experts.server.compute.sessions import Sessions, StepRequest
+from experts.server.compute.transfer import Payload, Transfer
+from experts.server.hosting.replica import HostedReplica
+from experts.server.net.clients import Clients
+from experts.server.schedule.worker import Batchable, Task
 from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.sync import commits
-from experts.server.worker import Batchable, Task
 from experts.wire import messages
 from experts.wire.frames import Frame, Head, Header, Op, Spec, allocate
-from experts.wire.messages import field, indices, optional
+from experts.wire.messages import count_rows, field, indices, optional
+from experts.wire.schema import per_row_inputs
 from experts.wire.tcp import Traffic, histograms
 
 # torch names a device's own failures from 2.8 on.
 _DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
-_FERRIED = (Op.FORWARD, Op.BACKWARD, Op.STEP)  # a commit's tensors may be kept, and would stay pinned
+_MAX_BATCHED_ROWS = 64  # a larger call has already spread its fixed cost, and batching would only copy it
+_TRANSFERRED = (Op.FORWARD, Op.BACKWARD, Op.STEP)  # a commit's tensors may be kept, and would stay pinned
 
 
-class Service:
+class RequestHandler:
     def __init__(
         self,
         server_id: str,
-        replicas: Mapping[str, Replica],
+        replicas: Mapping[str, HostedReplica],
         graphs: HeldGraphs,
         sessions: Sessions,
-        ferry: Ferry | None,
+        transfer: Transfer | None,
     ) -> None:
         self._server_id = server_id
         self._replicas = replicas
         self.graphs, self.sessions = graphs, sessions
-        self._ferry = ferry
+        self._transfer = transfer
         self.traffic, self.queue_s, self.compute_s = Traffic(), histograms(), histograms()
         self.training: ServerTraining | None = None
         self.clients = Clients()
@@ -98,14 +99,14 @@ class Service:
 
     def allocator(self, op: Op) -> Callable[[Spec], torch.Tensor]:
         """What makes the tensors that a request is received into."""
-        return self._ferry.allocate if self._ferry and op in _FERRIED else allocate
+        return self._transfer.allocate if self._transfer and op in _TRANSFERRED else allocate
 
     def fetch(self, op: Op, reply: Frame) -> Frame:
         """The reply with its tensors on the host. It needs no turn."""
-        if not self._ferry or op not in _FERRIED:
+        if not self._transfer or op not in _TRANSFERRED:
             return reply
         try:
-            return reply._replace(tensors=self._ferry.fetch(reply.tensors))
+            return reply._replace(tensors=self._transfer.fetch(reply.tensors))
         except Exception as error:
             raise self._blame("sending the expert's result", error) from None
 
@@ -139,14 +140,16 @@ class Service:
     def _forward(self, request: Frame, connection: Hashable, receive: Callable[[], None]) -> Task:
         program = read_program(request.header, self._parts(request.header))
         inputs = _read_inputs(request.header, list(request.tensors))
-        key = rowwise.batch_key(program, inputs)
+        key = _batch_key(program, inputs)
         rows, batchable = program.size_of(inputs.tensors), None
         if key:
             extra_s = rows * program.parts[0].replica.speed.forward.row_s
             batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
         cost_s = execution.predict_s(program, rows, True, False)
         receive()
-        cargo = Cargo(inputs.tensors) if key else self._cargo(inputs.tensors)  # a batch is copied as one
+        payload = (
+            Payload(inputs.tensors) if key else self._payload(inputs.tensors)
+        )  # a batch is copied as one
 
         def whole(tensors: Sequence[torch.Tensor]) -> Outputs:
             return execution.forward(
@@ -155,7 +158,9 @@ class Service:
 
         def run() -> Frame:
             try:
-                outputs = shortage.survive(self.graphs, cargo, whole, lambda: pieces.forward(program, inputs))
+                outputs = out_of_memory.survive(
+                    self.graphs, payload, whole, lambda: out_of_memory.forward_in_pieces(program, inputs)
+                )
             except BaseException as error:
                 raise self._blame(program.name, error) from None
             held = False
@@ -184,14 +189,14 @@ class Service:
         else:
             raise GraphLost("it no longer holds the graph")
         cost_s = execution.predict_s(program, rows, request_id is None, True)
-        cargo = self._cargo(request.tensors)
+        payload = self._payload(request.tensors)
 
         def run() -> Frame:
             try:
                 if isinstance(source, Inputs):
-                    found = self._replay(program, source, given, cargo)
+                    found = self._replay(program, source, given, payload)
                 else:
-                    found = self._resume(program, source, given, cargo)
+                    found = self._resume(program, source, given, payload)
             except BaseException as error:
                 raise self._blame(f"the backward of {program.name}", error) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
@@ -200,48 +205,48 @@ class Service:
 
         return Task(run, cost_s)
 
-    def _resume(self, program: Program, graph: Graph, given: Sequence[int], cargo: Cargo) -> Grads:
+    def _resume(self, program: Program, graph: Graph, given: Sequence[int], payload: Payload) -> Grads:
         def run(tensors: Sequence[torch.Tensor]) -> Grads:
             return execution.backward(program, graph, given, tensors[: len(given)])
 
-        if (found := shortage.attempt(run, cargo.take())) is None:
+        if (found := out_of_memory.attempt(run, payload.take())) is None:
             graph.inputs = graph.outputs = ()  # half used, and the replay needs its memory
             self.graphs.shed()
             raise GraphLost("it ran out of memory in the backward")
         return found
 
-    def _replay(self, program: Program, inputs: Inputs, given: Sequence[int], cargo: Cargo) -> Grads:
+    def _replay(self, program: Program, inputs: Inputs, given: Sequence[int], payload: Payload) -> Grads:
         def whole(tensors: Sequence[torch.Tensor]) -> Grads:
             graph = execution.forward(program, inputs._replace(tensors=tensors[len(given) :])).graph
             # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
             return execution.backward(program, graph, given, tensors[: len(given)]) if graph else []
 
-        grads = cargo.tensors[: len(given)]
-        return shortage.survive(
-            self.graphs, cargo, whole, lambda: pieces.replay(program, inputs, given, grads)
+        grads = payload.tensors[: len(given)]
+        return out_of_memory.survive(
+            self.graphs, payload, whole, lambda: out_of_memory.replay_in_pieces(program, inputs, given, grads)
         )
 
     def _step(self, request: Frame) -> Task:
-        program, order = read_program(request.header, self._parts(request.header)), Order.read(request)
-        cargo = self._cargo(request.tensors)
+        program, order = read_program(request.header, self._parts(request.header)), StepRequest.read(request)
+        payload = self._payload(request.tensors)
 
         def run() -> Frame:
             try:
-                hidden, random_state = self.sessions.step(program, order, cargo, self.graphs)
+                hidden, random_state = self.sessions.step(program, order, payload, self.graphs)
                 return Frame(Op.OK, request.request_id, {"random_state": random_state}, [hidden])
             except BaseException as error:
                 raise self._blame(program.name, error) from None
 
         return Task(run, execution.predict_s(program, program.size_of([order.hidden]), True, False))
 
-    def _cargo(self, tensors: Sequence[torch.Tensor]) -> Cargo:
-        cargo = Cargo(tensors)
-        if self._ferry:
+    def _payload(self, tensors: Sequence[torch.Tensor]) -> Payload:
+        payload = Payload(tensors)
+        if self._transfer:
             try:
-                self._ferry.send_ahead(cargo)
+                self._transfer.send_ahead(payload)
             except Exception as error:
                 raise self._blame("copying the inputs to the device", error) from None
-        return cargo
+        return payload
 
     def _hosted(self) -> Header:
         # Read on both sides of the copy: a mark is lifted once its replica has gone, or is to stay.
@@ -253,19 +258,19 @@ class Service:
             **self.placing,
         }
 
-    def _replica(self, header: Header) -> Replica:
+    def _replica(self, header: Header) -> HostedReplica:
         replicas = self._parts(header)
         if len(replicas) != 1:
             raise FrameError(f"this request names one expert, not {len(replicas)}")
         return replicas[0]
 
-    def _parts(self, header: Header) -> list[Replica]:
+    def _parts(self, header: Header) -> list[HostedReplica]:
         return [
             self._find(field(part, "uid", str), field(part, "identity", str))
             for part in field(header, "parts", list)
         ]
 
-    def _find(self, uid: str, identity: str) -> Replica:
+    def _find(self, uid: str, identity: str) -> HostedReplica:
         replica = self._replicas.get(uid)
         if replica is None and uid in self.candidates:
             raise Busy(f"it has given up {uid}")
@@ -279,7 +284,7 @@ class Service:
         """Turns whatever a replica raised into an error that says whose fault it is."""
         if is_out_of_memory(error):
             self.graphs.shed()
-            return shortage.out_of_memory()
+            return out_of_memory.refusal()
         if isinstance(error, _DEVICE_FAULTS):
             return ReplicaFault(f"its device failed: {error}")
         if isinstance(error, Refusal | FrameError | RankLost | WeightsChanged | TrainerConflict):
@@ -291,9 +296,44 @@ def _ok(request: Frame, header: Header) -> Frame:
     return Frame(Op.OK, request.request_id, header)
 
 
+def _batch_key(program: Program, inputs: Inputs) -> Hashable | None:
+    """Equal for calls that may run as one. A held graph or a lent generator belongs to one caller."""
+    replica = program.parts[0].replica
+    if (
+        program.join
+        or not replica.rowwise
+        or inputs.wanted
+        or inputs.trains
+        or inputs.random_state
+        or not replica.schemas
+    ):
+        return None
+    if not 0 < count_rows(inputs.tensors) <= _MAX_BATCHED_ROWS:
+        return None
+    per_row = per_row_inputs(replica.schemas[0], inputs.tree, inputs.tensors)
+    if not per_row or not all(per_row):
+        return None
+    shapes = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs.tensors]
+    return replica.uid, inputs.mode, program.parts[0].training, repr(inputs.tree), *shapes
+
+
+def _forward_together(programs: Sequence[Program], calls: Sequence[Inputs]) -> list[Outputs] | None:
+    """None if anything goes wrong: run alone, each call then gets its own result or its own error."""
+    sizes = [count_rows(call.tensors) for call in calls]
+    try:
+        for program in programs:
+            execution.check_weights(program)
+        joined = [torch.cat(column) for column in zip(*(call.tensors for call in calls), strict=True)]
+        outputs = execution.forward(programs[0], calls[0]._replace(tensors=joined))
+        columns = [tensor.detach().split(sizes) for tensor in outputs.tensors]
+    except BaseException:
+        return None
+    return [outputs._replace(tensors=[column[index] for column in columns]) for index in range(len(calls))]
+
+
 def _forward_batch(calls: list[tuple[Frame, Program, Inputs]]) -> list[Frame] | None:
     requests, programs, inputs = zip(*calls, strict=True)
-    results = rowwise.forward_together(programs, inputs)
+    results = _forward_together(programs, inputs)
     if results is None:
         return None
     return [

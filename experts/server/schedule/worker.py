@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from experts.errors import Busy, ReplicaFault
 from experts.limits import CEILING_S
-from experts.server.queue import FairQueue, Room
+from experts.server.schedule.queue import FairQueue, Room
 from experts.wire.frames import Frame, Op
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Task(NamedTuple):
     on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
 
 
-class Job:
+class QueuedTask:
     """One request's turn."""
 
     def __init__(self, task: Task, client: str, caller: Caller) -> None:
@@ -97,7 +97,7 @@ class Worker:
     def __init__(self, room: Room, prepare: Callable[[], None]) -> None:
         self._room = room
         self._prepare = prepare
-        self._queue: FairQueue[Job] = FairQueue()
+        self._queue: FairQueue[QueuedTask] = FairQueue()
         self._turn: _Turn | None = None
         self._guests: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._busy_s = 0.0
@@ -141,7 +141,7 @@ class Worker:
         with self._lock:
             self._room.leave(client, nbytes)
 
-    def submit(self, job: Job, as_guest: bool = True) -> None:
+    def submit(self, job: QueuedTask, as_guest: bool = True) -> None:
         """Queues the job, or runs it before returning."""
         if not job.task.on_device:
             threading.Thread(target=_run_aside, args=[job], name="experts-chore", daemon=True).start()
@@ -171,7 +171,7 @@ class Worker:
             results.append(function())
             return Frame(Op.OK, 0, {})
 
-        job = Job(Task(run, 0.0), "", _Nobody())
+        job = QueuedTask(Task(run, 0.0), "", _Nobody())
         self.submit(job, as_guest=False)
         if not job.wait(CEILING_S):
             raise Busy(f"its device was not free within {CEILING_S:g} s")
@@ -196,7 +196,7 @@ class Worker:
             self._end_turn(jobs)
             del jobs  # or their tensors would stay until the next ones
 
-    def _prepare_for(self, jobs: Sequence[Job]) -> bool:
+    def _prepare_for(self, jobs: Sequence[QueuedTask]) -> bool:
         """If this thread cannot be prepared, its jobs fail, and it is tried again for the next ones."""
         try:
             self._prepare()
@@ -206,7 +206,7 @@ class Worker:
             return False
         return True
 
-    def _next(self) -> list[Job]:
+    def _next(self) -> list[QueuedTask]:
         with self._lock:
             while self._turn or not self._queue:
                 if self._stopped and not self._queue:
@@ -218,7 +218,7 @@ class Worker:
             self._turn = _Turn(time.monotonic(), cost_s, first.caller)
             return jobs
 
-    def _run(self, jobs: Sequence[Job]) -> None:
+    def _run(self, jobs: Sequence[QueuedTask]) -> None:
         # Asking costs a system call and the GIL, which only a call that has waited long is worth.
         stale_before = time.monotonic() - _PULSE_S / 10
         for job in jobs:
@@ -229,7 +229,7 @@ class Worker:
             for job in live:
                 job.run()
 
-    def _end_turn(self, jobs: Sequence[Job]) -> None:
+    def _end_turn(self, jobs: Sequence[QueuedTask]) -> None:
         with self._lock:
             assert self._turn
             self._busy_s += time.monotonic() - self._turn.started_at
@@ -240,12 +240,12 @@ class Worker:
             job.finish()
 
 
-def _run_aside(job: Job) -> None:
+def _run_aside(job: QueuedTask) -> None:
     job.run()
     job.finish()
 
 
-def _run_together(jobs: Sequence[Job]) -> bool:
+def _run_together(jobs: Sequence[QueuedTask]) -> bool:
     parts = [job.task.batchable for job in jobs if job.task.batchable]
     started_at = time.monotonic()
     replies = parts[0].run_all([part.item for part in parts])

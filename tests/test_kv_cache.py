@@ -3,13 +3,13 @@ import random
 import pytest
 import torch
 
-from experts.rows import RowStore
+from experts.kv_cache import KVCache
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_rows_hold_what_plain_lists_would_through_padding_rewinds_and_reorders(seed):
     rng, grants = random.Random(seed), []
-    store, lists = RowStore(grants.append), []
+    store, lists = KVCache(grants.append), []
     for _ in range(60):
         if not lists or rng.random() < 0.3:
             order = [rng.randrange(-1, len(lists)) for _ in range(rng.choice([1, 3, 4, 20]))]
@@ -32,7 +32,7 @@ def test_rows_hold_what_plain_lists_would_through_padding_rewinds_and_reorders(s
 
 
 def test_a_new_row_does_not_inherit_a_nan():
-    store = RowStore()
+    store = KVCache()
     store.begin(1, 0, [0], torch.zeros(1, 3).long()).extend("values", torch.full((1, 3), torch.nan))
     store.arrange([-1])
     assert store.buffers["values"].isfinite().all()

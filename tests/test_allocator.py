@@ -9,8 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from experts import BalancedRemoteExpert, local_swarm
-from experts.server import heap
+from experts import BalancedRemoteExpert, allocator, local_swarm
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import eventually
 
@@ -23,8 +22,8 @@ SIZE = 48 << 20
 
 
 class Negate(nn.Module):
-    def forward(self, x, keep_s=heap.KEEP_S):
-        heap.KEEP_S = keep_s
+    def forward(self, x, keep_s=allocator.KEEP_S):
+        allocator.KEEP_S = keep_s
         return -x
 
 
@@ -64,4 +63,4 @@ def test_the_command_keeps_its_name_and_tunes_only_an_allocator_that_the_operato
     )
     with Process(EXPERTS, "serve", "show.0", "--module", f"{tmp_path}/show.py:make", **own) as process:
         assert process.finish() != 0
-        assert f"experts {None if own else heap.environment()['GLIBC_TUNABLES']}." in process.stderr
+        assert f"experts {None if own else allocator.environment()['GLIBC_TUNABLES']}." in process.stderr

@@ -1,9 +1,12 @@
-"""How fast a replica is: timed at the start, and corrected by every call after."""
+"""What a server measures and publishes: each replica's speed and demand, and its device's load."""
 
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 _MEMORY_S = 1.0  # of busy time: a slowdown shows within a couple of announcements
 _MAX_SURPRISE = 4.0  # one stalled call (a page-in, a debugger) must not wreck the estimate
@@ -12,9 +15,12 @@ _FIXED_TRIALS = 30  # one row takes less than a scheduler's slice, so most trial
 _STEADY_S = 0.03  # a timing this long is well above timer and scheduler noise
 _LONG_S = 0.25  # past this, start-up time matters more than precision
 
+_PERIOD_S = 1.0  # half the time between announcements, so that each has a new figure
+_TELLING = 0.3  # a load below this is mostly the server's own chores
+
 
 class Meter:
-    """Models a call as `fixed_s + rows * row_s`."""
+    """Models a call as `fixed_s + rows * row_s`: timed at the start, and corrected by every call after."""
 
     def __init__(self) -> None:
         self.fixed_s = 0.0
@@ -90,3 +96,64 @@ def _best(
         timings.append(timing)
     backwards = [backward_s for _, backward_s in timings if backward_s is not None]
     return min(forward_s for forward_s, _ in timings), min(backwards, default=None)
+
+
+class Load:
+    """How busy the device has lately been, and how much of the host's processor its work takes."""
+
+    def __init__(self) -> None:
+        self.ratio = 0.0
+        # The most yet seen, since a server that has to share the cores gets fewer than it would use.
+        self.cpu_share = 0.0
+        self._mark = (time.monotonic(), time.process_time(), 0.0)
+        self._waited_s = _waited_s()
+
+    def end_trials(self) -> None:
+        """The device has been busy since construction, with no calls to count."""
+        then, cpu_then_s, _ = self._mark
+        # Servers that start together compete. Each would seem to need so little that they should overlap,
+        # and would then never have the cores to itself to learn better.
+        waited_s = max(0.0, _waited_s() - self._waited_s)
+        self._note_cpu(time.process_time() - cpu_then_s + waited_s, time.monotonic() - then)
+        self._mark = (time.monotonic(), time.process_time(), 0.0)
+
+    def update(self, busy_s: float) -> None:
+        """`busy_s` is the device's time on calls since the start."""
+        (then, cpu_then_s, busy_then_s), now, cpu_s = self._mark, time.monotonic(), time.process_time()
+        if now - then >= _PERIOD_S:
+            self._mark = (now, cpu_s, busy_s)
+            self.ratio = min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then)))
+            if self.ratio >= _TELLING:
+                self._note_cpu(cpu_s - cpu_then_s, busy_s - busy_then_s)
+
+    def _note_cpu(self, cpu_s: float, busy_s: float) -> None:
+        share = cpu_s / max(busy_s, 1e-3) / (os.cpu_count() or 1)
+        self.cpu_share = max(self.cpu_share, round(min(1.0, share), 2))
+
+
+def _waited_s() -> float:
+    """How long this process's threads have waited for a core. Only Linux tells."""
+    total_ns = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            total_ns += int(path.read_text().split()[1])
+    return total_ns / 1e9
+
+
+class Demand:
+    """The rows a second that each replica has lately been asked for."""
+
+    def __init__(self) -> None:
+        self._marked_at = time.monotonic()
+        self._rows: dict[str, int] = {}
+        self._rates: dict[str, float] = {}
+
+    def rates(self, rows: Mapping[str, int]) -> dict[str, float]:
+        """From each replica's total. It counts from when it is first seen here."""
+        now = time.monotonic()
+        marks = {uid: min(count, self._rows.get(uid, count)) for uid, count in rows.items()}
+        if (seconds := now - self._marked_at) >= _PERIOD_S:
+            self._rates = {uid: round((rows[uid] - marks[uid]) / seconds, 2) for uid in rows}
+            self._marked_at, marks = now, dict(rows)
+        self._rows = marks
+        return self._rates

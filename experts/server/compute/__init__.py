@@ -1,0 +1,1 @@
+"""Running modules on the device, and what that leaves in its memory."""

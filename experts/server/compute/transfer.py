@@ -1,0 +1,159 @@
+"""Takes a request's tensors to the GPU before its turn, and its reply's back after it.
+
+Both happen on the connection's thread, while another request computes.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+
+from experts.limits import HOST_MEMORY_BYTES
+from experts.server.compute.device import is_out_of_memory, memory_bytes
+from experts.wire.frames import Spec, allocate
+
+_MIN_BYTES = 64 << 10  # a smaller copy's time is its launch, from any memory
+
+_MAX_PINNED_BYTES = 2 << 30  # sixteen calls of 64 MiB each way
+_SHARE = 16  # of the host's memory for pinning, and of the device's for requests that wait
+
+
+class PinnedPool:
+    """Page-locked host memory, kept for good and reused under a budget. `pin` makes a block. Thread-safe.
+
+    torch's own cache of it has no bound, and pinning takes longer than the copy that it speeds up.
+    """
+
+    def __init__(self, budget_bytes: int, pin: Callable[[int], torch.Tensor]) -> None:
+        self.budget_bytes = budget_bytes
+        self.nbytes = 0
+        self._pin = pin
+        # By size, in the powers of two that torch would round to anyway. Blocks come back without the lock,
+        # since a collection may free a tensor on a thread that holds it.
+        sizes = (1 << power for power in range(budget_bytes.bit_length()))
+        self._free: dict[int, deque[torch.Tensor]] = {size: deque() for size in sizes if size >= _MIN_BYTES}
+        self._lock = threading.Lock()
+
+    def lend(self, spec: Spec) -> torch.Tensor | None:
+        """An uninitialised tensor, whose block returns when its last view is freed. None if there is none."""
+        if spec.nbytes < _MIN_BYTES or (block := self._take(1 << (spec.nbytes - 1).bit_length())) is None:
+            return None
+        loan = (ctypes.c_char * len(block)).from_address(block.data_ptr())  # the storage keeps this alive
+        weakref.finalize(loan, self._free[len(block)].append, block)
+        flat = torch.frombuffer(loan, dtype=spec.dtype, count=spec.nbytes // spec.dtype.itemsize)
+        return flat.view(spec.shape) if spec.strides is None else flat.as_strided(spec.shape, spec.strides)
+
+    def _take(self, size: int) -> torch.Tensor | None:
+        with self._lock:
+            if free := self._free.get(size):
+                return free.pop()
+            if self.nbytes + size > self.budget_bytes:
+                return next((free.pop() for own, free in self._free.items() if own > size and free), None)
+            self.nbytes += size
+        try:
+            return self._pin(size)
+        except RuntimeError:  # the host will lock no more. It stays counted, so that the asking ends
+            return None
+
+
+class SideStreams:
+    """A CUDA stream for each direction. Any thread may call, and only that thread waits for its copies."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inward, self._outward = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def pin(self, nbytes: int) -> torch.Tensor:
+        torch.cuda.set_device(self._device)  # or a new thread would open a context on GPU 0
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def upload(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        torch.cuda.set_device(self._device)
+        try:
+            with torch.cuda.stream(self._inward):
+                copies = [tensor.to(self._device, non_blocking=True) for tensor in tensors]
+        finally:  # also after a failure: the host's memory is about to be reused
+            self._inward.synchronize()
+        for copy in copies:  # or, once freed, the next upload could overwrite it under a running kernel
+            copy.record_stream(torch.cuda.default_stream(self._device))
+        return copies
+
+    def download(
+        self, tensors: Sequence[torch.Tensor], places: Sequence[torch.Tensor | None]
+    ) -> list[torch.Tensor]:
+        """Each into its place, if it has one. The kernels that make them must have finished."""
+        torch.cuda.set_device(self._device)
+        try:
+            with torch.cuda.stream(self._outward):
+                return [
+                    tensor.cpu() if place is None else place.copy_(tensor, non_blocking=True)
+                    for tensor, place in zip(tensors, places, strict=True)
+                ]
+        finally:
+            self._outward.synchronize()
+
+
+class Payload:
+    """A request's tensors, for each attempt at computing on them."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors = tensors  # on the host
+        self.ahead: Sequence[torch.Tensor] | None = None  # on the device, until the first attempt
+        self.ahead_bytes = 0
+        self._versions = [tensor._version for tensor in tensors]
+
+    def take(self) -> Sequence[torch.Tensor]:
+        ahead, self.ahead, self.ahead_bytes = self.ahead, None, 0
+        return ahead or self.tensors
+
+    def intact(self) -> bool:
+        """On a CPU server, a module that works in place leaves nothing to try again with."""
+        return self._versions == [tensor._version for tensor in self.tensors]
+
+
+class Transfer:
+    def __init__(self, streams: SideStreams, pinned_bytes: int, ahead_bytes: int) -> None:
+        self.pinned = PinnedPool(pinned_bytes, streams.pin)
+        self._streams = streams
+        self._ahead_bytes = ahead_bytes
+        self._waiting: weakref.WeakSet[Payload] = weakref.WeakSet()  # a cancelled request just goes
+        self._lock = threading.Lock()
+
+    def allocate(self, spec: Spec) -> torch.Tensor:
+        """A host tensor to receive into. Raises MemoryError."""
+        return allocate(spec) if (lent := self.pinned.lend(spec)) is None else lent
+
+    def send_ahead(self, payload: Payload) -> None:
+        """If the budget or the device has no room, the copy is left to the request's turn."""
+        nbytes = sum(tensor.nbytes for tensor in payload.tensors)
+        with self._lock:
+            if nbytes + sum(other.ahead_bytes for other in self._waiting) > self._ahead_bytes:
+                return
+            payload.ahead_bytes = nbytes
+            self._waiting.add(payload)
+        try:
+            payload.ahead = self._streams.upload(payload.tensors)
+        except Exception as error:
+            payload.ahead_bytes = 0
+            if not is_out_of_memory(error):
+                raise
+
+    def fetch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Brings a finished turn's results to the host."""
+        return self._streams.download(tensors, list(map(self._place_for, tensors)))
+
+    def _place_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
+            return None
+        return self.pinned.lend(Spec(tensor.dtype, list(tensor.shape), list(tensor.stride()), tensor.nbytes))
+
+
+def transfer_for(device: torch.device) -> Transfer | None:
+    """Other accelerators copy within the request's turn."""
+    if device.type != "cuda":
+        return None
+    pinned_bytes = min(_MAX_PINNED_BYTES, HOST_MEMORY_BYTES // _SHARE)
+    return Transfer(SideStreams(device), pinned_bytes, memory_bytes(device) // _SHARE)

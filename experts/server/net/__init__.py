@@ -1,0 +1,1 @@
+"""A server's connections, and what the requests on them mean."""

@@ -1,0 +1,1 @@
+"""`--auto`: which experts a server hosts."""

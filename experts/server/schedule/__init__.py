@@ -1,0 +1,1 @@
+"""Whose turn it is on the device, and how long work takes."""
