@@ -8,9 +8,9 @@ from experts.errors import ExpertsError, NonFiniteGradientError, NoReplicaError,
 if TYPE_CHECKING:
     from experts.client.expert import BalancedRemoteExpert
     from experts.client.load_balancer import LoadBalancer
-    from experts.client.metrics import MetricsCollector, serve_metrics
+    from experts.client.observe.metrics import MetricsCollector, serve_metrics
+    from experts.client.observe.profile import profile
     from experts.client.optimizer import RemoteOptimizer
-    from experts.client.profile import profile
     from experts.local.swarm import local_swarm
     from experts.models.auto import RemoteModelForCausalLM as RemoteModelForCausalLM
     from experts.models.offload import offload_experts as offload_experts
@@ -40,9 +40,9 @@ __all__ = [
 _HOMES = {
     "BalancedRemoteExpert": "experts.client.expert",
     "LoadBalancer": "experts.client.load_balancer",
-    "MetricsCollector": "experts.client.metrics",
-    "serve_metrics": "experts.client.metrics",
-    "profile": "experts.client.profile",
+    "MetricsCollector": "experts.client.observe.metrics",
+    "serve_metrics": "experts.client.observe.metrics",
+    "profile": "experts.client.observe.profile",
     "RemoteMoE": "experts.moe.layer",
     "RemoteModelForCausalLM": "experts.models.auto",
     "offload_experts": "experts.models.offload",

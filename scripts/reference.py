@@ -22,7 +22,7 @@ _WIDTH = 100  # of a signature on one line
 _RETURNED = {
     "RemoteSequential": [("experts.pipeline.session", "InferenceSession")],
     "local_swarm": [("experts.local.swarm", "LocalSwarm"), ("experts.local.swarm", "LocalServer")],
-    "profile": [("experts.client.profile", "Profile")],
+    "profile": [("experts.client.observe.profile", "Profile")],
 }
 _INTERNAL = {"stages", "extra_repr"}  # methods that only torch or our other packages call
 

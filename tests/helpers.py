@@ -30,7 +30,7 @@ def serving(expert):
 def held_graphs(expert):
     """How many graphs each of the pool's live servers holds, by its id."""
     counts = {}
-    for replica in expert.expert_balancer._pool.members():
+    for replica in expert.expert_balancer._pool.membership.members.values():
         with suppress(ConnectionFault):
             counts[replica.id] = replica.link.request(Op.PING, {}, (), time.monotonic() + 10).header["graphs"]
     assert counts

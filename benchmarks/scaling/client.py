@@ -9,9 +9,9 @@ from itertools import cycle
 from statistics import fmean
 
 from balancer.calls.measure import Report, Work
-from experts.client.failover import Patience
-from experts.client.pool import Pool
-from experts.pipeline.routes import RouteSearch
+from experts.client.call.retry import Timeouts
+from experts.client.pool.pool import Booking, Pool
+from experts.pipeline.routes import RouteFinder
 from experts.swarm.node.dht import start_node
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
@@ -53,8 +53,8 @@ def measure() -> Iterator[Row]:
 def _open_pools(stack: ExitStack, dht: DHT, blocks: list[list[ReplicaRecord]]) -> list[Pool]:
     pools = [stack.enter_context(closing(Pool(dht, f"ffn.{at}", 30.0, 2.5))) for at in range(len(blocks))]
     for pool, records in zip(pools, blocks, strict=True):
-        pool.await_alive()  # the DHT's first answer, that there are none, must come before ours
-        pool._on_records([replace(record, uid=pool.uid) for record in records])
+        pool.membership.await_alive()  # the DHT's first answer, an empty one, must come first
+        pool.membership._on_records([replace(record, uid=pool.uid) for record in records])
     return pools
 
 
@@ -64,9 +64,9 @@ def _hop_s(dht: DHT, hops: int) -> float:
         pools = _open_pools(stack, dht, [records for records in spans for _ in range(SPAN)])
 
         def cross() -> None:
-            search, block = RouteSearch(pools, Patience()), 0
+            search, block = RouteFinder(pools, Timeouts()), 0
             while block < len(pools):
-                block = search.hop(block, len(pools), WORK).stop
+                block = search.next_span(block, len(pools), WORK).stop
 
         return cpu_s(cross) / hops
 
@@ -74,9 +74,9 @@ def _hop_s(dht: DHT, hops: int) -> float:
 def _update_s(pool: Pool, records: list[ReplicaRecord], changing: int) -> tuple[float, float]:
     """For each replica, when so many publish a new load each time: in all, and under the lock."""
     news = cycle([records, [replace(one, load=0.5) for one in records[:changing]] + records[changing:]])
-    lock, pool._lock = pool._lock, (timed := _TimedLock(pool._lock))
-    total_s = cpu_s(lambda: pool._on_records(next(news)))
-    pool._lock = lock
+    lock, pool.membership._lock = pool.membership._lock, (timed := _TimedLock(pool.membership._lock))
+    total_s = cpu_s(lambda: pool.membership._on_records(next(news)))
+    pool.membership._lock = lock
     return total_s / len(records), fmean(timed.holds_s[1:]) / len(records)
 
 
@@ -84,13 +84,14 @@ def _costs_s(dht: DHT, replicas: int) -> dict[str, float]:
     records = [sample_record(dht, at) for at in range(replicas)]
     with ExitStack() as stack:
         pools = _open_pools(stack, dht, [records] * BLOCKS)
-        pool, search = pools[0], RouteSearch(pools, Patience())
+        pool, search = pools[0], RouteFinder(pools, Timeouts())
 
         def pick() -> None:
-            lease = pool.pick(WORK)
-            assert lease and lease.replica.capacity
-            lease.report = Report(0.0, WORK.rows / lease.replica.capacity, 0.0)
-            lease.end(None)
+            reservation = pool.pick(WORK)
+            assert reservation and reservation.replica.capacity
+            booking = Booking([reservation])
+            booking.report = Report(0.0, WORK.rows / reservation.replica.capacity, 0.0)
+            booking.release(None)
 
         costs = {
             "booking a call": cpu_s(pick),

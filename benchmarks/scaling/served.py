@@ -12,12 +12,12 @@ from contenders.workload import Scale
 from torch import nn
 
 from experts import BalancedRemoteExpert, RemoteMoE, local_swarm
-from experts.client.function import describe_call
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames, tcp
 from experts.wire.frames import Frame, Op
+from experts.wire.messages import Mode, flatten
 from scaling.timing import Row, cpu_s, sweep
 
 MIB = (1, 10, 100)
@@ -49,10 +49,11 @@ def _mib_s(dht: DHT, server: list[psutil.Process], mib: int) -> float:
 
 def _call_s(record: ReplicaRecord, server: list[psutil.Process], clients: int) -> float:
     """Bare connections, since a process has one client id. Each sends a call, and then all are awaited."""
-    with torch.no_grad():
-        request, tensors = describe_call((torch.ones(1, WIDTH),), {}, False, False)
+    tree, tensors = flatten(((torch.ones(1, WIDTH),), {}))
     header = {
-        **request.header(),
+        "inputs": tree,
+        "mode": Mode(training=False, grad=False, autocast=None),
+        "wanted": [],
         "server": record.id,
         "parts": [{"uid": record.uid, "identity": record.identity}],
     }

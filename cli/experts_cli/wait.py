@@ -40,7 +40,7 @@ def wait(
     uids = expand_names(names or [])
     flags = sources.ModelFlags(None, None, False, None, prefix)
     source = None if model is None else sources.from_model(model, flags, None)
-    from experts.client.readiness import await_pools
+    from experts.client.pool.readiness import await_pools
 
     try:
         dht = _join(addresses, namespace, secret_file, deadline)

@@ -2,27 +2,32 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from balancer.calls.measure import Work
 from balancer.calls.retry import MAX_CRASHES
-from experts.client.anchored import run_any_call
+from experts.client import autograd
 from experts.client.background import Background
-from experts.client.call import Request, Tensors
-from experts.client.compression import Compression, Setting
-from experts.client.failover import Patience, duration
-from experts.client.function import describe_call, uncompiled
-from experts.client.info import ExpertInfo, describe, train_mode
+from experts.client.call.call import Call, Planner, branch_generator, describe_call
+from experts.client.call.compression import Compression, Setting
+from experts.client.call.info import ExpertInfo, describe
+from experts.client.call.retry import Timeouts, duration, train_modes
+from experts.client.call.runner import Steps, until_served
+from experts.client.call.share import BackwardPass, Grads, Part, Request, Result, Share, Tensors
+from experts.client.call.split import SplitCall, per_row_tensors, slices
 from experts.client.load_balancer import LoadBalancer
-from experts.client.pool import Pool
-from experts.client.pool_call import PoolCall
-from experts.client.randomness import branch
+from experts.client.pool.pool import Booking, Pool
 from experts.client.training import state
+from experts.client.training.trainer import trainer_of
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
+from experts.wire.messages import count_rows
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ class BalancedRemoteExpert(nn.Module):
 
     A replica that dies, freezes or is full costs time and never changes a number: the call goes to
     another. If the module itself raises, so does the call, at once, with RemoteExpertError. If no replica
-    takes it within `wait_timeout` seconds of the first setback, it raises NoReplicaError.
+    takes it within `wait_timeout` seconds of the first failure, it raises NoReplicaError.
 
     `forward_timeout` and `backward_timeout` limit one attempt on one replica; None means an hour.
     `max_crashes` is how many servers may die under one call before it is given up as their killer.
@@ -68,13 +73,13 @@ class BalancedRemoteExpert(nn.Module):
         if max_crashes < 1:
             raise UsageError(f"max_crashes should be at least 1, not {max_crashes}")
         self.uid_prefix, self.grid_size, self.uid = uid_prefix, grid_size, f"{uid_prefix}{index}"
-        self._patience = Patience(
+        self._timeouts = Timeouts(
             duration("forward_timeout", forward_timeout),
             duration("backward_timeout", backward_timeout),
             duration("wait_timeout", wait_timeout, zero=True),
             max_crashes,
         )
-        codecs = None if compression is None else Compression(compression)
+        self._compression = None if compression is None else Compression(compression)
         self.expert_balancer = LoadBalancer(
             dht,
             f"{self.uid}.",
@@ -83,20 +88,17 @@ class BalancedRemoteExpert(nn.Module):
             backward_task_size_multiplier=backward_task_size_multiplier,
             hivemind_servers=hivemind_servers,
         )
-        self._pool.compression = codecs
         self._background = Background()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return uncompiled(self._forward)(args, kwargs)
+        return autograd.uncompiled(self._forward)(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._run(*describe_call(args, kwargs, self.training, self._pool.train != "frozen"))
+        return self._run(*describe_call(args, kwargs, self.training, self._timeouts, self._compression))
 
     def _run(self, request: Request, tensors: Tensors) -> Any:
-        if request.trains:  # whether it does decides what autograd must record
-            request = request._replace(trains=train_mode(self._pool, self._patience) != "frozen")
-        call = PoolCall(self._pool, self._patience, request)
-        return run_any_call(call, request, tensors)
+        pool = self._pool
+        return autograd.apply(Call(request, [pool], pool.random_modes, partial(_plan, pool)), tensors)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Starts a call, and returns a future of its outputs or its error. Gradients work as usual.
@@ -104,15 +106,15 @@ class BalancedRemoteExpert(nn.Module):
         Leave the inputs unchanged until it is done. An expert that draws random numbers is seeded by one
         draw from the caller's stream. Module hooks do not run.
         """
-        pool, patience = self._pool, self._patience
-        request, tensors = describe_call(args, kwargs, self.training, pool.train != "frozen")
-        if not pool.description and pool.await_alive():
+        pool, timeouts = self._pool, self._timeouts
+        request, tensors = describe_call(args, kwargs, self.training, timeouts, self._compression)
+        if not pool.membership.description and pool.membership.await_alive():
             with suppress(NoReplicaError):  # the call itself will wait, and say so
-                describe(pool, dataclasses.replace(patience, wait_s=0.0))
-        pool.check_open()
+                describe(pool, dataclasses.replace(timeouts, wait_s=0.0))
+        pool.membership.check_open()
         if self.training in pool.random_modes:
-            request = request._replace(random_state=branch())
-        return self._background.submit(lambda: self._run(request, tensors), patience.forward_s)
+            request = request._replace(random_state=branch_generator())
+        return self._background.submit(lambda: self._run(request, tensors), timeouts.forward_s)
 
     @property
     def _pool(self) -> Pool:
@@ -125,14 +127,14 @@ class BalancedRemoteExpert(nn.Module):
         The schemas are None until the first call if the module has no `example_inputs`.
         """
         pool = self._pool
-        return ExpertInfo(describe(pool, self._patience, fresh=not pool.description.get("inputs")))
+        return ExpertInfo(describe(pool, self._timeouts, fresh=not pool.membership.description.get("inputs")))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A `sync` expert's weights stand under the local module's own keys."""
         if self._is_sync(wait=False):
-            weights = state.fetch(self._pool, self._patience, "weights")["weights"]
+            weights = state.fetch(self._pool, self._timeouts, "weights")["weights"]
             destination.update({prefix + key: value for key, value in weights.items()})
-        elif self._pool.train is None:
+        elif self._pool.membership.train is None:
             logger.warning("the state_dict has nothing for %s, of which no replica has been seen", self.uid)
 
     def _load_from_state_dict(
@@ -148,22 +150,24 @@ class BalancedRemoteExpert(nn.Module):
         given = {
             key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
         }
-        keys = describe(self._pool, self._patience)["state_keys"] if self._is_sync(wait=bool(given)) else []
+        keys = describe(self._pool, self._timeouts)["state_keys"] if self._is_sync(wait=bool(given)) else []
         missing_keys += [prefix + key for key in keys if key not in given]
         unexpected_keys += [prefix + key for key in given if key not in keys]
         if weights := {key: given[key] for key in keys if key in given}:
-            state.load_weights(self._pool, self._patience, weights)
+            state.load_weights(self._pool, self._timeouts, weights)
 
     def _is_sync(self, wait: bool) -> bool:
         """Unless told to `wait`, a pool in which no replica was ever seen counts as having no state."""
-        if self._pool.train is None:
-            self._pool.await_alive()
-        return (train_mode(self._pool, self._patience) if wait else self._pool.train) == "sync"
+        if wait:
+            return train_modes([self._pool], self._timeouts) == ["sync"]
+        if self._pool.membership.train is None:
+            self._pool.membership.await_alive()
+        return self._pool.membership.train == "sync"
 
     def close(self) -> None:
         """Stops watching the pool and drops its connections. Forgetting the module does the same."""
-        if self._pool.trainer:
-            self._pool.trainer.close(f"the client of {self.uid} has been closed")
+        if trainer := trainer_of(self._pool):
+            trainer.close(f"the client of {self.uid} has been closed")
         self._background.close()
         self.expert_balancer.close()
 
@@ -175,3 +179,43 @@ class BalancedRemoteExpert(nn.Module):
 
     def extra_repr(self) -> str:
         return self.uid
+
+
+class _ExpertCall:
+    """Plans a call that one replica serves whole. `booking` is for its first attempt."""
+
+    def __init__(self, pool: Pool, request: Request, work: Work, booking: Booking | None = None) -> None:
+        self._pool, self._work, self._booking = pool, work, booking
+        self.parts = [Part(pool, request.mode.training, int(work.rows))]
+        self._share = Share(request, self.parts)
+
+    def forward(self, tensors: Tensors) -> Steps[Result]:
+        share, work = self._share, self._work
+        attempt_on = partial(share.forward, tensors=tensors)
+        hedge = not work.owes_backward
+        return until_served(self._pool, share.request.timeouts, work, attempt_on, self._booking, hedge)
+
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
+        share, replay = self._share, Work(self._work.rows, 2 * self._work.nbytes, backward=True)
+        attempt_on = partial(share.backward, grads=grads, inputs=inputs, backward=backward)
+        return until_served(self._pool, share.request.timeouts, replay, attempt_on, share.book_holder())
+
+    def kept_bytes(self) -> int:
+        return 0
+
+
+def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:
+    """Spreads the rows over several replicas if that is allowed and pays."""
+    nbytes = sum([tensor.numel() * tensor.element_size() for tensor in tensors])
+    work = Work(count_rows(tensors), nbytes, owes_backward=request.differentiated)
+    if not pool.membership.splittable or not (per_row := per_row_tensors(request, [pool], tensors)):
+        return _ExpertCall(pool, request, work)
+    reserved = pool.split(work)
+    bookings = [Booking([reservation]) for reservation in reserved]
+    if len(bookings) < 2:
+        return _ExpertCall(pool, request, work, *bookings)
+    calls = [
+        _ExpertCall(pool, request, one.work, booking) for one, booking in zip(reserved, bookings, strict=True)
+    ]
+    pieces = list(zip(calls, slices([int(one.work.rows) for one in reserved]), strict=True))
+    return SplitCall(request, per_row, pieces, _ExpertCall(pool, request, work), bookings)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from balancer.calls.measure import Work
-from experts.client.failover import Patience, Search, duration
-from experts.client.lease import Replica
-from experts.client.pool import Pool, ReplicaStats
+from experts.client.call.retry import Retries, Timeouts, duration
+from experts.client.pool.pool import Booking, Pool, ReplicaStats
+from experts.client.pool.replica import Replica
 from experts.errors import ExpertsError, ReplicaFault, UsageError
 from experts.swarm.upstream import DHT
 
@@ -41,7 +41,7 @@ class LoadBalancer:
                 f"backward_task_size_multiplier should be positive, not {backward_task_size_multiplier}"
             )
         self.key = key
-        self._patience = Patience(wait_s=duration("wait_timeout", wait_timeout, zero=True))
+        self._timeouts = Timeouts(wait_s=duration("wait_timeout", wait_timeout, zero=True))
         period_s = duration("update_period", update_period)
         kind = Pool
         if hivemind_servers:
@@ -59,16 +59,17 @@ class LoadBalancer:
         """
         if not 0 <= task_size < math.inf:
             raise UsageError(f"task_size should be a number of rows, not {task_size!r}")
-        lease = Search(self._pool, self._patience).lease(Work(task_size))
+        work = Work(task_size)
+        booking = Booking([self._pool.pick(work) or Retries(self._timeouts).pick(self._pool, work)])
         blame: BaseException | None = None
         try:
-            yield lease.replica
+            yield booking.replicas[0]
         except BaseException as error:
             foreign = isinstance(error, Exception) and not isinstance(error, ExpertsError)
             blame = ReplicaFault(str(error)) if foreign else error
             raise
         finally:
-            lease.end(blame)
+            booking.release(blame)
 
     def stats(self) -> list[ReplicaStats]:
         """Each replica's `id`, `capacity` and `state`, and our `rows`, `calls` and `failures` on it."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts.client.call.retry import train_modes
 from experts.client.expert import BalancedRemoteExpert
-from experts.client.info import train_mode
-from experts.client.stopwatch import timed
+from experts.client.observe.stopwatch import timed
 from experts.client.training import state
 from experts.client.training.gradients import RemoteGradients
 from experts.client.training.groups import Settings, plan_groups
@@ -48,9 +48,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
         if local is not None and not isinstance(local, torch.optim.Optimizer):
             raise UsageError(f"local should be the local weights' optimizer, not a {type(local).__name__}")
         experts = _sync_experts(model_or_experts)
-        self._patience = max((expert._patience for expert in experts), key=lambda patience: patience.wait_s)
+        self._timeouts = max((expert._timeouts for expert in experts), key=lambda timeouts: timeouts.wait_s)
         self._trainer = Trainer(
-            [expert._pool for expert in experts], job, self._patience.wait_s, process_group
+            [expert._pool for expert in experts], job, self._timeouts.wait_s, process_group
         )
         weakref.finalize(self, self._trainer.abandon)
         self._order: dict[str, Any] = {}
@@ -136,7 +136,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             raise ExpertsError(self._trainer.unfinished)
         remote = {}
         for uid, pool in self._trainer.by_uid.items():
-            found = state.fetch(pool, self._patience, "moments")
+            found = state.fetch(pool, self._timeouts, "moments")
             remote[uid] = {
                 "step": found["version"].step,
                 "checksum": found["checksum"],
@@ -190,15 +190,17 @@ def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemote
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise UsageError("a RemoteOptimizer takes a model or its remote experts, and not parameters")
     found = {id(m): m for module in modules for m in module.modules() if isinstance(m, BalancedRemoteExpert)}
-    experts = [expert for expert in found.values() if train_mode(expert._pool, expert._patience) == "sync"]
+    experts = [
+        expert for expert in found.values() if train_modes([expert._pool], expert._timeouts) == ["sync"]
+    ]
     if not experts:
-        modes = few([f"{expert.uid} is {expert._pool.train}" for expert in found.values()])
+        modes = few([f"{expert.uid} is {expert._pool.membership.train}" for expert in found.values()])
         raise UsageError(
             f"no expert here is served with --train sync ({modes or 'there is no remote expert'})"
         )
     pools = {expert.uid: expert._pool for expert in experts}
     for expert in experts:
-        if expert._pool.identity != pools[expert.uid].identity:
+        if expert._pool.membership.identity != pools[expert.uid].membership.identity:
             raise UsageError(
                 f"two different experts are named {expert.uid}: give each its own RemoteOptimizer"
             )

@@ -8,7 +8,7 @@ import torch
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError, few
-from experts.moe.bank import RemoteExperts
+from experts.moe.experts import RemoteExperts
 
 _PROMPTS = (peft.PeftType.PROMPT_TUNING, peft.PeftType.P_TUNING)  # saved as plain embeddings
 

@@ -30,11 +30,11 @@ class Decoder(ABC):
 
     def missing(self) -> list[str]:
         """The blocks or experts that no reachable server has. Any thread may ask."""
-        return [pool.uid for pool in self._pools if not pool.alive]
+        return [pool.uid for pool in self._pools if not pool.membership.alive]
 
     def await_lookup(self) -> None:
         for pool in self._pools:
-            pool.await_alive()
+            pool.membership.await_alive()
 
     @abstractmethod
     def arrange(self, order: Sequence[int]) -> None:

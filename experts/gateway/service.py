@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fastapi import Request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from experts.client.metrics import MetricsCollector
+from experts.client.observe.metrics import MetricsCollector
 from experts.errors import UsageError
 from experts.gateway.decoders import Decoder
 from experts.gateway.engine import Engine, GenerationJob, Token

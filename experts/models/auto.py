@@ -9,7 +9,7 @@ from experts.models.block_loading import BlockLoader
 from experts.models.causal import ChainForCausalLM
 from experts.models.checkpoint import Checkpoint
 from experts.models.offload import load_without_experts
-from experts.pipeline.advice import note_model
+from experts.pipeline.routes import note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
 

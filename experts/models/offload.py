@@ -9,7 +9,7 @@ from torch import nn
 
 from experts.errors import UsageError
 from experts.models.families import default_moe_prefix, layer_prefix, moe_family
-from experts.moe.bank import RemoteExperts
+from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
 Model = TypeVar("Model", bound=nn.Module)

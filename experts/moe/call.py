@@ -1,195 +1,235 @@
-"""One routed batch on the swarm: its forward, and the backwards that may follow it.
+"""Plans one routed batch: which replica gets which of an expert's tokens, and one request for each server.
 
-Its tensors are x [T, D] and gates [T, K], and its result is each token's gated sum, [T, D'].
+Its tensors are x [T, D] and gates [T, K], and its result is each token's gated sum, [T, D']. A *slot* is a
+position in the [T, K] table of choices, flattened.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
 
+import numpy
 import torch
+from numpy.typing import NDArray
 
 from balancer.calls.measure import Work
-from experts.client.call import Grads, HeldGraph, Request, Result, Tensors, read_gradients
-from experts.client.convoy import Convoy
-from experts.client.failover import Patience
-from experts.client.flight import Errand, Flight
-from experts.client.lease import Lease
-from experts.client.ledger import Entry
-from experts.client.pool import Pool
-from experts.client.stopwatch import copies
-from experts.errors import FrameError
-from experts.moe.choices import Parcel, Piece
-from experts.moe.dispatch import Dispatcher, Pass, PoolGone
-from experts.wire import messages
-from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import field, flatten
+from experts.client.call.retry import Retries
+from experts.client.call.runner import Attempt, Steps, Together, once
+from experts.client.call.share import ONE_TENSOR, BackwardPass, Grads, Part, Request, Result, Share, Tensors
+from experts.client.call.split import may_cut, slices
+from experts.client.expert import BalancedRemoteExpert
+from experts.client.pool.pool import Booking, Pool, Reservation
+from experts.errors import ExpertsError, NoReplicaError, UsageError
+from experts.wire.messages import flatten
+
+T = TypeVar("T")
+
+Slots = NDArray[numpy.int64]
 
 _INPUTS = flatten(((torch.empty(0), torch.empty(0), torch.empty(0)), {}))[0]
-_OUTPUT = flatten(torch.empty(0))[0]
 
-Found = tuple[Parcel, str, Grads]  # what was sent, to whom, and the gradients that came back
+
+class PoolGone(ExpertsError):
+    """An expert that may be skipped has no replica left."""
+
+
+def sort_choices(chosen: torch.Tensor, num_experts: int) -> dict[int, Slots]:
+    """The slots of each expert that has a token. The choice -1 stands for none."""
+    flat = chosen.cpu().numpy().reshape(-1)
+    if flat.size and (flat.min() < -1 or flat.max() >= num_experts):
+        wrong = flat.min() if flat.min() < -1 else flat.max()
+        raise UsageError(f"the router chose expert {wrong}, but there are {num_experts}")
+    order = numpy.argsort(flat, kind="stable")
+    stops = numpy.cumsum(numpy.bincount(flat + 1, minlength=1)).tolist()
+    return {
+        expert: order[start:stop]
+        for expert, (start, stop) in enumerate(itertools.pairwise(stops))
+        if stop > start
+    }
+
+
+class _Choices(Part):
+    """Those of one expert that go to one replica. After their first booking they are never divided again."""
+
+    def __init__(self, pool: Pool, training: bool, expert: int, slots: Slots) -> None:
+        super().__init__(pool, training, len(slots))
+        self.expert, self.slots = expert, slots
+
+
+class _MixShare(Share):
+    """What one server is sent for some choices: each of their tokens once."""
+
+    parts: Sequence[_Choices]
+
+    def __init__(self, request: Request, parts: Sequence[_Choices], tokens: int, top_k: int) -> None:
+        super().__init__(request, parts, "mix")
+        slots = numpy.concatenate([part.slots for part in parts])
+        self._rows, positions = None, slots // top_k
+        if tokens > 1:  # decoding has one, and `unique` costs it more than all the rest of this
+            rows, positions = numpy.unique(positions, return_inverse=True)
+            self._rows = None if len(rows) == tokens else torch.from_numpy(rows)
+        self.slots, self._positions = torch.from_numpy(slots), torch.from_numpy(positions)
+        self._tokens = tokens
+
+    def take_rows(self, per_token: torch.Tensor) -> torch.Tensor:
+        return per_token if self._rows is None else per_token.index_select(0, self._rows.to(per_token.device))
+
+    def inputs(self, x: torch.Tensor, gates: torch.Tensor) -> list[torch.Tensor]:
+        """The arguments of the server's mix."""
+        return [self.take_rows(x), gates.take(self.slots.to(gates.device)), self._positions]
+
+    def add_rows(self, total: torch.Tensor | None, own: torch.Tensor) -> torch.Tensor:
+        """Adds the server's rows into a sum over all tokens, which it may start."""
+        if self._rows is None:
+            return own if total is None else total.add_(own)
+        total = own.new_zeros(self._tokens, *own.shape[1:]) if total is None else total
+        return total.index_add_(0, self._rows, own)
 
 
 class MixCall:
-    """Experts draw from `seed`. With `on_skip`, a backward goes on without a pool that is gone."""
+    """With `on_skip`, a pool that is gone raises PoolGone in a forward, and is left out of a backward."""
+
+    parts: Sequence[_Choices]
 
     def __init__(
         self,
-        pools: Sequence[Pool],
-        patience: Patience,
+        experts: Sequence[BalancedRemoteExpert],
+        choices: Mapping[int, Slots],
+        on_skip: Callable[[int, Slots], None] | None,
         request: Request,
-        pieces: list[Piece],
-        seed: int | None,
-        on_skip: Callable[[Piece], None] | None,
+        tensors: Tensors,
     ) -> None:
-        self._pools, self._patience, self._request = pools, patience, request
-        self._pieces, self._seed, self._on_skip = pieces, seed, on_skip
-        self._held: list[tuple[Parcel, HeldGraph]] = []
-        self._tokens = self._top_k = self._row_bytes = 0
-
-    def forward(self, tensors: Tensors) -> Result:
-        """Raises RemoteExpertError, NeedsRandomness, NoReplicaError or PoolGone."""
-        x, gates = (tensor.detach() for tensor in tensors)
+        self._request, self._on_skip = request._replace(tree=_INPUTS), on_skip
+        self.parts = [
+            _Choices(experts[i]._pool, experts[i].training, i, slots) for i, slots in choices.items()
+        ]
+        x, gates = tensors
         (self._tokens, self._top_k), self._row_bytes = gates.shape, x.nbytes // len(x)
+        self._shares: list[_MixShare] = []
 
-        def make_flight(convoy: Convoy, pieces: list[Piece]) -> Flight[tuple[Parcel, Frame]]:
-            parcel = self._parcel(pieces)
-            errand = Errand(
-                Op.FORWARD, self._header(convoy, pieces), parcel.inputs(x, gates), self._patience.forward_s
-            )
-            return Flight(convoy, errand, partial(self._read_forward, parcel))
+    def forward(self, tensors: Tensors) -> Steps[Result]:
+        def attempt(share: _MixShare, booking: Booking) -> Attempt[Result]:
+            inputs = share.inputs(*tensors)
+            return share.forward(booking, inputs, [len(inputs[0])])
 
-        # An async replica steps on what it has seen, and a seeded expert must meet its tokens together.
-        whole = self._seed is not None or (
-            self._request.trains and any(self._pools[piece.expert].train == "async" for piece in self._pieces)
-        )
-        how = Pass(
-            self._work(owes_backward=self._request.differentiated),
-            not whole,
-            _gone if self._on_skip else None,
-        )
-        served = Dispatcher(self._pools, self._patience, how).serve(self._pieces, make_flight)
-        self._pieces = [piece for parcel, _ in served for piece in parcel.pieces]
-        total = None
-        for parcel, reply in served:
-            total = parcel.add_rows(total, reply.tensors[0], self._tokens)
-        assert total is not None  # there is at least one piece
-        return Result(
-            _OUTPUT, [total], [0] if any(reply.header["differentiable"] for _, reply in served) else []
-        )
+        served = yield from self._serve(self.parts, [], attempt, backward=False)
+        self._shares = [share for share, _ in served]
+        self.parts = [part for share in self._shares for part in share.parts]
+        total, differentiable, random_state = None, list[int](), None
+        for share, result in served:
+            total = share.add_rows(total, result.tensors[0])
+            differentiable = differentiable or result.differentiable
+            random_state = random_state or result.random_state
+        assert total is not None  # there is at least one part
+        return Result(ONE_TENSOR, [total], differentiable, random_state)
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
         (grad,) = grads
         assert grad is not None  # the only output's
-        for piece in self._pieces:
-            piece.credit = self._pools[piece.expert].credit() if train else None
-        held, self._held = self._held, []
-        replays = Dispatcher(
-            self._pools, self._patience, Pass(self._work(backward=True), False, self._on_skip)
-        )
-        found, _ = replays.fly(
-            [(self._use_graph(parcel, graph, grad), parcel.pieces) for parcel, graph in held]
-        )
-        done = {piece for parcel, _, _ in found for piece in parcel.pieces}
-        found += replays.serve(
-            [p for p in self._pieces if p not in done], partial(self._replay, grad, inputs)
-        )
-        if any(piece.credit and self._pools[piece.expert].ledger for piece in self._pieces):
-            self._keep(found, grad, inputs())
+
+        def attempt(share: _MixShare, booking: Booking) -> Attempt[Grads]:
+            return share.backward(booking, [share.take_rows(grad)], lambda: share.inputs(*inputs()), backward)
+
+        parts = [part for part in self.parts if backward.only in (None, part)]
+        held, self._shares = self._shares, []
+        found = yield from self._serve(parts, held, attempt, backward=True, may_skip=not backward.only)
         return [self._join(found, position, index) for position, index in enumerate(self._request.wanted)]
 
-    def _use_graph(self, parcel: Parcel, graph: HeldGraph, grad: torch.Tensor) -> Flight[Found]:
-        assert isinstance(graph.lease, Convoy)
-        graph.lease.forgive()
-        work = self._work(forward=False, backward=True)
-        pairs = zip(parcel.pieces, graph.lease.leases, strict=True)
-        convoy = Convoy([self._pools[p.expert].book(lease.replica, work(len(p.slots))) for p, lease in pairs])
-        header = {**self._header(convoy, parcel.pieces), "graph": graph.request_id, "given": [0]}
+    def kept_bytes(self) -> int:
+        return 0
 
-        def read(lease: Lease, reply: Frame) -> Found:
-            graph.request_id = None  # the backward used it up
-            return self._read_backward(parcel, lease, reply)
+    def _serve(
+        self,
+        parts: Sequence[_Choices],
+        held: Sequence[_MixShare],
+        attempt: Callable[[_MixShare, Booking], Attempt[T]],
+        backward: bool,
+        may_skip: bool = True,
+    ) -> Steps[list[tuple[_MixShare, T]]]:
+        """Asks all servers at once, first those that hold graphs, and books anew what was not served."""
+        served: list[tuple[_MixShare, T]] = []
+        retries: dict[_Choices, Retries] = {}
+        while parts:
+            with ExitStack() as scope:
+                booked = [(share, scope.enter_context(b)) for share in held if (b := share.book_holder())]
+                placed = {part for share, _ in booked for part in share.parts}
+                rest = [part for part in parts if part not in placed]
+                if rest:
+                    booked += self._book(rest, retries, scope, backward, may_skip and bool(self._on_skip))
+                attempts = [attempt(share, booking) for share, booking in booked]
+                yield Together(list(map(once, attempts)))
+            parts, held = [], ()
+            for (share, _), made in zip(booked, attempts, strict=True):
+                if not made.failure:
+                    served.append((share, made.value))
+                    continue
+                for part in share.parts:
+                    own = retries.setdefault(part, Retries(self._request.timeouts))
+                    own.note([part.pool], made.replica.id, made.failure)
+                    parts.append(part)
+        return served
 
-        return Flight(
-            convoy, Errand(Op.BACKWARD, header, [parcel.take_rows(grad)], self._patience.backward_s), read
-        )
+    def _book(
+        self,
+        parts: Sequence[_Choices],
+        retries: dict[_Choices, Retries],
+        scope: ExitStack,
+        backward: bool,
+        may_skip: bool,
+    ) -> list[tuple[_MixShare, Booking]]:
+        request = self._request
+        by_server: dict[str, tuple[list[_Choices], Booking]] = {}
 
-    def _replay(
-        self, grad: torch.Tensor, inputs: Callable[[], Tensors], convoy: Convoy, pieces: list[Piece]
-    ) -> Flight[Found]:
-        parcel = self._parcel(pieces)
-        tensors = [parcel.take_rows(grad), *parcel.inputs(*(tensor.detach() for tensor in inputs()))]
-        errand = Errand(
-            Op.BACKWARD, {**self._header(convoy, pieces), "given": [0]}, tensors, self._patience.backward_s
-        )
-        return Flight(convoy, errand, partial(self._read_backward, parcel))
+        def work(part: _Choices) -> Work:
+            owes = request.differentiated and not backward
+            return Work(part.rows, part.rows * self._row_bytes, backward=backward, owes_backward=owes)
 
-    def _keep(self, found: Sequence[Found], grad: torch.Tensor, inputs: Tensors) -> None:
-        """Files each piece in its expert's ledger. They share one copy of the tensors."""
-        kept_grad, *kept = copies([grad, *inputs])
-        nbytes = sum(tensor.nbytes for tensor in (kept_grad, *kept))
+        def place(part: _Choices, reservation: Reservation) -> None:
+            if (server := reservation.replica.id) not in by_server:
+                by_server[server] = ([], scope.enter_context(Booking([])))
+            by_server[server][0].append(part)
+            by_server[server][1].add(reservation)
 
-        def replay(piece: Piece) -> str:
-            dispatcher = Dispatcher(self._pools, self._patience, Pass(self._work(backward=True), False, None))
-            return dispatcher.serve([piece], partial(self._replay, kept_grad, lambda: kept))[0][1]
+        fresh = [part for part in parts if part not in retries]
+        whole = backward or not may_cut(request, [part.pool for part in parts])
+        planned = dict(zip(fresh, Pool.split_jointly([(p.pool, work(p)) for p in fresh], whole), strict=True))
+        for part, reservations in planned.items():
+            for piece, reservation in zip(_divide(part, reservations), reservations, strict=False):
+                place(piece, reservation)
+        for part in [part for part in parts if not planned.get(part)]:
+            own = retries.setdefault(part, Retries(request.timeouts))
+            try:
+                place(part, own.pick(part.pool, work(part), wait_if_empty=not may_skip))
+            except NoReplicaError:
+                if not may_skip or part.pool.membership.alive:
+                    raise
+                if not (backward and self._on_skip):
+                    raise PoolGone(f"{part.pool.uid} has no replica") from None
+                self._on_skip(part.expert, part.slots)
+        return [
+            (_MixShare(request, own, self._tokens, self._top_k), booking)
+            for _, (own, booking) in sorted(by_server.items())
+        ]
 
-        for parcel, holder, _ in found:
-            for piece in parcel.pieces:
-                if piece.credit and (ledger := self._pools[piece.expert].ledger):
-                    ledger.keep(
-                        Entry(piece.credit, holder, len(piece.slots), partial(replay, replace(piece))), nbytes
-                    )
-
-    def _join(self, found: Sequence[Found], position: int, index: int) -> torch.Tensor | None:
+    def _join(
+        self, found: Sequence[tuple[_MixShare, Grads]], position: int, index: int
+    ) -> torch.Tensor | None:
         """The gradient of x (index 0) or of the gates."""
         total = None
-        for parcel, _, grads in found:
+        for share, grads in found:
             if (own := grads[position]) is None:
                 continue
             if index == 0:
-                total = parcel.add_rows(total, own.contiguous(), self._tokens)
+                total = share.add_rows(total, own.contiguous())
             else:
-                total = (own.new_zeros(self._tokens, self._top_k) if total is None else total).put_(
-                    parcel.slots, own
-                )
+                total = own.new_zeros(self._tokens, self._top_k) if total is None else total
+                total.put_(share.slots, own)
         return total
 
-    def _read_forward(self, parcel: Parcel, lease: Lease, reply: Frame) -> tuple[Parcel, Frame]:
-        rows = self._tokens if parcel.rows is None else len(parcel.rows)
-        if [tensor.shape[:-1] for tensor in reply.tensors] != [(rows,)]:
-            raise FrameError(f"the reply should be one tensor of {rows} rows")
-        field(reply.header, "differentiable", list)
-        for piece, version in zip(
-            parcel.pieces, messages.versions(reply.header, len(parcel.pieces)), strict=True
-        ):
-            piece.version = version
-            self._pools[piece.expert].saw(version)
-        if field(reply.header, "held", bool):
-            self._held.append((parcel, HeldGraph(lease, reply.request_id)))
-        return parcel, reply
 
-    def _read_backward(self, parcel: Parcel, lease: Lease, reply: Frame) -> Found:
-        return parcel, lease.replica.id, read_gradients(reply, len(self._request.wanted))
-
-    def _header(self, convoy: Convoy, pieces: Sequence[Piece]) -> Header:
-        parts = []
-        for lease, piece in zip(convoy.leases, pieces, strict=True):
-            part = {**lease.replica.part, "rows": len(piece.slots)}
-            if self._pools[piece.expert].train != "frozen":
-                part.update(floor=self._pools[piece.expert].floor, version=piece.version, credit=piece.credit)
-            if self._seed is not None:
-                part["seed"] = self._seed + piece.expert
-            parts.append(part)
-        return {**self._request._replace(tree=_INPUTS).header(), "join": "mix", "parts": parts}
-
-    def _parcel(self, pieces: Sequence[Piece]) -> Parcel:
-        return Parcel(pieces, self._tokens, self._top_k)
-
-    def _work(self, **kind: bool) -> Callable[[int], Work]:
-        row_bytes = self._row_bytes
-        return lambda rows: Work(rows, rows * row_bytes, **kind)
-
-
-def _gone(piece: Piece) -> None:
-    raise PoolGone(f"expert {piece.expert} has no replica")
+def _divide(part: _Choices, reservations: Sequence[Reservation]) -> list[_Choices]:
+    if len(reservations) < 2:
+        return [part]
+    cuts = slices([int(reservation.work.rows) for reservation in reservations])
+    return [_Choices(part.pool, part.training, part.expert, part.slots[cut]) for cut in cuts]

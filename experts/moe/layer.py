@@ -1,4 +1,4 @@
-"""`RemoteMoE`: a trainable router in front of remote experts."""
+"""`RemoteMoE`: a trainable router in front of remote experts. T tokens choose K of E experts."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.moe import router as routing
-from experts.moe.bank import RemoteExperts
+from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
 
@@ -103,7 +102,29 @@ class RemoteMoE(nn.Module):
                 f"the router should give [{len(tokens)}, {self.num_experts}], not {list(routed.shape)}"
             )
         logits = routed.to(torch.promote_types(routed.dtype, torch.float32))  # half precision ties too often
-        probabilities, chosen, gates = routing.choose(logits, self.top_k, self.normalize)
-        self.balance_loss, self.z_loss = routing.balance_loss(probabilities, chosen), routing.z_loss(logits)
+        probabilities, chosen, gates = _choose(logits, self.top_k, self.normalize)
+        self.balance_loss, self.z_loss = _balance_loss(probabilities, chosen), _z_loss(logits)
         self.aux_loss = self.balance_weight * self.balance_loss + self.z_weight * self.z_loss
         return chosen, gates
+
+
+def _choose(
+    logits: torch.Tensor, top_k: int, normalize: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Probabilities [T, E], chosen experts [T, K] and their gates [T, K]."""
+    probabilities = logits.softmax(-1)
+    gates, chosen = probabilities.topk(top_k, -1)
+    return probabilities, chosen, gates / gates.sum(-1, True) if normalize else gates
+
+
+def _balance_loss(probabilities: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    """Switch Transformer's: E times the sum of (share of choices x mean probability). 1 when even."""
+    tokens, experts = probabilities.shape
+    counts = torch.bincount(chosen.flatten(), minlength=experts)
+    shares = counts.to(probabilities.dtype) / max(1, chosen.numel())
+    return experts * (shares * probabilities.sum(0)).sum() / max(1, tokens)
+
+
+def _z_loss(logits: torch.Tensor) -> torch.Tensor:
+    """ST-MoE's: the mean squared log-partition, which keeps logits small."""
+    return logits.logsumexp(-1).square().sum() / max(1, len(logits))

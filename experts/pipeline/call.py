@@ -1,134 +1,146 @@
-"""One call on a chain: cut into micro-batches that travel together, and joined again."""
+"""Plans a call on a chain: its micro-batches, and each one's way forward and back.
+
+The first tensor passes from block to block. Every block is also given the others.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from balancer.calls.measure import Work
-from experts.client.call import Grads, Request, Result, Tensors
-from experts.client.failover import Patience
-from experts.client.info import describe
-from experts.client.ledger import Entry
-from experts.client.pool import Pool
-from experts.client.stopwatch import copies
-from experts.pipeline.relay import travel
-from experts.pipeline.routes import RouteSearch, cut, plan_micro_batches
-from experts.pipeline.trip import Trip
-from experts.wire.frames import Header
-from experts.wire.messages import count_rows, count_tokens, flatten, unflatten
-from experts.wire.schema import per_row_inputs
+from experts.client.call.call import Planner
+from experts.client.call.runner import Steps
+from experts.client.call.share import ONE_TENSOR, BackwardPass, Grads, Part, Request, Result, Share, Tensors
+from experts.client.call.split import SplitCall, even_sizes, per_row_tensors, slices
+from experts.client.pool.pool import Pool
+from experts.pipeline.routes import RouteFinder, in_flight_window, plan_micro_batches
+from experts.wire.messages import count_rows, count_tokens, unflatten
 
-_OUTPUT = flatten(torch.empty(0))[0]
-_PER_ROW_KEYWORDS = {"attention_mask", "position_ids"}
+_PER_TOKEN_KEYWORDS = ("attention_mask", "position_ids")
 
 
-class ChainCall:
-    """Raises RemoteExpertError, NeedsRandomness or NoReplicaError. All else is rerouted.
+def plan_chain(
+    pools: Sequence[Pool],
+    modes: Sequence[bool],
+    micro_batches: int | None,
+    request: Request,
+    tensors: Tensors,
+) -> Planner:
+    """`modes` has each block's `training`. `micro_batches` of None leaves their number to the route."""
+    whole, rows = _MicroBatch(pools, modes, request), count_rows(tensors)
+    if rows < 2 or micro_batches == 1:
+        return whole
+    work = Work(_size(pools, tensors), tensors[0].nbytes)
+    route = RouteFinder(pools, request.timeouts).route(0, len(pools), work)
+    rowwise = all(replica.record.rowwise for span in route for replica in span.replicas)
+    count = micro_batches or (plan_micro_batches(pools, route, work, rows) if rowwise else 1)
+    if count == 1 or not (per_row := per_row_tensors(request, pools, tensors, _vouched(request, tensors))):
+        return whole
+    pieces = [(_MicroBatch(pools, modes, request), cut) for cut in slices(even_sizes(rows, count))]
+    return SplitCall(request, per_row, pieces, whole, window=in_flight_window(len(route)))
 
-    `micro_batches` of None leaves their number to the plan. Blocks draw from `seed`.
-    """
 
-    def __init__(
-        self,
-        pools: Sequence[Pool],
-        patience: Patience,
-        request: Request,
-        micro_batches: int | None,
-        seed: int | None,
-    ) -> None:
-        self._pools, self._patience, self._request = pools, patience, request
-        self._micro_batches, self._seed = micro_batches, seed
-        self._trips: list[Trip] = []
-        self._cuts: list[slice] = []
-        self._per_row: Sequence[bool] = ()
-        self._stages = 1
+class _Hop(NamedTuple):
+    """Some neighbouring blocks, with all that it takes to run them."""
 
-    def forward(self, tensors: Tensors) -> Result:
-        tensors = [tensor.detach() for tensor in tensors]
-        rows = count_rows(tensors)
-        self._cuts = cut(rows, self._plan(tensors, rows))
-        parts = [self._part(tensors, rows) for rows in self._cuts]
-        for index, part in enumerate(parts):
-            seed = None if self._seed is None else self._seed + index * len(self._pools)
-            self._trips.append(Trip(self._pools, self._patience, self._request, self._size(part), seed))
-        outputs = travel(list(map(Trip.forward, self._trips, parts)), self._stages)
-        y = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return Result(_OUTPUT, [y], [0] if any(trip.legs for trip in self._trips) else [])
+    start: int
+    stop: int
+    x: torch.Tensor | None  # their input; None for the caller's own, which autograd keeps
+    share: Share
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
+    def inputs(self, given: Callable[[], Tensors]) -> Tensors:
+        first, *others = given()
+        return [first if self.x is None else self.x, *others]
+
+
+class _MicroBatch:
+    """A span that fails is rerouted, onto servers with any boundaries."""
+
+    def __init__(self, pools: Sequence[Pool], modes: Sequence[bool], request: Request) -> None:
+        self._pools, self._modes, self._request = pools, modes, request
+        self.parts: list[Part] = []
+        self._hops: list[_Hop] = []  # those that a backward passes
+
+    def forward(self, tensors: Tensors) -> Steps[Result]:
+        request, size = self._request, _size(self._pools, tensors)
+        self.parts = [Part(pool, mode, size) for pool, mode in zip(self._pools, self._modes, strict=True)]
+        everything = self._hop(0, len(self.parts), None, request)
+        finder = RouteFinder(self._pools, request.timeouts)
+        self._hops, end = yield from self._cross(finder, everything, everything.stop, lambda: tensors)
+        assert end.x is not None  # a chain has at least one block
+        return Result(ONE_TENSOR, [end.x], [0] if self._hops else [], end.share.request.random_state)
+
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
+        finder, stack = RouteFinder(self._pools, self._request.timeouts), list(self._hops)
         (grad,) = grads
-        assert grad is not None  # the only output's
-        trained = [
-            (block, pool) for block, pool in enumerate(self._pools) if train and pool.train != "frozen"
-        ]
-        credits = [{block: c for block, pool in trained if (c := pool.credit())} for _ in self._trips]
-        own_grads = [grad] if len(self._cuts) == 1 else [grad[rows] for rows in self._cuts]
-        journeys = []
-        for trip, rows, own, own_credits in zip(self._trips, self._cuts, own_grads, credits, strict=True):
-            trip.holders.clear()
-            journeys.append(trip.backward(own, partial(self._fetch, inputs, rows), own_credits))
-        found = travel(journeys, self._stages)
-        for trip, rows, own, own_credits in zip(self._trips, self._cuts, own_grads, credits, strict=True):
-            if any(self._pools[block].ledger for block in own_credits):
-                self._keep(trip, [own, *self._fetch(inputs, rows)], own_credits)
-        return [self._join([own.get(index) for own in found], index) for index in self._request.wanted]
+        found: dict[int, torch.Tensor] = {}
+        while stack and grad is not None and backward.only not in backward.holders:
+            hop = stack.pop()
+            if not (booking := hop.share.book_holder()):
+                work = Work(self.parts[0].rows, 2 * grad.nbytes, backward=True)
+                *before, last = finder.route(hop.start, hop.stop, work)
+                if before:  # no one server has the whole span any more
+                    hops, rest = yield from self._cross(finder, hop, last.start, inputs)
+                    stack += [*hops, rest]
+                    continue
+                booking = last.book(self._pools, work)
+            with booking:
+                yield (attempt := hop.share.backward(booking, [grad], partial(hop.inputs, inputs), backward))
+            if attempt.failure:
+                finder.note_failure(attempt)
+                stack.append(hop)
+                continue
+            finder.note_progress()
+            own = {
+                i: g for i, g in zip(hop.share.request.wanted, attempt.value, strict=True) if g is not None
+            }
+            grad = own.pop(0, None) if hop.start else None
+            found.update({i: found[i] + one if i in found else one for i, one in own.items()})
+        return [found.get(index) for index in self._request.wanted]
 
-    def _plan(self, tensors: Tensors, rows: int) -> int:
-        work = Work(count_tokens(tensors), tensors[0].nbytes)
-        route = RouteSearch(self._pools, self._patience).route(0, len(self._pools), work)
-        self._stages, count = len(route), self._micro_batches
-        # An async replica steps on what it has seen, so a part would pass for a whole batch.
-        if self._request.trains and any(pool.train == "async" for pool in self._pools):
-            return 1
-        if count is None:
-            rowwise = all(replica.record.rowwise for stretch in route for replica in stretch.replicas)
-            work = work._replace(rows=self._size(tensors))
-            count = plan_micro_batches(self._pools, route, work, rows) if rowwise else 1
-        self._per_row = self._find_rows(tensors) if count > 1 and rows > 1 else ()
-        return count if self._per_row else 1
+    def kept_bytes(self) -> int:
+        return sum(hop.x.nbytes for hop in self._hops if hop.x is not None)
 
-    def _find_rows(self, tensors: Tensors) -> Sequence[bool]:
-        """Which tensors have one entry for each row. Nothing, unless that is certain."""
-        args, kwargs = unflatten(self._request.tree, tensors)
-        if len(args) == 1 and kwargs.keys() <= _PER_ROW_KEYWORDS:
-            return [tensor.shape[:1] == tensors[0].shape[:1] for tensor in tensors]
-        schema = describe(self._pools[0], self._patience)["inputs"]
-        return per_row_inputs(schema, self._request.tree, tensors) or ()
+    def _cross(
+        self, finder: RouteFinder, rest: _Hop, until: int, given: Callable[[], Tensors]
+    ) -> Steps[tuple[list[_Hop], _Hop]]:
+        """Runs `rest` up to block `until`. Returns the hops that a backward passes, and what is left."""
+        hops, shared = list[_Hop](), [index for index in self._request.wanted if index]
+        while rest.start < until:
+            tensors, request = rest.inputs(given), rest.share.request
+            work = Work(self.parts[0].rows, tensors[0].nbytes, owes_backward=request.differentiated)
+            span = finder.next_span(rest.start, until, work)
+            hop = self._hop(span.start, span.stop, rest.x, request)
+            with span.book(self._pools, work) as booking:
+                yield (attempt := hop.share.forward(booking, tensors))
+            if attempt.failure:
+                finder.note_failure(attempt)
+                continue
+            finder.note_progress()
+            _, (y,), differentiable, random_state = attempt.value
+            hops = [*hops, hop] if differentiable else []
+            # The generator passes from block to block as well, so no mask depends on the route.
+            request = request._replace(
+                wanted=[0, *shared] if differentiable else shared,
+                random_state=random_state or request.random_state,
+            )
+            rest = self._hop(span.stop, rest.stop, y, request)
+        return hops, rest
 
-    def _size(self, tensors: Tensors) -> int:
-        return count_tokens(tensors) if self._pools[0].unit == "tokens" else count_rows(tensors)
+    def _hop(self, start: int, stop: int, x: torch.Tensor | None, request: Request) -> _Hop:
+        return _Hop(start, stop, x, Share(request, self.parts[start:stop], "chain"))
 
-    def _part(self, tensors: Tensors, rows: slice) -> Tensors:
-        if len(self._cuts) == 1:
-            return tensors
-        return [
-            tensor[rows] if rowed else tensor for tensor, rowed in zip(tensors, self._per_row, strict=True)
-        ]
 
-    def _fetch(self, inputs: Callable[[], Tensors], rows: slice) -> Tensors:
-        return self._part([tensor.detach() for tensor in inputs()], rows)
+def _size(pools: Sequence[Pool], tensors: Tensors) -> int:
+    """In the unit of the blocks' capacity."""
+    return count_tokens(tensors) if pools[0].membership.unit == "tokens" else count_rows(tensors)
 
-    def _join(self, grads: Grads, index: int) -> torch.Tensor | None:
-        present = [grad for grad in grads if grad is not None]
-        if len(grads) == 1 or not present:
-            return grads[0]
-        if not self._per_row[index]:
-            return torch.stack(present).sum(0)
-        shapes = [(rows.stop - rows.start, *present[0].shape[1:]) for rows in self._cuts]
-        pairs = zip(grads, shapes, strict=True)
-        return torch.cat([present[0].new_zeros(shape) if grad is None else grad for grad, shape in pairs])
 
-    def _keep(self, trip: Trip, tensors: Tensors, credits: dict[int, Header]) -> None:
-        """Files each block's backward in its ledger. A replay passes them all, and counts on one."""
-        grad, *kept = copies(tensors)
-        between = [leg.x for leg in trip.legs if leg.x is not None]
-        nbytes = sum(tensor.nbytes for tensor in (grad, *kept, *between))
-
-        def replay(block: int) -> str:
-            travel([trip.backward(grad, lambda: kept, {block: credits[block]})], 1)
-            return trip.holders[block]
-
-        for block, credit in credits.items():
-            if block in trip.holders and (ledger := self._pools[block].ledger):
-                ledger.keep(Entry(credit, trip.holders[block], trip.size, partial(replay, block)), nbytes)
+def _vouched(request: Request, tensors: Tensors) -> set[int]:
+    """The first tensor, and a language model's [rows, tokens] arguments. A square one may be shared."""
+    _, kwargs = unflatten(request.tree, tensors)
+    shape = tensors[0].shape[:2]
+    named = {id(kwargs.get(name)) for name in _PER_TOKEN_KEYWORDS} if len(set(shape)) == 2 else ()
+    return {0, *(at for at, tensor in enumerate(tensors) if id(tensor) in named and tensor.shape == shape)}

@@ -1,23 +1,23 @@
 """`RemoteSequential`: a chain of experts that looks like one `nn.Sequential`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from balancer.calls.measure import Work
-from experts.client.anchored import run_any_call
+from experts.client import autograd
+from experts.client.call.call import Call, describe_call
+from experts.client.call.compression import Compression
+from experts.client.call.retry import Timeouts
 from experts.client.expert import BalancedRemoteExpert
-from experts.client.failover import Patience
-from experts.client.function import describe_call, uncompiled
-from experts.client.pool import Pool
-from experts.client.randomness import draw_seed
-from experts.errors import NeedsRandomness, UsageError
-from experts.pipeline.advice import note_model
-from experts.pipeline.call import ChainCall
+from experts.client.pool.pool import Pool
+from experts.errors import UsageError
+from experts.pipeline.call import plan_chain
 from experts.pipeline.config import check_context, context_of, count_blocks, setting
-from experts.pipeline.routes import RouteSearch
+from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.session import InferenceSession
 from experts.pipeline.stages import Stages
 from experts.swarm.upstream import DHT
@@ -43,7 +43,7 @@ class Chain(nn.Module):
 
         A span that fails is rerouted. Raises RemoteExpertError or NoReplicaError, as an expert does.
         """
-        y: torch.Tensor = uncompiled(self._forward)(hidden, args, kwargs)
+        y: torch.Tensor = autograd.uncompiled(self._forward)(hidden, args, kwargs)
         return y
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
@@ -51,41 +51,39 @@ class Chain(nn.Module):
         return InferenceSession(self.stages(), max_length, self.context)
 
     def stages(self) -> Stages:
-        return Stages(self._pools, self._patience, self.micro_batches)
+        return Stages(self._pools, *self._settings, self.micro_batches)
 
     def missing(self) -> list[str]:
         """The blocks that no reachable server has right now."""
-        return [pool.uid for pool in self._pools if not pool.await_alive()]
+        return [pool.uid for pool in self._pools if not pool.membership.await_alive()]
 
     def _forward(self, hidden: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(hidden, torch.Tensor):
             raise UsageError(f"a chain's first argument should be a tensor, not a {type(hidden).__name__}")
         if not (pools := self._pools):
             return hidden
-        if any(pool.train is None for pool in pools):  # whether they train decides what autograd must record
-            RouteSearch(pools, self._patience).route(0, len(pools), Work(0))
-        if pools[0].unit == "tokens" and hidden.ndim > 1:
+        if any(pool.membership.train is None for pool in pools):  # their unit is not known either
+            RouteFinder(pools, self._settings[0]).route(0, len(pools), Work(0))
+        if pools[0].membership.unit == "tokens" and hidden.ndim > 1:
             given = kwargs.get("position_ids")
             counted = isinstance(given, torch.Tensor) and given.numel() and int(given.max()) + 1
             check_context(counted or hidden.shape[1], self.context)
-        trained = any(pool.train != "frozen" for pool in pools)
-        request, tensors = describe_call((hidden, *args), kwargs, self.training, trained)
-        while True:
-            seed = draw_seed() if self.training in self._random_modes else None
-            try:
-                return run_any_call(
-                    ChainCall(pools, self._patience, request, self.micro_batches, seed), request, tensors
-                )
-            except NeedsRandomness:
-                self._random_modes.add(self.training)
+        if args or kwargs:  # among which it may stand again, and only this one changes from block to block
+            hidden = hidden[...]
+        modes = [block.training for block in self._blocks]
+        request, tensors = describe_call((hidden, *args), kwargs, any(modes), *self._settings)
+        plan = partial(plan_chain, pools, modes, self.micro_batches)
+        return autograd.apply(Call(request, pools, self._random_modes, plan), tensors)
 
     @property
     def _pools(self) -> list[Pool]:
         return [block._pool for block in self._blocks]
 
     @property
-    def _patience(self) -> Patience:
-        return self._blocks[0]._patience if self._blocks else Patience()
+    def _settings(self) -> tuple[Timeouts, Compression | None]:
+        return (
+            (self._blocks[0]._timeouts, self._blocks[0]._compression) if self._blocks else (Timeouts(), None)
+        )
 
     def __repr__(self) -> str:
         names = f"{self._blocks[0].uid} to {self._blocks[-1].uid}" if self._blocks else ""
@@ -140,7 +138,8 @@ class RemoteSequential(Chain):
         blocks = self._blocks[index] if isinstance(index, slice) else [self._blocks[index]]
         Chain.__init__(view, blocks, self.micro_batches, self.context)
         view.config, view.prefix, view.max_retries = self.config, self.prefix, self.max_retries
-        view._owner, view.training = False, self.training
+        view._owner, view._random_modes = False, self._random_modes
+        view.training = any(block.training for block in blocks)
         return view
 
     def close(self) -> None:

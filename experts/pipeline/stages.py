@@ -6,20 +6,23 @@ Shapes: a step brings T tokens for each of B neighbouring rows. Each row has a l
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from balancer.calls.measure import Work
-from experts.client.failover import Patience
-from experts.client.flight import Errand, Flight
-from experts.client.lease import Lease
-from experts.client.pool import Pool
-from experts.errors import FrameError, UsageError
+from experts.client.call.call import autocast_of, with_randomness
+from experts.client.call.compression import Compression
+from experts.client.call.retry import Timeouts
+from experts.client.call.runner import Steps, Together, run
+from experts.client.call.share import Part, Request, Result, Share
+from experts.client.call.split import even_sizes, may_cut, slices
+from experts.client.pool.pool import Pool
+from experts.errors import ExpertsError, NeedsRandomness, UsageError
 from experts.kv_cache import MAX_ROWS, KVCache, Step
-from experts.pipeline.relay import Journey, travel
-from experts.pipeline.routes import RouteSearch, Stretch, cut, plan_micro_batches
-from experts.wire.frames import Frame, Op
+from experts.pipeline.routes import RouteFinder, ServerSpan, in_flight_window, plan_micro_batches
 from experts.wire.link import new_id
+from experts.wire.messages import Mode
 
 _REPLAY_TOKENS = 2048  # in one request of a rebuild: it bounds the server's attention matrices
 
@@ -27,12 +30,13 @@ _REPLAY_TOKENS = 2048  # in one request of a rebuild: it bounds the server's att
 class _Cache:
     """One server's part of the session, which is freed when this handle is."""
 
-    def __init__(self, stretch: Stretch) -> None:
-        self.stretch = stretch
+    def __init__(self, span: ServerSpan, pools: Sequence[Pool]) -> None:
+        self.span = span
+        self.parts = [Part(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
         self.id = new_id()
         self.order: list[int] | None = None  # by which the server has yet to arrange its rows
         self.serial = 0
-        self.release = weakref.finalize(self, stretch.replicas[0].link.release, self.id)
+        self.release = weakref.finalize(self, span.replicas[0].link.release, self.id)
 
 
 @dataclass
@@ -50,8 +54,16 @@ class _Stage:
 class Stages:
     """For one thread. A step that raises leaves the session as it was."""
 
-    def __init__(self, pools: Sequence[Pool], patience: Patience, micro_batches: int | None = None) -> None:
-        self._pools, self._patience, self._micro_batches = pools, patience, micro_batches
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        timeouts: Timeouts,
+        compression: Compression | None,
+        micro_batches: int | None,
+    ) -> None:
+        self._pools, self._micro_batches = pools, micro_batches
+        self._request = Request(None, Mode(False, False, None), [], timeouts, compression)
+        self._random_modes: set[bool] = set()
         self._store = KVCache()
         self._stages = [_Stage(0, len(pools))] if pools else []
 
@@ -61,8 +73,8 @@ class Stages:
         return self._store.lengths
 
     @property
-    def route(self) -> list[Stretch]:
-        return [stage.cache.stretch for stage in self._stages if stage.cache]
+    def route(self) -> list[ServerSpan]:
+        return [stage.cache.span for stage in self._stages if stage.cache]
 
     def arrange(self, order: Sequence[int]) -> None:
         """Row i becomes what row `order[i]` was; -1 makes an empty row. Servers follow at the next step."""
@@ -96,19 +108,37 @@ class Stages:
         `positions` [B, T] is negative for padding. Without `wait`, each server is tried only once.
         Raises RemoteExpertError or NoReplicaError.
         """
-        hidden, positions = hidden.detach().cpu(), positions.cpu()
+        if (autocast := autocast_of([hidden])) != self._request.mode.autocast:
+            if any(self.lengths):  # a rebuild could not give each token the precision that it had
+                raise UsageError(
+                    f"this session's steps have autocast {self._request.mode.autocast or 'off'}, "
+                    f"not {autocast or 'off'}: reset it first"
+                )
+            rows = len(self.lengths)
+            self.clear()  # its caches have the other dtype
+            self.arrange([-1] * rows)
+            self._request = self._request._replace(mode=Mode(False, False, autocast))
+        request = self._request
+        if not wait:
+            request = request._replace(timeouts=replace(request.timeouts, wait_s=0.0))
+        step = partial(self._step, hidden.detach().cpu(), positions.cpu(), first, tail)
+        return with_randomness(request, self._random_modes, step).tensors[0]
+
+    def _step(
+        self, hidden: torch.Tensor, positions: torch.Tensor, first: int, tail: int | None, request: Request
+    ) -> Result:
         step = self._store.begin(
             len(self.lengths), first, self.lengths[first : first + len(hidden)], positions
         )
-        search = RouteSearch(self._pools, self._patience if wait else replace(self._patience, wait_s=0.0))
+        finder = RouteFinder(self._pools, request.timeouts)
         try:
-            while not (passed := self._try(search, step, hidden, tail)):
+            while not (passed := run(self._try(finder, request, step, hidden, tail))):
                 pass
             step.extend("positions", positions)
             for stage, inputs in zip(self._stages, passed, strict=False):
                 assert stage.cache
                 stage.cache.order = None
-                step.extend(stage.start, inputs)
+                step.extend(stage.start, inputs.tensors[0])
         except BaseException:  # a cancelled request may still run, so no cache can be trusted
             for stage in self._stages:
                 stage.drop()
@@ -117,110 +147,111 @@ class Stages:
         return passed[-1]
 
     def _try(
-        self, search: RouteSearch, step: Step, hidden: torch.Tensor, tail: int | None
-    ) -> list[torch.Tensor] | None:
+        self, finder: RouteFinder, request: Request, step: Step, hidden: torch.Tensor, tail: int | None
+    ) -> Steps[list[Result] | None]:
         """Each stage's input, and then the output. None if a server failed: a step may be made twice."""
         work = self._work(hidden)
         while broken := next((stage for stage in self._stages if not stage.cache), None):
-            self._rebuild(search, broken, work)
-        count = self._micro_batches or plan_micro_batches(self._pools, self.route, work, len(hidden))
+            yield from self._rebuild(finder, request, broken, work)
 
-        def journey(rows: slice) -> Journey[list[torch.Tensor]]:
-            passed = [hidden[rows]]
+        def micro_batch(rows: slice) -> Steps[list[Result]]:
+            passed = [Result(None, [hidden[rows]], [], request.random_state)]
+            place = (step.first + rows.start, step.starts[rows], step.positions[rows])
             for stage in self._stages:
                 if not all(one.cache for one in self._stages):
                     break
                 assert stage.cache
+                _, (x,), _, state = passed[-1]
+                own = request._replace(random_state=state) if state else request
                 own_tail = tail if stage is self._stages[-1] else None
-                flight = self._flight(
-                    stage.cache,
-                    step.first + rows.start,
-                    step.starts[rows],
-                    passed[-1],
-                    step.positions[rows],
-                    own_tail,
-                )
-                yield flight
-                if flight.setback:
-                    search.note(flight)
+                if not (result := (yield from self._ask(finder, own, stage.cache, x, *place, own_tail))):
                     stage.drop()
                     break
-                passed.append(flight.value)
+                passed.append(result._replace(random_state=result.random_state or state) if state else result)
             return passed
 
-        caches = [stage.cache for stage in self._stages]
-        parts = travel(list(map(journey, cut(len(hidden), count))), len(self._stages))
+        count, caches = 1, [stage.cache for stage in self._stages]
+        if may_cut(request, self._pools):
+            count = self._micro_batches or plan_micro_batches(self._pools, self.route, work, len(hidden))
+        plans = list(map(micro_batch, slices(even_sizes(len(hidden), count))))
+        pieces: list[list[Result]] = yield Together(plans, in_flight_window(len(self._stages)))
         if lost := [
             cache for cache, stage in zip(caches, self._stages, strict=True) if cache and not stage.cache
         ]:
             for cache in lost:  # again, since a request that was on its way may have opened it anew
-                cache.stretch.replicas[0].link.release(cache.id)
+                cache.span.replicas[0].link.release(cache.id)
             return None
-        return parts[0] if len(parts) == 1 else [torch.cat(column) for column in zip(*parts, strict=True)]
+        if len(pieces) == 1:
+            return pieces[0]
+        columns = zip(*pieces, strict=True)
+        return [Result(None, [torch.cat([one.tensors[0] for one in column])], []) for column in columns]
 
-    def _rebuild(self, search: RouteSearch, stage: _Stage, work: Work) -> None:
+    def _rebuild(self, finder: RouteFinder, request: Request, stage: _Stage, work: Work) -> Steps[None]:
         """Gives the stage's first blocks a cache on one server. Any that it lacks become a new stage."""
         after = self._stages.index(stage) + 1
         while after < len(self._stages) and not self._stages[after].cache:
             merged = self._stages.pop(after)
             stage.stop = merged.stop
             self._store.buffers.pop(merged.start, None)
-        cache = _Cache(search.hop(stage.start, stage.stop, work))
-        stop, lengths = cache.stretch.stop, torch.tensor(self.lengths)[:, None]
+        cache = _Cache(finder.next_span(stage.start, stage.stop, work), self._pools)
+        stop, lengths = cache.span.stop, torch.tensor(self.lengths)[:, None]
         length, width = max(self.lengths), max(1, _REPLAY_TOKENS // len(self.lengths))
+        if any(pool.membership.unit == "tokens" for pool in self._pools):  # other masks would fill the cache
+            request = request._replace(random_state=None)
         for at in range(0, length, width):
             kept = (slice(len(lengths)), slice(at, min(at + width, length)))
             inputs, positions = (self._store.buffers[name][kept] for name in (stage.start, "positions"))
             positions = positions.masked_fill(torch.arange(at, kept[1].stop) >= lengths, -1)
-            starts = [min(own, at) for own in self.lengths]
-            flight = self._flight(cache, 0, starts, inputs, positions, None if stop < stage.stop else 0)
-            travel([_alone(flight)], 1)
-            if flight.setback:
+            starts, tail = [min(own, at) for own in self.lengths], None if stop < stage.stop else 0
+            try:
+                result = yield from self._ask(finder, request, cache, inputs, 0, starts, positions, tail)
+            except NeedsRandomness as error:
+                raise ExpertsError(
+                    f"a lost cache cannot be rebuilt, since {error}: reset the session"
+                ) from None
+            if not result:
                 if stop < stage.stop:
                     self._store.buffers.pop(stop, None)
-                search.note(flight)
                 return
             if stop < stage.stop:
-                self._store.buffer(stop, flight.value)[kept] = flight.value
+                self._store.buffer(stop, result.tensors[0])[kept] = result.tensors[0]
         if stop < stage.stop:
             self._stages.insert(after, _Stage(stop, stage.stop))
         stage.stop, stage.cache = stop, cache
 
-    def _flight(
+    def _ask(
         self,
+        finder: RouteFinder,
+        request: Request,
         cache: _Cache,
+        hidden: torch.Tensor,
         first: int,
         starts: list[int],
-        hidden: torch.Tensor,
         positions: torch.Tensor,
         tail: int | None,
-    ) -> Flight[torch.Tensor]:
-        parts = [replica.part for replica in cache.stretch.replicas]
-        for part, pool in zip(parts, self._pools[cache.stretch.start :], strict=False):
-            if pool.floor:
-                part["floor"] = pool.floor
-        header = {"join": "chain", "parts": parts, "session": cache.id, "rows": len(self.lengths)}
-        header |= {
+    ) -> Steps[Result | None]:
+        """One request on a cache. None if its server failed."""
+        fields = {
+            "session": cache.id,
+            "rows": len(self.lengths),
             "first": first,
             "starts": starts,
             "tail": tail,
             "order": cache.order,
             "serial": cache.serial,
         }
-        tokens = hidden.shape[1] if tail is None else min(tail, hidden.shape[1])
-
-        def read(lease: Lease, reply: Frame) -> torch.Tensor:
-            if [tensor.shape[:2] for tensor in reply.tensors] != [(len(hidden), tokens)]:
-                raise FrameError(f"the reply should be one tensor of {len(hidden)} rows of {tokens} tokens")
-            return reply.tensors[0]
-
-        errand = Errand(Op.STEP, header, [hidden, positions], self._patience.forward_s)
-        return Flight(cache.stretch.book(self._pools, self._work(hidden), 1), errand, read)
+        shape = (len(hidden), hidden.shape[1] if tail is None else min(tail, hidden.shape[1]))
+        with cache.span.book(self._pools, self._work(hidden), 1) as booking:
+            yield (
+                attempt := Share(request, cache.parts, "chain").step(
+                    booking, fields, [hidden, positions], shape
+                )
+            )
+        if attempt.failure:
+            finder.note_failure(attempt)
+            return None
+        return attempt.value
 
     def _work(self, hidden: torch.Tensor) -> Work:
-        by_token = self._pools and self._pools[0].unit == "tokens"
+        by_token = self._pools and self._pools[0].membership.unit == "tokens"
         return Work(hidden.shape[:2].numel() if by_token else len(hidden), hidden.nbytes)
-
-
-def _alone(flight: Flight[torch.Tensor]) -> Journey[None]:
-    yield flight

@@ -1,6 +1,6 @@
 """What an expert takes and returns: dtypes, shapes, and which tensors have one entry per row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +45,13 @@ def _read_leaf(leaf: Any) -> TensorSchema:
     raise FrameError(f"malformed tensor in a schema: {leaf!r:.80}")
 
 
-def per_row_inputs(schema: Any, tree: Tree, tensors: Sequence[torch.Tensor]) -> list[bool] | None:
-    """Which of a call's tensors have one entry per row. None unless certain, and true of the first."""
+def per_row_inputs(
+    schema: Any, tree: Tree, tensors: Sequence[torch.Tensor], vouched: Container[int] = ()
+) -> list[bool] | None:
+    """Which of a call's tensors have one entry per row. None unless certain, and true of the first.
+
+    Of those that the schema lacks, only the `vouched` ones have.
+    """
     if schema is None or not tensors:
         return None
     known_tree, leaves = schema
@@ -57,7 +62,7 @@ def per_row_inputs(schema: Any, tree: Tree, tensors: Sequence[torch.Tensor]) -> 
     rows, found = count_rows(tensors), []
     for index, tensor in enumerate(tensors):
         fits = tensor.ndim > 0 and tensor.shape[0] == rows
-        shape = shapes.get(index)
+        shape = shapes.get(index, [None] if index in vouched else None)
         rowed = shape is not None and shape[:1] == [None]
         if shape is None and fits:  # a mask for each row, or a shared table that happens to be as long
             return None

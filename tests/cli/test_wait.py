@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from experts import NoReplicaError
-from experts.client.readiness import await_pools
+from experts.client.pool.readiness import await_pools
 from experts.errors import SwarmError
 from experts.server.options import ServerOptions
 from experts.server.server import Server

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from experts import BalancedRemoteExpert, RemoteMoE, RemoteSequential
-from experts.client.compression import DIRECTIONS
+from experts.client.call.compression import DIRECTIONS
 from experts.errors import UsageError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
@@ -48,7 +48,7 @@ def test_only_the_tensor_and_direction_that_are_named_are_altered_also_in_a_repl
 def test_8_bits_move_about_a_quarter_of_the_bytes(dht):
     expert = BalancedRemoteExpert(dht=dht, uid_prefix="neg.", compression="int8")
     expert(X)
-    traffic = expert._pool.members()[0].tally.server
+    traffic = next(iter(expert._pool.membership.members.values())).tally.server
     before = traffic.sent_bytes + traffic.received_bytes
     output_and_grad(expert, X)
     assert 3.8 < 4 * X.nbytes / (traffic.sent_bytes + traffic.received_bytes - before) < 4

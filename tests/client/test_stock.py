@@ -173,7 +173,7 @@ def test_a_client_leaves_no_thread_inputs_or_event_loop(swarm):
     before, ffn = scouts(), mixed(swarm)
     twin = copy.deepcopy(ffn)
     y = twin(X)
-    links = list(twin._pool._stock.values())
+    links = list(twin._pool.membership.stock.values())
     assert sum(len(one._held) for one in links) == 1
     del y
     assert sum(len(one._held) for one in links) == 0
@@ -186,9 +186,9 @@ def test_a_client_leaves_no_thread_inputs_or_event_loop(swarm):
 
 def test_a_sync_pool_leaves_them_out(swarm):
     with mixed(swarm) as ffn:
-        ffn._pool._on_records([record(train="sync")])
+        ffn._pool.membership._on_records([record(train="sync")])
         assert list(counts(ffn)) == ["ours"]
-        assert "would drift" in str(ffn._pool.left_out())
+        assert "would drift" in str(ffn._pool.membership.left_out())
 
 
 def nested_tuples(depth):
@@ -212,7 +212,7 @@ def test_a_frozen_server_is_given_up_and_used_again_when_it_wakes(swarm, monkeyp
     monkeypatch.setattr(link, "SILENCE_S", 1.0)
     with mixed(swarm, "trained.", 1, wait_timeout=0) as ffn:
         call = ffn.submit(X + torch.inf)
-        eventually(lambda: any(one.late for one in ffn._pool._stock.values()) or call.done())
+        eventually(lambda: any(one.late for one in ffn._pool.membership.stock.values()) or call.done())
         os.killpg(swarm.stock[FAST].pid, signal.SIGSTOP)
         try:
             with pytest.raises(NoReplicaError, match="does not answer"):

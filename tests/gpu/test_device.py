@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from experts import local_swarm
-from experts.client.randomness import draw_seed
 from experts.server.compute.device import clock_of
 from tests.gpu.cramped import Cramped, CrampedBlock, serve
 from tests.helpers import assert_same, eventually, output_and_grad, remote
@@ -92,7 +91,7 @@ def test_dropout_follows_the_callers_seed_and_a_replay_draws_the_same(dht, devic
 
     def seeded_like_a_server(x):
         if device == "cuda":
-            torch.cuda.manual_seed(draw_seed())
+            torch.cuda.manual_seed(int(torch.randint(2**62, ())))
         return local(x)
 
     with serve(dht, module, device=device) as (server, expert):

@@ -25,7 +25,11 @@ if __name__ == "__main__":
         order, argument = line.split()
         if order == "train":
             losses = jobs.train(model, optimizer, range(step, step := step + int(argument)))
-            answer = {"losses": losses, "members": len(serving(expert)), "left_out": expert._pool.left_out()}
+            answer = {
+                "losses": losses,
+                "members": len(serving(expert)),
+                "left_out": expert._pool.membership.left_out(),
+            }
         else:
             x = jobs.batch(0, 20_000)[0]
             with BalancedRemoteExpert(dht=dht, uid_prefix=argument) as other, torch.no_grad():

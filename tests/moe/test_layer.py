@@ -161,7 +161,7 @@ def test_a_replay_that_cannot_start_leaves_nothing_booked(swarm):
     x.detach().add_(1)
     with pytest.raises(RuntimeError, match="inplace"):
         y.backward()
-    assert not any(expert._pool._in_flight for expert in moe.experts)
+    assert not any(expert._pool.membership.in_flight for expert in moe.experts)
 
 
 def test_mistakes_are_named_with_their_values(swarm):

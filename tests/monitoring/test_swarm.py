@@ -56,7 +56,7 @@ def swarm():
 @pytest.fixture(scope="module")
 def server(swarm):
     with remote(swarm, "plain.", replicas=1) as expert:
-        return f"http://127.0.0.1:{expert._pool.members()[0].record.metrics_port}"
+        return f"http://127.0.0.1:{next(iter(expert._pool.membership.members.values())).record.metrics_port}"
 
 
 @pytest.fixture(scope="module")

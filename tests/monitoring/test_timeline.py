@@ -6,11 +6,10 @@ import pytest
 
 from balancer.calls.measure import Report, Work
 from experts import profile
-from experts.client import stopwatch
-from experts.client.convoy import Convoy
-from experts.client.lease import Lease
+from experts.client.observe import stopwatch
+from experts.client.pool.pool import Booking, Reservation
 from experts.errors import Busy, ConnectionLost, UsageError
-from experts.wire.frames import Frame, Op
+from experts.wire.frames import Op
 
 
 @pytest.fixture
@@ -20,26 +19,26 @@ def clock(monkeypatch):
     return clock
 
 
-def lease(server, uid="ffn.0", rows=8):
+def reserve(server, uid="ffn.0", rows=8):
     replica = SimpleNamespace(id=server, uid=uid, record=SimpleNamespace(fixed_s=0.0, capacity=1.0))
-    return Lease(None, replica, None, Work(rows))
+    return Reservation(None, replica, None, Work(rows))
 
 
-def depart(lease, op=Op.FORWARD):
-    lap = stopwatch.Lap(stopwatch.running, lease, op, {})
+def depart(*reservations, op=Op.FORWARD, in_turn=()):
+    lap = stopwatch.Lap(stopwatch.running, Booking(list(reservations), in_turn), op, {})
     lap.begin([])
     return lap
 
 
 def arrive(lap, queue_s=0.0, compute_s=0.0):
-    lap.lease.note(Frame(Op.OK, 1, Report(queue_s, compute_s, 0.0)._asdict()))
+    lap.booking.report = Report(queue_s, compute_s, 0.0)
     lap.end(None)
 
 
 def test_the_straggler_is_the_bottleneck_although_the_others_add_up_to_more(clock):
     with profile() as p:
         clock.now = 1.0
-        laps = [depart(lease(server)) for server in "abcd"]
+        laps = [depart(reserve(server)) for server in "abcd"]
         clock.now = 5.0
         for lap in laps[:3]:
             arrive(lap, compute_s=4.0)
@@ -54,10 +53,10 @@ def test_the_straggler_is_the_bottleneck_although_the_others_add_up_to_more(cloc
 def test_a_busy_answer_is_queueing_a_lost_request_is_replay_and_a_heartbeat_is_nothing(clock):
     with profile() as p:
         for seconds, error in [(1.0, Busy()), (4.0, ConnectionLost())]:
-            lap = depart(lease("a"))
+            lap = depart(reserve("a"))
             clock.now += seconds
             lap.end(error)
-        lap = depart(lease("b"), Op.STATUS)
+        lap = depart(reserve("b"), op=Op.STATUS)
         clock.now += 2.0
         lap.end(None)
         with stopwatch.timed("commit"):
@@ -68,7 +67,7 @@ def test_a_busy_answer_is_queueing_a_lost_request_is_replay_and_a_heartbeat_is_n
 
 def test_experts_that_share_a_request_share_its_time_and_many_print_as_one_line(clock):
     with profile() as p:
-        lap = depart(Convoy([lease("a", f"moe.{index}", 3 if index == 19 else 1) for index in range(20)]))
+        lap = depart(*(reserve("a", f"moe.{index}", 3 if index == 19 else 1) for index in range(20)))
         clock.now = 22.0
         arrive(lap, compute_s=22.0)
     assert [one.compute_s for one in p.replicas] == pytest.approx([1.0] * 19 + [3.0])
@@ -79,10 +78,19 @@ def test_experts_that_share_a_request_share_its_time_and_many_print_as_one_line(
     ]
 
 
+def test_blocks_that_run_in_turn_divide_their_requests_time(clock):
+    blocks = [reserve("a", f"b.{index}") for index in range(4)]
+    with profile() as p:
+        lap = depart(blocks[0], op=Op.STEP, in_turn=[block.replica for block in blocks])
+        clock.now = 8.0
+        arrive(lap, compute_s=8.0)
+    assert [(one.rows, one.compute_s) for one in p.replicas] == [(8, 2.0)] * 4
+
+
 def test_layer_10_is_listed_after_layer_9(clock):
     uids = ["m.9.2", "m.9.10", "m.10.0"]
     with profile() as p:
-        arrive(depart(Convoy([lease("a", uid) for uid in sorted(uids)])))
+        arrive(depart(*(reserve("a", uid) for uid in sorted(uids))))
     assert [one.expert for one in p.replicas] == uids
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from experts.client.ledger import Entry, Ledger
+from experts.client.pool.ledger import Ledger, LedgerEntry
 from experts.client.training.coordinator import Coordinator
 from experts.client.training.membership import Published
 from experts.errors import Behind, Busy, ConnectionLost, ExpertsError, NoReplicaError, TrainerConflict
@@ -95,7 +95,7 @@ class Trainer:
 
         _, (version, state) = self._call(uid, forward)
         assert self is not world.trainer or state == world.truth[uid], "a call ran on stale weights"
-        credit, gradient = ledger.credit(), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
+        credit, gradient = ledger.new_id(), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
         sums = {0: torch.tensor(gradient, dtype=torch.float64)}
 
         def count(replica):
@@ -106,7 +106,7 @@ class Trainer:
         def replay():
             return self._call(uid, count)[0]
 
-        ledger.keep(Entry(credit, replay(), 1, replay), 0)
+        ledger.keep(LedgerEntry(credit, replay(), 1, replay), 0)
         return gradient
 
     def _call(self, uid, run):

@@ -92,7 +92,7 @@ def swarm():
 
 
 def weights_on(expert, server):
-    replica = eventually(lambda: expert._pool.published().get(server.id))
+    replica = eventually(lambda: expert._pool.membership.published.get(server.id))
     header, tensors = orders.write_request([replica.part], {}, [{}])
     (state,) = orders.read_reply(replica.link.request(Op.STATE, header, tensors, time.monotonic() + 30), 1)
     return flat(state["weights"])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from experts import ExpertsError, NonFiniteGradientError, RemoteOptimizer, local_swarm
-from experts.client import pool
+from experts.client.pool import pool
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import DIM, Ffn, seeded
 from tests.training.jobs import EXPERT, LR, around, assert_alike, batch, local_job, loss_of, remote_job, train
@@ -220,7 +220,7 @@ def test_an_optimizer_may_be_collected_by_a_thread_that_holds_the_balancers_lock
         del cycle
         gc.collect()
     assert time.monotonic() - started < 20  # a finalizer would swallow the test's own timeout
-    eventually(lambda: not expert._pool.trainer)
+    eventually(lambda: not expert._pool.ledger)
 
 
 def test_a_deep_copy_reads_the_live_weights_and_trains_nothing(jobs):
@@ -229,7 +229,7 @@ def test_a_deep_copy_reads_the_live_weights_and_trains_nothing(jobs):
     for _, optimizer in jobs:
         optimizer.zero_grad()
     twin = copy.deepcopy(model)
-    assert twin[1]._pool._seen == model[1]._pool.floor
+    assert twin[1]._pool.membership._seen == model[1]._pool.membership.floor
     assert_alike(loss := loss_of(twin, 0), loss_of(model, 0))
     loss.backward()
     both(jobs, lambda *job: job[1].step() or [])

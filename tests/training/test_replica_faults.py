@@ -30,7 +30,7 @@ def members(optimizer):
 
 
 def weights_on(expert, server):
-    replica = expert._pool.published()[server.id]
+    replica = expert._pool.membership.published[server.id]
     ask = {"floor": Version(), "weights": True, "moments": True}
     header, tensors = orders.write_request([replica.part], {}, [ask])
     (state,) = orders.read_reply(replica.link.request(Op.STATE, header, tensors, time.monotonic() + 30), 1)
@@ -140,7 +140,7 @@ def test_a_replica_that_was_cut_off_never_serves_its_old_weights(job):
         for _ in range(3):
             job.step()
         reader = remote(job.swarm)
-        eventually(lambda: reader._pool.floor and reader._pool.floor.step == job.steps)
+        eventually(lambda: reader._pool.membership.floor and reader._pool.membership.floor.step == job.steps)
     finally:
         os.kill(victim.pid, signal.SIGCONT)
     with torch.no_grad():

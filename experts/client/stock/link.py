@@ -78,6 +78,10 @@ class StockLink:
         self.clock = _Clock()
         self.free_lanes = threading.Semaphore(MAX_LANES)
 
+    @property
+    def full(self) -> bool:
+        return self.clock.in_flight >= MAX_LANES
+
     def hear(self, answer: bytes | str, asked_at: float) -> None:
         """Takes the scout's news: an answer to `rpc_info`, or why there was none."""
         if isinstance(answer, str):

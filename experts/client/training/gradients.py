@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import nn
 
-from experts.client.stopwatch import timed
+from experts.client.observe.stopwatch import timed
 from experts.client.training.coordinator import Reduced
 from experts.client.training.trainer import Trainer
 from experts.errors import ExpertsError, NonFiniteGradientError

@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from experts.client.ledger import Ledger
-from experts.client.pool import Pool
+from experts.client.pool.ledger import Ledger
+from experts.client.pool.pool import Pool
 from experts.client.training.coordinator import Coordinator, Reduced
 from experts.client.training.membership import Held, Key
 from experts.client.training.ranks import TrainerRanks
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _RESIGN_S = 1.0  # leaving must be quick, and the lease runs out anyway
 _serials = itertools.count(1)
+_owners: dict[Ledger, "Trainer"] = {}  # until they close
 
 
 class Trainer:
@@ -38,7 +39,7 @@ class Trainer:
         self._pools = list(pools)
         self.by_uid = {pool.uid: pool for pool in pools}
         # Two optimizers over one module are one job: the second replaces the first.
-        previous = next((pool.trainer for pool in pools if pool.trainer), None)
+        previous = next(filter(None, map(trainer_of, pools)), None)
         self.job: str = job or (previous.job if previous else _default_job())
         self._ledgers = {uid: Ledger(uid) for uid in self.by_uid}
         self._ranks = TrainerRanks(group, self._answer, alone)
@@ -51,9 +52,10 @@ class Trainer:
         self._mismatches: dict[str, str] = {}
         self.descriptions: dict[str, dict[str, Any]] = self._lead(self._take_over)
         for pool in pools:
-            if pool.trainer:
-                pool.trainer.close(f"a newer RemoteOptimizer has taken over {pool.uid}")
-            pool.trainer, pool.ledger = self, self._ledgers[pool.uid]
+            if previous := trainer_of(pool):
+                previous.close(f"a newer RemoteOptimizer has taken over {pool.uid}")
+            pool.ledger = self._ledgers[pool.uid]
+        _owners.update(dict.fromkeys(self._ledgers.values(), self))
         self._show_views(self._views)
         if self._ranks.rank == 0:
             threading.Thread(
@@ -129,6 +131,8 @@ class Trainer:
         self._closed = reason
         self._stopped.set()
         self.discard()
+        for ledger in self._ledgers.values():
+            _owners.pop(ledger, None)
         if self._ranks.rank == 0:
             common, orders = self._coordinator.heartbeat()
             with suppress(ExpertsError):
@@ -136,9 +140,9 @@ class Trainer:
                     Op.STATUS, {**common, "resign": True}, {key: {} for key in orders}, _RESIGN_S
                 )
         for pool in self._pools:
-            if pool.trainer is self:
-                pool.trainer = pool.ledger = None
-                pool.follow(self._views[1][pool.uid][0], None)
+            if pool.ledger is self._ledgers[pool.uid]:
+                pool.ledger = None
+                pool.membership.follow(self._views[1][pool.uid][0], None)
 
     def abandon(self) -> None:
         """`close`, for a finalizer: the collector may have stopped this thread inside one of our locks."""
@@ -223,7 +227,7 @@ class Trainer:
         for ledger in self._ledgers.values():
             ledger.epoch = epoch
         for pool in self._pools:
-            pool.follow(*states[pool.uid])
+            pool.membership.follow(*states[pool.uid])
 
     def _answer(self, question: Any) -> Any:
         if question is None:
@@ -237,6 +241,10 @@ class Trainer:
     def _refuse(self, reason: str | None) -> None:
         for ledger in self._ledgers.values():
             ledger.refusal = reason
+
+
+def trainer_of(pool: Pool) -> Trainer | None:
+    return _owners.get(pool.ledger) if pool.ledger else None
 
 
 def _default_job() -> str:

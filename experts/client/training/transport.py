@@ -4,10 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from balancer.calls.measure import Work
-from experts.client.flight import Errand, Flight, fly_all
-from experts.client.lease import Lease, Replica
-from experts.client.pool import Pool
+from experts.client.call.runner import Attempt, Together, once
+from experts.client.pool.pool import Booking, Pool
+from experts.client.pool.replica import Replica
 from experts.client.training.membership import Key, Published
 from experts.limits import CEILING_S
 from experts.wire import orders as bodies
@@ -22,35 +21,35 @@ class Transport:
         self._pools = pools
 
     def replicas(self, uid: str) -> dict[str, Published]:
-        return {key: _published(replica) for key, replica in self._pools[uid].published().items()}
+        return {key: _published(replica) for key, replica in self._pools[uid].membership.published.items()}
 
     def ask(
         self, op: Op, common: Header, orders: Mapping[Key, Header], timeout_s: float = CEILING_S
     ) -> dict[Key, dict[str, Any]]:
         by_server: dict[str, dict[Key, Replica]] = {}
         for uid, key in orders:
-            if replica := self._pools[uid].published().get(key):
+            if replica := self._pools[uid].membership.published.get(key):
                 by_server.setdefault(key, {})[uid, key] = replica
-        flights = []
+        attempts = []
         for replicas in by_server.values():
             parts = [replica.part for replica in replicas.values()]
             header, tensors = bodies.write_request(parts, common, [orders[key] for key in replicas])
 
-            def read(lease: Lease, reply: Frame, keys: tuple[Key, ...] = tuple(replicas)) -> dict[Key, Any]:
+            def read(
+                booking: Booking, reply: Frame, keys: tuple[Key, ...] = tuple(replicas)
+            ) -> dict[Key, Any]:
                 return dict(zip(keys, bodies.read_reply(reply, len(keys)), strict=True))
 
-            lease = Lease(None, next(iter(replicas.values())), None, Work(0))
-            flights.append(Flight(lease, Errand(op, header, tensors, timeout_s), read))
-        fly_all(flights)
-        return {
-            key: answer for flight in flights if not flight.setback for key, answer in flight.value.items()
-        }
+            booking = Booking([], [next(iter(replicas.values()))])  # a commit is no load to balance
+            attempts.append(Attempt(booking, op, header, tensors, timeout_s, read))
+        Together(list(map(once, attempts))).complete()
+        return {key: answer for one in attempts if not one.failure for key, answer in one.value.items()}
 
     def now(self) -> float:
         return time.monotonic()
 
     def pause(self) -> None:
-        for directory in {pool.directory for pool in self._pools.values()}:
+        for directory in {pool.membership.directory for pool in self._pools.values()}:
             directory.hurry()
         time.sleep(_PAUSE_S)
 

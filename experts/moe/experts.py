@@ -2,21 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from experts.client.anchored import run_any_call
+from experts.client import autograd
+from experts.client.call.call import Call, describe_call
 from experts.client.expert import BalancedRemoteExpert
-from experts.client.function import describe_call, uncompiled
-from experts.client.info import train_mode
-from experts.client.randomness import draw_seed
-from experts.errors import NeedsRandomness, UsageError
-from experts.moe.call import MixCall
-from experts.moe.choices import Piece, sort_choices
-from experts.moe.dispatch import PoolGone
+from experts.errors import UsageError
+from experts.moe.call import MixCall, PoolGone, Slots, sort_choices
 from experts.swarm.upstream import DHT
 
 logger = logging.getLogger(__name__)
@@ -62,7 +60,7 @@ class RemoteExperts(nn.Module):
 
         Retries and raises as BalancedRemoteExpert does, for each server's part by itself.
         """
-        y: torch.Tensor = uncompiled(self._forward)(x, chosen, gates)
+        y: torch.Tensor = autograd.uncompiled(self._forward)(x, chosen, gates)
         return y
 
     def close(self) -> None:
@@ -84,51 +82,45 @@ class RemoteExperts(nn.Module):
                 f"for tokens of shape {list(x.shape)}, the choices (integers) and gates should both be "
                 f"[{len(x)}, top_k], not {chosen.dtype} {list(chosen.shape)} and {list(gates.shape)}"
             )
+        choices, skips = sort_choices(chosen, self.num_experts), self.on_missing == "skip"
         while True:
-            pieces, gone = sort_choices(chosen, self.num_experts), []
-            if self.on_missing == "skip":
-                gone = [piece for piece in pieces if not self._experts[piece.expert]._pool.await_alive()]
-            try:
-                y = self._mix(x, _without(gone, gates), [piece for piece in pieces if piece not in gone])
-            except PoolGone:  # in mid-call: the gates must be renormalised again
-                continue
-            except NeedsRandomness:
-                self._random_modes.add(self.training)
-                continue
-            for piece in gone:
-                self._count_skip(piece)
-            return y
+            gone = [i for i in choices if skips and not self._experts[i]._pool.membership.await_alive()]
+            left = {i: slots for i, slots in choices.items() if i not in gone}
+            with suppress(PoolGone):  # in mid-call: the gates must be renormalised again
+                y = self._mix(x, _without([choices[i] for i in gone], gates), left)
+                break
+        for index in gone:
+            self._count_skip(index, choices[index])
+        return y
 
-    def _mix(self, x: torch.Tensor, gates: torch.Tensor, pieces: list[Piece]) -> torch.Tensor:
-        if not pieces:  # empty sums: zeros that are still part of the graph, and cannot overflow
+    def _mix(self, x: torch.Tensor, gates: torch.Tensor, choices: Mapping[int, Slots]) -> torch.Tensor:
+        if not choices:  # empty sums: zeros that are still part of the graph, and cannot overflow
             zeros = (x[:, :0].sum(-1, True) + gates[:, :0].sum(-1, True)).to(x.dtype)
             return zeros.repeat(1, self._out_features or x.shape[1])
-        pools, patience = [expert._pool for expert in self._experts], self._experts[0]._patience
-        trained = False
-        if torch.is_grad_enabled():  # whether they train decides what autograd must record
-            trained = {train_mode(pools[piece.expert], patience) for piece in pieces} != {"frozen"}
-        request, tensors = describe_call((x, gates), {}, self.training, trained)
-        seed = draw_seed() if self.training in self._random_modes else None
-        call = MixCall(
-            pools, patience, request, pieces, seed, self._count_skip if self.on_missing == "skip" else None
+        used = [self._experts[index] for index in choices]
+        training = any(expert.training for expert in used)
+        request, tensors = describe_call((x, gates), {}, training, used[0]._timeouts, used[0]._compression)
+        plan = partial(
+            MixCall, self._experts, choices, self._count_skip if self.on_missing == "skip" else None
         )
-        y: torch.Tensor = run_any_call(call, request, tensors)
+        call = Call(request, [expert._pool for expert in used], self._random_modes, plan)
+        y: torch.Tensor = autograd.apply(call, tensors)
         self._out_features = y.shape[1]
         return y
 
-    def _count_skip(self, piece: Piece) -> None:
-        if piece.expert not in self.skipped:
-            logger.warning("skipping %s%d, which has no replica", self.uid_prefix, piece.expert)
-        self.skipped[piece.expert] += len(piece.slots)
+    def _count_skip(self, index: int, slots: Slots) -> None:
+        if index not in self.skipped:
+            logger.warning("skipping %s%d, which has no replica", self.uid_prefix, index)
+        self.skipped[index] += len(slots)
 
 
-def _without(gone: list[Piece], gates: torch.Tensor) -> torch.Tensor:
+def _without(gone: list[Slots], gates: torch.Tensor) -> torch.Tensor:
     """Each token's other gates grow to make up its sum."""
     if not gone:
         return gates
     keep = torch.ones(gates.numel(), dtype=torch.bool, device="cpu")
-    for piece in gone:
-        keep[piece.slots] = False
+    for slots in gone:
+        keep[slots] = False
     left = gates * keep.view_as(gates).to(gates.device)
     remaining = left.sum(-1, True)
     return left * (gates.sum(-1, True) / remaining.masked_fill(remaining == 0, 1))

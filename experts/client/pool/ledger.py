@@ -15,8 +15,8 @@ _ENTRY_BYTES = 4096  # counted for every entry, so that their number is bounded 
 
 
 @dataclass
-class Entry:
-    credit: Header  # what a replica files it under
+class LedgerEntry:
+    backward_id: Header  # what a replica files it under
     holder: str  # the replica that counted it
     rows: int
     replay: Callable[[], str]  # returns the new holder
@@ -30,11 +30,11 @@ class Ledger:
         self.changes = 0  # a reduction is good for as long as this stays the same
         self.refusal: str | None = None
         self._uid = uid
-        self._entries: list[Entry] = []
+        self._entries: list[LedgerEntry] = []
         self._nbytes = self._generation = self._marked = 0
         self._prefix, self._serials = secrets.token_hex(4), itertools.count()
 
-    def credit(self) -> Header:
+    def new_id(self) -> Header:
         """Names a new backward."""
         if self.refusal:
             raise ExpertsError(self.refusal)
@@ -50,7 +50,7 @@ class Ledger:
             "generation": self._generation,
         }
 
-    def keep(self, entry: Entry, nbytes: int) -> None:
+    def keep(self, entry: LedgerEntry, nbytes: int) -> None:
         self._entries.append(entry)
         self._nbytes += nbytes + _ENTRY_BYTES
         self.changes += 1
@@ -70,7 +70,7 @@ class Ledger:
 
     def held(self) -> list[tuple[str, str, int]]:
         """Each backward's holder, id and rows."""
-        return [(entry.holder, entry.credit["id"], entry.rows) for entry in self._entries]
+        return [(entry.holder, entry.backward_id["id"], entry.rows) for entry in self._entries]
 
     def replay(self, lost: Container[str]) -> None:
         """Does again, in their first order, the backwards that these replicas held."""

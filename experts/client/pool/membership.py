@@ -4,13 +4,13 @@ import logging
 import threading
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Container
 from typing import NamedTuple
 
+from balancer.calls.choose import Balancer
 from balancer.calls.measure import Offer
-from experts.client.lease import Replica
+from experts.client.pool.replica import Replica
 from experts.errors import ExpertsError
 from experts.swarm.dial import reach
 from experts.swarm.records import ReplicaRecord
@@ -23,7 +23,7 @@ from experts.wire.messages import Version
 logger = logging.getLogger(__name__)
 
 
-class Roster(NamedTuple):
+class _Update(NamedTuple):
     """What a pool's records come to. The dicts are by server id, and never change."""
 
     listed: set[str]
@@ -35,36 +35,55 @@ class Roster(NamedTuple):
     splittable: bool
 
 
-class Membership(ABC):
-    """Thread-safe. Nothing here does I/O: the directory's thread brings the news."""
+class Membership:
+    """Keeps a balancer told of the members, under `lock`. No I/O: the directory's thread brings the news."""
 
-    def __init__(self, dht: DHT, uid: str, update_period_s: float) -> None:
-        self.dht = dht
-        self.uid = uid
-        self.directory = Directory.of(dht)
+    def __init__(self, dht: DHT, uid: str, period_s: float, balancer: Balancer, lock: threading.Lock) -> None:
+        self.dht, self.uid, self.directory = dht, uid, Directory.of(dht)
+        self.published: dict[str, Replica] = {}  # every replica of our identity, whatever its state
+        self.members: dict[str, Replica] = {}  # those that take calls
         self.identity: str | None = None
         self.settled = False  # a call has succeeded, so the identity can no longer change
-        self.splittable = False  # there are several replicas, and all say that rows are independent
+        self.splittable = False  # there are several members, and all say that rows are independent
         self.train: str | None = None  # the servers' mode, once one has been seen
         self.unit = "rows"  # of its capacity
+        self.description: frames.Header = {}  # a replica's reply to INFO
+        self.closed = self._looked_up = False
         self._seen = self._newest = Version()  # in replies, and in the records
         self._chosen: set[str] | None = None  # the members that the trainer named
-        self._published: dict[str, Replica] = {}
         self._records: list[ReplicaRecord] = []
-        self._replicas: dict[str, Replica] = {}
         self._offers: dict[str, Offer] = {}
         self._warned: set[str] = set()
-        self._looked_up = self._closed = False
         self._first_lookup_by = time.monotonic() + FIRST_LOOKUP_S
-        self._reset()
-        self._watch = self.directory.watch(uid, _weakly(self._on_records), update_period_s)
+        self.reset(balancer, lock)
+        self._watch = self.directory.watch(uid, _weakly(self._on_records), period_s)  # news may come at once
+
+    def reset(self, balancer: Balancer, lock: threading.Lock) -> None:
+        """Makes anew what a forked child cannot inherit."""
+        self._balancer = balancer
+        self._lock = lock  # taken by itself: Ctrl-C in a Condition's Python could leave it held
+        self._changed = threading.Condition(lock)
+        self.in_flight = 0  # requests, while which the identity stays
+        self.down: set[Replica] = set()  # the members that the balancer knows to be unreachable
+        self._dead: set[str] = set()
+        self._admit()
+
+    def inherit(self, other: "Membership") -> None:
+        """A copy of a client stays with the same expert, and never goes back to older weights."""
+        with self._lock:
+            self.identity, self.settled, self._seen = other.identity, other.settled, other._seen
+            self._admit()
 
     def close(self) -> None:
         self._watch.close()
         with self._lock:
-            self._closed, self._records = True, []
+            self.closed, self._records = True, []
             self._admit()
             self._changed.notify_all()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ExpertsError(f"this client of {self.uid} has been closed")
 
     @property
     def floor(self) -> Version | None:
@@ -73,8 +92,8 @@ class Membership(ABC):
             return None
         return self._seen if self._chosen is not None else max(self._seen, self._newest)
 
-    def saw(self, version: Version | None) -> None:
-        if version and version > self._seen and self._chosen is None:
+    def saw(self, version: Version) -> None:
+        if version > self._seen and self._chosen is None:
             self._seen = version
 
     def follow(self, version: Version, members: Collection[str] | None) -> None:
@@ -85,20 +104,12 @@ class Membership(ABC):
                 self._chosen, self.settled = chosen, True
                 self._admit()
 
-    def published(self) -> dict[str, Replica]:
-        """Every replica of our identity, whatever its state."""
-        return self._published
-
-    def check_open(self) -> None:
-        if self._closed:
-            raise ExpertsError(f"this client of {self.uid} has been closed")
+    @property
+    def alive(self) -> bool:
+        return any(not replica.link.down for replica in self.members.values())
 
     def awaits_first_lookup(self) -> bool:
         return not self._looked_up and time.monotonic() < self._first_lookup_by
-
-    @property
-    def alive(self) -> bool:
-        return any(not replica.link.down for replica in self._replicas.values())
 
     def await_alive(self) -> bool:
         """Whether it has a replica. Waits only for the DHT's first answer."""
@@ -111,49 +122,63 @@ class Membership(ABC):
         with self._lock:
             self._changed.wait(timeout_s)
 
-    def members(self) -> list[Replica]:
-        with self._lock:
-            return list(self._replicas.values())
-
     def left_out(self) -> dict[str, str]:
-        """Why each replica that is published but not a member is not used."""
+        """Why each replica that is listed but not a member is not used."""
         with self._lock:
             return {
                 record.id: self._objection(record)
                 or f"it is {record.state} ({record.note or 'not up to date'})"
                 for record in self._records
-                if record.id not in self._replicas
+                if record.id not in self.members
             }
+
+    def set_down(self, replica: Replica) -> None:
+        """Needs the lock."""
+        self.down.add(replica)
+        self._balancer.set_reachable(replica.id, False)
+        if self._chosen is not None:
+            self._admit()
+
+    def let_back(self) -> None:
+        """Those that answer pings again. Needs the lock."""
+        for replica in [replica for replica in self.down if not replica.link.down]:
+            self.down.remove(replica)
+            self._balancer.set_reachable(replica.id, True)
+        if not self.settled:
+            self._admit()
 
     def _on_records(self, records: list[ReplicaRecord]) -> None:
         """Reads them before it takes the lock, for which all of the process's calls would wait."""
-        basis, settled = self._published, self.settled
-        _freed_after_the_lock = (self._records, self._replicas, self._offers)
+        basis, settled = self.published, self.settled
+        _freed_after_the_lock = (self._records, self.members, self._offers)
         same_identity = settled or _elect(records, self._dead) == self.identity
-        roster = self._draw_up(records) if same_identity else None
+        update = self._read(records) if same_identity else None
         with self._lock:
-            if self._closed:
+            if self.closed:
                 return
             self._records, self._looked_up = records, True
             # Another thread may have admitted meanwhile, or found a voter to be dead.
-            if roster and self._published is basis and (settled or not self._down):
-                self._install(roster)
+            if update and self.published is basis and (settled or not self.down):
+                self._install(update)
             else:
                 self._admit()
             self._changed.notify_all()
 
     def _admit(self) -> None:
-        if not self.settled and not self._in_flight:
+        if not self.settled and not self.in_flight:
             self.identity = self._most_common_identity()
-        self._install(self._draw_up(self._records))
+        self._install(self._read(self._records))
 
-    def _draw_up(self, records: list[ReplicaRecord]) -> Roster:
+    def _read(self, records: list[ReplicaRecord]) -> _Update:
         """Needs no lock. A replica that is already known gets its new record at once."""
         published, chosen = {}, self._chosen or ()
         for record in records:
             if not (why := self._objection(record)):
-                known = self._published.get(record.id)
-                if known and known.record.address == record.address:
+                known = self.published.get(record.id)
+                if known and (known.record.address, known.record.identity) == (
+                    record.address,
+                    record.identity,
+                ):
                     known.record = record
                 else:
                     known = Replica(record, self._link_to(record))
@@ -167,7 +192,7 @@ class Membership(ABC):
                 key: replica for key, replica in published.items() if replica.record.state == "serving"
             }
         old, offers = self._offers, {key: _offer(replica.record) for key, replica in members.items()}
-        return Roster(
+        return _Update(
             {record.id for record in records},
             published,
             members,
@@ -177,21 +202,22 @@ class Membership(ABC):
             len(members) > 1 and all(replica.record.rowwise for replica in members.values()),
         )
 
-    def _install(self, roster: Roster) -> None:
-        if last := next(reversed(roster.published.values()), None):
-            self.train, self.unit = last.record.train, last.record.unit
-        self._offers, self._replicas = roster.offers, roster.members
-        self._published = roster.published  # after those: a roster drawn up before this is thrown away
-        self._newest, self.splittable = roster.newest, roster.splittable
-        self._down -= {replica for replica in self._down if roster.members.get(replica.id) is not replica}
-        self._warned &= roster.listed
-        self._dead &= roster.listed
+    def _install(self, update: _Update) -> None:
+        if last := next(reversed(update.published.values()), None):
+            self.unit, self.train = last.record.unit, last.record.train
+        self._offers, self.members = update.offers, update.members
+        self.published = update.published  # after those: an update that was read before this is thrown away
+        self._newest, self.splittable = update.newest, update.splittable
+        self.down -= {replica for replica in self.down if update.members.get(replica.id) is not replica}
+        self._warned &= update.listed
+        self._dead &= update.listed
+        self._balancer.revise(update.offers, update.news, time.monotonic())
 
     def _link_to(self, record: ReplicaRecord) -> Link:
         return reach(self.dht, record.id, record.address, record.p2p)
 
     def _most_common_identity(self) -> str | None:
-        self._dead |= {replica.id for replica in self._down}
+        self._dead |= {replica.id for replica in self.down}
         return _elect(self._records, self._dead)
 
     def _objection(self, record: ReplicaRecord) -> str | None:
@@ -203,18 +229,6 @@ class Membership(ABC):
                 "their weights, code or arguments differ"
             )
         return None
-
-    def _reset(self) -> None:
-        """Makes anew what a forked child cannot inherit."""
-        self._lock = self._find_lock()  # taken by itself: Ctrl-C in a Condition's Python could leave it held
-        self._changed = threading.Condition(self._lock)
-        self._in_flight = 0
-        self._down: set[Replica] = set()
-        self._dead: set[str] = set()
-        self._admit()
-
-    @abstractmethod
-    def _find_lock(self) -> threading.Lock: ...
 
 
 def _elect(records: list[ReplicaRecord], dead: Container[str]) -> str | None:

@@ -3,10 +3,9 @@
 from typing import Any
 
 from balancer.calls.measure import Work
-from experts.client.failover import Patience, Search
-from experts.client.flight import Errand, Flight
-from experts.client.lease import Lease
-from experts.client.pool import Pool
+from experts.client.call.retry import Timeouts
+from experts.client.call.runner import Attempt, run, until_served
+from experts.client.pool.pool import Booking, Pool
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import field
 from experts.wire.schema import read_schema
@@ -29,25 +28,20 @@ class ExpertInfo(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-def describe(pool: Pool, patience: Patience, fresh: bool = False) -> Header:
+def describe(pool: Pool, timeouts: Timeouts, fresh: bool = False) -> Header:
     """A replica's reply to INFO, asked for once. Raises NoReplicaError."""
-    description = pool.description
+
+    def ask(booking: Booking) -> Attempt[Header]:
+        return Attempt(booking, Op.INFO, {"parts": [booking.replicas[0].part]}, (), timeouts.forward_s, _read)
+
+    description = pool.membership.description
     if fresh or not description:
-        errand = Errand(Op.INFO, {}, (), patience.forward_s)
-        description = Search(pool, patience).run(Work(0), lambda lease: Flight(lease, errand, _read))
-        pool.description = description
+        description = pool.membership.description = run(until_served(pool, timeouts, Work(0), ask))
         pool.random_modes.update(map(bool, description["random_modes"]))
     return description
 
 
-def train_mode(pool: Pool, patience: Patience) -> str | None:
-    """The servers' `--train`. Waits for a replica if none has been seen yet. Raises NoReplicaError."""
-    if pool.train is None:
-        describe(pool, patience)
-    return pool.train
-
-
-def _read(lease: Lease, reply: Frame) -> Header:
+def _read(booking: Booking, reply: Frame) -> Header:
     ExpertInfo(reply.header)  # refuses a malformed one
     field(reply.header, "random_modes", list)
     return {"inputs": None, **reply.header}

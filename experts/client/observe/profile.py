@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from experts.client import stopwatch
-from experts.client.timeline import CLIENT, LOCAL, STAGES
+from experts.client.observe import stopwatch
+from experts.client.observe.stopwatch import CLIENT, LOCAL, STAGES
 from experts.errors import UsageError
 from experts.swarm.records import natural
 

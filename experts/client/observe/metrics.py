@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from experts.client.pool import Pool, open_pools
+from experts.client.pool.pool import Pool, open_pools
 from experts.errors import UsageError
 from experts.http import HttpServer
 from experts.metrics import DRAIN_S, counter, gauge, histogram, metrics_app
@@ -69,7 +69,7 @@ def _of_experts(pools: list[Pool]) -> Iterator[Metric]:
 def _of_replicas(pools: list[Pool]) -> Iterator[Metric]:
     rows, servers = {}, {}
     for pool in pools:
-        for server, replica in pool.published().items():
+        for server, replica in pool.membership.published.items():
             tally = replica.tally
             rows[pool.uid, server, "forward"] = tally.forward_rows
             rows[pool.uid, server, "backward"] = tally.backward_rows

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from experts.client.pool import Pool
+from experts.client.pool.pool import Pool
 from experts.errors import NoReplicaError, few
 from experts.swarm.dial.hosting import ask_hosted
 from experts.swarm.upstream import DHT
@@ -20,7 +20,7 @@ def await_pools(dht: DHT, uids: Sequence[str], replicas: int, deadline: float) -
     pools = [Pool(dht, uid, _LOOK_S, backward_factor=1.0) for uid in uids]
     try:
         for pool in pools:
-            pool.await_alive()
+            pool.membership.await_alive()
         while missing := _missing(pools, replicas):
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise NoReplicaError(f"gave up waiting: {few(missing, '; ')}")
@@ -31,11 +31,11 @@ def await_pools(dht: DHT, uids: Sequence[str], replicas: int, deadline: float) -
 
 
 def _missing(pools: Sequence[Pool], wanted: int) -> list[str]:
-    members = {pool: pool.members() for pool in pools}
+    members = {pool: list(pool.membership.members.values()) for pool in pools}
     answers, silent = ask_hosted([replica.link for own in members.values() for replica in own], _ANSWER_S)
     missing = []
     for pool, replicas in members.items():
-        faults, ready = pool.left_out(), 0
+        faults, ready = pool.membership.left_out(), 0
         for replica in replicas:
             if replica.id in answers and pool.uid in answers[replica.id].keeping:
                 ready += 1

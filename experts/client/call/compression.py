@@ -27,15 +27,13 @@ class Compression:
 
     def header(self, op: Op, request: Header, count: int) -> Header:
         """What to add to a request of `count` tensors."""
-        if op in (Op.FORWARD, Op.STEP):
-            return {"codecs": _pick(self._inputs, range(count)), "reply_codecs": self._outputs}
         if op is not Op.BACKWARD:
-            return {}
-        given, wanted = request["given"], request.get("wanted")
+            return {"codecs": _pick(self._inputs, range(count)), "reply_codecs": self._outputs}
+        given, wanted = request["given"], request["wanted"]
         replayed = _pick(self._inputs, range(count - len(given)))  # as its forward had them
         return {
             "codecs": _pick(self._output_grads, given) + replayed,
-            "reply_codecs": self._input_grads if wanted is None else _pick(self._input_grads, wanted),
+            "reply_codecs": _pick(self._input_grads, wanted),
         }
 
 

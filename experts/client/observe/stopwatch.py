@@ -4,19 +4,74 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 
-from experts.client.lease import Lease
-from experts.client.timeline import CLIENT, Activity, Key, Mark, Timeline
+from experts.client.pool.pool import Booking
 from experts.errors import Busy
 from experts.wire.frames import Header, Op
 from experts.wire.tcp import OP_NAMES
 
+STAGES = ("copy", "wire", "queue", "compute", "replay", "commit")
+
+Key = tuple[str, str]  # an expert and a server
+CLIENT: Key = ("", "")  # for time that belongs to no one replica
+
+Activity = tuple[Key, str]  # and a stage
+LOCAL: Activity = (CLIENT, "local")
+
 running: "Stopwatch | None" = None  # for the whole process, since autograd has threads of its own
 _UNTIMED = nullcontext()
+
+
+class Mark(NamedTuple):
+    at: float
+    shared_s: float
+
+
+class Timeline:
+    """Divides wall time among requests that overlap. `seconds` is how long each activity took.
+
+    `waited_s` adds up to the wall time. There, a moment is shared equally by the requests that are out, so a
+    straggler bears the time that it is out alone.
+    With none out, it goes to the newest of `open`, which the caller keeps.
+    """
+
+    def __init__(self, now: float) -> None:
+        self.seconds: defaultdict[Activity, float] = defaultdict(float)
+        self.waited_s: defaultdict[Activity, float] = defaultdict(float)
+        self.open = [LOCAL]
+        self._began = self._now = now
+        self._out = 0
+        self._shared_s = 0.0  # what a request that had been out all along would have borne
+
+    @property
+    def wall_s(self) -> float:
+        return self._now - self._began
+
+    def advance(self, now: float) -> None:
+        passed_s, self._now = now - self._now, now
+        if self._out:
+            self._shared_s += passed_s / self._out
+        else:
+            self.seconds[self.open[-1]] += passed_s
+            self.waited_s[self.open[-1]] += passed_s
+
+    def depart(self, now: float) -> Mark:
+        self.advance(now)
+        self._out += 1
+        return Mark(now, self._shared_s)
+
+    def arrive(self, mark: Mark, now: float, spent_s: Mapping[Activity, float]) -> None:
+        self.advance(now)
+        self._out -= 1
+        weight = (self._shared_s - mark.shared_s) / (sum(spent_s.values()) or 1)
+        for activity, seconds in spent_s.items():
+            self.seconds[activity] += seconds
+            self.waited_s[activity] += seconds * weight
 
 
 class Stopwatch:
@@ -54,9 +109,10 @@ class Stopwatch:
             if not self._stopped:
                 now = time.monotonic()
                 self.timeline.arrive(mark, now, lap.divide(now - mark.at, error))
-                for own in lap.lease.members():
-                    if error is None and not own.work.backward:
-                        self.rows[own.replica.uid, own.replica.id] += own.rows
+                booking = lap.booking
+                if error is None and booking.reservations and not booking.reservations[0].work.backward:
+                    for replica, rows in zip(booking.replicas, booking.rows(), strict=True):
+                        self.rows[replica.uid, replica.id] += rows
 
     def _advance(self) -> None:
         if not self._stopped:
@@ -66,8 +122,8 @@ class Stopwatch:
 class Lap:
     """One request's time, from `begin` to `end`."""
 
-    def __init__(self, watch: Stopwatch, lease: Lease, op: Op, header: Header) -> None:
-        self.lease = lease
+    def __init__(self, watch: Stopwatch, booking: Booking, op: Op, header: Header) -> None:
+        self.booking = booking
         self._watch, self._op, self._header = watch, OP_NAMES[op], header
         self._mark: Mark | None = None
         self._copy_s = 0.0
@@ -93,13 +149,13 @@ class Lap:
         stages = self._stages(seconds, error)
         for uid, share in self._shares():
             for stage, own_s in stages.items():
-                spent[(uid, self.lease.replica.id), stage] += share * own_s
+                spent[(uid, self.booking.replicas[0].id), stage] += share * own_s
         return spent
 
     def _stages(self, seconds: float, error: BaseException | None) -> dict[str, float]:
-        work, report = self.lease.members()[0].work, self.lease.report
         if self._op == "commit":
             return {"commit": seconds}
+        work, report = self.booking.reservations[0].work, self.booking.report
         if isinstance(error, Busy):
             return {"queue": seconds}
         if error is not None or (work.forward and work.backward):
@@ -111,22 +167,12 @@ class Lap:
     def _shares(self) -> list[tuple[str, float]]:
         if self._op == "commit":
             return [(part["uid"], 1 / len(self._header["parts"])) for part in self._header["parts"]]
-        members = self.lease.members()
-        return [
-            (own.replica.uid, own.report.share if own.report and len(members) > 1 else 1 / len(members))
-            for own in members
-        ]
+        return list(zip([one.uid for one in self.booking.replicas], self.booking.fractions(), strict=True))
 
 
 def timed(stage: str, key: Key = CLIENT) -> AbstractContextManager[None]:
     """The block's time goes to `stage`, but for the requests within it, which are timed by themselves."""
     return watch.span((key, stage)) if (watch := running) else _UNTIMED
-
-
-def copies(tensors: Sequence[torch.Tensor], key: Key = CLIENT) -> list[torch.Tensor]:
-    """On the host, to keep for a replay: the caller may refill its buffers before the commit."""
-    with timed("copy", key):
-        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
 def _finish_kernels(tensors: Sequence[torch.Tensor]) -> set[torch.device]:

@@ -1,0 +1,174 @@
+"""Joins a remote call to the caller's autograd graph.
+
+A call on frozen experts is one node. On trained ones, `y.backward()` must train the remote weights and
+`autograd.grad(y, x)` must not, and one node cannot tell which of them is running it. So there are three.
+`_OutputsNode` only notes the gradients. `_WeightsNode` leads to a stand-in for the weights, and so runs only
+if they are to be trained. `_InputsNode` runs after it, being older, and asks only if `_WeightsNode` has not.
+"""
+
+from __future__ import annotations  # or those of inner functions would be built on every call
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import torch
+
+from experts.client.call.call import Call
+from experts.client.call.share import Grads, Result, Tensors
+from experts.client.observe.stopwatch import timed
+from experts.errors import ExpertsError
+from experts.wire.messages import unflatten
+
+_CPU = torch.device("cpu")
+_AS_IT_IS = nullcontext()
+
+
+def apply(call: Call, tensors: Tensors) -> Any:
+    """Runs the call, and returns its nested outputs on the device of the first input."""
+    if not call.request.differentiated:
+        result = call.forward(tensors)
+        return unflatten(result.tree, _beside_inputs(result, tensors))
+    state = _NodeState(call, tensors)
+    if call.request.trains:
+        to_inputs = _applier(_InputsNode)(state, *tensors)
+        to_weights = _applier(_WeightsNode)(state, torch.empty(0, device="cpu", requires_grad=True))
+        outputs = _applier(_OutputsNode)(state, to_weights, to_inputs, tensors)
+    else:
+        outputs = _applier(_FrozenNode)(state, *tensors)
+    return unflatten(state.tree, outputs)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of it. Not a decorator, which would import the compiler for everyone."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+class DoubleBackwardError(ExpertsError, RuntimeError):
+    """Also a RuntimeError, which is what torch's own layers raise."""
+
+
+class _NodeState:
+    """What the nodes of one call share."""
+
+    tree: Any
+    pending: tuple[Grads, Tensors] = ((), ())  # the outputs' gradients, and the inputs
+    found: Grads | None = None  # the inputs' gradients
+
+    def __init__(self, call: Call, tensors: Tensors) -> None:
+        self._call = call
+        self._devices = [tensor.device for tensor in tensors]
+
+    def forward(self, ctx: Any, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+        result = self._call.forward(tensors)
+        self.tree, ctx.state = result.tree, self
+        outputs = _beside_inputs(result, tensors)
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)  # an output that is constant or unused has no gradient
+        if len(result.differentiable) < len(outputs):
+            differentiable = set(result.differentiable)
+            ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in differentiable))
+        return tuple(outputs)
+
+    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
+        """A gradient or None for each input, on its device."""
+        wanted, devices = self._call.request.wanted, self._devices
+        found: list[torch.Tensor | None] = [None] * len(devices)
+        recording = torch.is_grad_enabled()  # create_graph=True
+        dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
+        if any(grad is not None for grad in dense):
+            with torch.no_grad() if recording else _AS_IT_IS:
+                for at, grad in zip(wanted, self._call.backward(dense, inputs, train), strict=True):
+                    found[at] = grad if grad is None or devices[at] == _CPU else _move(grad, devices[at])
+        if recording and wanted:
+            return list(_applier(_FirstOrderOnly)(found, *inputs(), *grads))
+        return found
+
+    def backward_pending(self, train: bool) -> Grads:
+        (grads, inputs), self.pending = self.pending, ((), ())
+        return self.backward(grads, lambda: inputs, train)
+
+
+class _FrozenNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: _NodeState, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return state.forward(ctx, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        # Inputs are unpacked only for a replay: under checkpointing, that reruns the whole region.
+        unpacked: list[Tensors] = []
+
+        def inputs() -> Tensors:
+            if not unpacked:  # and it allows that only once
+                unpacked.append(ctx.saved_tensors)
+            return unpacked[0]
+
+        return None, *ctx.state.backward(grads, inputs, False)
+
+
+class _InputsNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: _NodeState, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.state = state
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        found, ctx.state.found = ctx.state.found, None
+        return None, *(ctx.state.backward_pending(train=False) if found is None else found)
+
+
+class _WeightsNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: _NodeState, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.state = state
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[None, None]:
+        ctx.state.found = ctx.state.backward_pending(train=True)
+        return None, None
+
+
+class _OutputsNode(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, state: _NodeState, to_weights: torch.Tensor, to_inputs: torch.Tensor, tensors: Tensors
+    ) -> tuple[torch.Tensor, ...]:
+        return state.forward(ctx, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        ctx.state.pending, ctx.state.found = (grads, ctx.saved_tensors), None
+        # On the CPU, so that both go to one queue, where the younger node is first.
+        return None, torch.empty(0, device="cpu"), torch.empty(0, device="cpu"), None
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Without this a gradient would pass for a constant, and a penalty on it would silently do nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: Grads, *sources: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return tuple(grads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
+        raise DoubleBackwardError(
+            "double backward through a remote expert is not supported: its gradients cannot be differentiated"
+        )
+
+
+def _beside_inputs(result: Result, inputs: Tensors) -> Tensors:
+    if not inputs or inputs[0].is_cpu:
+        return result.tensors
+    return [_move(tensor, inputs[0].device) for tensor in result.tensors]
+
+
+def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    with timed("copy"):
+        return tensor.to(device)
+
+
+def _applier(node: type[torch.autograd.Function]) -> Callable[..., Any]:
+    return node.apply  # which has no annotations

@@ -1,0 +1,1 @@
+"""The one core under every kind of call. docs/architecture.md walks through it."""

@@ -1,0 +1,214 @@
+"""One server's share of a call: its forward, and its backward on the held graph or else by a replay.
+
+As on the server, a request is some *parts* and a way to join them: alone, mixed or chained.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from balancer.calls.measure import Work
+from experts.client.call.compression import Compression
+from experts.client.call.retry import Timeouts
+from experts.client.call.runner import Attempt
+from experts.client.pool.pool import Booking, Pool
+from experts.errors import FrameError
+from experts.wire import messages
+from experts.wire.frames import Frame, Header, Op
+from experts.wire.messages import Mode, Tree, Version, field, flatten, indices, optional, unflatten
+
+T = TypeVar("T")
+
+Tensors = Sequence[torch.Tensor]
+Grads = Sequence[torch.Tensor | None]
+
+ONE_TENSOR = flatten(torch.empty(0))[0]
+
+
+class Request(NamedTuple):
+    """What a caller asks for, less its tensors."""
+
+    tree: Tree  # of (args, kwargs)
+    mode: Mode
+    wanted: list[int]  # the tensors that need a gradient
+    timeouts: Timeouts
+    compression: Compression | None
+    trains: bool = False  # a backward may follow for the remote weights' sake
+    random_state: bytes | None = None
+
+    @property
+    def differentiated(self) -> bool:
+        return self.trains or bool(self.wanted)
+
+
+class Result(NamedTuple):
+    tree: Tree
+    tensors: Tensors
+    differentiable: list[int]
+    random_state: bytes | None = None  # where the experts left the generator, if they drew
+
+
+class Part:
+    """One expert's part in a call, whichever replica runs it."""
+
+    version: Version | None = None  # of the weights that its forward ran on, and that a replay must find
+
+    def __init__(self, pool: Pool, training: bool, rows: int) -> None:
+        self.pool, self.training, self.rows = pool, training, rows
+
+
+class BackwardPass(NamedTuple):
+    """What one backward brings to all of its call's shares."""
+
+    ids: Mapping[Part, Header]  # of the parts that it trains: each counts once under its id
+    holders: dict[Part, str]  # filled in with the server that ran each part
+    only: Part | None = None  # a commit wants just this one done again, and no gradients back
+
+
+class _HeldGraph:
+    """A graph on a server, which is released when this handle is freed."""
+
+    def __init__(self, booking: Booking, request_id: int) -> None:
+        self.booking: Booking | None = booking  # of the forward, until the backward is booked
+        self.request_id: int | None = request_id  # until the backward has used it up
+        self._link = booking.replicas[0].link
+
+    def __del__(self) -> None:
+        if self.booking:
+            self.booking.cancel_backward()
+        if self.request_id is not None:
+            self._link.release(self.request_id)
+
+
+class Share:
+    """Makes the attempts for some parts, on whichever server a planner has booked for them."""
+
+    _held: _HeldGraph | None = None
+
+    def __init__(self, request: Request, parts: Sequence[Part], join: str | None = None) -> None:
+        self.request, self.parts, self._join = request, parts, join
+
+    def forward(self, booking: Booking, tensors: Tensors, shape: Sequence[int] = ()) -> Attempt[Result]:
+        """Joined parts return one tensor, whose shape must begin with `shape`."""
+        read = partial(self._read_forward, shape)
+        return self._attempt(booking, Op.FORWARD, self._inputs_header(), tensors, {}, read)
+
+    def step(
+        self, booking: Booking, fields: Header, tensors: Tensors, shape: Sequence[int]
+    ) -> Attempt[Result]:
+        """A forward on a session's cache, which `fields` describe."""
+
+        def read(booking: Booking, reply: Frame) -> Result:
+            _check_one_tensor(reply, shape)
+            return Result(ONE_TENSOR, reply.tensors, [], optional(reply.header, "random_state", bytes))
+
+        header = {**fields, "mode": self.request.mode, "random_state": self.request.random_state}
+        return self._attempt(booking, Op.STEP, header, tensors, {}, read)
+
+    def book_holder(self) -> Booking | None:
+        """Books the backward on the server that holds the graph, if one does. Pass it to `backward`."""
+        if not self._held or not (forward := self._held.booking):
+            self._held = None
+            return None
+        forward.cancel_backward()
+        self._held.booking = None
+        reservations = [
+            pool.reserve(replica, Work(work.rows, work.nbytes, forward=False, backward=True))
+            for pool, replica, _, work in forward.reservations
+        ]
+        return Booking(reservations, forward.replicas if self._join == "chain" else ())
+
+    def backward(
+        self, booking: Booking, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass
+    ) -> Attempt[Grads]:
+        """Gives each wanted input's gradient. A graph is tried once, and any later attempt is a replay."""
+        given = [index for index, grad in enumerate(grads) if grad is not None]
+        tensors = [grad for grad in grads if grad is not None]
+        held, self._held = self._held, None
+        if held:
+            header = {"graph": held.request_id, "wanted": self.request.wanted, "given": given}
+        else:
+            header = {**self._inputs_header(), "given": given}
+            tensors += inputs()
+        read = partial(self._read_backward, held, backward)
+        return self._attempt(booking, Op.BACKWARD, header, tensors, backward.ids, read)
+
+    def _inputs_header(self) -> Header:
+        request = self.request
+        return {
+            "inputs": request.tree,
+            "mode": request.mode,
+            "wanted": request.wanted,
+            "random_state": request.random_state,
+            "trains": request.trains,
+        }
+
+    def _attempt(
+        self,
+        booking: Booking,
+        op: Op,
+        header: Header,
+        tensors: Tensors,
+        ids: Mapping[Part, Header],
+        read: Callable[[Booking, Frame], T],
+    ) -> Attempt[T]:
+        request = self.request
+        header["parts"] = named = []
+        for part, replica in zip(self.parts, booking.replicas, strict=True):
+            own, membership = replica.part, part.pool.membership
+            if self._join == "mix":
+                own = {**own, "rows": part.rows}
+            if part.training != request.mode.training:
+                own = {**own, "training": part.training}
+            if membership.train != "frozen":
+                own = {**own, "floor": membership.floor, "version": part.version, "credit": ids.get(part)}
+            named.append(own)
+        if self._join:
+            header["join"] = self._join
+        if request.compression:
+            header |= request.compression.header(op, header, len(tensors))
+        timeout_s = request.timeouts.backward_s if op is Op.BACKWARD else request.timeouts.forward_s
+        return Attempt(booking, op, header, tensors, timeout_s, read)
+
+    def _read_forward(self, shape: Sequence[int], booking: Booking, reply: Frame) -> Result:
+        header, tree = reply.header, reply.header.get("outputs")
+        if self._join:
+            _check_one_tensor(reply, shape)
+        unflatten(tree, reply.tensors)  # a bad tree is the replica's fault only if it is found here
+        differentiable = indices(header, "differentiable", len(reply.tensors))
+        result = Result(tree, reply.tensors, differentiable, optional(header, "random_state", bytes))
+        held = field(header, "held", bool)
+        for part, version in zip(self.parts, messages.versions(header, len(self.parts)), strict=True):
+            if version:
+                part.version = version
+                part.pool.membership.saw(version)
+        if held:
+            self._held = _HeldGraph(booking, reply.request_id)
+        elif booking.reservations[0].work.owes_backward:
+            booking.cancel_backward()
+        return result
+
+    def _read_backward(
+        self, held: _HeldGraph | None, backward: BackwardPass, booking: Booking, reply: Frame
+    ) -> Grads:
+        if held:
+            held.request_id = None
+        found: list[torch.Tensor | None] = [None] * len(self.request.wanted)
+        present = indices(reply.header, "present", len(found))
+        if len(present) != len(reply.tensors):
+            raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
+        for index, grad in zip(present, reply.tensors, strict=True):
+            found[index] = grad
+        if backward.ids:
+            backward.holders.update(dict.fromkeys(self.parts, booking.replicas[0].id))
+        return found
+
+
+def _check_one_tensor(reply: Frame, shape: Sequence[int]) -> None:
+    if [tensor.shape[: len(shape)] for tensor in reply.tensors] != [tuple(shape)]:
+        found = [list(tensor.shape) for tensor in reply.tensors]
+        raise FrameError(
+            f"the reply should be one tensor whose shape begins {list(shape)}, not {found!r:.80}"
+        )

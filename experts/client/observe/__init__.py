@@ -1,0 +1,1 @@
+"""What a client shows of its calls: metrics and profiles."""

@@ -1,0 +1,316 @@
+"""Books work on the live replicas of one expert, and tells the balancer how it went."""
+
+import os
+import random
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+from balancer.calls.choose import Balancer, Ticket
+from balancer.calls.measure import Devices, Outcome, Quote, Report, Work
+from balancer.calls.split import divide_jointly
+from experts.client.pool.ledger import Ledger
+from experts.client.pool.membership import Membership
+from experts.client.pool.replica import Replica, expert_tally
+from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
+from experts.swarm.upstream import DHT
+
+_DONE = Outcome.DONE  # looking a member up costs as much as the counting
+_BLAMELESS = (Outcome.ABANDONED, Outcome.BUSY)
+
+
+class _Shared:
+    """Pools on one server share its device, so a process's balancers keep one account, under one lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.devices = Devices()
+        self.rng = random.Random()
+
+
+_shared = _Shared()
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class ReplicaStats(NamedTuple):
+    id: str
+    capacity: float | None  # as published, in rows per second
+    state: str  # "serving", "resting" or "unreachable"
+    rows: float  # served for this client
+    calls: int
+    failures: int
+
+
+class Reservation(NamedTuple):
+    """Work on one replica. It must go into a Booking, which releases it."""
+
+    pool: "Pool"
+    replica: Replica
+    ticket: Ticket | None  # None if the replica has left the pool
+    work: Work
+
+
+class Pool:
+    """Thread-safe, and does no I/O."""
+
+    _membership_class = Membership
+
+    def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
+        self.uid, self.tally = uid, expert_tally(uid)
+        self.random_modes: set[bool] = set()  # the values of `training` in which the expert draws
+        self.missed_backward = self.weights_loaded = False  # while it had no ledger; since its last commit
+        self._settings = (update_period_s, backward_factor)
+        self._reset()
+        self.membership = self._membership_class(dht, uid, update_period_s, self._balancer, _shared.lock)
+        with _shared.lock:
+            _pools.add(self)
+
+    def copy(self) -> "Pool":
+        twin = type(self)(self.membership.dht, self.uid, *self._settings)
+        twin.membership.inherit(self.membership)
+        return twin
+
+    def close(self) -> None:
+        self.membership.close()
+
+    def pick(self, work: Work, avoid: Container[str] = ()) -> Reservation | None:
+        """The best replica, or None if there is none right now."""
+        with _shared.lock:
+            now = self._review()
+            while ticket := self._balancer.pick(work, now, avoid):
+                if reserved := self._reserve([ticket], now):
+                    return reserved[0]
+            return None
+
+    def split(self, work: Work) -> list[Reservation]:
+        """The rows on as many replicas as pays: possibly one, or none if there is none right now."""
+        with _shared.lock:
+            now = self._review()
+            while tickets := self._balancer.split(work, now):
+                if reserved := self._reserve(tickets, now):
+                    return reserved
+            return []
+
+    @staticmethod
+    def split_jointly(wanted: Sequence[tuple["Pool", Work]], whole: bool) -> list[list[Reservation]]:
+        """Work on several pools, so that the servers that they share finish together.
+
+        A pool with no healthy replica gets nothing.
+        """
+        with _shared.lock:
+            lanes = []
+            for pool, work in wanted:
+                now = pool._review()
+                found, members = pool._balancer.lanes(work, now), pool.membership.members
+                lanes.append({key: lane for key, lane in found.items() if not members[key].link.down})
+            plans = divide_jointly([int(work.rows) for _, work in wanted], lanes, whole)
+            return [
+                [
+                    pool._reserve_on(pool.membership.members[key], _some_rows(work, rows), now)
+                    for key, rows in plan.items()
+                ]
+                for (pool, work), plan in zip(wanted, plans, strict=True)
+            ]
+
+    def reserve(self, replica: Replica, work: Work) -> Reservation:
+        """For a request that only this replica can serve, even if it has left the pool."""
+        with _shared.lock:
+            return self._reserve_on(replica, work, self._cancel_backwards())
+
+    def quotes(self, work: Work, avoid: Container[str]) -> tuple[Mapping[str, Replica], Mapping[str, Quote]]:
+        """The members, and what those that can be used right now would cost: in a large pool, a sample."""
+        with _shared.lock:
+            now, members = self._review(), self.membership.members
+            return members, self._balancer.quotes(
+                work, now, lambda key: key not in avoid and not members[key].link.down
+            )
+
+    def hedge_after_s(self, ticket: Ticket | None) -> float | None:
+        if len(self.membership.members) < 2 or not ticket:
+            return None
+        with _shared.lock:
+            return self._balancer.hedge_after_s(ticket)
+
+    def hedge(self, work: Work, avoid: Container[str]) -> Reservation | None:
+        """For a second copy of a request, if the budget allows."""
+        with _shared.lock:
+            now = self._review()
+            ticket = self._balancer.hedge(work, now, avoid)
+            return next(iter(self._reserve([ticket], now)), None) if ticket else None
+
+    def retry_delay_s(self) -> float:
+        """Spends one retry of the budget."""
+        with _shared.lock:
+            return self._balancer.retry_delay_s(time.monotonic())
+
+    def stats(self) -> list[ReplicaStats]:
+        with _shared.lock:
+            now, found = time.monotonic(), []
+            for key, one in self.membership.members.items():
+                healthy = "resting" if self._balancer.resting(key, now) else "serving"
+                state = "unreachable" if one.link.down else healthy
+                found.append(ReplicaStats(key, one.capacity, state, one.rows, one.calls, one.failures))
+            return found
+
+    def _reserve(self, tickets: list[Ticket], now: float) -> list[Reservation]:
+        """Nothing, if another pool has found one of their servers to be down."""
+        membership, reserved = self.membership, []
+        for ticket in tickets:
+            if (replica := membership.members[ticket.replica_id]).link.down:
+                for unused in tickets:
+                    self._balancer.finish(unused, Outcome.ABANDONED, now)
+                membership.set_down(replica)
+                return []
+            reserved.append(Reservation(self, replica, ticket, ticket.work))
+        membership.in_flight += len(reserved)
+        return reserved
+
+    def _reserve_on(self, replica: Replica, work: Work, now: float) -> Reservation:
+        self.membership.in_flight += 1
+        return Reservation(self, replica, self._balancer.book(replica.id, work, now), work)
+
+    def _release(self, reservation: Reservation, outcome: Outcome, report: Report | None) -> None:
+        _, replica, ticket, work = reservation
+        self.membership.in_flight -= 1
+        if ticket:
+            self._balancer.finish(ticket, outcome, time.monotonic(), report)
+        _count(replica, outcome, work)
+        if outcome is _DONE:
+            self.membership.settled = True
+            if work.rows and not work.backward:
+                replica.rows += work.rows
+                replica.calls += 1
+        elif outcome not in _BLAMELESS:
+            replica.failures += 1
+            if replica.link.down:
+                self.membership.set_down(replica)
+
+    def _review(self) -> float:
+        """Comes before any choice. Returns the time."""
+        if self.membership.down or self.membership.closed:
+            self.membership.check_open()
+            self.membership.let_back()
+        return self._cancel_backwards()
+
+    def _cancel_backwards(self) -> float:
+        now = time.monotonic()
+        while self._cancelled:
+            self._balancer.cancel_backward(self._cancelled.popleft(), now)
+        return now
+
+    def _reset(self) -> None:
+        """Makes anew what a forked child cannot inherit."""
+        self.ledger: Ledger | None = None  # while a trainer has this pool
+        self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)
+        self._cancelled: deque[Ticket] = deque()  # as many as there were held graphs
+
+
+class Booking:
+    """One request's work on one or several replicas of one server. Its `with` block releases it.
+
+    `in_turn` are the replicas of a span of blocks, which run one after another. Reserving only the first
+    of them tells as much of the server, in far less time.
+    """
+
+    def __init__(self, reservations: list[Reservation], in_turn: Sequence[Replica] = ()) -> None:
+        self.reservations = reservations
+        self.replicas = list(in_turn) or [reservation.replica for reservation in reservations]
+        self.report: Report | None = None  # what the reply said of the server's load
+        self._in_turn, self._released = bool(in_turn), False
+
+    def __enter__(self) -> "Booking":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._released:
+            self.release(InterruptedError())
+
+    def add(self, reservation: Reservation) -> None:
+        self.reservations.append(reservation)
+        self.replicas.append(reservation.replica)
+
+    def release(self, error: BaseException | None) -> None:
+        """Tells the balancer how the request went. Only the first time counts."""
+        if self._released or not self.reservations:
+            return
+        outcome = _DONE if error is None else outcome_of(error)
+        reports = self._reports(self.report) if self.report and len(self.replicas) > 1 else None
+        with _shared.lock:
+            self._released = True
+            for at, reservation in enumerate(self.reservations):
+                reservation.pool._release(reservation, outcome, reports[at] if reports else self.report)
+            for replica in self.replicas[len(self.reservations) :]:
+                _count(replica, outcome, self.reservations[0].work)
+
+    def cancel_backward(self) -> None:
+        """The balancer expects one after a forward that leaves a graph. Takes no lock: finalizers call it."""
+        for pool, _, ticket, _ in self.reservations:
+            if ticket:
+                pool._cancelled.append(ticket)
+
+    def rows(self) -> list[float]:
+        """Of each replica."""
+        reserved = [reservation.work.rows for reservation in self.reservations]
+        return reserved + reserved[:1] * (len(self.replicas) - len(reserved))
+
+    def fractions(self) -> list[float]:
+        """Each replica's part of the request's time, as their records predict it."""
+        pairs = zip(self.replicas, self.rows(), strict=True)
+        costs = [one.record.fixed_s + rows / (one.record.capacity or 1) for one, rows in pairs]
+        total = sum(costs)
+        return [cost / total if total else 1 / len(costs) for cost in costs]
+
+    def _reports(self, report: Report) -> list[Report]:
+        """Experts are told of their share of a batch. Blocks, of their own time, and the rest as a wait."""
+        queue_s, compute_s, backlog_s, _ = report
+        return [
+            Report(queue_s + compute_s * (1 - own), compute_s * own, backlog_s)
+            if self._in_turn
+            else Report(queue_s, compute_s, backlog_s, own)
+            for own in self.fractions()[: len(self.reservations)]
+        ]
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, Busy):
+        return Outcome.BUSY
+    if isinstance(error, ConnectionLost):
+        return Outcome.CRASHED
+    if isinstance(error, TimedOut):
+        return Outcome.TIMED_OUT
+    return Outcome.FAILED if isinstance(error, ReplicaFault) else Outcome.ABANDONED
+
+
+def open_pools() -> list[Pool]:
+    with _shared.lock:
+        return [pool for pool in _pools if not pool.membership.closed]
+
+
+def _some_rows(work: Work, rows: int) -> Work:
+    return work if rows == work.rows else work._replace(rows=rows, nbytes=int(work.nbytes * rows / work.rows))
+
+
+def _count(replica: Replica, outcome: Outcome, work: Work) -> None:
+    tally = replica.tally
+    if outcome is _DONE:
+        tally.ejected = False
+        tally.forward_rows += work.forward * work.rows
+        tally.backward_rows += work.backward * work.rows
+    elif outcome not in _BLAMELESS and not tally.ejected:
+        tally.ejected = True
+        tally.expert.ejections += 1
+
+
+def _after_fork() -> None:
+    """A forked child goes on with its parent's replicas, but not its ledgers, whose ids it would repeat."""
+    global _shared
+    _shared = _Shared()
+    for pool in list(_pools):
+        pool._reset()
+        pool.membership.reset(pool._balancer, _shared.lock)
+
+
+os.register_at_fork(after_in_child=_after_fork)
