@@ -16,6 +16,14 @@ def eventually(condition, timeout_s=15.0):
     return value
 
 
+def start(swarm, *servers, **options):
+    """Starts a server for each dict of experts, side by side."""
+    started = [swarm.add_server(experts, wait=False, **options) for experts in servers]
+    for server in started:
+        server.wait_ready()
+    return started
+
+
 def remote(swarm, prefix="ffn.", replicas=0, **options):
     """A client that has seen at least `replicas` replicas."""
     expert = BalancedRemoteExpert(dht=swarm.dht, uid_prefix=prefix, **options)

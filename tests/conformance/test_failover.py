@@ -1,0 +1,173 @@
+"""A server is killed or frozen at each stage of every kind of call, and no number changes.
+
+Servers are slow to start, so one fault hits all the calls at once. Until they have all reached their
+stage, the victim is the only server of its blocks, so none of them can avoid it.
+"""
+
+import os
+import signal
+from concurrent.futures import wait
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from experts import NoReplicaError, local_swarm
+from tests.conformance.blocks import Block, Noisy, Script
+from tests.conformance.kinds import (
+    EXPOSED,
+    PATIENCE_S,
+    SESSION,
+    SPLIT,
+    Expert,
+    assert_alike,
+    attempt,
+    await_servers,
+    in_thread,
+)
+from tests.helpers import start
+
+pytestmark = pytest.mark.timeout(4 * PATIENCE_S)
+
+# The second pass is a backward or a session's later step. Its recovery is a replay or a cache's rebuild.
+BEFORE, FIRST, BETWEEN, SECOND, RECOVERY = "before", "first pass", "between", "second pass", "recovery"
+
+
+class Case(NamedTuple):
+    kind: Expert
+    side: int
+    stage: str
+    block: type = Block
+    autocast: bool = False
+    max_crashes: int = 3
+
+    def __str__(self):
+        extras = (
+            ["later span"] * self.side + ["dropout"] * (self.block is Noisy) + ["autocast"] * self.autocast
+        )
+        return "-".join([self.kind.name, self.stage, *extras])
+
+    @property
+    def client(self):
+        return self.kind, self.side, self.block, self.max_crashes
+
+    @property
+    def draws_at_the_end(self):
+        return self.block is Noisy and (self.stage == BEFORE or self.kind is SESSION)
+
+
+def cases_of(kind, side):
+    # Calls that wait together cannot all have the caller's stream, and one that draws is not split.
+    early = Block if kind is SPLIT else Noisy
+    late = Block if kind in (SPLIT, SESSION) else Noisy
+    return [
+        *(Case(kind, side, stage) for stage in (BEFORE, BETWEEN, SECOND)),
+        *(Case(kind, side, stage, early, autocast=True) for stage in (BEFORE, BETWEEN)),
+        Case(kind, side, FIRST, autocast=True),
+        *(Case(kind, side, stage, late, autocast=True) for stage in (SECOND, RECOVERY)),
+    ]
+
+
+CASES = [case for kind, side in EXPOSED for case in cases_of(kind, side)]
+LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in EXPOSED]
+
+
+def hosted(script, choose):
+    """`choose(kind, side)` gives the indices of a kind's blocks."""
+    found = {}
+    for kind, side in EXPOSED:
+        for block in (Block, Noisy):
+            found |= kind.hosted(script, block, choose(kind, side), f"-{side}")
+    return found
+
+
+class Disaster:
+    """Brings each case to its stage, strikes, and keeps how each ended and what it should have given."""
+
+    def __init__(self, swarm, script, cases):
+        self.swarm, self.script, self.cases = swarm, script, cases
+        self.clients, self.calls, self.ends, self.expected = {}, {}, {}, {}
+        self.escaped = set()  # calls that were to be under way, but had ended before the fault
+
+    def strike(self, fault):
+        swarm, script = self.swarm, self.script
+        exposed = hosted(script, lambda kind, side: kind.sides[side])
+        forerunner, _ = start(swarm, exposed, hosted(script, lambda kind, side: kind.sides[1 - side]))
+        self._begin(RECOVERY)
+        forerunner.kill()
+        (victim,) = start(swarm, exposed)
+        await_servers(self.clients.values(), {victim: exposed})
+        self._begin(BEFORE, FIRST, BETWEEN, SECOND)
+        with script.order("hang", victim.pid):
+            self._finish(FIRST, SECOND, RECOVERY)
+            # Each heir has one of the victim's blocks, so a span is rerouted onto other boundaries.
+            shares = [
+                hosted(script, lambda kind, side, at=at: kind.sides[side][at : at + 1]) for at in (0, 1)
+            ]
+            await_servers(self.clients.values(), dict(zip(start(swarm, *shares), shares, strict=True)))
+            self.escaped = {case for case, end in self.ends.items() if end.done()}
+            os.kill(victim.pid, fault)
+        self._finish(BEFORE, BETWEEN)
+        wait(self.ends.values(), PATIENCE_S)
+
+    def _begin(self, *stages):
+        for case in [case for case in self.cases if case.stage in stages]:
+            kind = case.kind
+            if case.client not in self.clients:
+                options = {"max_crashes": case.max_crashes, "wait_timeout": PATIENCE_S}
+                self.clients[case.client] = kind.remote(self.swarm, case.block, f"-{case.side}", **options)
+                kind.run(self.clients[case.client])
+            remote = self.clients[case.client]
+            torch.manual_seed(1)
+            twin = kind.local(case.block) if kind.local_masks or case.block is Block else remote
+            self.expected[case] = kind.run(twin, autocast=case.autocast)
+            torch.manual_seed(1)
+            call = kind.passes(remote, autocast=case.autocast)
+            if case.stage not in (BEFORE, FIRST):
+                next(call)
+            self.calls[case] = (call, torch.get_rng_state())
+
+    def _finish(self, *stages):
+        cases = [case for case in self.cases if case.stage in stages]
+        # A split goes first: it gives no rows to a server at which others are already stuck.
+        for case in sorted(cases, key=lambda case: (case.draws_at_the_end, case.kind is not SPLIT)):
+            call, stream = self.calls[case]
+            if case.draws_at_the_end:
+                torch.set_rng_state(stream)
+            self.ends[case] = (attempt if case.draws_at_the_end else in_thread)(list, call)
+
+
+def disaster(folder, fault, cases):
+    with local_swarm({}, replicas=0, rowwise=True) as swarm:
+        struck = Disaster(swarm, Script(folder), cases)
+        try:
+            struck.strike(fault)
+        finally:
+            for client in struck.clients.values():
+                client.close()
+    return struck
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    return disaster(tmp_path_factory.mktemp("script"), signal.SIGKILL, CASES + LETHAL)
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    return disaster(tmp_path_factory.mktemp("script"), signal.SIGSTOP, CASES)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+def test_losing_a_server_changes_no_number(request, fault, case):
+    struck = request.getfixturevalue(fault)
+    assert_alike(struck.ends[case].result(0)[-1], struck.expected[case], case.autocast)
+    if (case.kind, case.stage) != (SPLIT, RECOVERY):  # whose replay may go to the other side
+        assert case not in struck.escaped
+
+
+@pytest.mark.parametrize("case", LETHAL, ids=str)
+def test_a_call_under_which_max_crashes_servers_died_is_sent_to_no_more(killed, case):
+    with pytest.raises(NoReplicaError, match=r"1 servers? died on this call"):
+        killed.ends[case].result(0)
