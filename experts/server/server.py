@@ -146,7 +146,7 @@ class Server:
         self.sessions.drop_idle()
         allocator.give_back()
         if self._ranks:
-            self._ranks.order(None)
+            self._ranks.send(None)
             if failure := self._ranks.failure:
                 raise ExpertsError(f"the server has stopped, since {failure}")
 

@@ -156,7 +156,7 @@ def test_when_a_rank_dies_its_server_exits_and_a_whole_replica_takes_over(swarm,
             swarm.add_server({"m.0": block})
             eventually(lambda: len(expert.expert_balancer.stats()) == 2)
             children = psutil.Process(sharded.popen.pid).children()
-            (rank,) = [child for child in children if "follower.py" in " ".join(child.cmdline())]
+            (rank,) = [child for child in children if "parallel.follower" in " ".join(child.cmdline())]
             rank.kill()
 
         assert_close(output_and_grad(expert, x, between=kill_a_rank), output_and_grad(block, x))

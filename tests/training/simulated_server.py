@@ -1,10 +1,10 @@
-"""A server's real commit logic, around a train_state whose arithmetic is exact."""
+"""A server's real commit logic, around a train state whose arithmetic is exact."""
 
 from types import SimpleNamespace
 
 import torch
 
-from experts.server.training.sync.commits import Commits, obey
+from experts.server.training.sync.commits import Commits, accept_claims
 from experts.server.training.sync.replica import SyncReplica
 
 SIZE = 12  # weights in an expert: one to four members divide it evenly
@@ -73,15 +73,15 @@ class Server:
     def save(self):
         self.checkpoint = {uid: replica.snapshot() for uid, replica in self.replicas.items()}
 
-    def accept(self, common, orders, client):
-        asked = {uid: (self.replicas[uid], order) for uid, order in orders.items()}
+    def accept(self, common, commands, client):
+        asked = {uid: (self.replicas[uid], command) for uid, command in commands.items()}
         common = {**common, "audit": False}  # a thread's work
-        obey(common, asked, client)
+        accept_claims(common, asked, client)
         return common, asked
 
-    def handle(self, op, common, orders, client):
+    def handle(self, op, common, commands, client):
         return dict(
-            zip(orders, self._commits.carry_out(op, *self.accept(common, orders, client)), strict=True)
+            zip(commands, self._commits.carry_out(op, *self.accept(common, commands, client)), strict=True)
         )
 
     def _replica(self, uid):

@@ -26,7 +26,7 @@ STEPS = 4
 WAIT_S = 60.0
 _MAX_FAULTS = 10  # so that a schedule ends. Outages of 4 s at most then leave time within WAIT_S
 _FOR_GOOD_S = 1e6
-_ORDER = {"scale": 1.0, "groups": []}
+_STEP = {"scale": 1.0, "groups": []}
 
 
 class Killed(BaseException):
@@ -59,10 +59,10 @@ class Trainer:
         for uid, holders in lost.items():
             self.ledgers[uid].replay(holders)
 
-    def ask(self, op, common, orders):
+    def ask(self, op, common, commands):
         world, by_server, replies = self.world, {}, {}
-        for (uid, key), order in orders.items():
-            by_server.setdefault(key, {})[uid] = order
+        for (uid, key), command in commands.items():
+            by_server.setdefault(key, {})[uid] = command
         shuffled = world.rng.sample(sorted(by_server.items()), len(by_server))
         if op is Op.REDUCE:
             replies = world.all_reduce(self, common, shuffled)
@@ -95,18 +95,18 @@ class Trainer:
 
         _, (version, state) = self._call(uid, forward)
         assert self is not world.trainer or state == world.truth[uid], "a call ran on stale weights"
-        credit, gradient = ledger.new_id(), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
+        backward_id, gradient = ledger.new_id(), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
         sums = {0: torch.tensor(gradient, dtype=torch.float64)}
 
         def count(replica):
             replica.check_call(None, version)
-            replica.add(credit, sums, 1)
+            replica.add(backward_id, sums, 1)
             return True
 
         def replay():
             return self._call(uid, count)[0]
 
-        ledger.keep(LedgerEntry(credit, replay(), 1, replay), 0)
+        ledger.keep(LedgerEntry(backward_id, replay(), 1, replay), 0)
         return gradient
 
     def _call(self, uid, run):
@@ -232,7 +232,7 @@ class World:
         if trainer is self.trainer:
             summed = [pool.summed[:2] for pool in trainer.coordinator.pools.values() if pool.summed]
             self._in_doubt, self._applying = (after, summed[0]) if summed else (None, None)
-        trainer.coordinator.apply(_ORDER)
+        trainer.coordinator.apply(_STEP)
         self._settle(trainer, after, "commits")
 
     def _load(self):
@@ -308,14 +308,14 @@ class World:
         reply = deliver()
         return None if fault == "lose reply" else reply
 
-    def serve(self, key, op, common, orders, client):
+    def serve(self, key, op, common, commands, client):
         server = self.servers[key]
-        if any(order.get("wait_s") for order in orders.values()):  # the follower works while the reply waits
-            orders = {uid: {**order, "wait_s": 0} for uid, order in orders.items()}
-            server.handle(op, common, orders, client)
-            self._follow(server)
-            return server.handle(op, common, {uid: {} for uid in orders}, client)
-        return server.handle(op, common, orders, client)
+        if any(command.get("wait_s") for command in commands.values()):  # it catches up while the reply waits
+            commands = {uid: {**command, "wait_s": 0} for uid, command in commands.items()}
+            server.handle(op, common, commands, client)
+            self._catch_up(server)
+            return server.handle(op, common, {uid: {} for uid in commands}, client)
+        return server.handle(op, common, commands, client)
 
     def all_reduce(self, trainer, common, requests):
         """Every server scatters, then every server gathers. One that is late does both by itself."""
@@ -335,10 +335,10 @@ class World:
                     assert moved[way] <= 2 * SIZE, "a round moved over twice the gradient"
             return pulled
 
-        def scatter(key, orders):
+        def scatter(key, commands):
             server = self.servers[key]
             boot = server.replicas
-            reduction = AllReduce(key, server.accept(common, orders, trainer.name)[1], partial(pull, key))
+            reduction = AllReduce(key, server.accept(common, commands, trainer.name)[1], partial(pull, key))
             reduction.scatter()
             if waiting:
                 started[key] = reduction, boot
@@ -346,7 +346,9 @@ class World:
 
         waiting = True
         try:
-            heard = {key: self.send(trainer, key, partial(scatter, key, orders)) for key, orders in requests}
+            heard = {
+                key: self.send(trainer, key, partial(scatter, key, commands)) for key, commands in requests
+            }
         finally:
             waiting = False
         for key, (reduction, boot) in started.items():
@@ -369,18 +371,18 @@ class World:
             self._beat(self.trainer)
         for server in self.servers.values():
             if server.up:
-                self._follow(server)
+                self._catch_up(server)
                 if self.rng.random() < 0.2:
                     server.save()
 
     def _beat(self, trainer):
-        common, orders = trainer.coordinator.heartbeat()
+        common, commands = trainer.coordinator.heartbeat()
         for key in self.servers:
-            if theirs := {uid: order for (uid, of), order in orders.items() if of == key}:
+            if theirs := {uid: command for (uid, of), command in commands.items() if of == key}:
                 with suppress(TrainerConflict):
                     self.send(None, key, partial(self.serve, key, Op.STATUS, common, theirs, trainer.name))
 
-    def _follow(self, server):
+    def _catch_up(self, server):
         for uid, replica in server.replicas.items():
             others = sorted(
                 ((one.version, key) for key, one in self.records[uid].items() if key != server.key),

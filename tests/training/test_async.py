@@ -65,19 +65,25 @@ def test_a_gradient_that_is_not_finite_is_dropped_and_logged(caplog):
 def test_an_average_keeps_the_steps_made_during_its_round_and_leaves_a_mask_alone():
     training, weight = lone()
     backward(training, "before", 1.0)
-    offer = training.offer(training.version)
+    contribution = training.contribute(training.version)
     backward(training, "during", 0.5)
-    training.blend(offer, offer.values + torch.tensor([-2, 1e-8, 0]), Version(0, 7, 0, 7))
-    assert (weight.item(), training.version.step, training.offer(training.version).fresh_rows) == (-3.5, 8, 1)
+    training.apply_average(
+        contribution, contribution.values + torch.tensor([-2, 1e-8, 0]), Version(0, 7, 0, 7)
+    )
+    assert (weight.item(), training.version.step, training.contribute(training.version).fresh_rows) == (
+        -3.5,
+        8,
+        1,
+    )
     assert_same(training.train_state.module.mask, torch.tensor([0.1, -torch.inf]))
 
 
 def test_an_average_gives_a_new_version_also_to_the_replica_that_was_ahead():
     training, _ = lone()
-    offer = training.offer(training.version)
+    contribution = training.contribute(training.version)
     backward(training, "during", 1.0)
     outdated = training.version
-    training.blend(offer, offer.values + 1, offer.version)
+    training.apply_average(contribution, contribution.values + 1, contribution.version)
     assert training.version > outdated
 
 

@@ -78,8 +78,8 @@ def test_a_standby_comes_back_when_steps_grow_or_its_link_recovers():
         assert pool.candidates(rates, now=0.0) == ["c"]
 
 
-def test_a_shunned_replica_waits_unless_no_member_is_left():
-    pool = PoolState(members={"a"}, shunned_until={"b": 30.0})
+def test_a_banned_replica_waits_unless_no_member_is_left():
+    pool = PoolState(members={"a"}, banned_until={"b": 30.0})
     assert pool.candidates("ab", now=29.0) == []
     assert pool.candidates("ab", now=30.0) == ["b"]
     pool.members.clear()
@@ -87,6 +87,6 @@ def test_a_shunned_replica_waits_unless_no_member_is_left():
 
 
 def test_replicas_that_have_gone_are_forgotten():
-    pool = PoolState(must_copy={"x"}, standby={"x": "slow"}, shunned_until={"x": 1.0}, reports={"x": {}})
+    pool = PoolState(must_copy={"x"}, standby={"x": "slow"}, banned_until={"x": 1.0}, reports={"x": {}})
     pool.forget_all_but({"a"})
     assert pool == PoolState()

@@ -37,7 +37,7 @@ def test_a_seed_always_plays_the_same_schedule():
 def skip_the_id_check(monkeypatch):
     seal = SyncReplica.seal
     monkeypatch.setattr(
-        SyncReplica, "seal", lambda self, order: seal(self, {**order, "ids": list(self._ids)})
+        SyncReplica, "seal", lambda self, command: seal(self, {**command, "ids": list(self._ids)})
     )
 
 
@@ -53,7 +53,7 @@ def serve_any_weights(monkeypatch):
 
 
 def leave_a_commit_half_applied(monkeypatch):
-    monkeypatch.setattr(takeover, "_owed", lambda found, newest: {})
+    monkeypatch.setattr(takeover, "_missed_commits", lambda found, newest: {})
 
 
 def copy_no_moments(monkeypatch):

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from experts.client.training import membership, takeover
+from experts.client.training import takeover
 from experts.client.training.membership import (
+    BAN_S,
     MAX_ROUNDS,
-    SHUN_S,
     Answers,
     ClaimedPools,
     Held,
@@ -55,17 +55,17 @@ class Coordinator:
         held = self._ledgers.held()
         for uid, pool in self.pools.items():
             pool.summed, pool.attempts = None, []
-            membership.review(self.pools, uid, sum(rows for _, _, rows in held[uid]))
-        membership.admit(self.pools, self.pools)
+            self.pools.review(uid, sum(rows for _, _, rows in held[uid]))
+        self.pools.admit(self.pools)
         self._assignments = assignments
         self._steps = {uid: pool.version.step + 1 for uid, pool in self.pools.items() if held[uid]}
         return self._sum(list(self._steps), norms, held)
 
-    def apply(self, order: Header) -> None:
-        """Applies what `reduce` summed. If it raises, calling it again finishes the commit."""
-        order = {**order, "steps": self._steps}  # from any one pool, a successor learns of the others
+    def apply(self, step: Header) -> None:
+        """Steps on what `reduce` summed. If it raises, calling it again finishes the commit."""
+        step = {**step, "steps": self._steps}  # from any one pool, a successor learns of the others
         for _ in range(MAX_ROUNDS):
-            self._apply_once(order)
+            self._apply_once(step)
             # Where nobody answered, one may turn out to have applied it. If not, it is summed again.
             if bad := self._sum(self._open(), False, None).not_finite:
                 raise OutOfStepError(f"the replayed gradient of {bad[0]} is not finite: load a saved state")
@@ -79,18 +79,17 @@ class Coordinator:
 
     def heartbeat(self) -> tuple[Header, dict[Key, Header]]:
         """A STATUS that renews the lease and tells laggards to copy. Any thread may build it."""
-        orders = {
-            (uid, key): membership.direction(self.pools, uid, key)
+        commands = {
+            (uid, key): self.pools.pool_state_for(uid, key)
             for uid in self.pools
-            for key, replica in self.pools.swarm.replicas(uid).items()
-            if replica.reachable
+            for key in self.pools.reachable(uid)
         }
-        return self.pools.claim, orders
+        return self.pools.claim, commands
 
     def _sum(self, todo: list[str], norms: bool, held: Held | None) -> Reduced:
         result = Reduced([], [])
         for _ in range(MAX_ROUNDS):
-            membership.await_members(self.pools, todo)
+            self.pools.await_members(todo)
             # Admitting a replica can show that it has applied this commit already.
             if not (todo := [uid for uid in todo if self.pools[uid].version.step < self._steps[uid]]):
                 return result
@@ -105,8 +104,8 @@ class Coordinator:
                 self._replay(lost)
                 held = self._ledgers.held()
                 for uid in todo:  # if no member took a replay, whoever did has to become one
-                    self.pools[uid].pardon(holder for holder, _, _ in held[uid])
-                membership.admit(self.pools, todo)
+                    self.pools[uid].unban(holder for holder, _, _ in held[uid])
+                self.pools.admit(todo)
         raise NoReplicaError(f"summing the gradients of {', '.join(todo)} failed {MAX_ROUNDS} times")
 
     def _replay(self, lost: Mapping[str, set[str]]) -> None:
@@ -117,20 +116,20 @@ class Coordinator:
             doubtful = [uid for uid in lost if self.pools[uid].attempts]
             for uid in doubtful:
                 self.pools[uid].members = set()
-            membership.admit(self.pools, doubtful)
+            self.pools.admit(doubtful)
             if all(self.pools[uid].attempts for uid in doubtful):
                 raise
 
-    def _apply_once(self, order: Header) -> None:
-        orders: dict[Key, Header] = {}
+    def _apply_once(self, step: Header) -> None:
+        commands: dict[Key, Header] = {}
         summed = {uid: pool.summed for uid, pool in self.pools.items() if pool.summed}
         for uid, version in summed.items():
-            self.pools[uid].offer(version)
-            orders |= {(uid, key): {"next": version} for key in self.pools[uid].members}
+            self.pools[uid].note_attempt(version)
+            commands |= {(uid, key): {"next": version} for key in self.pools[uid].members}
         now = self.pools.swarm.now()
-        if audit := now >= self._audit_at and len(orders) > len(summed):
+        if audit := now >= self._audit_at and len(commands) > len(summed):
             self._audit_at = now + _AUDIT_S
-        answers = self.pools.ask(Op.APPLY, orders, order=order, audit=audit)
+        answers = self.pools.ask(Op.APPLY, commands, order=step, audit=audit)
         for uid, version in summed.items():
             pool = self.pools[uid]
             if applied := {key for key in pool.members if answers.get((uid, key), {}).get("applied")}:
@@ -143,7 +142,7 @@ class Coordinator:
 
 
 class ReduceAttempt:
-    """`seal`, `reduce`, then `conclude`. It changes no weights."""
+    """One attempt at summing some pools' gradients: `seal`, `reduce`, then `conclude`. Changes no weights."""
 
     def __init__(self, pools: ClaimedPools, uids: Sequence[str], norms: bool) -> None:
         pools.attempt += 1
@@ -158,7 +157,7 @@ class ReduceAttempt:
 
     def seal(self, held: Held, assignments: Mapping[str, Sequence[int]]) -> dict[str, set[str]]:
         """Returns the members that held other backwards than the ledgers say, and discarded their share."""
-        orders = {
+        commands = {
             (uid, key): {
                 "current": self._pools[uid].version,
                 "next": self._next[uid],
@@ -171,7 +170,7 @@ class ReduceAttempt:
             for key in members
         }
         discarded: dict[str, set[str]] = {uid: set() for uid in self._members}
-        for (uid, key), answer in self._pools.ask_members(Op.SEAL, orders).items():
+        for (uid, key), answer in self._pools.ask_members(Op.SEAL, commands).items():
             if answer["sealed"]:
                 self._sealed[uid, key] = answer
             elif answer["in_step"]:
@@ -181,7 +180,7 @@ class ReduceAttempt:
         return discarded
 
     def reduce(self) -> None:
-        orders: dict[Key, Header] = {}
+        commands: dict[Key, Header] = {}
         for uid, members in self._members.items():
             if not (shares := self._of_all(self._sealed, uid)):
                 continue
@@ -191,14 +190,14 @@ class ReduceAttempt:
             published = self._pools.swarm.replicas(uid)
             self._pools[uid].members &= published.keys()
             if all(key in published for key in members):
-                order = {
+                command = {
                     "next": self._next[uid],
                     "members": [(key, published[key].address) for key in members],
                 }
-                orders |= {
-                    (uid, key): {**order, "norms": self._norms and key == members[0]} for key in members
+                commands |= {
+                    (uid, key): {**command, "norms": self._norms and key == members[0]} for key in members
                 }
-        self._summed |= self._pools.ask_members(Op.REDUCE, orders)
+        self._summed |= self._pools.ask_members(Op.REDUCE, commands)
 
     def conclude(self, result: Reduced) -> list[str]:
         """Adds what was summed to `result`. Returns the pools that need another round."""
@@ -206,7 +205,7 @@ class ReduceAttempt:
         for uid, members in self._members.items():
             answers = self._of_all(self._summed, uid)
             if not answers or not all(answer["reduced"] for answer in answers):
-                self._shun_accused(uid, answers)
+                self._ban_accused(uid, answers)
                 again.append(uid)
             elif bad := [key for key in members if not self._summed[uid, key]["finite"]]:
                 result.not_finite.append(f"{uid} on replica {', '.join(bad)}")
@@ -220,10 +219,10 @@ class ReduceAttempt:
         found = [answers[uid, key] for key in self._members[uid] if (uid, key) in answers]
         return found if len(found) == len(self._members[uid]) else []
 
-    def _shun_accused(self, uid: str, answers: Sequence[dict[str, Any]]) -> None:
+    def _ban_accused(self, uid: str, answers: Sequence[dict[str, Any]]) -> None:
         """If we could reach them all but they could not reach each other, one has to go."""
         pool = self._pools[uid]
         accused = Counter(key for answer in answers if (key := answer.get("unreachable")) in pool.members)
         for key, _ in accused.most_common(1):
             pool.members.discard(key)
-            pool.shunned_until[key] = self._pools.swarm.now() + SHUN_S
+            pool.banned_until[key] = self._pools.swarm.now() + BAN_S

@@ -11,13 +11,54 @@ from experts.wire.frames import Header, Op
 from experts.wire.messages import Version
 from experts.wire.tcp import Address
 
+logger = logging.getLogger(__name__)
+
+BAN_S = 30.0  # for a replica that its peers could not reach, or that did not finish copying in time
+_JOIN_WAIT_S = 1.0  # that a commit waits for a copying replica, beyond twice its last copy's time
+MAX_ROUNDS = 100  # of one commit or load. Each failed one drops a member or replays a share
 MIN_MEMBERS = 2  # nobody is put on standby below this: one crash would then lose the weights
 _SLOW_LINK_S = 0.25  # per commit. Less than this is cheap for one more copy of the weights
 _SLOWER = 2.0  # times the slowest other member's link: below that it is not the bottleneck
 
+Key = tuple[str, str]  # a replica: its expert's uid, and its server's id
+Answers = dict[Key, dict[str, Any]]
+Held = dict[str, list[tuple[str, str, int]]]  # for each uid, every backward's holder, id and rows
+
+
+class Published(NamedTuple):
+    address: Address
+    version: Version
+    rate: float  # rows per second of forward and backward together; 0 if unknown
+    reachable: bool
+
+
+class Swarm(Protocol):
+    """How replicas are reached. A simulation can stand in for it."""
+
+    def replicas(self, uid: str) -> Mapping[str, Published]: ...
+
+    def ask(self, op: Op, common: Header, commands: Mapping[Key, Header]) -> Answers:
+        """Asks all at once. A replica that failed, and may or may not have acted, has no answer."""
+
+    def now(self) -> float: ...
+
+    def pause(self) -> None:
+        """Lets a little time pass."""
+
+
+class Ledgers(Protocol):
+    """Of all ranks together."""
+
+    def held(self) -> Held: ...
+
+    def replay(self, lost: Mapping[str, Collection[str]]) -> None:
+        """Has the backwards that these replicas held done again by the members."""
+
 
 @dataclass
 class PoolState:
+    """One pool, and the decisions that follow from it alone."""
+
     version: Version = field(default_factory=Version)
     base: Version | None = None  # where this trainer found the pool; None once it has loaded a state
     members: set[str] = field(default_factory=set)  # at `version`, and part of the next commit
@@ -27,11 +68,11 @@ class PoolState:
     loaded: bool = False  # `version` comes straight from a load
     must_copy: set[str] = field(default_factory=set)
     standby: dict[str, str] = field(default_factory=dict)  # and why
-    shunned_until: dict[str, float] = field(default_factory=dict)
+    banned_until: dict[str, float] = field(default_factory=dict)
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)  # each replica's latest figures
     audited: Version | None = None
 
-    def offer(self, version: Version) -> None:
+    def note_attempt(self, version: Version) -> None:
         """Call it before an APPLY goes out."""
         self.attempts.append(version)
         self.settled = False
@@ -44,13 +85,13 @@ class PoolState:
         """Who may join. Standbys come back when members are few, and everyone when none is left."""
         if len(self.members) < MIN_MEMBERS:
             self.standby = {}
-        shunned = {key for key, until in self.shunned_until.items() if now < until and self.members}
-        left_out = self.members | self.standby.keys() | shunned
+        banned = {key for key, until in self.banned_until.items() if now < until and self.members}
+        left_out = self.members | self.standby.keys() | banned
         return [key for key in reachable if key not in left_out]
 
-    def pardon(self, replica_ids: Iterable[str]) -> None:
+    def unban(self, replica_ids: Iterable[str]) -> None:
         for key in replica_ids:
-            self.shunned_until.pop(key, None)
+            self.banned_until.pop(key, None)
 
     def report(self, replica_id: str, answer: Mapping[str, Any]) -> None:
         figures = {key: answer[key] for key in ("version", "link_s", "copy_s", "audit") if key in answer}
@@ -58,7 +99,7 @@ class PoolState:
 
     def forget_all_but(self, published: set[str]) -> None:
         self.must_copy &= published
-        for table in (self.standby, self.shunned_until, self.reports):
+        for table in (self.standby, self.banned_until, self.reports):
             for key in table.keys() - published:
                 del table[key]
 
@@ -93,43 +134,8 @@ class PoolState:
         self.members -= standby.keys()
 
 
-MAX_ROUNDS = 100  # of one commit or load. Each failed one drops a member or replays a share
-
-Key = tuple[str, str]  # a replica: its expert's uid, and its server's id
-Answers = dict[Key, dict[str, Any]]
-Held = dict[str, list[tuple[str, str, int]]]  # for each uid, every backward's holder, id and rows
-
-
-class Published(NamedTuple):
-    address: Address
-    version: Version
-    rate: float  # rows per second of forward and backward together; 0 if unknown
-    reachable: bool
-
-
-class Swarm(Protocol):
-    def replicas(self, uid: str) -> Mapping[str, Published]: ...
-
-    def ask(self, op: Op, common: Header, orders: Mapping[Key, Header]) -> Answers:
-        """Asks all at once. A replica that failed, and may or may not have acted, has no answer."""
-
-    def now(self) -> float: ...
-
-    def pause(self) -> None:
-        """Lets a little time pass."""
-
-
-class Ledgers(Protocol):
-    """Of all ranks together."""
-
-    def held(self) -> Held: ...
-
-    def replay(self, lost: Mapping[str, Collection[str]]) -> None:
-        """Has the backwards that these replicas held done again by the members."""
-
-
 class ClaimedPools(dict[str, PoolState]):
-    """One trainer's orders: signed with its claim, and numbered so that a late one can be told."""
+    """A trainer's pools, by uid. Commands to them carry its claim, and are numbered to tell a late one."""
 
     def __init__(self, swarm: Swarm, uids: Sequence[str], job: str, wait_s: float) -> None:
         super().__init__({uid: PoolState() for uid in uids})
@@ -141,18 +147,21 @@ class ClaimedPools(dict[str, PoolState]):
     def claim(self) -> Header:
         return {"claim": (self.epoch, self.job)}
 
-    def ask(self, op: Op, orders: Mapping[Key, Header], **common: Any) -> Answers:
-        return self.swarm.ask(op, self.claim | common, orders) if orders else {}
+    def ask(self, op: Op, commands: Mapping[Key, Header], **common: Any) -> Answers:
+        return self.swarm.ask(op, self.claim | common, commands) if commands else {}
 
-    def ask_members(self, op: Op, orders: Mapping[Key, Header]) -> Answers:
+    def ask_members(self, op: Op, commands: Mapping[Key, Header]) -> Answers:
         """One that does not answer is a member no more."""
-        answers = self.ask(op, orders)
-        for uid, key in orders:
+        answers = self.ask(op, commands)
+        for uid, key in commands:
             if (uid, key) in answers:
                 self[uid].report(key, answers[uid, key])
             else:
                 self[uid].members.discard(key)
         return answers
+
+    def reachable(self, uid: str) -> dict[str, Published]:
+        return {key: replica for key, replica in self.swarm.replicas(uid).items() if replica.reachable}
 
     def deadline(self) -> float:
         return self.swarm.now() + self._wait_s
@@ -167,84 +176,70 @@ class ClaimedPools(dict[str, PoolState]):
         pool = self[uid]
         steps = [
             pool.reports.get(key, {}).get("version", replica.version).step
-            for key, replica in self.swarm.replicas(uid).items()
-            if replica.reachable
+            for key, replica in self.reachable(uid).items()
         ]
         if not steps:
             return NoReplicaError(f"no replica of {uid} answered within {self._wait_s:g} s")
         return OutOfStepError.behind(uid, max(steps), pool.version.step)
 
+    def review(self, uid: str, rows: int) -> None:
+        """Before a commit of `rows`, drops the members that have drifted or that cost more than they save."""
+        pool, published = self[uid], self.swarm.replicas(uid)
+        pool.forget_all_but(set(published))
+        if drifted := pool.drifted():
+            logger.info("repairing %s on %s, whose weights have drifted", uid, ", ".join(sorted(drifted)))
+            pool.must_copy |= drifted
+            pool.members -= drifted
+        if rows:
+            pool.choose_standbys({key: one.rate for key, one in published.items() if one.reachable}, rows)
 
-logger = logging.getLogger(__name__)
+    def admit(self, uids: Collection[str]) -> None:
+        """Makes members of the replicas that are at their pool's version, or get there in a moment."""
+        now = self.swarm.now()
+        commands = {key: command for uid in uids for key, command in self._join_commands(uid, now).items()}
+        answers = self.ask(Op.STATUS, commands)
+        # Those in step go first: one that has drifted is a member only if there is no other.
+        for (uid, key), status in sorted(answers.items(), key=lambda one: (not one[1]["in_step"], one[0])):
+            pool, version = self[uid], status["version"]
+            pool.report(key, status)
+            pool.must_copy.discard(key)
+            if status["ahead"]:
+                raise OutOfStepError.ahead(uid, key, version.step, pool.version.step)
+            if version in pool.attempts:  # it applied the open commit, and its answer was lost
+                pool.move_to(version, set())
+            if version == pool.version and (status["in_step"] or not pool.members):
+                pool.members.add(key)
+            elif version > pool.version:  # it applied an attempt that was given up
+                pool.must_copy.add(key)
+            elif wait_s := commands[uid, key]["wait_s"]:
+                pool.banned_until[key] = now + min(BAN_S, 4 * wait_s)
 
-SHUN_S = 30.0  # for a replica that its peers could not reach, or that did not finish copying in time
-_JOIN_WAIT_S = 1.0  # that a commit waits for a copying replica, beyond twice its last copy's time
+    def await_members(self, uids: Collection[str]) -> None:
+        """Raises NoReplicaError unless each pool has a member in time."""
+        for uid in uids:  # or replays would keep going to others, who are never let in while it is a member
+            self[uid].members &= self.reachable(uid).keys()
+        deadline = self.deadline()
+        while empty := [uid for uid in uids if not self[uid].members]:
+            self.admit(empty)
+            if empty := [uid for uid in empty if not self[uid].members]:
+                self.pause(deadline, empty[0])
 
+    def pool_state_for(self, uid: str, key: str) -> Header:
+        """Where the pool stands, and whom to copy from."""
+        pool, published = self[uid], self.swarm.replicas(uid)
+        return {
+            "as_of": Version(self.epoch, self.commit, self.attempt),
+            "current": pool.version,
+            "base": pool.base,
+            "sources": [(one, published[one].address) for one in sorted(pool.members) if one in published],
+            "standby": pool.standby.get(key, ""),
+            "copy": False,
+        }
 
-def review(pools: ClaimedPools, uid: str, rows: int) -> None:
-    """Before a commit of `rows`, drops the members that have drifted or that cost more than they save."""
-    pool, published = pools[uid], pools.swarm.replicas(uid)
-    pool.forget_all_but(set(published))
-    if drifted := pool.drifted():
-        logger.info("repairing %s on %s, whose weights have drifted", uid, ", ".join(sorted(drifted)))
-        pool.must_copy |= drifted
-        pool.members -= drifted
-    if rows:
-        pool.choose_standbys({key: one.rate for key, one in published.items() if one.reachable}, rows)
-
-
-def admit(pools: ClaimedPools, uids: Collection[str]) -> None:
-    """Makes members of the replicas that are at their pool's version, or get there in a moment."""
-    now = pools.swarm.now()
-    orders = {key: order for uid in uids for key, order in _invitations(pools, uid, now).items()}
-    # Those in step go first: one that has drifted is a member only if there is no other.
-    answers = sorted(pools.ask(Op.STATUS, orders).items(), key=lambda one: (not one[1]["in_step"], one[0]))
-    for (uid, key), status in answers:
-        pool, version = pools[uid], status["version"]
-        pool.report(key, status)
-        pool.must_copy.discard(key)
-        if status["ahead"]:
-            raise OutOfStepError.ahead(uid, key, version.step, pool.version.step)
-        if version in pool.attempts:  # it applied the open commit, and its answer was lost
-            pool.move_to(version, set())
-        if version == pool.version and (status["in_step"] or not pool.members):
-            pool.members.add(key)
-        elif version > pool.version:  # it applied an attempt that was given up
-            pool.must_copy.add(key)
-        elif wait_s := orders[uid, key]["wait_s"]:
-            pool.shunned_until[key] = now + min(SHUN_S, 4 * wait_s)
-
-
-def await_members(pools: ClaimedPools, uids: Collection[str]) -> None:
-    """Raises NoReplicaError unless each pool has a member in time."""
-    for uid in uids:  # or replays would keep going to others, who are never let in while it is a member
-        published = pools.swarm.replicas(uid)
-        pools[uid].members &= {key for key, one in published.items() if one.reachable}
-    deadline = pools.deadline()
-    while empty := [uid for uid in uids if not pools[uid].members]:
-        admit(pools, empty)
-        if empty := [uid for uid in empty if not pools[uid].members]:
-            pools.pause(deadline, empty[0])
-
-
-def direction(pools: ClaimedPools, uid: str, key: str) -> Header:
-    """Where the pool stands, and whom to copy from."""
-    pool, published = pools[uid], pools.swarm.replicas(uid)
-    return {
-        "as_of": Version(pools.epoch, pools.commit, pools.attempt),
-        "current": pool.version,
-        "base": pool.base,
-        "sources": [(one, published[one].address) for one in sorted(pool.members) if one in published],
-        "standby": pool.standby.get(key, ""),
-        "copy": False,
-    }
-
-
-def _invitations(pools: ClaimedPools, uid: str, now: float) -> dict[Key, Header]:
-    pool = pools[uid]
-    orders = {}
-    for key in pool.candidates([k for k, one in pools.swarm.replicas(uid).items() if one.reachable], now):
-        wait_s = _JOIN_WAIT_S + 2 * pool.reports.get(key, {}).get("copy_s", 0.0)
-        joining = {"copy": key in pool.must_copy, "wait_s": wait_s} if pool.members else {"wait_s": 0}
-        orders[uid, key] = direction(pools, uid, key) | joining
-    return orders
+    def _join_commands(self, uid: str, now: float) -> dict[Key, Header]:
+        pool, commands = self[uid], {}
+        for key in pool.candidates(self.reachable(uid), now):
+            wait_s = _JOIN_WAIT_S + 2 * pool.reports.get(key, {}).get("copy_s", 0.0)
+            joining = {"copy": key in pool.must_copy, "wait_s": wait_s} if pool.members else {"wait_s": 0}
+            commands[uid, key] = self.pool_state_for(uid, key) | joining
+        return commands

@@ -27,8 +27,9 @@ from experts.server.compute.device import Generators
 from experts.server.hosting import identity
 from experts.server.hosting.replica import set_mode
 from experts.server.hosting.trials import example_maker, gap_between
-from experts.server.parallel import collectives, follower
-from experts.server.parallel.mirror import (
+from experts.server.parallel import collectives
+from experts.server.parallel.follower import (
+    FATAL,
     BackwardCommand,
     BeginStepCommand,
     Command,
@@ -44,6 +45,15 @@ from experts.wire.messages import flatten
 _LOAD_S = 3600.0  # a rank may have to download its shards
 _POLL_S = 0.1  # how soon a wait notices a rank that has died
 _DYING_S = 1.0  # from the end of its connections to its exit status
+# It watches rank 0 before it imports torch, which takes seconds.
+_FOLLOWER = """import os, sys
+sys.path[:] = sys.argv[3:]
+from experts.owner import watch_owner
+watch_owner(int(sys.argv[1]), lambda: os._exit(1))
+from experts.server.parallel.follower import main
+main(int(sys.argv[2]))"""
+
+_sessions: "weakref.WeakKeyDictionary[KVCache, int]" = weakref.WeakKeyDictionary()  # and their handles
 
 
 class RankProcesses:
@@ -70,8 +80,8 @@ class RankProcesses:
                 self._others.append(_start(stack))
             try:
                 for rank, (_, pipe) in enumerate(self._others, 1):
-                    post = RankConfig(modules, rank, size, device_of(device, rank), threads, self._folder)
-                    pipe.send_bytes(cloudpickle.dumps(post))
+                    config = RankConfig(modules, rank, size, device_of(device, rank), threads, self._folder)
+                    pipe.send_bytes(cloudpickle.dumps(config))
             except OSError:
                 raise self.fail("a rank ended as it started") from None
             self._stack = stack.pop_all()
@@ -96,19 +106,19 @@ class RankProcesses:
         weakref.finalize(owner, self._dropped.append, handle)
         return handle
 
-    def order(self, order: Command | None, tensors: Sequence[torch.Tensor] = ()) -> None:
+    def send(self, command: Command | None, tensors: Sequence[torch.Tensor] = ()) -> None:
         """Needs the device's turn, but for None, which only passes on what was dropped."""
         with self._lock:
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            if order is not None or dropped:
-                self._tell(pickle.dumps((dropped, order, [(one.shape, one.dtype) for one in tensors])))
+            if command is not None or dropped:
+                self._tell(pickle.dumps((dropped, command, [(one.shape, one.dtype) for one in tensors])))
         for tensor in tensors:
             collectives.broadcast(tensor.detach().contiguous())
 
     def agree_on(self, error: Exception) -> None:
-        """Returns if the last order raised on every other rank too. If not, raises RankLost."""
+        """Returns if the last command raised on every other rank too. If not, raises RankLost."""
         self._cause = f", after rank 0 met {error!r:.200}"
-        self.order(FailedCommand())
+        self.send(FailedCommand())
         self._hear_all(collectives.AGREE_S, "its ranks are out of step")
         self._cause = ""
 
@@ -149,9 +159,9 @@ def _start(stack: ExitStack) -> tuple["subprocess.Popen[bytes]", Connection]:
     ours, theirs = Pipe()
     stack.enter_context(ours)
     with theirs:
-        start = f"import runpy; runpy.run_path({follower.__file__!r}, run_name='__main__')"
+        paths = map(os.path.abspath, sys.path)
         process = subprocess.Popen(
-            [sys.executable, "-c", start, str(theirs.fileno()), str(os.getpid())],
+            [sys.executable, "-c", _FOLLOWER, str(os.getpid()), str(theirs.fileno()), *paths],
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,
             pass_fds=[theirs.fileno()],
@@ -159,11 +169,7 @@ def _start(stack: ExitStack) -> tuple["subprocess.Popen[bytes]", Connection]:
         )
     stack.enter_context(process)
     stack.callback(process.kill)
-    ours.send_bytes(pickle.dumps([os.path.abspath(entry) for entry in sys.path]))
     return process, ours
-
-
-_sessions: "weakref.WeakKeyDictionary[KVCache, int]" = weakref.WeakKeyDictionary()
 
 
 class Sharded(nn.Module):
@@ -185,8 +191,10 @@ class Sharded(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         tree, tensors = flatten((args, kwargs))
         wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
-        order = ForwardCommand(self.uid, tree, wanted, 0, self.training, *self._autocast_and_random_states())
-        y: torch.Tensor = _ShardedForward.apply(self, order, *tensors)  # type: ignore[no-untyped-call]
+        command = ForwardCommand(
+            self.uid, tree, wanted, 0, self.training, *self._autocast_and_random_states()
+        )
+        y: torch.Tensor = _ShardedForward.apply(self, command, *tensors)  # type: ignore[no-untyped-call]
         return y
 
     def _forward_cached(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
@@ -218,11 +226,13 @@ class _Graph:
 
 class _ShardedForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, module: Sharded, order: ForwardCommand, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, module: Sharded, command: ForwardCommand, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.ranks, ctx.count, ctx.graph = module.ranks, len(tensors), _Graph()
-        ctx.order = order._replace(handle=module.ranks.handle_for(ctx.graph)) if order.wanted else order
-        with in_step(module.ranks, ctx.order, tensors):
-            ctx.graph.output, ctx.graph.leaves = run_forward(module.shard, order, tensors)
+        ctx.command = (
+            command._replace(handle=module.ranks.handle_for(ctx.graph)) if command.wanted else command
+        )
+        with in_step(module.ranks, ctx.command, tensors):
+            ctx.graph.output, ctx.graph.leaves = run_forward(module.shard, command, tensors)
         if not isinstance(output := ctx.graph.output, torch.Tensor):
             raise TypeError(
                 f"{module.uid} should return one tensor to be sharded, not a {type(output).__name__}"
@@ -231,25 +241,25 @@ class _ShardedForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        with in_step(ctx.ranks, BackwardCommand(ctx.order.handle), [grad]):
+        with in_step(ctx.ranks, BackwardCommand(ctx.command.handle), [grad]):
             found = torch.autograd.grad(ctx.graph.output, ctx.graph.leaves, grad, allow_unused=True)
-        by_index = dict(zip(ctx.order.wanted, found, strict=True))
+        by_index = dict(zip(ctx.command.wanted, found, strict=True))
         return None, None, *map(by_index.get, range(ctx.count))
 
 
 @contextmanager
-def in_step(ranks: RankProcesses, order: Command, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """The body is rank 0's share of the order. Bad inputs fail on all ranks; all else ends the server."""
+def in_step(ranks: RankProcesses, command: Command, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """The body is rank 0's share of the command. Bad inputs fail on all ranks; all else ends the server."""
     try:
-        ranks.order(order, tensors)
+        ranks.send(command, tensors)
         try:
             yield
-        except (RankLost, MemoryError, torch.OutOfMemoryError):
+        except FATAL:
             raise
         except Exception as error:
             ranks.agree_on(error)
             raise
-    except (RankLost, MemoryError, torch.OutOfMemoryError) as error:
+    except FATAL as error:
         raise ranks.fail(str(error) or "it ran out of memory") from None
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint as bytes. Every later release must read what this one writes.
+"""Saves and resumes trained replicas. Every later release must read what this one writes.
 
 Format 1 is safetensors. Weights are `model.KEY`, where `--weights` finds them, and other tensors `state.N`.
 The metadata's `tree` nests them, and its `fingerprint` covers the tensors and all other metadata.
@@ -31,7 +31,13 @@ from experts.server.schedule.worker import Worker
 from experts.server.training.state import State, TrainedReplica, copy_to_host
 from experts.wire.messages import Version, flatten, unflatten
 
+logger = logging.getLogger(__name__)
+
 FORMAT = 1  # raise it when an older release would misread the file
+_LOCK_WAIT_S = 20.0  # for another replica's write: 2 GB on a slow disk
+_JOIN_S = 2.0  # the thread ends at once unless it is writing, and then the file's lock orders the writes
+
+Turn = Callable[[Callable[[], State]], State]  # runs a function while the weights hold still
 
 
 class Owner(NamedTuple):
@@ -93,10 +99,9 @@ def _fingerprint(metadata: Mapping[str, str], tensors: Mapping[str, torch.Tensor
     return identity.checksum(tensors.values(), json.dumps([metadata, layout], sort_keys=True))
 
 
-_LOCK_WAIT_S = 20.0  # for another replica's write: 2 GB on a slow disk
-
-
 class CheckpointFile:
+    """One expert's file in a folder that several replicas may share. It only ever moves forward."""
+
     def __init__(self, folder: Path, owner: Owner) -> None:
         """Raises CheckpointError if the folder cannot be written to."""
         name = quote(owner.uid, safe="")
@@ -195,21 +200,14 @@ class CheckpointFile:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the module has forked
 
 
-logger = logging.getLogger(__name__)
-
-_JOIN_S = 2.0  # the thread ends at once unless it is writing, and then the file's lock orders the writes
-
-Turn = Callable[[Callable[[], State]], State]  # runs a function while the weights hold still
-
-
 class Checkpoints:
     """Resumes every replica on construction, or raises CheckpointError."""
 
     def __init__(self, replicas: Mapping[str, HostedReplica], worker: Worker, options: ServerOptions) -> None:
         folder = Path(options.checkpoint_dir or "").expanduser().absolute()
-        self._keepers = [_Keeper(replica, folder) for replica in replicas.values()]
-        for keeper in self._keepers:
-            keeper.resume(options.adopt_checkpoint)
+        self._savers = [_Saver(replica, folder) for replica in replicas.values()]
+        for saver in self._savers:
+            saver.resume(options.adopt_checkpoint)
         self._worker, self._every_s = worker, options.checkpoint_every_s
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="experts-checkpoints", daemon=True)
@@ -222,35 +220,35 @@ class Checkpoints:
     def save_now(self, first: Container[str]) -> None:
         """Ends the periodic saves, and waits for no running call. `save_last` reports what fails."""
         self._stopped.set()
-        for keeper in sorted(self._keepers, key=lambda keeper: keeper.file.owner.uid not in first):
-            keeper.save()
+        for saver in sorted(self._savers, key=lambda saver: saver.file.owner.uid not in first):
+            saver.save()
 
     def unsaved(self) -> list[str]:
         """Takes no lock."""
-        return [keeper.file.owner.uid for keeper in self._keepers if not keeper.is_saved]
+        return [saver.file.owner.uid for saver in self._savers if not saver.is_saved]
 
     def save_last(self) -> None:
         """Call it once the worker has stopped. Tries every replica, then raises CheckpointError."""
-        failures = [failure for keeper in self._keepers if (failure := keeper.save())]
+        failures = [failure for saver in self._savers if (failure := saver.save())]
         if failures:
             more = f" (and {len(failures) - 1} more experts)" if len(failures) > 1 else ""
             raise CheckpointError(failures[0] + more)
 
     def _run(self) -> None:
-        failing: dict[_Keeper, str] = {}
+        failing: dict[_Saver, str] = {}
         while not self._stopped.wait(self._every_s):
-            for keeper in self._keepers:
-                failure = None if self._stopped.is_set() else keeper.save(self._worker.call)
+            for saver in self._savers:
+                failure = None if self._stopped.is_set() else saver.save(self._worker.call)
                 if self._stopped.is_set():
                     return
-                if failure and failure != failing.get(keeper):
+                if failure and failure != failing.get(saver):
                     logger.error("%s; still serving, and trying again every %g s", failure, self._every_s)
-                    failing[keeper] = failure
-                elif not failure and failing.pop(keeper, ""):
-                    logger.warning("%s is being saved again", keeper.file.path)
+                    failing[saver] = failure
+                elif not failure and failing.pop(saver, ""):
+                    logger.warning("%s is being saved again", saver.file.path)
 
 
-class _Keeper:
+class _Saver:
     """One replica and its file."""
 
     def __init__(self, replica: HostedReplica, folder: Path) -> None:

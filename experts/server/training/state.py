@@ -18,12 +18,13 @@ T = TypeVar("T")
 # By slot: first the trained parameters' gradients, then the buffers' changes. Tensors in one are never
 # changed in place, so a copy of the dict is a snapshot.
 Sums = dict[int, torch.Tensor]
+State = dict[str, Any]  # "version", "weights" and "moments"
 Settings = dict[str, Any]  # of a parameter group
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 class TrainState:
-    """Whatever reads or changes the weights must have the device's turn, but for `checksum`."""
+    """A module and its optimizer. Touching the weights needs the device's turn, except in `checksum`."""
 
     def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer) -> None:
         named = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
@@ -170,9 +171,6 @@ def _portable(group: Settings) -> Settings:
         except TypeError:
             continue
     return kept
-
-
-State = dict[str, Any]  # "version", "weights" and "moments"
 
 
 class TrainedReplica(ABC):

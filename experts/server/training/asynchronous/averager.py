@@ -1,18 +1,40 @@
-"""hivemind's averager, made to serve any experts in turn. Only the averaging helper imports this."""
+"""The averaging helper's program: hivemind's averager, made to serve any experts in turn.
+
+It reads a line of JSON and writes one, for each half of a round. Arguments: the server's pid, the descriptor
+of the values, the server's host, and addresses in the swarm.
+"""
 
 import ctypes
 import hashlib
+import json
 import mmap
-import multiprocessing
+import multiprocessing.util
 import os
+import shutil
+import signal
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from experts.owner import watch_owner
+
+if __name__ == "__main__":  # before the imports below, which take seconds
+    scratch = multiprocessing.util.get_temp_dir()  # made now, so that our forks share it
+
+    def leave(*_: object) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)  # the DHT and the averager follow by themselves
+
+    signal.signal(signal.SIGTERM, leave)
+    watch_owner(int(sys.argv[1]), leave)
+    multiprocessing.set_start_method("fork")  # hivemind's futures work across nothing else
+
 import torch
 
 from experts.swarm.node import lifetime
+from experts.swarm.node.dht import start_node
 from experts.swarm.node.process import START_TIMEOUT_S
 from experts.swarm.upstream import DHT, AveragingStage, DecentralizedAverager
 
@@ -54,11 +76,13 @@ class Averager(DecentralizedAverager):  # type: ignore[misc]
         dtype = torch.float64 if self._double.value else torch.float32
         yield [torch.frombuffer(mmap.mmap(self._values_fd, 0), dtype=dtype)]
 
-    def find_group(self, group: str, news: Any, wait_s: float) -> None:
+    def find_group(self, group: str, versions: Any, wait_s: float) -> None:
         """Returns when the search for those who name the same `group` is over. `exchange` must follow."""
         self.set_group_bits("".join(f"{byte:08b}" for byte in hashlib.sha256(group.encode()).digest()[:16]))
         # No retries: they would come a second later, with values that are stale by then.
-        self._round = self.step(news, timeout=wait_s, allow_retries=False, require_trigger=True, wait=False)
+        self._round = self.step(
+            versions, timeout=wait_s, allow_retries=False, require_trigger=True, wait=False
+        )
         deadline = time.monotonic() + wait_s + _CHUNK_S
         while self._round.stage is not AveragingStage.AWAITING_TRIGGER and not self._round.done():
             if time.monotonic() > deadline:
@@ -66,7 +90,33 @@ class Averager(DecentralizedAverager):  # type: ignore[misc]
             time.sleep(_POLL_S)
 
     def exchange(self, double: bool) -> list[Any]:
-        """Averages with the group that was found, and returns each member's `news`. Raises if none was."""
+        """Averages with the group, and returns each member's `versions`. Raises if no group was found."""
         self._double.value = double
         self._round.allow_allreduce()
         return list(self._round.result().values())
+
+
+def _serve(values_fd: int, host: str, peers: list[str]) -> None:
+    dht = start_node(peers, host=host, open_to_all=True)  # the server has checked, and passed its secret on
+    averager = Averager(dht, values_fd)
+    print("{}", flush=True)
+    for line in sys.stdin:
+        if not (dht.is_alive() and averager.is_alive()):
+            raise RuntimeError("hivemind's process has ended")
+        averager.find_group(**json.loads(line))
+        print("{}", flush=True)
+        request = json.loads(sys.stdin.readline())
+        try:
+            reply: dict[str, object] = {"versions": averager.exchange(**request)}
+        except Exception as error:
+            reply = {"missed": repr(error)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    except Exception as error:
+        print(json.dumps({"fault": repr(error)}), flush=True)
+    finally:
+        leave()

@@ -61,7 +61,7 @@ class AsyncReplica(TrainedReplica):
         if self._rows >= self._target_rows:
             self._step()
 
-    def offer(self, told: Version) -> Contribution:
+    def contribute(self, told: Version) -> Contribution:
         """`told` is the version that its group was told. Raises ValueError for non-finite weights."""
         weights = [weight.detach() for weight in self.train_state.parameters]
         if not is_finite(dict(enumerate(weights))):
@@ -71,19 +71,19 @@ class AsyncReplica(TrainedReplica):
         values = torch.cat([_real(part).to("cpu", dtype).flatten() for part in parts])
         return Contribution(told, values, self._fresh_rows)
 
-    def blend(self, offer: Contribution, average: torch.Tensor, newest: Version) -> None:
-        """Adds the way from the offer to the average, which keeps the steps made since the offer."""
+    def apply_average(self, contribution: Contribution, average: torch.Tensor, newest: Version) -> None:
+        """Adds `average` minus the contribution, which keeps the steps made since that was taken."""
         targets = [_real(tensor.detach()) for tensor in (*self.train_state.parameters, *self._buffers())]
         sizes = [target.numel() for target in targets]
-        pieces = zip(targets, offer.values.split(sizes), average.split(sizes), strict=True)
+        pieces = zip(targets, contribution.values.split(sizes), average.split(sizes), strict=True)
         with self.changed:
             for slot, (target, before, after) in enumerate(pieces):
                 constant = slot >= len(self.train_state.parameters) and after.allclose(before, _ROUNDING, 0)
                 if not constant:
                     target.add_((after - before).view(target.shape).to(target.device))
-            self._fresh_rows -= offer.fresh_rows
-            if since := self.version.step - offer.version.step:
-                # One commit more: if our offer was the newest, older graphs would pass for current.
+            self._fresh_rows -= contribution.fresh_rows
+            if since := self.version.step - contribution.version.step:
+                # One commit more: if our contribution was the newest, older graphs would pass for current.
                 self._moved_to(_after(newest._replace(commit=newest.commit + 1), since))
             else:
                 self._moved_to(newest._replace(attempt=newest.attempt + 1))

@@ -5,7 +5,7 @@ Of n members each moves 2(n-1)/n of the gradient in, and as much out. Pulls to o
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from experts.wire.frames import Header
 from experts.wire.messages import Version
 from experts.wire.tcp import SILENCE_S
 
+Commands = dict[str, tuple[SyncReplica, Header]]  # by uid: each replica, and what is asked of it
 Pull = Callable[[str, dict[str, Header]], dict[str, Sums]]  # a server, and what is asked of each expert
 
 
@@ -37,18 +38,17 @@ class _ExpertShards:
 class AllReduce:
     """One server's side of a round, for all the experts that it was asked about. `scatter`, then `gather`."""
 
-    def __init__(self, own_id: str, orders: dict[str, tuple[SyncReplica, Header]], pull: Pull) -> None:
-        self._own_id, self._pull = own_id, pull
-        self._orders = orders
+    def __init__(self, own_id: str, commands: Commands, pull: Pull) -> None:
+        self._own_id, self._commands, self._pull = own_id, commands, pull
         self._shares: dict[str, _ExpertShards] = {}
         self._unreachable: str | None = None
         self.byte_s: float | None = None  # in the quickest pull
-        for uid, (replica, order) in orders.items():
+        for uid, (replica, command) in commands.items():
             with replica.changed:
                 round_ = replica.round
-                if round_ and round_.version == Version.read(order["next"]) and not round_.started:
+                if round_ and round_.version == Version.read(command["next"]) and not round_.started:
                     round_.started = True
-                    self._shares[uid] = _ExpertShards(replica, round_, [key for key, _ in order["members"]])
+                    self._shares[uid] = _ExpertShards(replica, round_, [key for key, _ in command["members"]])
 
     def scatter(self) -> None:
         for share in self._shares.values():
@@ -68,14 +68,14 @@ class AllReduce:
         """Each expert's reply."""
         self._pull_all("shard")
         replies: dict[str, dict[str, Any]] = {
-            uid: {"reduced": False, "unreachable": self._unreachable} for uid in self._orders
+            uid: {"reduced": False, "unreachable": self._unreachable} for uid in self._commands
         }
         for uid, share in self._shares.items():
             slots = sorted(share.pieces[self._own_id])
             total = {slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in slots}
             if (finite := is_finite(total)) and not share.replica.prepare(share.round, total):
                 continue
-            norms = share.replica.norms(total) if self._orders[uid][1]["norms"] else None
+            norms = share.replica.norms(total) if self._commands[uid][1]["norms"] else None
             replies[uid] = {"reduced": True, "finite": finite, "norms": norms}
         return replies
 
@@ -113,11 +113,11 @@ class AllReduce:
                 self._shares[uid].pieces[peer] = pulled[uid]
         return bool(self._shares)
 
-    def _peers(self) -> Iterator[str]:
+    def _peers(self) -> list[str]:
         """Starting after ourselves, so that everyone pulls from a different server at a time."""
         everyone = sorted({self._own_id, *(key for share in self._shares.values() for key in share.members)})
         start = everyone.index(self._own_id)
-        yield from everyone[start + 1 :] + everyone[:start]
+        return everyone[start + 1 :] + everyone[:start]
 
 
 def serve_pull(replica: SyncReplica, ask: Header, wait: bool = True) -> Sums:
@@ -135,7 +135,8 @@ def serve_pull(replica: SyncReplica, ask: Header, wait: bool = True) -> Sums:
 
 
 def _slice(sums: Sums, position: int, count: int) -> Sums:
-    def bounds(size: int) -> Sequence[int]:
-        return size * position // count, size * (position + 1) // count
-
-    return {slot: part.view(-1)[slice(*bounds(part.numel()))].cpu() for slot, part in sums.items()}
+    """Of each tensor, the elements that member `position` of `count` adds up."""
+    return {
+        slot: part.view(-1)[part.numel() * position // count : part.numel() * (position + 1) // count].cpu()
+        for slot, part in sums.items()
+    }

@@ -16,7 +16,7 @@ from experts.wire.messages import Version, flatten
 
 logger = logging.getLogger(__name__)
 
-_LOOK_S = 0.25  # between looks at whether anything lags; a trainer's order wakes us at once
+_LOOK_S = 0.25  # between looks at whether anything lags; a trainer's command wakes us at once
 _STANDBY_REFRESH_S = 60.0  # bounds how stale a standby's copy, and the measure of its link, can be
 _ADMISSION_S = 15.0  # a killed peer's record lasts 12 s; a trainer sees a newcomer within about 3
 
@@ -55,7 +55,7 @@ class CatchUp:
 
     def await_admission(self) -> None:
         def admitted(uid: str, replica: SyncReplica) -> bool:
-            heard = replica.led or uid not in self._trained_elsewhere
+            heard = replica.has_trainer or uid not in self._trained_elsewhere
             return heard and replica.standing()[0] != "joining"
 
         deadline = time.monotonic() + _ADMISSION_S
@@ -71,7 +71,7 @@ class CatchUp:
         for uid, replica in self._replicas.items():
             published = [(record.id, record.address) for record in self._peers.of(uid)]
             sources = sources_for(replica, published)
-            if sources and replica.led and replica.standby and self._is_fresh(uid):
+            if sources and replica.has_trainer and replica.standby and self._is_fresh(uid):
                 continue
             for source in sources:
                 if self._stopped.is_set():
@@ -92,7 +92,7 @@ class CatchUp:
             nbytes = sum(tensor.nbytes for tensor in flatten(state)[1])
             replica.link_s = max(0.0, moved_s) * replica.train_state.gradient_bytes / max(1, nbytes)
             replica.copy_s = time.monotonic() - started
-            if state["led"]:
+            if state["has_trainer"]:
                 self._trained_elsewhere.add(uid)
             self._worker.call(partial(install, replica, before, state))
         except (ExpertsError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -107,13 +107,13 @@ def sources_for(replica: SyncReplica, published: list[Source]) -> list[Source]:
     """Whom it should copy from, in order: nobody if it is up to date."""
     if not (replica.must_copy or replica.version < replica.goal):
         return []
-    if not replica.led:
+    if not replica.has_trainer:
         return published
     return [] if replica.ahead else replica.sources
 
 
 def install(replica: SyncReplica, before: Version, state: State) -> None:
-    """Takes a peer's state, unless a commit or a new order has come since it was asked for."""
+    """Takes a peer's state, unless a commit or a new command has come since it was asked for."""
     with replica.changed:
         newer = Version.read(state["version"]) > replica.version
         if replica.version == before and not replica.ahead and (newer or replica.must_copy):

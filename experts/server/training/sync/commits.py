@@ -11,17 +11,16 @@ from experts.limits import CEILING_S
 from experts.server.schedule.worker import Task, Worker
 from experts.server.training.peers import PoolPeers
 from experts.server.training.state import Sums, fingerprint, sign
-from experts.server.training.sync.all_reduce import AllReduce, serve_pull
+from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
 from experts.server.training.sync.replica import Claim, SyncReplica
-from experts.wire import messages, orders
+from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import Version
+from experts.wire.orders import read_request, write_reply
 
 OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD})
 
 _LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
-
-Orders = dict[str, tuple[SyncReplica, Header]]  # by uid
 
 
 class Commits:
@@ -31,13 +30,13 @@ class Commits:
         self._auditor: threading.Thread | None = None
 
     def plan(self, request: Frame, replicas: Mapping[str, SyncReplica]) -> Task:
-        common, each = orders.read_request(request, len(replicas))
+        common, each = read_request(request, len(replicas))
         asked = dict(zip(replicas, zip(replicas.values(), each, strict=True), strict=True))
 
         def run() -> Frame:
             try:
-                obey(common, asked, request.header["client"])
-                return orders.write_reply(request, self.carry_out(request.op, common, asked))
+                accept_claims(common, asked, request.header["client"])
+                return write_reply(request, self.carry_out(request.op, common, asked))
             except ExpertsError:
                 raise
             except Exception as error:
@@ -46,69 +45,69 @@ class Commits:
         # The others wait for peers, which must not hold up the device.
         return Task(run, 0.0, on_device=request.op in (Op.SEAL, Op.APPLY, Op.LOAD))
 
-    def carry_out(self, op: Op, common: Header, asked: Orders) -> list[Any]:
-        """Each expert's answer. Call `obey` first."""
-        handle = {
-            Op.STATUS: self._status,
-            Op.SEAL: self._seal,
-            Op.REDUCE: self._reduce,
-            Op.APPLY: self._apply,
-            Op.PULL: self._pull,
-            Op.STATE: self._state,
-            Op.LOAD: self._load,
-        }[op]
-        return handle(common, asked)
+    def carry_out(self, op: Op, common: Header, asked: Commands) -> list[Any]:
+        """Each expert's answer. Call `accept_claims` first."""
+        match op:
+            case Op.STATUS:
+                return self._status(common, asked)
+            case Op.SEAL:
+                return [replica.seal(command) for replica, command in asked.values()]
+            case Op.REDUCE:
+                return self._reduce(asked)
+            case Op.PULL:
+                return [serve_pull(replica, command) for replica, command in asked.values()]
+            case Op.APPLY:
+                return self._apply(common, asked)
+            case Op.STATE:
+                states = self._worker.call(lambda: [_read_state(*pair) for pair in asked.values()])
+                pairs = zip(states, asked.values(), strict=True)
+                return [sign(state) if command.get("sign") else state for state, (_, command) in pairs]
+        return [_load(uid, *pair) for uid, pair in asked.items()]
 
-    def _status(self, common: Header, asked: Orders) -> list[Any]:
-        for replica, order in asked.values():
+    def _status(self, common: Header, asked: Commands) -> list[Any]:
+        for replica, command in asked.values():
             if common.get("resign"):
                 replica.resign(common["claim"])
-            elif "current" in order:
-                replica.direct(order)
+            elif "current" in command:
+                replica.hear_pool_state(command)
         self._wake_catch_up()
         answers, started = [], time.monotonic()
-        for replica, order in asked.values():
+        for replica, command in asked.values():
             # Copies run one after another, so their waits add up.
-            replica.await_joined(min(order.get("wait_s", 0.0), started + CEILING_S - time.monotonic()))
-            with replica.changed:  # the order must be that of the version
+            replica.await_joined(min(command.get("wait_s", 0.0), started + CEILING_S - time.monotonic()))
+            with replica.changed:  # the last APPLY must be that of the version
                 answers.append(replica.status())
                 if common.get("describe"):
-                    answers[-1] |= {**replica.train_state.describe(), "order": replica.last_order}
+                    answers[-1] |= {**replica.train_state.describe(), "order": replica.last_apply}
         return answers
 
-    def _seal(self, common: Header, asked: Orders) -> list[Any]:
-        return [replica.seal(order) for replica, order in asked.values()]
-
-    def _reduce(self, common: Header, asked: Orders) -> list[Any]:
+    def _reduce(self, asked: Commands) -> list[Any]:
         addresses = {
-            key: (str(at[0]), int(at[1])) for _, order in asked.values() for key, at in order["members"]
+            key: (str(at[0]), int(at[1])) for _, command in asked.values() for key, at in command["members"]
         }
 
         def pull(peer: str, asks: dict[str, Header]) -> dict[str, Sums]:
             return self._peers.ask((peer, addresses[peer]), Op.PULL, asks)[0]
 
-        reduction = AllReduce(self._peers.own_id, asked, pull)
+        all_reduce = AllReduce(self._peers.own_id, asked, pull)
         try:
-            reduction.scatter()
-            answers = reduction.gather()
+            all_reduce.scatter()
+            answers = all_reduce.gather()
         except BaseException:
-            reduction.abort()
+            all_reduce.abort()
             raise
-        if reduction.byte_s:
-            self._byte_s.append(reduction.byte_s)
+        if all_reduce.byte_s:
+            self._byte_s.append(all_reduce.byte_s)
         byte_s = min(self._byte_s) if len(self._byte_s) > 1 else 0.0  # the first may have paid for dialling
         for uid, (replica, _) in asked.items():
             replica.link_s = byte_s * replica.train_state.gradient_bytes
             answers[uid]["link_s"] = replica.link_s
         return [answers[uid] for uid in asked]
 
-    def _pull(self, common: Header, asked: Orders) -> list[Any]:
-        return [serve_pull(replica, ask) for replica, ask in asked.values()]
-
-    def _apply(self, common: Header, asked: Orders) -> list[Any]:
+    def _apply(self, common: Header, asked: Commands) -> list[Any]:
         answers = []
-        for uid, (replica, order) in asked.items():
-            version, settings = Version.read(order["next"]), order.get("order") or common["order"]
+        for uid, (replica, command) in asked.items():
+            version, settings = Version.read(command["next"]), command.get("order") or common["order"]
             try:
                 answers.append({"applied": replica.apply(version, settings)})
             except Exception as error:
@@ -119,54 +118,35 @@ class Commits:
             self._auditor.start()
         return answers
 
-    def _state(self, common: Header, asked: Orders) -> list[Any]:
-        def read(replica: SyncReplica, ask: Header) -> dict[str, Any]:
-            replica.check_call(Version.read(ask["floor"]), None)
-            if ask["weights"] and ask["moments"]:
-                return {**replica.snapshot(), "led": replica.led}
-            train_state = replica.train_state
-            state = (
-                {"weights": train_state.weights()} if ask["weights"] else {"moments": train_state.moments()}
-            )
-            return {
-                **state,
-                "version": replica.version,
-                "checksum": None if ask["weights"] else train_state.checksum(),
-            }
 
-        states = self._worker.call(lambda: [read(*pair) for pair in asked.values()])
-        return [
-            sign(state) if ask.get("sign") else state
-            for state, (_, ask) in zip(states, asked.values(), strict=True)
-        ]
-
-    def _load(self, common: Header, asked: Orders) -> list[Any]:
-        """Replaces the weights, the moments or both, on top of the version that the trainer names."""
-        answers = []
-        for uid, (replica, order) in asked.items():
-            fits = replica.version == Version.read(order["current"])
-            loaded = fits and replica.begin(Version.read(order["next"]))
-            if loaded and not (order["may_keep"] and _has_weights(replica, order["weights"])):
-                try:
-                    replica.restore({**order, "version": order["next"]})
-                except ValueError as error:
-                    raise messages.blame_module(f"loading into {uid}", error) from None
-            answers.append(
-                {
-                    "loaded": loaded,
-                    "version": replica.version,
-                    "checksum": replica.train_state.checksum(),
-                }
-            )
-        return answers
-
-
-def obey(common: Header, asked: Orders, client: str) -> None:
+def accept_claims(common: Header, asked: Commands, client: str) -> None:
     """Raises TrainerConflict if the request claims these experts for a trainer that may not have them."""
     if "claim" in common:
         common["claim"] = Claim(int(common["claim"][0]), str(common["claim"][1]), client)
         for replica, _ in asked.values():
-            replica.obey(common["claim"])
+            replica.accept_claim(common["claim"])
+
+
+def _read_state(replica: SyncReplica, command: Header) -> dict[str, Any]:
+    replica.check_call(Version.read(command["floor"]), None)
+    if command["weights"] and command["moments"]:
+        return {**replica.snapshot(), "has_trainer": replica.has_trainer}
+    state = replica.train_state
+    if command["weights"]:
+        return {"version": replica.version, "weights": state.weights()}
+    return {"version": replica.version, "moments": state.moments(), "checksum": state.checksum()}
+
+
+def _load(uid: str, replica: SyncReplica, command: Header) -> dict[str, Any]:
+    """Replaces the weights, the moments or both, on top of the version that the trainer names."""
+    fits = replica.version == Version.read(command["current"])
+    loaded = fits and replica.begin(Version.read(command["next"]))
+    if loaded and not (command["may_keep"] and _has_weights(replica, command["weights"])):
+        try:
+            replica.restore({**command, "version": command["next"]})
+        except ValueError as error:
+            raise messages.blame_module(f"loading into {uid}", error) from None
+    return {"loaded": loaded, "version": replica.version, "checksum": replica.train_state.checksum()}
 
 
 def _has_weights(replica: SyncReplica, weights: Mapping[str, Any] | None) -> bool:

@@ -1,4 +1,4 @@
-"""One `sync` replica's part in commits: whom it obeys, what it has summed, and what it may apply.
+"""One `sync` replica's part in commits: who its trainer is, what it has summed, and what it may apply.
 
 No I/O here. The trainer's side is experts/client/training/coordinator.py.
 """
@@ -74,12 +74,12 @@ class SyncReplica(TrainedReplica):
         self._ids: set[str] = set()
         self._generation = 0
         self._pending: Pending | None = None  # outlives its round: a successor may have to apply it
-        self._latest = Version()  # of the SEALs and LOADs that it has heard. Orders can overtake each other
+        self._latest = Version()  # of the SEALs and LOADs that it has heard. Commands can overtake each other
         self._stray = False  # it took a dead trainer's last commit, and the new one went on without it
-        self.last_order: Header | None = None  # the APPLY that made these weights
+        self.last_apply: Header | None = None  # the APPLY that made these weights
 
     @property
-    def led(self) -> bool:
+    def has_trainer(self) -> bool:
         """Whether a live trainer has claimed it."""
         heard_at = self._heard_at
         return (
@@ -91,12 +91,12 @@ class SyncReplica(TrainedReplica):
     @property
     def goal(self) -> Version:
         """The oldest weights that it may serve."""
-        return self.current if self.led else max(self.current, self.published)
+        return self.current if self.has_trainer else max(self.current, self.published)
 
     def standing(self) -> tuple[str, str]:
-        if self.ahead and self.led:
+        if self.ahead and self.has_trainer:
             return "standby", f"it is at step {self.version.step}, ahead of what its trainer started from"
-        if self.standby and self.led:
+        if self.standby and self.has_trainer:
             return "standby", self.standby
         if self.version < (goal := self.goal) or self.must_copy:
             return "joining", f"it is at step {self.version.step}, and its pool at step {goal.step}"
@@ -106,7 +106,7 @@ class SyncReplica(TrainedReplica):
         needed = max(self.goal, floor or Version(), exactly or Version())
         if self.version < needed:
             raise Behind(f"it is at step {self.version.step}, and its pool at step {needed.step}")
-        if (self.ahead or self._stray) and self.led:
+        if (self.ahead or self._stray) and self.has_trainer:
             raise Behind(
                 f"it is at step {self.version.step} of an earlier run, and its pool at {needed.step}"
             )
@@ -140,7 +140,7 @@ class SyncReplica(TrainedReplica):
             return {
                 "version": self.version,
                 "epoch": self._claim.epoch,
-                "job": self._claim.job if self.led else None,
+                "job": self._claim.job if self.has_trainer else None,
                 "heard_at": self._heard_at,
                 "pending": self._pending.version if self._pending else None,
                 "in_step": not self.must_copy,
@@ -149,7 +149,7 @@ class SyncReplica(TrainedReplica):
                 "copy_s": self.copy_s,
             }
 
-    def obey(self, claim: Claim) -> None:
+    def accept_claim(self, claim: Claim) -> None:
         """Renews or transfers the lease. A new trainer drops its predecessor's uncommitted sum.
 
         The higher epoch always wins, since a trainer claims only after it has seen the pool vacant. Otherwise
@@ -171,44 +171,46 @@ class SyncReplica(TrainedReplica):
                 self._heard_at = None
                 self._discard()
 
-    def direct(self, order: Header) -> None:
+    def hear_pool_state(self, command: Header) -> None:
         """Hears where the pool stands. Older news is ignored."""
         with self.changed:
-            current = Version.read(order["current"])
-            if current < self.current or Version.read(order["as_of"])[:3] < self._latest[:3]:
+            current = Version.read(command["current"])
+            if current < self.current or Version.read(command["as_of"])[:3] < self._latest[:3]:
                 return
-            self.current, self.standby = current, str(order["standby"])
-            self.sources = [(str(key), (str(host), int(port))) for key, (host, port) in order["sources"]]
-            base = Version.read(order["base"]) if order["base"] else None
+            self.current, self.standby = current, str(command["standby"])
+            self.sources = [(str(key), (str(host), int(port))) for key, (host, port) in command["sources"]]
+            base = Version.read(command["base"]) if command["base"] else None
             # One step more can be the last commit of a trainer that died in the middle of it.
             foreign = self.version.epoch < self._claim.epoch
             self.ahead = bool(base and foreign and base < self.version and base.step + 1 < self.version.step)
             self._stray = foreign and self.version > current
-            self.must_copy = (self.must_copy or self._stray or bool(order["copy"])) and not self.ahead
+            self.must_copy = (self.must_copy or self._stray or bool(command["copy"])) and not self.ahead
             self.changed.notify_all()
 
     def await_joined(self, timeout_s: float) -> None:
         with self.changed:
             self.changed.wait_for(lambda: self.standing()[0] != "joining", timeout_s)
 
-    def seal(self, order: Header) -> dict[str, Any]:
+    def seal(self, command: Header) -> dict[str, Any]:
         """Fixes our share of a round, if it is exactly the backwards that the trainer expects."""
         with self.changed:
-            version = Version.read(order["next"])
+            version = Version.read(command["next"])
             # With no other member, weights that have drifted are the best there are.
-            unfit = self.version != Version.read(order["current"]) or (self.must_copy and not order["alone"])
+            unfit = self.version != Version.read(command["current"]) or (
+                self.must_copy and not command["alone"]
+            )
             if unfit or not self.begin(version):
                 return {"sealed": False, "in_step": False}
             self.must_copy = False
-            if self._ids != set(order["ids"]):
+            if self._ids != set(command["ids"]):
                 self._discard()  # a sum cannot be undone
-                if order["ids"]:
+                if command["ids"]:
                     return {"sealed": False, "in_step": True}
-            self.round = ReduceRound(version, self._sums, order["assignment"])
+            self.round = ReduceRound(version, self._sums, command["assignment"])
             reply: dict[str, Any] = {"sealed": True, "finite": is_finite(self._sums), "audit": self.audit}
-            if order["alone"] and reply["finite"]:
+            if command["alone"] and reply["finite"]:
                 self.prepare(self.round, self._sums)
-                reply["norms"] = self.norms(self._sums) if order["norms"] else None
+                reply["norms"] = self.norms(self._sums) if command["norms"] else None
             return reply
 
     def begin(self, version: Version) -> bool:
@@ -237,22 +239,22 @@ class SyncReplica(TrainedReplica):
             if slot < len(self.train_state.parameters)
         ]
 
-    def apply(self, version: Version, order: Header) -> bool:
+    def apply(self, version: Version, command: Header) -> bool:
         """Whether the weights are now at `version`. Repeating it changes nothing."""
         with self.changed:
             if (pending := self._pending) and pending.version == version:
-                self.train_state.step(pending.total, order["scale"], order["groups"], pending.assignment)
-                self.last_order = order
+                self.train_state.step(pending.total, command["scale"], command["groups"], pending.assignment)
+                self.last_apply = command
                 self._moved_to(version)
             return self.version == version
 
     def snapshot(self) -> State:
-        return {**super().snapshot(), "order": self.last_order}
+        return {**super().snapshot(), "order": self.last_apply}  # checkpoints hold it under this key
 
     def restore(self, state: State) -> None:
         with self.changed:
             super().restore(state)
-            self.last_order, self.audit = state.get("order"), None
+            self.last_apply, self.audit = state.get("order"), None
             self.must_copy = self.ahead = self._stray = False
 
     def _moved_to(self, version: Version) -> None:
