@@ -6,10 +6,16 @@ import torch
 from torch import nn
 
 from experts import RemoteOptimizer
+from experts.server.training.peers import PoolPeers
+from experts.swarm.records.discover import Directory
+from experts.wire.frames import Op
+from experts.wire.messages import Version
+from tests.helpers import eventually
 from tests.modules import DIM, Ffn, seeded
 
 LR = 1e-2
 EXPERT = seeded(Ffn).double()
+_records = {}  # by server and expert: a lookup is slow while a killed server is still listed
 
 
 def batch(step, rows=24):
@@ -46,6 +52,19 @@ def train(model, optimizer, steps, rows=24):
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+def state_on(swarm, server, uid):
+    """One replica's weights and moments, asked for as a joining peer would."""
+
+    def find():
+        return next((r for r in Directory.of(swarm.dht).pools().get(uid, ()) if r.id == server.id), None)
+
+    record = _records[server.id, uid] = _records.get((server.id, uid)) or eventually(find)
+    command = {"floor": Version(), "weights": True, "moments": True}
+    peers = PoolPeers(swarm.dht, "test", {uid: record.identity})
+    state = peers.ask((record.id, record.address), Op.STATE, {uid: command})[0][uid]
+    return state["weights"], state["moments"]
 
 
 def assert_alike(actual, expected):

@@ -1,7 +1,6 @@
 """`async` replicas step by themselves, count a backward once, and stay together."""
 
 import copy
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,8 +13,6 @@ from torch.nn import functional
 from experts import local_swarm
 from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.state import TrainState
-from experts.wire import orders
-from experts.wire.frames import Op
 from experts.wire.messages import Version
 from experts_cli.demo.model import char_transformer, feed_forward
 from experts_cli.demo.text import python_documentation
@@ -23,7 +20,7 @@ from experts_cli.demo.training import BETAS, LEARNING_RATE, Corpus
 from tests.cli.processes import LEAK_S, _runs
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import seeded
-from tests.training.jobs import EXPERT, assert_alike, batch
+from tests.training.jobs import EXPERT, assert_alike, batch, state_on
 
 CORPUS = Corpus(python_documentation())
 MODEL = seeded(lambda: char_transformer(len(CORPUS.alphabet), feed_forward()))
@@ -97,19 +94,16 @@ def swarm():
         yield swarm
 
 
-def weights_on(expert, server):
-    replica = eventually(lambda: expert._pool.membership.published.get(server.id))
-    header, tensors = orders.write_request([replica.part], {}, [{}])
-    (state,) = orders.read_reply(replica.link.request(Op.STATE, header, tensors, time.monotonic() + 30), 1)
-    return flat(state["weights"])
+def weights_on(swarm, server, uid):
+    return flat(state_on(swarm, server, uid)[0])
 
 
 def flat(weights):
     return torch.cat([weight.flatten() for weight in weights.values()])
 
 
-def together(expert, servers):
-    first, *others = (weights_on(expert, server) for server in servers)
+def together(swarm, uid):
+    first, *others = (weights_on(swarm, server, uid) for server in swarm.servers)
     return all(torch.allclose(first, other, atol=1e-5) for other in others)
 
 
@@ -131,8 +125,8 @@ def test_an_idle_replica_follows_a_busy_one_without_holding_it_back(swarm):
     for module in (expert, local):
         module(batch(0)[0]).square().sum().backward()
     torch.optim.AdamW(local.parameters(), LEARNING_RATE, BETAS).step()
-    eventually(lambda: together(expert, swarm.servers), 90)
-    assert torch.allclose(weights_on(expert, swarm.servers[0]), flat(local.state_dict()), atol=1e-5)
+    eventually(lambda: together(swarm, "ffn.0"), 90)
+    assert torch.allclose(weights_on(swarm, swarm.servers[0], "ffn.0"), flat(local.state_dict()), atol=1e-5)
 
 
 def test_two_trainers_that_share_nothing_come_within_5_percent_of_the_sync_loss(swarm):
@@ -161,7 +155,7 @@ def test_two_trainers_that_share_nothing_come_within_5_percent_of_the_sync_loss(
     experts = [remote(swarm, "text.", replicas=2) for _ in range(2)]
     with ThreadPoolExecutor(2) as trainers:
         list(trainers.map(learn, experts, streams([0, 1])))
-    eventually(lambda: together(experts[0], swarm.servers), 60)
+    eventually(lambda: together(swarm, "text.0"), 60)
     with torch.no_grad():
         expected, loss = (loss_of(model, held_out, streams(range(2, 18))) for model in (local, experts[0]))
     print(f"held-out loss: sync {expected:.3f}, async {loss:.3f}")
@@ -171,13 +165,13 @@ def test_two_trainers_that_share_nothing_come_within_5_percent_of_the_sync_loss(
 def test_a_newcomer_with_other_experts_starts_from_a_peers_weights_and_joins_the_rounds(swarm):
     expert = remote(swarm, replicas=2, index=1)
     expert(batch(0)[0]).square().sum().backward()
-    eventually(lambda: together(expert, swarm.servers), 90)
-    trained = weights_on(expert, swarm.servers[0])
+    eventually(lambda: together(swarm, "ffn.1"), 90)
+    trained = weights_on(swarm, swarm.servers[0], "ffn.1")
     newcomer = swarm.add_server({"ffn.1": EXPERT})
-    assert torch.allclose(weights_on(expert, newcomer), trained, atol=1e-5)
+    assert torch.allclose(weights_on(swarm, newcomer, "ffn.1"), trained, atol=1e-5)
     expert(batch(1)[0]).square().sum().backward()
-    eventually(lambda: together(expert, swarm.servers), 90)
-    assert not torch.allclose(weights_on(expert, newcomer), trained, atol=1e-3)
+    eventually(lambda: together(swarm, "ffn.1"), 90)
+    assert not torch.allclose(weights_on(swarm, newcomer, "ffn.1"), trained, atol=1e-3)
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop"])

@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import threading
-import time
 from contextlib import suppress
 
 import pytest
@@ -12,13 +11,21 @@ import torch
 
 from experts import ExpertsError, RemoteOptimizer, local_swarm
 from experts.client.training.transport import Transport
-from experts.wire import orders
 from experts.wire.frames import Op
-from experts.wire.messages import Version
 from experts.wire.tcp import SILENCE_S
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import Paced
-from tests.training.jobs import EXPERT, LR, assert_alike, batch, local_job, loss_of, remote_job, train
+from tests.training.jobs import (
+    EXPERT,
+    LR,
+    assert_alike,
+    batch,
+    local_job,
+    loss_of,
+    remote_job,
+    state_on,
+    train,
+)
 
 ROWS = 140  # enough to be split
 RATES = (2000, 4000, 8000)
@@ -27,14 +34,6 @@ LOCAL = Paced(EXPERT, 1e12)
 
 def members(optimizer):
     return set(optimizer._trainer._coordinator.pools["ffn.0"].members)
-
-
-def weights_on(expert, server):
-    replica = expert._pool.membership.published[server.id]
-    ask = {"floor": Version(), "weights": True, "moments": True}
-    header, tensors = orders.write_request([replica.part], {}, [ask])
-    (state,) = orders.read_reply(replica.link.request(Op.STATE, header, tensors, time.monotonic() + 30), 1)
-    return state["weights"], state["moments"]
 
 
 class Job:
@@ -57,7 +56,7 @@ class Job:
         """Trains until every live server is a member, and checks their weights."""
         eventually(lambda: self.step() or members(self.optimizer) == {s.id for s in self.living()}, 90)
         assert_alike(self.model, self.local[0])
-        first, *others = (weights_on(self.expert, server) for server in self.living())
+        first, *others = (state_on(self.swarm, server, "ffn.0") for server in self.living())
         assert_same(others, [first] * len(others))
 
 
@@ -125,7 +124,7 @@ def test_a_replica_whose_weights_drift_is_repaired_from_the_others(job, monkeypa
     job.step()
 
     def alike():
-        states = [weights_on(job.expert, server)[0] for server in job.living()]
+        states = [state_on(job.swarm, server, "ffn.0")[0] for server in job.living()]
         return all(torch.equal(state[key], states[0][key]) for state in states for key in state)
 
     assert not alike()
