@@ -8,6 +8,7 @@ from random import Random
 
 from balancer.calls.measure import (
     Crowd,
+    Device,
     Devices,
     Estimate,
     Offer,
@@ -220,7 +221,7 @@ class Balancer:
 
     def _publish(self, key: str, offer: Offer) -> Estimate:
         if (replica := self._replicas.get(key)) is None:
-            replica = Estimate(key, self._devices.get(key))
+            replica = Estimate(key, self._devices.setdefault(key, Device()))
             if self._informed:
                 replica.start_slowly()
         replica.publish(offer, believable(offer.capacity) or self._mean_capacity, self._backward_factor)

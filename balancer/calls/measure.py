@@ -130,19 +130,7 @@ class Device:
             self.latency_s += error * (rise if error > 0 else _FALL)
 
 
-class Devices:
-    """Devices by replica id. An entry goes when no pool and no ticket refers to it."""
-
-    def __init__(self) -> None:
-        self._devices: WeakValueDictionary[str, Device] = WeakValueDictionary()
-
-    def __len__(self) -> int:
-        return len(self._devices)
-
-    def get(self, replica_id: str) -> Device:
-        if (device := self._devices.get(replica_id)) is None:
-            device = self._devices[replica_id] = Device()
-        return device
+Devices = WeakValueDictionary[str, Device]  # by replica id; an entry goes with its last pool and ticket
 
 
 class Health:

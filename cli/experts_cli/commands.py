@@ -17,6 +17,7 @@ from experts_cli.running import (
     Peers,
     SecretFile,
     exit_on_signal,
+    joined,
     require_consent,
     require_peers,
     run_until_signal,
@@ -91,13 +92,10 @@ def doctor(peers: Peers = None, namespace: Namespace = "", secret_file: SecretFi
     """Say why a peer cannot be reached from this machine. Exits 1 if one cannot."""
     addresses = require_peers(peers)
     from experts.swarm.dial.doctor import examine
-    from experts.swarm.node.dht import connect
     from experts.swarm.node.peers import parse_peers
 
     failures = 0
-    for level, text in examine(
-        parse_peers(addresses), lambda: connect(addresses, namespace=namespace, secret_file=secret_file)
-    ):
+    for level, text in examine(parse_peers(addresses), joined(addresses, namespace, secret_file)):
         print(f"{level:5}{''.join(c if c.isprintable() else '?' for c in text)}", flush=True)
         failures += level == "FAIL"
     if failures:
@@ -121,12 +119,10 @@ def dashboard(
     from experts.dashboard.app import make_app
     from experts.dashboard.monitor import Monitor
     from experts.http import HttpServer
-    from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))
-        dht = connect(addresses, namespace=namespace, secret_file=secret_file)
-        stack.callback(dht.shutdown)
+        dht = stack.enter_context(joined(addresses, namespace, secret_file))
         monitor = stack.enter_context(closing(Monitor(dht)))
         monitor.start()
         http.start(make_app(lambda: monitor.snapshot, namespace), _DRAIN_S)

@@ -17,6 +17,7 @@ from experts_cli.running import (
     SecretFile,
     Thin,
     exit_on_signal,
+    joined,
     require_peers,
     run_until_signal,
 )
@@ -82,7 +83,6 @@ def gateway(
 
     from experts.http import HttpServer
     from experts.local.swarm import LocalServer, LocalSwarm
-    from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))
@@ -93,8 +93,7 @@ def gateway(
             flags = sources.ModelFlags(None, "all" if thin else None, thin, dtype, prefix)
             swarm.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
-            dht = connect(addresses, namespace=namespace, secret_file=secret_file)
-            stack.callback(dht.shutdown)
+            dht = stack.enter_context(joined(addresses, namespace, secret_file))
         from experts.gateway.app import open_gateway
 
         loading = {

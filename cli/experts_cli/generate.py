@@ -9,7 +9,7 @@ import typer
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts.textfile import decode_text
-from experts_cli.running import Model, Namespace, Peers, Prefix, SecretFile, Thin, require_peers
+from experts_cli.running import Model, Namespace, Peers, Prefix, SecretFile, Thin, joined, require_peers
 
 if TYPE_CHECKING:
     from experts.models.tokenizer import Detokenizer
@@ -56,10 +56,8 @@ def generate(
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt is None else prompt
     if not text:
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
-    from experts.swarm.node.dht import connect
 
-    dht = connect(addresses, namespace=namespace, secret_file=secret_file)
-    try:
+    with joined(addresses, namespace, secret_file) as dht:
         import torch
 
         from experts.models.auto import RemoteModelForCausalLM
@@ -87,5 +85,3 @@ def generate(
             streamer=streamer,
             **sampling,
         )
-    finally:
-        dht.shutdown()

@@ -8,12 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from experts import hosts
 from experts.errors import UsageError, few
+
+if TYPE_CHECKING:
+    from experts.swarm.upstream import DHT
 
 Peers = Annotated[
     list[str] | None,
@@ -41,6 +44,17 @@ def require_peers(peers: list[str] | None) -> list[str]:
     if not peers:
         raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
     return peers
+
+
+@contextmanager
+def joined(peers: list[str], namespace: str, secret_file: str | None) -> Iterator["DHT"]:
+    from experts import connect
+
+    dht = connect(peers, namespace=namespace, secret_file=secret_file)
+    try:
+        yield dht
+    finally:
+        dht.shutdown()
 
 
 def require_consent(host: str, secret_file: str | None, open_to_all: bool) -> None:

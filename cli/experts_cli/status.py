@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from experts_cli.running import Namespace, Peers, SecretFile, exit_on_signal, require_peers
+from experts_cli.running import Namespace, Peers, SecretFile, exit_on_signal, joined, require_peers
 
 if TYPE_CHECKING:
     from experts.dashboard.monitor import Monitor
@@ -31,11 +31,9 @@ def status(
     if watch:
         exit_on_signal()
     from experts.dashboard.monitor import Monitor
-    from experts.swarm.node.dht import connect
 
     with ExitStack() as stack:
-        node = connect(peers, namespace=namespace, secret_file=secret_file)
-        stack.callback(node.shutdown)
+        node = stack.enter_context(joined(peers, namespace, secret_file))
         monitor = stack.enter_context(closing(Monitor(node)))
         if watch:
             monitor.start()

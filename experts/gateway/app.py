@@ -18,7 +18,7 @@ from experts.errors import few
 from experts.gateway import hugging_face, open_ai
 from experts.gateway.decoders import decoder_for
 from experts.gateway.limits import Limits
-from experts.gateway.problems import Invalid, Problem, Unauthorized, Unavailable
+from experts.gateway.problems import Invalid, Problem, Unavailable
 from experts.gateway.service import Gateway
 from experts.http import HttpServer
 from experts.models.auto import RemoteModelForCausalLM
@@ -63,7 +63,9 @@ def _make_app(gateway: Gateway, api_key: str | None) -> ASGIApp:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         right = hmac.compare_digest(given.strip().encode("latin-1"), (api_key or "").encode())
         if api_key and request.url.path != "/health" and not (scheme.lower() == "bearer" and right):
-            raise Unauthorized("the API key is missing or wrong: send it as 'Authorization: Bearer KEY'")
+            raise Invalid(
+                "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'", status=401
+            )
         if request.method == "POST":  # before the body is read, so that a flood costs little
             gateway.engine.check()
 
@@ -107,12 +109,7 @@ def _make_app(gateway: Gateway, api_key: str | None) -> ASGIApp:
 
 async def _explain(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
-        status, problem = (
-            error.status_code,
-            Invalid(f"{request.method} {request.url.path:.100}: {error.detail}"),
-        )
-    else:
-        status, problem = error.status, error
+        error = Invalid(f"{request.method} {request.url.path:.100}: {error.detail}", status=error.status_code)
     error_body = open_ai.error_body if request.url.path.startswith("/v1/") else hugging_face.error_body
     headers = {503: {"Retry-After": str(_RETRY_AFTER_S)}, 401: {"WWW-Authenticate": "Bearer"}}
-    return JSONResponse(error_body(problem), status, headers.get(status))
+    return JSONResponse(error_body(error), error.status, headers.get(error.status))

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from experts.gateway.problems import HungUp, Invalid, Problem, TooLarge, TooSlow
+from experts.gateway.problems import HungUp, Invalid, Problem
 
 B = TypeVar("B", bound="Body")
 
@@ -59,7 +59,7 @@ async def read(request: Request, kind: type[B], max_bytes: int) -> B:
         value = json.loads(await asyncio.wait_for(_read_bytes(request, max_bytes), _READ_S))
         json.dumps(value, ensure_ascii=False).encode()  # refuses half a surrogate pair
     except asyncio.TimeoutError:
-        raise TooSlow(f"the body did not arrive within {_READ_S:g} s") from None
+        raise Invalid(f"the body did not arrive within {_READ_S:g} s", status=408) from None
     except ClientDisconnect:
         raise HungUp("the client hung up") from None
     except (ValueError, RecursionError) as error:
@@ -86,7 +86,7 @@ async def _read_bytes(request: Request, max_bytes: int) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > max_bytes:
-            raise TooLarge(f"the body is over the limit of {max_bytes} bytes")
+            raise Invalid(f"the body is over the limit of {max_bytes} bytes", status=413)
     return bytes(body)
 
 

@@ -1,4 +1,4 @@
-"""Why a request gets no text. Each dialect words these in its own way."""
+"""Why a request gets no text. Each API words these in its own way."""
 
 
 class Problem(Exception):
@@ -6,25 +6,13 @@ class Problem(Exception):
 
     status, kind = 500, "generation"
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, status: int | None = None) -> None:
         super().__init__(message)
-        self.field = field
+        self.field, self.status = field, status or self.status
 
 
 class Invalid(Problem):
     status, kind = 400, "validation"
-
-
-class Unauthorized(Invalid):
-    status = 401
-
-
-class TooSlow(Invalid):
-    status = 408
-
-
-class TooLarge(Invalid):
-    status = 413
 
 
 class HungUp(Problem):

@@ -3,7 +3,8 @@
 `node/lookup.py` also replaces its reads and writes, which wait for frozen nodes.
 """
 
-# ruff: noqa: E402  (the settings that the import changes are read before it)
+# It reads some settings before the imports that change them, and other modules use the imported names.
+# ruff: noqa: E402, F401
 
 import asyncio
 import multiprocessing
@@ -36,28 +37,6 @@ if "HIVEMIND_MEMORY_SHARING_STRATEGY" not in os.environ:
     torch.multiprocessing.set_sharing_strategy(_sharing_strategy)
 # It also makes locks, which fixes the start method: the user's own set_start_method would raise.
 multiprocessing.set_start_method(_start_method, force=True)
-
-__all__ = [
-    "DHT",
-    "DHTID",
-    "P2P",
-    "AveragingStage",
-    "DHTNode",
-    "DHTRecord",
-    "DecentralizedAverager",
-    "DictionaryDHTValue",
-    "MPFuture",
-    "MSGPackSerializer",
-    "Multiaddr",
-    "PeerID",
-    "RecordValidatorBase",
-    "combine_from_streaming",
-    "deserialize_torch_tensor",
-    "p2pd_pb2",
-    "runtime_pb2",
-    "serialize_torch_tensor",
-    "split_for_streaming",
-]
 
 _REPLY_S = 2.0  # a live DHT holds the lock for one write to a pipe
 _MAX_DEPTH = 16  # a record has two levels

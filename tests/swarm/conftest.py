@@ -6,7 +6,8 @@ import uuid
 import psutil
 import pytest
 
-from experts.swarm.node.dht import addresses, connect, start_node
+from experts import connect
+from experts.swarm.node.dht import addresses, start_node
 from experts.swarm.records.announce import Announcer
 
 

@@ -3,18 +3,17 @@ import gc
 import os
 import signal
 import socket
-import sys
 import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
+from experts import connect
 from experts.errors import SwarmError, UsageError
-from experts.swarm import upstream
 from experts.swarm.node import peers
 from experts.swarm.node.channel import DhtChannel
-from experts.swarm.node.dht import addresses, connect, start_node
+from experts.swarm.node.dht import addresses, start_node
 from experts.swarm.records.announce import Announcer
 from experts.swarm.records.discover import Directory
 from tests.swarm.helpers import Watcher, die_in_mid_reply, eventually, record
@@ -46,25 +45,6 @@ def closed_port():
 def silent_port():
     with socket.create_server(("127.0.0.1", 0)) as sock:
         yield address_of(sock)
-
-
-def test_a_postponed_module_loads_when_it_is_used(tmp_path, monkeypatch):
-    (tmp_path / "lazy").mkdir()
-    (tmp_path / "lazy" / "part.py").write_text("VALUE = 7")
-    (tmp_path / "lazy" / "__init__.py").write_text(
-        "import importlib\n__getattr__ = lambda name: importlib.import_module('lazy.' + name)"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    with upstream._postponed("lazy.part"):
-        import lazy.part
-    assert "lazy.part" not in sys.modules
-    assert lazy.part.VALUE == 7
-
-    del sys.modules["lazy.part"]
-    with upstream._postponed("lazy.part"):
-        from lazy.part import VALUE
-    assert VALUE == 7
-    del sys.modules["lazy"], sys.modules["lazy.part"]
 
 
 def test_no_peers_at_all_is_a_usage_error(monkeypatch):

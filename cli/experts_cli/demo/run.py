@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from experts import BalancedRemoteExpert, local_swarm
-from experts.errors import ExpertsError, UsageError
+from experts.errors import ExpertsError
 from experts_cli.demo.display import Display, open_display
 from experts_cli.demo.fleet import Fleet
 from experts_cli.demo.model import Paced, feed_forward
@@ -29,12 +29,10 @@ LOCAL_STEP_TIMEOUT_S = 60.0  # a step takes milliseconds, so this only ends a ha
 def run_demo(text: Path | None = None, steps: int | None = None) -> None:
     """Trains on the file `text`, or on Python's documentation, and prints what happens.
 
-    Raises `UsageError` before starting anything if the file or `steps` will not do, and `ExpertsError`
+    Raises `UsageError` before starting anything if the file will not do, and `ExpertsError`
     if the run ends with other numbers than the same run done locally.
     """
     steps = DEFAULT_STEPS if steps is None else steps
-    if steps < 1:
-        raise UsageError(f"the demo needs at least 1 step, not {steps}")
     corpus = Corpus(python_documentation() if text is None else read_text(text))
     source = "Python's documentation" if text is None else text.name
 

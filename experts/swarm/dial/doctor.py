@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from experts.errors import ExpertsError, SwarmError
@@ -24,8 +25,8 @@ class Finding(NamedTuple):
     text: str
 
 
-def examine(peers: list[Peer], join: Callable[[], DHT]) -> Iterator[Finding]:
-    """`join` connects to the swarm. Raises only UsageError."""
+def examine(peers: list[Peer], joined: AbstractContextManager[DHT]) -> Iterator[Finding]:
+    """Entering `joined` connects to the swarm. Raises only UsageError."""
     reached = False
     for peer in peers:
         try:
@@ -36,12 +37,9 @@ def examine(peers: list[Peer], join: Callable[[], DHT]) -> Iterator[Finding]:
     if not reached:
         return
     try:
-        dht = join()
-        try:
+        with joined as dht:
             yield Finding("ok", "joined: the clock and the secret agree with the entry point's")
             yield from _examine_servers(dht)
-        finally:
-            dht.shutdown()
     except SwarmError as error:
         yield Finding("FAIL", str(error))
 
