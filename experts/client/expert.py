@@ -184,7 +184,10 @@ class BalancedRemoteExpert(nn.Module):
 class _ExpertCall:
     """Plans a call that one replica serves whole. `booking` is for its first attempt."""
 
-    def __init__(self, pool: Pool, request: Request, work: Work, booking: Booking | None = None) -> None:
+    def __init__(
+        self, pool: Pool, request: Request, work: Work, booking: Booking | None = None, alone: bool = True
+    ) -> None:
+        self._hedge = alone and not request.differentiated
         self._pool, self._work, self._booking = pool, work, booking
         self.parts = [Part(pool, request.mode.training, int(work.rows))]
         self._share = Share(request, self.parts)
@@ -192,8 +195,7 @@ class _ExpertCall:
     def forward(self, tensors: Tensors) -> Steps[Result]:
         share, work = self._share, self._work
         attempt_on = partial(share.forward, tensors=tensors)
-        hedge = not work.owes_backward
-        return until_served(self._pool, share.request.timeouts, work, attempt_on, self._booking, hedge)
+        return until_served(self._pool, share.request.timeouts, work, attempt_on, self._booking, self._hedge)
 
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
         share, replay = self._share, Work(self._work.rows, 2 * self._work.nbytes, backward=True)
@@ -215,7 +217,8 @@ def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:
     if len(bookings) < 2:
         return _ExpertCall(pool, request, work, *bookings)
     calls = [
-        _ExpertCall(pool, request, one.work, booking) for one, booking in zip(reserved, bookings, strict=True)
+        _ExpertCall(pool, request, one.work, booking, alone=False)
+        for one, booking in zip(reserved, bookings, strict=True)
     ]
     pieces = list(zip(calls, slices([int(one.work.rows) for one in reserved]), strict=True))
     return SplitCall(request, per_row, pieces, _ExpertCall(pool, request, work), bookings)

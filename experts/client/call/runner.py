@@ -72,7 +72,8 @@ class Attempt(Generic[T]):
             deadline = self._sent_at + self._timeout_s
             self._exchange = self.replica.link.send(self._op, self._header, tensors, deadline, wait_for_lane)
         except BaseException as error:
-            self._fail(error)
+            if not self._fail(error):
+                raise
 
     def poll(self, timeout_s: float) -> bool:
         """Whether it is over, after waiting up to `timeout_s` for its reply to begin."""
@@ -84,7 +85,8 @@ class Attempt(Generic[T]):
                     self.value = self._read(self.booking, reply)
                     self._end(None)
             except BaseException as error:
-                self._fail(error)
+                if not self._fail(error):
+                    raise
         return self.done
 
     def cancel(self) -> None:
@@ -95,12 +97,13 @@ class Attempt(Generic[T]):
         assert self._exchange
         return self._exchange.lane.fileno()
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> bool:
+        """Whether another attempt may get past it."""
         if not self.done:
             self._end(error)
-        if not isinstance(error, Failure):
-            raise error
-        self.failure = error.with_traceback(None)  # whose frames lead back here, and hold tensors
+        if isinstance(error, Failure):
+            self.failure = error.with_traceback(None)  # whose frames lead back here, and hold tensors
+        return self.failure is not None
 
     def _end(self, error: BaseException | None) -> None:
         self.done = True
