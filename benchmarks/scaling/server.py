@@ -6,7 +6,7 @@ from itertools import count
 
 from experts.server.compute.graphs import Graph, HeldGraphs
 from experts.server.compute.sessions import Sessions
-from experts.server.net.handler import RequestHandler
+from experts.server.net.connection import Clients
 from experts.server.schedule.queue import FairQueue
 from scaling.timing import Row, cpu_s, sweep
 
@@ -42,16 +42,16 @@ def _turn_s(clients: int, batch_key: str | None) -> float:
 
 
 def _visit_s(clients: int) -> float:
-    service = RequestHandler("server", {}, HeldGraphs(2**30), Sessions(0), None)
+    connected = Clients(graphs := HeldGraphs(2**30), Sessions(0))
 
     def come(client: str) -> object:
-        service.greet({"server": "server", "client": client}, connection := object())
-        service.graphs.hold((client, 1), Graph([], [], [], 1, (), (), 1, [], connection))
+        connected.add(connection := object(), client)
+        graphs.hold((client, 1), Graph([], [], [], 1, (), (), 1, [], connection))
         return connection
 
     def visit() -> None:
-        service.part_with(come("visitor"))
-        assert not service.connected("visitor")
+        connected.remove(come("visitor"))
+        assert "visitor" not in connected
 
     for client in range(clients):
         come(str(client))

@@ -1,16 +1,13 @@
 """A server's Prometheus metrics. Only a server with a metrics port imports this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from experts.http import HttpServer
 from experts.metrics import DRAIN_S, counter, gauge, histogram, metrics_app
-from experts.server.hosting.replica import HostedReplica
-from experts.server.net.handler import RequestHandler
-from experts.server.options import ServerOptions
-from experts.server.schedule.worker import Worker
+from experts.server.net.connection import ServerContext
 from experts.wire.tcp import close_on_fork
 
 
@@ -19,27 +16,15 @@ class MetricsPort(HttpServer):
         super().__init__(host, port, "--metrics-port")
         close_on_fork(self._sock)
 
-    def show(
-        self,
-        options: ServerOptions,
-        replicas: Mapping[str, HostedReplica],
-        service: RequestHandler,
-        worker: Worker,
-    ) -> None:
-        self.start(metrics_app(_Collector(options, replicas, service, worker)), DRAIN_S)
+    def show(self, server: ServerContext) -> None:
+        self.start(metrics_app(_Collector(server)), DRAIN_S)
 
 
 class _Collector(Collector):
     """Never waits for the device, so a server that is stuck in a kernel can still be seen."""
 
-    def __init__(
-        self,
-        options: ServerOptions,
-        replicas: Mapping[str, HostedReplica],
-        service: RequestHandler,
-        worker: Worker,
-    ) -> None:
-        self._options, self._replicas, self._service, self._worker = options, replicas, service, worker
+    def __init__(self, server: ServerContext) -> None:
+        self._server = server
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_replicas()
@@ -49,13 +34,15 @@ class _Collector(Collector):
 
     def _of_replicas(self) -> Iterator[Metric]:
         rows, capacity, serving, steps = {}, {}, {}, {}
-        for uid, replica in dict(self._replicas).items():
+        for uid, replica in dict(self._server.hosted.replicas).items():
             rows[uid, "forward"], rows[uid, "backward"] = replica.rows, replica.backward_rows
             for op, meter in [("forward", replica.speed.forward), ("backward", replica.speed.backward)]:
                 if rows_per_s := meter.rows_per_s:
                     capacity[uid, op] = rows_per_s
             training = replica.training
-            serving[uid] = not self._service.closing and (not training or training.standing()[0] == "serving")
+            serving[uid] = not self._server.hosted.closing and (
+                not training or training.standing()[0] == "serving"
+            )
             if training:
                 steps[uid] = training.version.step
         yield counter("experts_server_rows", "Rows computed.", rows, "expert", "op")
@@ -66,27 +53,27 @@ class _Collector(Collector):
         yield gauge("experts_server_step", "The optimizer step of a trained replica.", steps, "expert")
 
     def _of_requests(self) -> Iterator[Metric]:
-        service, traffic = self._service, self._service.traffic
+        server, traffic = self._server, self._server.traffic
         yield counter("experts_server_requests", "Requests that ended.", traffic.requests(), "op", "outcome")
         yield counter("experts_server_tensor_bytes", "Tensor bytes moved.", traffic.nbytes(), "direction")
         yield histogram(
             "experts_server_request_seconds", "From a request's header to its reply.", traffic.served, "op"
         )
-        yield histogram("experts_server_queue_seconds", "Waiting for the device.", service.queue_s, "op")
-        yield histogram("experts_server_compute_seconds", "On the device.", service.compute_s, "op")
-        yield gauge("experts_server_connections", "Open connections of clients.", len(service.clients))
+        yield histogram("experts_server_queue_seconds", "Waiting for the device.", server.queue_s, "op")
+        yield histogram("experts_server_compute_seconds", "On the device.", server.compute_s, "op")
+        yield gauge("experts_server_connections", "Open connections of clients.", len(server.clients))
 
     def _of_device(self) -> Iterator[Metric]:
-        worker = self._worker
+        worker, room = self._server.worker, self._server.room
         yield counter("experts_server_busy_seconds", "Time that the device has computed.", worker.busy_s())
         yield gauge(
             "experts_server_backlog_seconds", "Predicted time of unfinished work.", worker.backlog_s()
         )
-        yield gauge("experts_server_queue_requests", "Requests taken and not yet answered.", worker.requests)
-        yield gauge("experts_server_queue_budget_requests", "--max-queue.", self._options.max_queue)
+        yield gauge("experts_server_queue_requests", "Requests taken and not yet answered.", room.calls)
+        yield gauge("experts_server_queue_budget_requests", "--max-queue.", room.max_calls)
 
     def _of_memory(self) -> Iterator[Metric]:
-        graphs, sessions = self._service.graphs, self._service.sessions
+        graphs, sessions = self._server.graphs, self._server.sessions
         yield gauge("experts_server_graphs", "Graphs held for a backward.", len(graphs))
         yield gauge("experts_server_graph_bytes", "Memory of held graphs.", graphs.nbytes)
         yield gauge("experts_server_graph_budget_bytes", "--graph-bytes.", graphs.budget_bytes)

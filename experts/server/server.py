@@ -21,7 +21,7 @@ from experts.server.compute.transfer import transfer_for
 from experts.server.hosting import trials
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
-from experts.server.net.connection import Connection
+from experts.server.net.connection import Clients, ServerContext
 from experts.server.net.handler import RequestHandler
 from experts.server.net.listener import Listener
 from experts.server.options import ServerOptions
@@ -77,59 +77,47 @@ class Server:
             self._prepare_thread()
             make_optimizer = None if options.train == "frozen" else optimizer_maker(options)
             modules, factory = make_experts()
-            self._ranks: RankProcesses | None = None
-            if options.tensor_parallel > 1:
-                self._ranks = RankProcesses(
-                    modules, options.tensor_parallel, self.device, torch.get_num_threads()
-                )
+            self._ranks = None
+            if (size := options.tensor_parallel) > 1:
+                self._ranks = RankProcesses(modules, size, self.device, torch.get_num_threads())
                 stack.callback(self._ranks.close)
                 modules = shard_all(modules, factory, self._ranks)
-            fixed = {} if options.auto else modules
-            self.replicas = {
-                uid: HostedReplica(uid, module, self.device, factory) for uid, module in fixed.items()
-            }
-            self._measure()
 
-            graph_bytes = _or(options.graph_bytes, memory_bytes(self.device) // 4)
-            queue_bytes = _or(options.queue_bytes, HOST_MEMORY_BYTES // 8)
-            self.graphs = HeldGraphs(graph_bytes)
-            self.sessions = Sessions(_or(options.cache_bytes, memory_bytes(self.device) // 4))
-            room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
-            self._worker = Worker(room, self._prepare_thread)
-            stack.callback(self._worker.stop, _JOIN_S)
-            transfer = transfer_for(self.device)
-            service = self._service = RequestHandler(
-                options.id, self.replicas, self.graphs, self.sessions, transfer
-            )
-            self._announcer = Announcer(dht, self.records)
-            self._demand, self._placer = Demand(), None
-            if options.memory is not None:
-                hosted = HostedExperts(
-                    (modules, factory),
-                    options.memory,
-                    self.device,
-                    self.replicas,
-                    self.graphs,
-                    self._worker,
-                    self._measure_one,
-                )
-                service.candidates = frozenset(modules)
-                self._placer = Placer(dht, options.id, hosted, service, self._announcer.nudge)
+            graphs = self.graphs = HeldGraphs(_or(options.graph_bytes, memory_bytes(self.device) // 4))
+            sessions = self.sessions = Sessions(_or(options.cache_bytes, memory_bytes(self.device) // 4))
+            worker = self._worker = Worker(self._prepare_thread)
+            stack.callback(worker.stop, _JOIN_S)
+            hosted = self._hosted = HostedExperts(modules, factory, self.device, options, graphs, worker)
+            self.replicas = hosted.replicas
+            trials.warm_up()
+            self._load, self._demand = Load(), Demand()
+            hosted.measure()
+            self._load.end_trials()
+
+            self._announcer, clients = Announcer(dht, self.records), Clients(graphs, sessions)
+            self._placer = Placer(dht, options.id, hosted, self._announcer.nudge) if options.auto else None
+            self._training = None
             if make_optimizer:
-                hooks = service.graphs.drop_of, service.connected, self._announcer.nudge
-                training = ServerTraining(dht, options, self.replicas, make_optimizer, self._worker, *hooks)
-                service.training = training
-                last.callback(training.save_last)
-                stack.callback(training.close)
-                training.start()
+                hooks = graphs.drop_of, clients.__contains__, self._announcer.nudge
+                self._training = ServerTraining(dht, options, self.replicas, make_optimizer, worker, *hooks)
+                last.callback(self._training.save_last)
+                stack.callback(self._training.close)
+                self._training.start()
 
+            queue_bytes = _or(options.queue_bytes, HOST_MEMORY_BYTES // 8)
+            self._room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
+            transfer = self._transfer = transfer_for(self.device)
+            handler = RequestHandler(hosted, graphs, sessions, transfer, self._training)
+            context = ServerContext(
+                options.id, hosted, graphs, sessions, clients, self._room, handler, worker, transfer
+            )
             if self.metrics:
-                self.metrics.show(options, self.replicas, service, self._worker)
-            self._listener.start(lambda channel, peer: Connection(channel, peer, service, self._worker))
+                self.metrics.show(context)
+            self._listener.start(context)
             stack.callback(self._announcer.close)
             self._announcer.start()
-            if service.training:
-                service.training.await_admission()
+            if self._training:
+                self._training.await_admission()
             if self._placer:
                 stack.callback(self._placer.close)
                 self._placer.start()
@@ -157,13 +145,8 @@ class Server:
         Raises ExpertsError, with everything stopped, if the last checkpoint cannot be saved.
         """
         with self._stack:
-            start, timeout_s, training = (
-                time.monotonic(),
-                self.options.drain_timeout_s,
-                self._service.training,
-            )
-            self._service.closing = True
-            self._worker.refuse("it is shutting down")
+            start, timeout_s, training = time.monotonic(), self.options.drain_timeout_s, self._training
+            self._hosted.closing = True
             # On its own thread, so that a slow DHT does not hold up the save.
             withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)
             withdrawal.start()
@@ -177,25 +160,24 @@ class Server:
             if self._placer:
                 self._placer.close()
             self._drain(until)
-            if training and not self._worker.idle:  # stopping a busy worker may take all the time left
+            if training and self._room.calls:  # stopping a busy worker may take all the time left
                 training.save()
 
     def unsaved(self) -> list[str]:
         """The experts that have changed since their checkpoint. Any thread may ask."""
-        return self._service.training.unsaved() if self._service.training else []
+        return self._training.unsaved() if self._training else []
 
     def _drain(self, until: float) -> None:
         quiet_at = time.monotonic() + _BACKWARD_GRACE_S
         while (now := time.monotonic()) < until:
-            if not self._worker.idle:
+            if self._room.calls:
                 quiet_at = now + _BACKWARD_GRACE_S
             elif not self.graphs or now >= quiet_at:
                 break
             time.sleep(0.01)
 
     def records(self) -> list[ReplicaRecord]:
-        unlisted = self._placer.unlisted if self._placer else ()
-        replicas = self.replicas.copy()
+        unlisted, replicas = self._hosted.unlisted, self.replicas.copy()
         self._load.update(self._worker.busy_s())
         demand = self._demand.rates({uid: replica.rows for uid, replica in replicas.items()})
         return [
@@ -224,28 +206,6 @@ class Server:
             for uid, replica in replicas.items()
             if uid not in unlisted
         ]
-
-    def _measure(self) -> None:
-        """Times one replica of each architecture; its twins share the result."""
-        trials.warm_up()
-        self._load = Load()
-        measured: dict[str, HostedReplica] = {}
-        for replica in self.replicas.values():
-            first = measured.setdefault(replica.architecture, replica)
-            if first is not replica:
-                replica.learn_from(first)
-            else:
-                self._measure_one(replica)
-        self._load.end_trials()
-
-    def _measure_one(self, replica: HostedReplica) -> None:
-        if self.options.rowwise:
-            trials.guess_example_inputs(replica)
-        trials.measure(replica)
-        if self.options.rowwise:
-            trials.verify_rowwise(replica)
-            replica.rowwise = True
-        replica.rows = replica.backward_rows = 0  # nobody asked for these
 
     def _prepare_thread(self) -> None:
         if self._threads:

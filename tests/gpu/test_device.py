@@ -43,7 +43,7 @@ def test_many_callers_at_once_get_the_local_numbers_through_reused_buffers(dht, 
     expected = [output_and_grad(on(device, EXPERT), x) for x in inputs]
     with serve(dht, copy.deepcopy(EXPERT), device=device) as (server, expert), ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(lambda x: output_and_grad(expert, x), inputs)), expected)
-        assert 0 < server._service._transfer.pinned.nbytes <= 16 * X.nbytes
+        assert 0 < server._transfer.pinned.nbytes <= 16 * X.nbytes
         assert server.records()[0].capacity > 0
 
 
@@ -67,11 +67,9 @@ def test_inputs_are_copied_while_another_call_has_the_turn(dht, device):
         assert entered.wait(30)
         second = expert.submit(2 * X)
         try:
-            (waiting,) = eventually(
-                lambda: [one for one in list(server._service._transfer._waiting) if one.ahead]
-            )
-            assert waiting.ahead[0].device.type == device
-            assert waiting.tensors[0].is_pinned() == (device == "cuda")
+            (waiting,) = eventually(lambda: [one for one in list(server._transfer._waiting) if one.tensors])
+            assert waiting.tensors[0].device.type == device
+            assert server._transfer.pinned.nbytes >= 2 * X.nbytes
         finally:
             go.set()
         assert_same([first.result(), second.result()], [-X, -2 * X])

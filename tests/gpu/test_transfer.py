@@ -2,7 +2,7 @@
 
 import torch
 
-from experts.server.compute.transfer import Payload, PinnedPool, Transfer
+from experts.server.compute.transfer import PinnedPool, Transfer
 from experts.wire.frames import Spec
 
 MIB = 1 << 20
@@ -35,15 +35,14 @@ def test_inputs_go_ahead_within_a_budget_that_taken_and_cancelled_ones_give_back
     transfer = Transfer(pretend_streams, 0, 2 * MIB)
 
     def sent():
-        transfer.send_ahead(payload := Payload([torch.zeros(MIB, dtype=torch.uint8)]))
-        return payload
+        return transfer.send_ahead([torch.zeros(MIB, dtype=torch.uint8)])
 
     taken, cancelled = sent(), sent()
-    assert cancelled.ahead
-    assert not sent().ahead
-    assert taken.take() is not taken.tensors
+    assert cancelled.tensors
+    assert not sent()
+    assert taken.take()[0].nbytes == MIB
     del cancelled
-    assert all(payload.ahead for payload in [sent(), sent()])
+    assert all([sent(), sent()])
 
 
 def test_inputs_that_find_the_device_full_stay_on_the_host(pretend_streams):
@@ -51,5 +50,4 @@ def test_inputs_that_find_the_device_full_stay_on_the_host(pretend_streams):
         raise torch.OutOfMemoryError
 
     pretend_streams.upload = refuse
-    Transfer(pretend_streams, 0, MIB).send_ahead(payload := Payload([torch.zeros(4)]))
-    assert payload.take() is payload.tensors
+    assert Transfer(pretend_streams, 0, MIB).send_ahead([torch.zeros(4)]) is None

@@ -79,7 +79,7 @@ def test_of_two_servers_that_drop_an_expert_at_once_one_keeps_it(start):
     servers = [start(), start()]
     look(*servers)
     for server in servers:  # both have marked before either asks
-        server._service.leaving = frozenset(ONE)
+        server._hosted.leaving = frozenset(ONE)
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(drop, servers))
     assert any(server.replicas for server in servers)

@@ -3,15 +3,14 @@ from unittest.mock import Mock
 import pytest
 
 from experts.errors import ReplicaFault
-from experts.server.schedule.queue import Room
 from experts.server.schedule.worker import QueuedTask, Task, Worker
 
 
 @pytest.mark.parametrize("as_guest", [True, False])
 def test_a_thread_that_cannot_be_prepared_fails_its_request_and_gives_up_the_turn(as_guest):
     prepare = Mock(side_effect=[RuntimeError("no context"), None])
-    worker = Worker(Room(8, 8), prepare)
-    jobs = [QueuedTask(Task(lambda: "reply", 0.0), "client", Mock(abandoned=bool)) for _ in range(3)]
+    worker = Worker(prepare)
+    jobs = [QueuedTask(Task(lambda: "reply", 0.0), "client", None) for _ in range(3)]
     try:
         for job in jobs:
             worker.submit(job, as_guest)

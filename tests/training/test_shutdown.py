@@ -100,7 +100,7 @@ def test_only_a_last_copy_with_no_checkpoint_is_warned_about(serve, caplog):
 
 def test_a_peer_that_is_stopping_too_is_no_copy(serve, caplog):
     first, second = serve("both.0"), serve("both.0")
-    second._service.closing = True  # and its record is still listed
+    second._hosted.closing = True  # and its record is still listed
     first.close()
     assert "last copy of both.0" in caplog.text
 
@@ -130,10 +130,10 @@ def test_last_copies_are_saved_first_and_what_changes_in_the_drain_again(serve, 
     def step_while_draining():
         eventually(lambda: len(written) == 2)
         server.replicas["last.0"].training.version = Version(1, 8, 0, 8)
-        server._worker.leave("client", 0)
+        server._room.leave("client", 0)
 
     monkeypatch.setattr(CheckpointFile, "write", note)
-    server._worker.admit("client", 0, always=True)
+    server._room.enter("client", 0, always=True)
     threading.Thread(target=step_while_draining).start()
     assert server.unsaved() == ["kept.0", "last.0"]
     server.close()

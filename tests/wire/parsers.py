@@ -10,6 +10,7 @@ import torch
 
 from experts.client.stock.signature import Signature
 from experts.errors import ExpertsError, FrameError
+from experts.server.compute.execution import Program
 from experts.server.compute.sessions import StepRequest
 from experts.swarm.records import ReplicaRecord, layout
 from experts.wire import frames, messages, orders, schema
@@ -80,7 +81,7 @@ def body(value):
 
 def step(value):
     if type(value) is dict:
-        order = StepRequest.read(Frame(Op.STEP, 1, value, TENSORS))
+        order = StepRequest.read(Frame(Op.STEP, 1, value, TENSORS), Program([]))
         assert 0 <= order.first <= order.rows - len(order.starts)
         assert [type(part) for part in order.handle] == [str, int]
         assert order.arrangement is None or len(order.arrangement[1]) == order.rows
@@ -136,7 +137,7 @@ ON_VALUES = {
     described: schema.write_schema(CALL, TENSORS, [True, False]),
     header: _HEADER,
     body: orders.write_request([], {"job": "j"}, [{"version": [1, 2, 3, 2**70]}])[0]["body"],
-    step: {**_STEP, "order": [2, 1, 0], "serial": 1},
+    step: {**_STEP, "order": [2, 1, 0], "serial": 1, "mode": [False, False, None]},
 }
 ON_BYTES = {
     "frame": (frame, _sound_frame()),

@@ -38,7 +38,6 @@ class Part(NamedTuple):
     version: Version | None = None  # the very weights that its forward ran on
     backward_id: Header | None = None  # under which its backward counts
     training: bool | None = None  # if not the call's mode
-    seed: int | None = None
 
 
 class Program(NamedTuple):
@@ -75,12 +74,8 @@ def _read_part(replica: HostedReplica, part: Header) -> Part:
     if len(part) == 2:  # a frozen expert's has only its name and identity
         return Part(replica)
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
-    rows, backward_id, seed = (
-        optional(part, "rows", int),
-        optional(part, "credit", dict),
-        optional(part, "seed", int),
-    )
-    return Part(replica, rows, floor, version, backward_id, optional(part, "training", bool), seed)
+    rows, backward_id = optional(part, "rows", int), optional(part, "credit", dict)
+    return Part(replica, rows, floor, version, backward_id, optional(part, "training", bool))
 
 
 def chain(
@@ -88,8 +83,6 @@ def chain(
 ) -> torch.Tensor:
     """Each expert takes the output of the one before it, and the other arguments."""
     for part, function in zip(parts, functions, strict=True):
-        if part.seed is not None:  # its own, so that a replay within another span draws the same
-            torch.manual_seed(part.seed)
         if not isinstance(x := function(x, *args, **kwargs), torch.Tensor):
             raise TypeError(
                 f"{part.replica.uid} should return one tensor in a chain, not a {type(x).__name__}"
@@ -108,8 +101,6 @@ def mix(
     # Clones, if a graph is recorded: slices share a version counter, and an expert may work in place.
     pieces = x.index_select(0, tokens).split([part.rows for part in parts])
     for part, function, piece in zip(parts, functions, pieces, strict=True):
-        if part.seed is not None:  # its own, so that a replay among other experts draws the same
-            torch.manual_seed(part.seed)
         y = function(piece.clone() if torch.is_grad_enabled() else piece)
         if not isinstance(y, torch.Tensor) or y.ndim != 2 or len(y) != len(piece):
             found = f"shape {list(y.shape)}" if isinstance(y, torch.Tensor) else f"a {type(y).__name__}"
@@ -312,7 +303,7 @@ def run_parts(
         else:
             result = functions[0](*args, **kwargs)
     after = stream.state() if stream else None
-    if after or (before and first.generators.states() != before and parts[0].seed is None):
+    if after or (before and first.generators.states() != before):
         if not program.join:
             first.random_modes.add(first.module.training)
         if not stream:

@@ -13,7 +13,6 @@ from experts.server.compute import execution
 from experts.server.compute.device import is_out_of_memory
 from experts.server.compute.execution import Grads, Inputs, Outputs, Program, WeightGrads
 from experts.server.compute.graphs import HeldGraphs
-from experts.server.compute.transfer import Payload
 from experts.server.training.state import add
 from experts.wire.messages import count_rows
 from experts.wire.schema import per_row_inputs
@@ -22,19 +21,21 @@ T = TypeVar("T")
 A = TypeVar("A")
 
 
-def survive(
+def recover(
     graphs: HeldGraphs,
-    payload: Payload,
+    tensors: Sequence[torch.Tensor],
+    versions: list[int],
     whole: Callable[[Sequence[torch.Tensor]], T],
     pieces: Callable[[], T],
 ) -> T:
-    """What `whole` makes of the payload, or else what `pieces` does. Raises Busy, or whatever they raise."""
-    result = attempt(whole, payload.take())
-    if result is None and graphs.shed() and payload.intact():
-        result = attempt(whole, payload.take())
-    if result is not None:
+    """After `whole` has run out of memory on `tensors`, which had these `versions` before. May raise Busy."""
+
+    def intact() -> bool:  # on a CPU server, a module that works in place leaves nothing to try again with
+        return versions == [tensor._version for tensor in tensors]
+
+    if graphs.shed() and intact() and (result := _attempt(whole, tensors)) is not None:
         return result
-    if not payload.intact():
+    if not intact():
         raise refusal()
     return pieces()
 
@@ -44,7 +45,7 @@ def in_pieces(rows: int, run: Callable[[slice], T]) -> Iterator[tuple[slice, T]]
     start, failed = 0, rows
     while failed > 1:
         size = (failed + 1) // 2
-        while (result := attempt(run, piece := slice(start, min(rows, start + size)))) is not None:
+        while (result := _attempt(run, piece := slice(start, min(rows, start + size)))) is not None:
             yield piece, result
             del result  # or it would take room from the next piece
             if (start := piece.stop) == rows:
@@ -53,7 +54,7 @@ def in_pieces(rows: int, run: Callable[[slice], T]) -> Iterator[tuple[slice, T]]
     raise refusal()
 
 
-def attempt(run: Callable[[A], T], argument: A) -> T | None:
+def _attempt(run: Callable[[A], T], argument: A) -> T | None:
     """None if memory ran out. Its tensors are free by then, unlike in a handler, whose error holds them."""
     try:
         return run(argument)
@@ -133,9 +134,10 @@ class _Cutter:
         if not may_split(program, inputs.mode.training) or not first or any(own != first for own in others):
             raise refusal()
         self.rows, self.per_row = count_rows(inputs.tensors), first
-        # Without a random stream, a module that draws after all gives itself away.
-        self.program = program._replace(parts=[part._replace(seed=None) for part in program.parts])
-        self._inputs = inputs._replace(random_state=None)
+        self.program = program
+        self._inputs = inputs._replace(
+            random_state=None
+        )  # so a module that draws after all gives itself away
 
     def forward(self, rows: slice) -> Outputs:
         device = self.program.parts[0].replica.device

@@ -13,9 +13,7 @@ from experts.kv_cache import MAX_ROWS, KVCache, Step
 from experts.server.compute import execution, out_of_memory
 from experts.server.compute.device import hand_over
 from experts.server.compute.execution import Program, chain
-from experts.server.compute.graphs import Handle, HeldGraphs
-from experts.server.compute.out_of_memory import may_split
-from experts.server.compute.transfer import Payload
+from experts.server.compute.graphs import Handle
 from experts.server.hosting.replica import HostedReplica
 from experts.wire.frames import Frame
 from experts.wire.messages import Mode, field, indices, optional, read_mode
@@ -29,6 +27,7 @@ Stepped = tuple[torch.Tensor, bytes | None]  # the output, and where the random 
 class StepRequest(NamedTuple):
     """A STEP request."""
 
+    program: Program
     handle: Handle
     rows: int  # in the whole session
     first: int
@@ -41,7 +40,7 @@ class StepRequest(NamedTuple):
     random_state: bytes | None
 
     @classmethod
-    def read(cls, request: Frame) -> "StepRequest":
+    def read(cls, request: Frame, program: Program) -> "StepRequest":
         header = request.header
         rows, first = field(header, "rows", int), field(header, "first", int)
         starts, tail = indices(header, "starts", 2**31), optional(header, "tail", int)
@@ -62,15 +61,16 @@ class StepRequest(NamedTuple):
                 raise FrameError(f"the order should name a source for each of {rows} rows")
             arrangement = (field(header, "serial", int), order)
         handle = (field(header, "client", str), field(header, "session", int))
-        mode = Mode(False, False, read_mode(header).autocast if "mode" in header else None)
+        mode = Mode(False, False, read_mode(header).autocast)
         state = optional(header, "random_state", bytes)
-        return cls(handle, rows, first, starts, arrangement, tail, hidden, positions, mode, state)
+        program = Program([part._replace(training=None) for part in program.parts], chain)  # all in eval mode
+        return cls(program, handle, rows, first, starts, arrangement, tail, hidden, positions, mode, state)
 
 
 class _Session:
     def __init__(self, uids: Sequence[str], grant: Callable[[int], None]) -> None:
         self.uids = uids
-        self.store = KVCache(grant)
+        self.cache = KVCache(grant)
         self.serial = self.nbytes = 0
         self.used_at = time.monotonic()
 
@@ -90,31 +90,18 @@ class Sessions:
     def __contains__(self, handle: Handle) -> bool:
         return handle in self._sessions
 
-    def step(self, program: Program, order: StepRequest, payload: Payload, graphs: HeldGraphs) -> Stepped:
-        """Needs the device's turn. May shed `graphs`. Raises a Refusal, or whatever a module does."""
-        execution.check_weights(program)
-        program = Program([part._replace(training=None) for part in program.parts], chain)
-        try:
-            session = self._open(order.handle, program)
-            store, arranged = session.store, None
-            if order.arrangement and order.arrangement[0] != session.serial:
-                session.serial, arranged = order.arrangement
-                store.arrange(arranged)
-            have = store.lengths[order.first :] + [0] * len(order.starts)
-            if any(start > length for start, length in zip(order.starts, have, strict=False)):
-                raise GraphLost("it no longer holds the session")
-            whole = partial(_step_whole, program, order, store, arranged)
-            if arranged is None:
-                stepped = out_of_memory.survive(
-                    graphs, payload, whole, lambda: _step_in_pieces(program, order, store)
-                )
-            else:  # a second attempt would make a sharded block's other ranks rearrange their rows twice
-                stepped = whole(payload.take())
-        except BaseException:  # its client starts afresh after any failure
-            self.drop(order.handle)
-            raise
+    def open(self, order: StepRequest) -> tuple[KVCache, list[int] | None]:
+        """The step's cache, and how its rows have just been rearranged. Needs the device's turn."""
+        execution.check_weights(order.program)
+        session, arranged = self._find_or_start(order.handle, order.program), None
         session.used_at = time.monotonic()
-        return stepped
+        if order.arrangement and order.arrangement[0] != session.serial:
+            session.serial, arranged = order.arrangement
+            session.cache.arrange(arranged)
+        have = session.cache.lengths[order.first :] + [0] * len(order.starts)
+        if any(start > length for start, length in zip(order.starts, have, strict=False)):
+            raise GraphLost("it no longer holds the session")
+        return session.cache, arranged
 
     def drop(self, handle: Handle) -> None:
         with self._lock:
@@ -130,7 +117,7 @@ class Sessions:
             if time.monotonic() > session.used_at + IDLE_S:
                 self.drop(handle)
 
-    def _open(self, handle: Handle, program: Program) -> _Session:
+    def _find_or_start(self, handle: Handle, program: Program) -> _Session:
         uids = [part.replica.uid for part in program.parts]
         if (session := self._sessions.get(handle)) is None:
             token_bytes = sum(part.replica.token_bytes for part in program.parts) or 1
@@ -154,47 +141,43 @@ class Sessions:
             self.nbytes, session.nbytes = others + nbytes, nbytes
 
 
-def _step_whole(
-    program: Program,
-    order: StepRequest,
-    store: KVCache,
-    arranged: list[int] | None,
-    tensors: Sequence[torch.Tensor],
+def step_whole(
+    order: StepRequest, cache: KVCache, arranged: list[int] | None, tensors: Sequence[torch.Tensor]
 ) -> Stepped:
-    (hidden, positions), device = tensors, program.parts[0].replica.device
-    step = store.begin(order.rows, order.first, order.starts, positions.to(device))
-    step.tail, step.order = order.tail, arranged
-    return _run(program, step, hidden.to(device), order.mode, order.random_state)
+    (hidden, positions), device = tensors, order.program.parts[0].replica.device
+    step = cache.begin(order.rows, order.first, order.starts, positions.to(device))
+    step.order = arranged
+    return _run(order, step, hidden.to(device), order.random_state)
 
 
-def _step_in_pieces(program: Program, order: StepRequest, store: KVCache) -> Stepped:
-    if not may_split(program, training=False):
+def step_in_pieces(order: StepRequest, cache: KVCache) -> Stepped:
+    if not out_of_memory.may_split(order.program, training=False):
         raise out_of_memory.refusal()
-    device = program.parts[0].replica.device
-    store.begin(order.rows, order.first, order.starts, order.positions)  # the cache needs room for them all
+    device = order.program.parts[0].replica.device
+    cache.begin(order.rows, order.first, order.starts, order.positions)  # the cache needs room for them all
 
     def run(rows: slice) -> torch.Tensor:
-        step = Step(store, order.first + rows.start, order.starts[rows], order.positions[rows].to(device))
-        step.tail = order.tail
+        step = Step(cache, order.first + rows.start, order.starts[rows], order.positions[rows].to(device))
         try:
-            return _run(program, step, order.hidden[rows].to(device, copy=True), order.mode, None)[0].cpu()
+            return _run(order, step, order.hidden[rows].to(device, copy=True), None)[0].cpu()
         except NeedsRandomness:  # the pieces would not draw what the whole step does
             raise out_of_memory.refusal() from None
 
     return torch.cat([hidden for _, hidden in out_of_memory.in_pieces(len(order.starts), run)]), None
 
 
-def _run(program: Program, step: Step, hidden: torch.Tensor, mode: Mode, state: bytes | None) -> Stepped:
+def _run(order: StepRequest, step: Step, hidden: torch.Tensor, state: bytes | None) -> Stepped:
     def run_block(replica: HostedReplica, x: torch.Tensor) -> torch.Tensor:
         y = replica.forward_cached(x, step) if replica.forward_cached else replica.module(x)
         if not isinstance(y, torch.Tensor) or y.ndim < 2:
             raise TypeError(f"{replica.uid} should return one tensor of shape [rows, tokens, ...]")
         return y
 
+    program, step.tail = order.program, order.tail
     first, blocks = program.parts[0].replica, [partial(run_block, part.replica) for part in program.parts]
     started, size = first.clock.start(), program.size_of([hidden])
     with torch.inference_mode():
-        hidden, _, state = execution.run_parts(program, mode, state, [hidden], {}, blocks)
+        hidden, _, state = execution.run_parts(program, order.mode, state, [hidden], {}, blocks)
     step.finish()
     if step.tail is not None:
         hidden = hidden[:, max(0, hidden.shape[1] - step.tail) :].contiguous()

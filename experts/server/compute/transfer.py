@@ -96,22 +96,16 @@ class SideStreams:
             self._outward.synchronize()
 
 
-class Payload:
-    """A request's tensors, for each attempt at computing on them."""
+class Upload:
+    """A request's tensors on the device, from before its turn until its first attempt."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.tensors = tensors  # on the host
-        self.ahead: Sequence[torch.Tensor] | None = None  # on the device, until the first attempt
-        self.ahead_bytes = 0
-        self._versions = [tensor._version for tensor in tensors]
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.tensors: Sequence[torch.Tensor] = ()
 
     def take(self) -> Sequence[torch.Tensor]:
-        ahead, self.ahead, self.ahead_bytes = self.ahead, None, 0
-        return ahead or self.tensors
-
-    def intact(self) -> bool:
-        """On a CPU server, a module that works in place leaves nothing to try again with."""
-        return self._versions == [tensor._version for tensor in self.tensors]
+        tensors, self.tensors, self.nbytes = self.tensors, (), 0
+        return tensors
 
 
 class Transfer:
@@ -119,27 +113,28 @@ class Transfer:
         self.pinned = PinnedPool(pinned_bytes, streams.pin)
         self._streams = streams
         self._ahead_bytes = ahead_bytes
-        self._waiting: weakref.WeakSet[Payload] = weakref.WeakSet()  # a cancelled request just goes
+        self._waiting: weakref.WeakSet[Upload] = weakref.WeakSet()  # a cancelled request just goes
         self._lock = threading.Lock()
 
     def allocate(self, spec: Spec) -> torch.Tensor:
         """A host tensor to receive into. Raises MemoryError."""
         return allocate(spec) if (lent := self.pinned.lend(spec)) is None else lent
 
-    def send_ahead(self, payload: Payload) -> None:
-        """If the budget or the device has no room, the copy is left to the request's turn."""
-        nbytes = sum(tensor.nbytes for tensor in payload.tensors)
+    def send_ahead(self, tensors: Sequence[torch.Tensor]) -> Upload | None:
+        """None if the budget or the device has no room: the copy is then left to the request's turn."""
+        upload = Upload(sum(tensor.nbytes for tensor in tensors))
         with self._lock:
-            if nbytes + sum(other.ahead_bytes for other in self._waiting) > self._ahead_bytes:
-                return
-            payload.ahead_bytes = nbytes
-            self._waiting.add(payload)
+            if upload.nbytes + sum(other.nbytes for other in self._waiting) > self._ahead_bytes:
+                return None
+            self._waiting.add(upload)
         try:
-            payload.ahead = self._streams.upload(payload.tensors)
+            upload.tensors = self._streams.upload(tensors)
         except Exception as error:
-            payload.ahead_bytes = 0
+            upload.nbytes = 0
             if not is_out_of_memory(error):
                 raise
+            return None
+        return upload
 
     def fetch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Brings a finished turn's results to the host."""

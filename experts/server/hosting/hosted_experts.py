@@ -1,43 +1,72 @@
-"""The experts that a server may host: their sizes, and putting them on its device within a budget."""
+"""The experts that a server hosts. Under `--auto` they come and go, within a budget."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
 
-from experts.errors import UsageError
+from experts.errors import Busy, ExpertsError, ReplicaFault, UsageError
 from experts.server.compute.graphs import HeldGraphs
-from experts.server.hosting import identity
+from experts.server.hosting import identity, trials
 from experts.server.hosting.replica import HostedReplica
+from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Worker
 from experts.swarm.records import prefix_of
+from experts.wire.frames import Header
 
 
 class HostedExperts:
-    """Changes `replicas`, from one thread. `measure` times a replica that has no twin among them."""
+    """With `options.auto`, `modules` are candidates, and one thread calls `load` and `unload`."""
 
     def __init__(
         self,
-        source: tuple[Mapping[str, nn.Module], str],
-        budget_bytes: int,
+        modules: Mapping[str, nn.Module],
+        factory: str,
         device: torch.device,
-        replicas: dict[str, HostedReplica],
+        options: ServerOptions,
         graphs: HeldGraphs,
         worker: Worker,
-        measure: Callable[[HostedReplica], None],
     ) -> None:
-        self._modules, self._factory = source
-        self.budget_bytes, self.replicas = budget_bytes, replicas
-        self._device, self._graphs, self._worker, self._measure = device, graphs, worker, measure
+        self._modules, fixed = modules if options.auto else {}, {} if options.auto else modules
+        self._factory, self._device, self._rowwise = factory, device, options.rowwise
+        self._graphs, self._worker = graphs, worker
+        self.replicas = {uid: HostedReplica(uid, module, device, factory) for uid, module in fixed.items()}
+        self.closing = False  # no new work is taken, and no other server may count on any of them
+        self.leaving: frozenset[str] = frozenset()  # no other server may count on these
+        self.unlisted: frozenset[str] = frozenset()  # about to go
+        self.placing: Header = {}  # what other `--auto` servers need to plan with this one
+        self.budget_bytes = options.memory or 0
+        self._candidates = frozenset(self._modules)
         self._sizes: dict[str, int] = {}
-        if (first := next(iter(self._modules), None)) is None:
-            raise UsageError("--auto needs at least one expert to choose from")
-        self._build(first)
-        if self._sizes[first] > budget_bytes:
-            raise UsageError(
-                f"--memory is {budget_bytes:,} bytes, but one expert, {first}, takes {self._sizes[first]:,}"
-            )
+        if options.auto:
+            self._check_budget()
+
+    def measure(self) -> None:
+        """At start-up. Times one replica of each architecture; its twins share the result."""
+        measured: dict[str, HostedReplica] = {}
+        for replica in self.replicas.values():
+            if (first := measured.setdefault(replica.architecture, replica)) is replica:
+                trials.run_all(replica, self._rowwise)
+            else:
+                replica.learn_from(first)
+
+    def why_not(self, uid: str) -> ExpertsError:
+        """The answer to a request for an expert that is not here."""
+        if uid in self._candidates:
+            return Busy(f"it has given up {uid}")
+        return ReplicaFault(f"it does not host {uid:.200}")
+
+    def describe(self) -> Header:
+        """For other servers."""
+        # Read on both sides of the copy: a mark is lifted once its replica has gone, or is to stay.
+        marked, replicas = self.leaving, {} if self.closing else dict(self.replicas)
+        marked |= self.leaving
+        return {
+            "keeping": {uid: replica.identity for uid, replica in replicas.items() if uid not in marked},
+            "leaving": {uid: replica.identity for uid, replica in replicas.items() if uid in marked},
+            **self.placing,
+        }
 
     def sizes(self) -> dict[str, int]:
         """Of every candidate. One that was never built is taken to be like the smallest of its prefix."""
@@ -59,7 +88,7 @@ class HostedExperts:
         if twin := next((r for r in self.replicas.values() if r.architecture == replica.architecture), None):
             replica.learn_from(twin)
         else:
-            self._worker.call(lambda: self._measure(replica))
+            self._worker.call(lambda: trials.run_all(replica, self._rowwise))
         self.replicas[uid] = replica
         return True
 
@@ -70,6 +99,15 @@ class HostedExperts:
                 self._graphs.drop_of(uid)
 
         self._worker.call(remove)  # so that no forward is about to hold a graph of theirs
+
+    def _check_budget(self) -> None:
+        if (first := next(iter(self._modules), None)) is None:
+            raise UsageError("--auto needs at least one expert to choose from")
+        self._build(first)
+        if (size := self._sizes[first]) > self.budget_bytes:
+            raise UsageError(
+                f"--memory is {self.budget_bytes:,} bytes, but one expert, {first}, takes {size:,}"
+            )
 
     def _build(self, uid: str) -> nn.Module:
         def make() -> nn.Module:

@@ -23,6 +23,17 @@ _MAX_TRIAL_BYTES = 64 << 20  # of held graph: the next trial is four times as la
 _CHECK_PIECES = (3, 1, 4)  # uneven, so that a module that looks at a row's position fails too
 
 
+def run_all(replica: HostedReplica, rowwise: bool) -> None:
+    """Raises UsageError if its examples do not run, or if `rowwise` is not true of it."""
+    if rowwise:
+        guess_example_inputs(replica)
+    measure(replica)
+    if rowwise:
+        verify_rowwise(replica)
+        replica.rowwise = True
+    replica.rows = replica.backward_rows = 0  # nobody asked for these
+
+
 def example(replica: HostedReplica, rows: int, training: bool = False) -> Inputs:
     assert replica.example_inputs
     made = replica.example_inputs(rows)

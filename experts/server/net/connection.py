@@ -1,17 +1,26 @@
 """One client connection: read a request, wait for the device with a heartbeat, write the reply."""
 
+import dataclasses
 import logging
 import threading
 import time
+from collections import Counter
+from collections.abc import Hashable
 from contextlib import suppress
 
 from experts import allocator
-from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, TimedOut
-from experts.server.net.handler import RequestHandler
+from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, ReplicaFault, TimedOut
+from experts.server.compute.graphs import HeldGraphs
+from experts.server.compute.sessions import Sessions
+from experts.server.compute.transfer import Transfer
+from experts.server.hosting.hosted_experts import HostedExperts
+from experts.server.net.handler import RequestHandler, blame
+from experts.server.schedule.queue import Room
 from experts.server.schedule.worker import QueuedTask, Task, Worker
 from experts.wire import frames, messages
-from experts.wire.frames import Encoded, Frame, Head, Op, decoded
-from experts.wire.tcp import HEARTBEAT_S, OP_NAMES, Channel
+from experts.wire.frames import Encoded, Frame, Head, Header, Op, decoded
+from experts.wire.messages import field, optional
+from experts.wire.tcp import HEARTBEAT_S, OP_NAMES, Channel, Histogram, Traffic, histograms
 
 logger = logging.getLogger(__name__)
 
@@ -20,16 +29,66 @@ _IDLE_S = 3600.0  # frees the thread and graphs of a host that vanished; a live 
 _SLOWEST_BYTES_PER_S = 10_000  # a 5 Mbit/s link that 64 lanes share: a slower frame only holds memory
 _SMALL_HEADER_BYTES = 64 << 10  # a call to 700 experts fits
 _SWELLING = 64  # the most by which a header grows when it is decoded
+_CALLS = (Op.FORWARD, Op.BACKWARD, Op.STEP)
 
 _large_headers = threading.Semaphore(8)  # being read at once, by the whole process
 
 
+class Clients:
+    """Contains the id of every client with an open connection. Its length is the number of connections."""
+
+    def __init__(self, graphs: HeldGraphs, sessions: Sessions) -> None:
+        self._graphs, self._sessions = graphs, sessions
+        self._owners: dict[Hashable, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def __contains__(self, client: str) -> bool:
+        return client in self._counts
+
+    def add(self, connection: Hashable, client: str) -> None:
+        """Only the connection's own thread may add or remove it."""
+        if self._owners.get(connection) != client:
+            self.remove(connection)
+            with self._lock:
+                self._owners[connection] = client
+                self._counts[client] += 1
+
+    def remove(self, connection: Hashable) -> None:
+        """A graph goes with the connection that its forward came on, and a session with its client's last."""
+        self._graphs.drop_owned_by(connection)
+        with self._lock:
+            if (client := self._owners.pop(connection, None)) is not None:
+                self._counts[client] -= 1
+                if not self._counts[client]:
+                    del self._counts[client]
+                    self._sessions.drop_of(client)
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerContext:
+    """What all of a server's connections share."""
+
+    id: str
+    hosted: HostedExperts
+    graphs: HeldGraphs
+    sessions: Sessions
+    clients: Clients
+    room: Room
+    handler: RequestHandler
+    worker: Worker
+    transfer: Transfer | None  # on a GPU
+    traffic: Traffic = dataclasses.field(default_factory=Traffic)
+    queue_s: dict[str, Histogram] = dataclasses.field(default_factory=histograms)
+    compute_s: dict[str, Histogram] = dataclasses.field(default_factory=histograms)
+
+
 class Connection:
-    def __init__(self, channel: Channel, peer: str, service: RequestHandler, worker: Worker) -> None:
-        self.channel = channel
-        self._peer = peer
-        self._service = service
-        self._worker = worker
+    def __init__(self, channel: Channel, peer: str, server: ServerContext) -> None:
+        self.channel, self._peer, self._server = channel, peer, server
         self._request_id = 0
         self._spoke_at = 0.0
 
@@ -50,7 +109,7 @@ class Connection:
             logger.log(level, "dropped the connection from %s: %s", self._peer, error)
         finally:
             self.channel.close()
-            self._service.part_with(self)
+            self._server.clients.remove(self)
 
     def abandoned(self) -> bool:
         # A client sends nothing while it waits, so anything to read is the end of the connection.
@@ -77,73 +136,85 @@ class Connection:
             _large_headers.release()
 
     def _serve_one(self, head: Head, nbytes: int) -> None:
+        """One request, from its header to its reply."""
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
-        unread, began = True, self._spoke_at
+        server, began, unread = self._server, self._spoke_at, True
         deadline = began + CLIENT_SILENCE_S + head.payload_bytes / _SLOWEST_BYTES_PER_S
-
-        def receive() -> None:
-            nonlocal unread
-            unread = False
-            self.channel.fill_body(head, request, deadline, self.beat)
-
+        server.traffic.received_bytes += head.payload_bytes
         try:
-            client = self._service.greet(head.header, self)
-            self._worker.admit(client, nbytes, always=self._service.must_admit(head))
+            client = self._identify(head.header)
+            self._admit(head, client, nbytes)
             try:
-                if nbytes >= allocator.LARGE_BYTES:
-                    allocator.keep_freed_memory()
-                request = self._unfilled(head)
-                plan = self._service.plan(request, self, receive)
-                assert not unread
-                answer = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
-                if "reply_codecs" in head.header:
-                    answer.header["codecs"] = messages.reply_codecs(
-                        head.header, answer.header, len(answer.tensors)
-                    )
-                reply = _encode(answer)
-                self.channel.send(reply)
-                self._service.count(head, time.monotonic() - began, reply.payload_bytes, None)
+                # Before the tensors are read, so that it costs no time while they are still arriving.
+                program = server.handler.program_of(head.header) if head.op in _CALLS else None
+                transfer = server.transfer if program else None  # a commit's tensors may be kept, pinned
+                request, unread = _allocate(head, nbytes, transfer), False
+                self.channel.fill_body(head, request, deadline, self.beat)
+                if program:
+                    reply = self._compute(server.handler.plan_call(request, program, self), client, head.op)
+                else:
+                    plan = server.handler.plan_other(request)
+                    reply = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
+                if transfer:
+                    reply = self._fetch(reply, transfer)
+                self.channel.send(encoded := _encode(reply, head.header))
+                server.traffic.sent_bytes += encoded.payload_bytes
+                server.traffic.count(head.op, None, time.monotonic() - began)
             finally:
-                self._worker.leave(client, nbytes)
+                server.room.leave(client, nbytes)
         except (ConnectionFault, TimedOut):
-            self._service.count(head, 0.0, 0, InterruptedError())  # the client's doing
+            server.traffic.count(head.op, InterruptedError(), 0.0)  # the client's doing
             raise
         except ExpertsError as error:
             malformed = isinstance(error, FrameError)
-            self._service.count(head, 0.0, 0, InterruptedError() if malformed else error)
+            server.traffic.count(head.op, InterruptedError() if malformed else error, 0.0)
             if unread:  # or the client would meet a reset, and never read the reason
                 self.channel.skip_body(head, deadline, self.beat)
             if malformed:
                 raise
             self.channel.send(self._error(error))
 
-    def _unfilled(self, head: Head) -> Frame:
-        try:
-            return frames.unfilled(head, self._service.allocator(head.op))
-        except MemoryError as error:
-            raise Busy(f"it is out of memory: {error}") from None
+    def _identify(self, header: Header) -> str:
+        """Acts on what every request carries. Returns the client's id."""
+        server = self._server
+        if (meant := field(header, "server", str)) != server.id:
+            raise ReplicaFault(f"this address now belongs to server {server.id}, not {meant:.40}")
+        client = field(header, "client", str)
+        server.clients.add(self, client)
+        for request_id in optional(header, "release", list) or ():
+            if type(request_id) is int:
+                server.graphs.take((client, request_id))
+                server.sessions.drop((client, request_id))
+        return client
+
+    def _admit(self, head: Head, client: str, nbytes: int) -> None:
+        """Raises Busy. A full queue refuses only new work: refusing the rest would make more of it."""
+        is_new = head.op is Op.FORWARD or head.op is Op.STEP
+        if is_new and self._server.hosted.closing:
+            raise Busy("it is shutting down")
+        if head.op is Op.STEP:
+            is_new = (client, field(head.header, "session", int)) not in self._server.sessions
+        self._server.room.enter(client, nbytes, always=not is_new)
 
     def _compute(self, task: Task, client: str, op: Op) -> Frame:
-        job = QueuedTask(task, client, self)
-        self._worker.submit(job)
+        server, worker = self._server, self._server.worker
+        worker.submit(job := QueuedTask(task, client, self))
         while not job.wait(HEARTBEAT_S):
             self.beat()
-        if job.reply is None:
-            assert job.error
-            error, job.error = job.error, None  # its traceback leads back to the job, and holds tensors
-            try:
-                raise error
-            finally:
-                del error
-        self._service.queue_s[OP_NAMES[op]].observe(job.started_at - job.queued_at)
-        self._service.compute_s[OP_NAMES[op]].observe(job.finished_at - job.started_at)
-        job.reply.header.update(
-            queue_s=job.started_at - job.queued_at,
-            compute_s=job.finished_at - job.started_at,
-            backlog_s=self._worker.backlog_s(self),
-            share=job.share,
+        reply: Frame = job.result()
+        queue_s, compute_s = job.started_at - job.queued_at, job.finished_at - job.started_at
+        server.queue_s[OP_NAMES[op]].observe(queue_s)
+        server.compute_s[OP_NAMES[op]].observe(compute_s)
+        reply.header.update(
+            queue_s=queue_s, compute_s=compute_s, backlog_s=worker.backlog_s(), share=job.share
         )
-        return self._service.fetch(op, job.reply)
+        return reply
+
+    def _fetch(self, reply: Frame, transfer: Transfer) -> Frame:
+        try:
+            return reply._replace(tensors=transfer.fetch(reply.tensors))
+        except Exception as error:
+            raise blame("sending the expert's result", error, self._server.graphs) from None
 
     def _error(self, error: ExpertsError) -> Encoded:
         return frames.encode(Frame(Op.ERROR, self._request_id, messages.write_error(error)))
@@ -153,7 +224,19 @@ def _tensor_bytes(head: Head) -> int:
     return sum(decoded(spec).nbytes for spec in head.specs)
 
 
-def _encode(reply: Frame) -> Encoded:
+def _allocate(head: Head, nbytes: int, transfer: Transfer | None) -> Frame:
+    """The request, with tensors to receive into."""
+    if nbytes >= allocator.LARGE_BYTES:
+        allocator.keep_freed_memory()
+    try:
+        return frames.unfilled(head, transfer.allocate if transfer else None)
+    except MemoryError as error:
+        raise Busy(f"it is out of memory: {error}") from None
+
+
+def _encode(reply: Frame, request: Header) -> Encoded:
+    if "reply_codecs" in request:
+        reply.header["codecs"] = messages.reply_codecs(request, reply.header, len(reply.tensors))
     try:
         return frames.encode(reply)
     except (TypeError, ValueError) as error:

@@ -7,18 +7,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from experts.errors import ConnectionFault
 from experts.hosts import listen, with_port
-from experts.server.net.connection import CLIENT_SILENCE_S, Connection
+from experts.server.net.connection import CLIENT_SILENCE_S, Connection, ServerContext
 from experts.swarm.dial import open_channel
 from experts.swarm.node import streams
 from experts.swarm.node.channel import DhtChannel
 from experts.swarm.node.dht import place_of
 from experts.swarm.upstream import DHT
-from experts.wire.tcp import Address, Channel, close_on_fork
+from experts.wire.tcp import Address, close_on_fork
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +52,8 @@ class Listener:
         for sock in self._socks:
             close_on_fork(sock).setblocking(False)
 
-    def start(self, connect: Callable[[Channel, str], Connection]) -> None:
-        self._thread = threading.Thread(target=self._run, args=[connect], name="experts-accept", daemon=True)
+    def start(self, server: ServerContext) -> None:
+        self._thread = threading.Thread(target=self._run, args=[server], name="experts-accept", daemon=True)
         self._thread.start()
 
     def close(self, timeout_s: float) -> None:
@@ -69,7 +68,7 @@ class Listener:
         for thread in connections.values():
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _run(self, connect: Callable[[Channel, str], Connection]) -> None:
+    def _run(self, server: ServerContext) -> None:
         poll, by_fd = select.poll(), {sock.fileno(): sock for sock in self._socks}
         for fd in by_fd:
             poll.register(fd, select.POLLIN)
@@ -81,7 +80,7 @@ class Listener:
                 continue
             for fd, _ in poll.poll(_POLL_S * 1000):
                 try:
-                    self._accept(by_fd[fd], connect)
+                    self._accept(by_fd[fd], server)
                 except (BlockingIOError, ConnectionError, ConnectionFault):
                     continue
                 except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
@@ -89,12 +88,12 @@ class Listener:
                     self._closed.wait(1.0)
         sys.setswitchinterval(usual_s)
 
-    def _accept(self, listening: socket.socket, connect: Callable[[Channel, str], Connection]) -> None:
+    def _accept(self, listening: socket.socket, server: ServerContext) -> None:
         sock, origin = listening.accept()
         with ExitStack() as undo:
             undo.enter_context(sock)
             peer = streams.greet_stream(sock) if sock.family == socket.AF_UNIX else with_port(*origin[:2])
-            connection = connect(open_channel(self._dht, sock, True, CLIENT_SILENCE_S), peer)
+            connection = Connection(open_channel(self._dht, sock, True, CLIENT_SILENCE_S), peer, server)
             undo.callback(connection.channel.close)
             thread = threading.Thread(target=self._serve, args=[connection], name="experts-lane", daemon=True)
             self._connections[connection] = thread

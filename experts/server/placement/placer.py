@@ -12,7 +12,6 @@ from balancer.placement import Verdict, verdict
 from balancer.placement.load import Host, Move, Target, smooth, speeds_and_costs, steady
 from experts.errors import SwarmError, few
 from experts.server.hosting.hosted_experts import HostedExperts
-from experts.server.net.handler import RequestHandler
 from experts.server.placement.neighbours import ASK_S, LOOKUP_S, Neighbours
 from experts.swarm.dial.hosting import placing
 from experts.swarm.records import prefix_of
@@ -30,11 +29,8 @@ _SHUN_S = 60.0  # before another try at an expert that could not be loaded
 class Placer:
     """Hosts a first choice on construction, and raises if that fails. `publish` must not block."""
 
-    def __init__(
-        self, dht: DHT, me: str, hosted: HostedExperts, service: RequestHandler, publish: Callable[[], None]
-    ) -> None:
-        self.unlisted: frozenset[str] = frozenset()  # about to go
-        self._me, self._hosted, self._service, self._publish = me, hosted, service, publish
+    def __init__(self, dht: DHT, me: str, hosted: HostedExperts, publish: Callable[[], None]) -> None:
+        self._me, self._hosted, self._publish = me, hosted, publish
         self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in hosted.sizes()})
         self._demand: dict[str, float] = {}
         self._speeds: dict[str, float] = {}
@@ -80,7 +76,7 @@ class Placer:
         targets = {key: one.answer.target for key, one in known.items() if one.answer and key in hosts}
         leader = placement.leader(me, targets)
         self._target = placement.aim(me, hosts, wanted, self._target, self._rng) if leader == me else {}
-        self._service.placing = placing(dict(hosts[me].sizes), hosts[me].budget, self._target)
+        self._hosted.placing = placing(dict(hosts[me].sizes), hosts[me].budget, self._target)
         return placement.plan(me, hosts, wanted, targets.get(leader, self._target))
 
     def _survey(self) -> tuple[dict[str, Host], dict[str, float]]:
@@ -117,7 +113,7 @@ class Placer:
             return []
         try:
             if going := self._negotiate(uids):
-                self.unlisted = frozenset(going)
+                self._hosted.unlisted = frozenset(going)
                 self._publish()
                 if self._stopped.wait(_GRACE_S):
                     return []
@@ -126,13 +122,13 @@ class Placer:
                 self._hosted.unload(going)
             return going
         finally:
-            self._service.leaving = self.unlisted = frozenset()
+            self._hosted.leaving = self._hosted.unlisted = frozenset()
             self._publish()
 
     def _negotiate(self, uids: Collection[str], committed: bool = False) -> list[str]:
         """Leaves those that may go marked as leaving."""
         going: list[str] = []
-        self._service.leaving = frozenset(uids)
+        self._hosted.leaving = frozenset(uids)
         for last in (False, True):
             answers, tied = self._neighbours.ask(), []
             for uid in uids:
@@ -148,7 +144,7 @@ class Placer:
                     going.append(uid)
                 elif found is Verdict.ASK_AGAIN and not last:
                     tied.append(uid)
-            self._service.leaving, uids = frozenset(going + tied), tied
+            self._hosted.leaving, uids = frozenset(going + tied), tied
             if not tied or self._stopped.wait(_TIE_S):
                 break
         return going

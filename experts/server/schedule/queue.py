@@ -1,8 +1,9 @@
-"""The order in which waiting work gets the device, and how much may wait. No threads or clocks here."""
+"""The order in which waiting work gets the device, and how much may wait. No clocks here."""
 
 import bisect
 import itertools
 import math
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -109,30 +110,33 @@ class FairQueue(Generic[E]):
 
 
 class Room:
-    """Bounds the requests that are being read, queued, run or answered."""
+    """Bounds the requests that are being read, queued, run or answered. Thread-safe."""
 
     def __init__(self, max_calls: int, max_bytes: int, hard_bytes: float = math.inf) -> None:
-        self._max_calls, self._max_bytes, self._hard_bytes = max_calls, max_bytes, hard_bytes
+        self.max_calls, self._max_bytes, self._hard_bytes = max_calls, max_bytes, hard_bytes
         self.calls = self._bytes = 0
         self._held: dict[str, int] = {}
+        self._lock = threading.Lock()
 
     def enter(self, client: str, nbytes: int, always: bool) -> None:
         """Raises Busy. A client under its share may overfill the room, to twice its size."""
-        if self._bytes + nbytes > self._hard_bytes:
-            raise Busy(f"{nbytes} more bytes would take its requests over {self._hard_bytes} in memory")
-        held = self._held.get(client, 0)
-        if self.calls and not always:
-            modest = not held or held < self._max_calls // len(self._held)
-            stretch = 2 if modest and held < self.calls else 1
-            if self.calls >= stretch * self._max_calls or self._bytes + nbytes > stretch * self._max_bytes:
-                raise Busy(f"its queue is full ({self.calls} calls, {self._bytes} bytes)")
-        self.calls += 1
-        self._bytes += nbytes
-        self._held[client] = held + 1
+        with self._lock:
+            if self._bytes + nbytes > self._hard_bytes:
+                raise Busy(f"{nbytes} more bytes would take its requests over {self._hard_bytes} in memory")
+            held = self._held.get(client, 0)
+            if self.calls and not always:
+                modest = not held or held < self.max_calls // len(self._held)
+                stretch = 2 if modest and held < self.calls else 1
+                if self.calls >= stretch * self.max_calls or self._bytes + nbytes > stretch * self._max_bytes:
+                    raise Busy(f"its queue is full ({self.calls} calls, {self._bytes} bytes)")
+            self.calls += 1
+            self._bytes += nbytes
+            self._held[client] = held + 1
 
     def leave(self, client: str, nbytes: int) -> None:
-        self.calls -= 1
-        self._bytes -= nbytes
-        self._held[client] -= 1
-        if not self._held[client]:
-            del self._held[client]
+        with self._lock:
+            self.calls -= 1
+            self._bytes -= nbytes
+            self._held[client] -= 1
+            if not self._held[client]:
+                del self._held[client]

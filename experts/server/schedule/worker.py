@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from experts.errors import Busy, ReplicaFault
 from experts.limits import CEILING_S
-from experts.server.schedule.queue import FairQueue, Room
-from experts.wire.frames import Frame, Op
+from experts.server.schedule.queue import FairQueue
 
 T = TypeVar("T")
 
@@ -28,26 +27,18 @@ class Caller(Protocol):
         """Tells the client that its request is still being worked on. Never blocks or raises."""
 
 
-class _Nobody:
-    def abandoned(self) -> bool:
-        return False
-
-    def beat(self) -> None:
-        pass
-
-
 class Batchable(NamedTuple):
     key: Hashable
     rows: int
     extra_s: float  # what it adds to a batch's time
     item: Any
-    run_all: Callable[[list[Any]], list[Frame] | None]  # from the items; None if they must run one by one
+    run_all: Callable[[list[Any]], list[Any] | None]  # from the items; None if they must run one by one
 
 
 class Task(NamedTuple):
     """Work for the device."""
 
-    run: Callable[[], Frame]
+    run: Callable[[], Any]  # a request's returns its reply
     cost_s: float  # predicted
     batchable: Batchable | None = None
     on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
@@ -56,7 +47,7 @@ class Task(NamedTuple):
 class QueuedTask:
     """One request's turn."""
 
-    def __init__(self, task: Task, client: str, caller: Caller) -> None:
+    def __init__(self, task: Task, client: str, caller: Caller | None) -> None:
         self.task = task
         self.client = client
         self.caller = caller
@@ -65,13 +56,22 @@ class QueuedTask:
         self.extra_s = task.batchable.extra_s if task.batchable else 0.0
         self.queued_at = self.started_at = self.finished_at = time.monotonic()
         self.share = 1.0  # of its batch's rows
-        self.reply: Frame | None = None
+        self.reply: Any = None
         self.error: BaseException | None = None
         self._pending = threading.Lock()  # a bare lock wakes its waiter sooner than an Event does
         self._pending.acquire()
 
     def wait(self, timeout_s: float) -> bool:
         return self._pending.acquire(timeout=timeout_s)
+
+    def result(self) -> Any:
+        """Raises what the task did."""
+        if self.error is None:
+            return self.reply
+        try:
+            raise self.error
+        finally:
+            self.error = None  # its traceback leads back here, and holds tensors
 
     def run(self) -> None:
         self.started_at = time.monotonic()
@@ -88,58 +88,34 @@ class QueuedTask:
 class _Turn(NamedTuple):
     started_at: float
     cost_s: float
-    caller: Caller
+    caller: Caller | None
 
 
 class Worker:
     """`prepare` is called once on each thread, before it first computes."""
 
-    def __init__(self, room: Room, prepare: Callable[[], None]) -> None:
-        self._room = room
+    def __init__(self, prepare: Callable[[], None]) -> None:
         self._prepare = prepare
         self._queue: FairQueue[QueuedTask] = FairQueue()
         self._turn: _Turn | None = None
         self._guests: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._busy_s = 0.0
-        self._refusal: str | None = None
         self._stopped = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._thread = threading.Thread(target=self._serve, name="experts-worker", daemon=True)
         self._thread.start()
 
-    @property
-    def idle(self) -> bool:
-        return not self._room.calls
-
-    @property
-    def requests(self) -> int:
-        """That are being read, queued, run or answered."""
-        return self._room.calls
-
     def busy_s(self) -> float:
         """Time spent computing since the start."""
         with self._lock:
             return self._busy_s + (time.monotonic() - self._turn.started_at if self._turn else 0.0)
 
-    def backlog_s(self, asker: Caller | None = None) -> float:
-        """The predicted time of all the work that is waiting or running, but for the asker's own."""
+    def backlog_s(self) -> float:
+        """The predicted time of all the work that is waiting or running."""
         turn = self._turn
-        left_s = (
-            turn.started_at + turn.cost_s - time.monotonic() if turn and turn.caller is not asker else 0.0
-        )
+        left_s = turn.started_at + turn.cost_s - time.monotonic() if turn else 0.0
         return max(0.0, self._queue.cost_s) + max(0.0, left_s)
-
-    def admit(self, client: str, nbytes: int, always: bool) -> None:
-        """Holds room for a request, from before its tensors are read until `leave`. Raises Busy."""
-        if self._refusal and not always:
-            raise Busy(self._refusal)
-        with self._lock:
-            self._room.enter(client, nbytes, always)
-
-    def leave(self, client: str, nbytes: int) -> None:
-        with self._lock:
-            self._room.leave(client, nbytes)
 
     def submit(self, job: QueuedTask, as_guest: bool = True) -> None:
         """Queues the job, or runs it before returning."""
@@ -165,22 +141,11 @@ class Worker:
 
     def call(self, function: Callable[[], T]) -> T:
         """Runs the server's own `function` in a turn on the device."""
-        results: list[T] = []
-
-        def run() -> Frame:
-            results.append(function())
-            return Frame(Op.OK, 0, {})
-
-        job = QueuedTask(Task(run, 0.0), "", _Nobody())
-        self.submit(job, as_guest=False)
+        self.submit(job := QueuedTask(Task(function, 0.0), "", None), as_guest=False)
         if not job.wait(CEILING_S):
             raise Busy(f"its device was not free within {CEILING_S:g} s")
-        if job.error:
-            raise job.error
-        return results[0]
-
-    def refuse(self, reason: str) -> None:
-        self._refusal = reason
+        result: T = job.result()
+        return result
 
     def stop(self, timeout_s: float) -> None:
         with self._lock:
@@ -211,7 +176,7 @@ class Worker:
             while self._turn or not self._queue:
                 if self._stopped and not self._queue:
                     return []
-                if not self._changed.wait(_PULSE_S) and self._turn:
+                if not self._changed.wait(_PULSE_S) and self._turn and self._turn.caller:
                     self._turn.caller.beat()
             first, *mates = jobs = self._queue.pop()
             cost_s = first.cost_s + sum(job.extra_s for job in mates)
@@ -222,7 +187,7 @@ class Worker:
         # Asking costs a system call and the GIL, which only a call that has waited long is worth.
         stale_before = time.monotonic() - _PULSE_S / 10
         for job in jobs:
-            if self._stopped or (job.queued_at < stale_before and job.caller.abandoned()):
+            if self._stopped or (job.queued_at < stale_before and job.caller and job.caller.abandoned()):
                 job.error = Busy("the call was cancelled")
         live = [job for job in jobs if not job.error]
         if len(live) < 2 or not _run_together(live):
@@ -253,10 +218,6 @@ def _run_together(jobs: Sequence[QueuedTask]) -> bool:
         return False
     finished_at, rows = time.monotonic(), sum(part.rows for part in parts)
     for job, part, reply in zip(jobs, parts, replies, strict=True):
-        job.reply, job.share, job.started_at, job.finished_at = (
-            reply,
-            part.rows / rows,
-            started_at,
-            finished_at,
-        )
+        job.reply, job.share = reply, part.rows / rows
+        job.started_at, job.finished_at = started_at, finished_at
     return True
