@@ -191,5 +191,4 @@ def test_a_backward_recomputes_in_the_mode_of_its_forward(dht):
         BalancedRemoteExpert(dht=dht, uid_prefix="again.") as expert,
         BalancedRemoteExpert(dht=dht, uid_prefix="again.").eval() as other,
     ):
-        expert(X)  # its first try draws from the generator that this process shares with the server
         assert_same(output_and_grad(expert, X, between=lambda: other(X)), output_and_grad(Recomputed(0.5), X))

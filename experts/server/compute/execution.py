@@ -306,7 +306,8 @@ def run_parts(
     if after or (before and first.generators.states() != before):
         if not program.join:
             first.random_modes.add(first.module.training)
-        if not stream:
+        if before:
+            first.generators.restore(before)  # a refused request leaves no trace
             raise NeedsRandomness(f"{program.name} draws random numbers")
     return result, buffers, after
 
