@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from experts.errors import UsageError
 from experts.server.hosting import loading
-from experts_cli.running import importing
+from experts_cli.running import Prefix, importing
 
 if TYPE_CHECKING:
     from torch import nn
@@ -39,25 +41,34 @@ class _OnDemand(Mapping[str, "nn.Module"]):
         return self._make(uid)
 
 
-def from_factory(
-    names: Sequence[str],
-    spec: str,
-    pairs: Sequence[str],
-    seed: int,
-    weights: str | None,
-    prefix: str,
-    lazy: bool,
-) -> Source:
-    if not names:
+@dataclass(frozen=True)
+class FactoryFlags:
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Experts to host: ffn.0, or moe.0:8 for moe.0 to moe.7.")
+    ] = None
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for it: JSON, else text.")
+    ] = None
+    seed: Annotated[int, typer.Option(help="With the expert's name, seeds the factory.")] = 0
+    weights: Annotated[
+        str | None, typer.Option(metavar="FILE[:PREFIX]", help="A safetensors or torch.save checkpoint.")
+    ] = None
+    weights_prefix: Annotated[
+        str, typer.Option(help="Its keys' prefix, such as layers.3.experts.{index}.")
+    ] = ""
+
+
+def from_factory(spec: str, flags: FactoryFlags, lazy: bool) -> Source:
+    if not flags.names:
         raise UsageError("--module needs the names of the experts to host, such as ffn.0 or moe.0:8")
-    uids, arguments = loading.expand_names(names), loading.parse_arguments(pairs, "--arg")
+    uids, arguments = loading.expand_names(flags.names), loading.parse_arguments(flags.arg or [], "--arg")
     loading.split_spec(spec, "--module")
-    checkpoint = find_weights(weights, prefix)
+    checkpoint = find_weights(flags.weights, flags.weights_prefix)
 
     def make(some: Sequence[str]) -> dict[str, "nn.Module"]:
         from experts.server.hosting.weights import load_weights
 
-        modules = {uid: loading.build(_find_factory(spec), arguments, uid, seed) for uid in some}
+        modules = {uid: loading.build(_find_factory(spec), arguments, uid, flags.seed) for uid in some}
         if checkpoint:
             load_weights(modules, *checkpoint)
         return modules
@@ -79,11 +90,17 @@ def _find_factory(spec: str) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    experts: str | None
-    blocks: str | None
-    ends: bool
-    dtype: str | None
-    prefix: str | None
+    experts: Annotated[
+        str | None, typer.Option(metavar="0:16", help="Which experts of each of its layers. Default: all.")
+    ] = None
+    blocks: Annotated[
+        str | None, typer.Option(metavar="0:15|all|auto", help="Which blocks of a dense model. Default: all.")
+    ] = None
+    ends: Annotated[
+        bool, typer.Option("--ends", help="Its embedding and head, for thin clients; alone, only those.")
+    ] = False
+    dtype: Annotated[str | None, typer.Option(help="Of its weights. Default: the checkpoint's.")] = None
+    prefix: Prefix = None
 
 
 def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Source:

@@ -1,10 +1,11 @@
-"""A server's settings. No torch here: the command line reads its defaults from this file."""
+"""A server's settings. No torch here: `experts serve` makes its flags from this file."""
 
+# ruff: noqa: RUF009  (`_flag` returns a dataclass field)
 import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from experts.errors import UsageError
@@ -12,31 +13,51 @@ from experts.errors import UsageError
 TRAIN_MODES = ("frozen", "sync", "async")
 
 
+def _flag(default: Any, help: str, metavar: str | None = None, **limits: int) -> Any:
+    """`limits` are `min` and `max`."""
+    return field(default=default, metadata={"help": help, "metavar": metavar, **limits})
+
+
 @dataclass(frozen=True)
-class ServerOptions:
+class ServerSettings:
+    """Each is a keyword of `local_swarm`, and a flag of `experts serve`: `--max-queue`, `--drain-timeout`."""
+
+    auto: bool = _flag(False, "Host only those of the experts that the swarm needs most.")
+    memory: int | None = _flag(None, "--auto, --blocks auto: the weights' budget.", "SIZE", min=0)
+    port: int = _flag(0, "The port for calls; 0 picks a free one.", min=0, max=65535)
+    metrics_port: int | None = _flag(None, "For Prometheus; 0 picks a free one.", "PORT", min=0, max=65535)
+    device: str = _flag("auto", "auto tries CUDA, MPS, then CPU.")
+    threads: int | None = _flag(None, "torch's CPU threads.", min=1)
+    tensor_parallel: int = _flag(1, "Shard each expert over N local devices.", "N", min=1)
+    train: str = _flag("frozen", "How weights change.", "|".join(TRAIN_MODES))
+    optimizer: str | Callable[..., Any] = _flag("adamw", "Any in torch.optim, or module:callable.", "NAME")
+    lr: float | None = _flag(None, "Default: the optimizer's own.", min=0)
+    optimizer_args: Mapping[str, Any] | None = _flag(None, "Such as weight_decay=0.1.", "NAME=VALUE")
+    # By default it steps on every backward, as a local loop does.
+    target_rows: int = _flag(1, "async: rows of backwards that a replica sums before it steps.", min=1)
+    # A round takes over a second, and moves the weights in and out.
+    average_every_s: float = _flag(5.0, "async: between rounds of averaging.", "SECONDS")
+    checkpoint_dir: str | os.PathLike[str] | None = _flag(
+        None, "Where trained experts are saved, and resumed from.", "DIR"
+    )
+    # What a crash of the whole pool can cost.
+    checkpoint_every_s: float = _flag(60.0, "Between saves; one more is made on shutdown.", "SECONDS")
+    adopt_checkpoint: bool = _flag(False, "Resume although the module's code has changed.")
+    # Under the 30 s that Kubernetes and Slurm allow before SIGKILL.
+    drain_timeout_s: float = _flag(25.0, "From SIGTERM to the exit, saving and draining included.", "SECONDS")
+    rowwise: bool = _flag(False, "Rows are independent: calls may be split and batched.")
+    # Four clients with every lane in use.
+    max_queue: int = _flag(256, "Calls taken at once; more are told 'busy'.", min=1)
+    queue_bytes: int | None = _flag(None, "Their inputs' budget. Default: RAM/8.", "SIZE", min=0)
+    graph_bytes: int | None = _flag(None, "Held graphs' budget. Default: memory/4.", "SIZE", min=0)
+    cache_bytes: int | None = _flag(None, "Sessions' caches' budget. Default: memory/4.", "SIZE", min=0)
+
+
+@dataclass(frozen=True)
+class ServerOptions(ServerSettings):
+    """One server's settings, checked against each other. Raises UsageError."""
+
     id: str = field(default_factory=lambda: secrets.token_hex(4))
-    port: int = 0  # for calls, on the host that its DHT listens on
-    metrics_port: int | None = None  # for Prometheus, on the same host; 0 picks a free one
-    device: str = "auto"
-    threads: int | None = None  # torch's own default
-    tensor_parallel: int = 1  # local devices that share each expert
-    train: str = "frozen"
-    optimizer: str | Callable[..., Any] = "adamw"  # a name in torch.optim, module:callable, or a callable
-    lr: float | None = None  # the optimizer's own default
-    optimizer_args: Mapping[str, Any] = field(default_factory=dict)
-    target_rows: int = 1  # that an async replica sums before a step: every backward, as in a local loop
-    average_every_s: float = 5.0  # a round takes over a second, and moves the weights in and out
-    checkpoint_dir: str | os.PathLike[str] | None = None
-    checkpoint_every_s: float = 60.0  # what a crash of the whole pool can cost
-    adopt_checkpoint: bool = False  # resume from a checkpoint of another identity, if it fits
-    rowwise: bool = False  # rows are independent, so calls may be split and batched
-    auto: bool = False  # the experts are candidates, of which it hosts those that the swarm needs most
-    memory: int | None = None  # bytes, for the weights of those that it hosts
-    max_queue: int = 256  # calls: four clients with every lane in use
-    queue_bytes: int | None = None  # an eighth of the host's memory
-    graph_bytes: int | None = None  # a quarter of the device's memory
-    cache_bytes: int | None = None  # for sessions: another quarter
-    drain_timeout_s: float = 25.0  # under the 30 s that Kubernetes and Slurm allow before SIGKILL
 
     def __post_init__(self) -> None:
         if self.train not in TRAIN_MODES:
@@ -63,26 +84,21 @@ class ServerOptions:
         pace = (self.target_rows, self.average_every_s)
         if self.train != "async" and pace != (ServerOptions.target_rows, ServerOptions.average_every_s):
             raise UsageError("--target-rows and --average-every need --train async")
-        if self.metrics_port is not None and self.metrics_port not in range(65536):
-            raise UsageError(f"metrics_port is {self.metrics_port!r}, but must be from 0 to 65535")
         if self.checkpoint_dir == "":
             raise UsageError("--checkpoint-dir is empty: name a folder")
         if self.checkpoint_dir is None and (
             self.adopt_checkpoint or self.checkpoint_every_s != ServerOptions.checkpoint_every_s
         ):
             raise UsageError("--checkpoint-every and --adopt-checkpoint need --checkpoint-dir DIR")
-        for name in ["checkpoint_every_s", "average_every_s", "drain_timeout_s"]:
-            if not 0 < (seconds := getattr(self, name)) < threading.TIMEOUT_MAX:
-                raise UsageError(f"{name} is {seconds}, but must be a finite number of seconds above 0")
-        for name, least in [
-            ("threads", 1),
-            ("tensor_parallel", 1),
-            ("max_queue", 1),
-            ("target_rows", 1),
-            ("memory", 0),
-            ("queue_bytes", 0),
-            ("graph_bytes", 0),
-            ("cache_bytes", 0),
-        ]:
-            if (value := getattr(self, name)) is not None and value < least:
-                raise UsageError(f"{name} is {value}, but must be at least {least}")
+        for setting in fields(ServerSettings):
+            if (value := getattr(self, setting.name)) is not None or setting.default is not None:
+                _check_range(setting.name, value, setting.metadata)
+
+
+def _check_range(name: str, value: Any, flag: Mapping[str, Any]) -> None:
+    if flag["metavar"] == "SECONDS" and not 0 < value < threading.TIMEOUT_MAX:
+        raise UsageError(f"{name} is {value}, but must be a finite number of seconds above 0")
+    if "max" in flag and value not in range(flag["min"], flag["max"] + 1):
+        raise UsageError(f"{name} is {value!r}, but must be from {flag['min']} to {flag['max']}")
+    if "min" in flag and value < flag["min"]:
+        raise UsageError(f"{name} is {value}, but must be at least {flag['min']}")

@@ -21,7 +21,7 @@ _BUILT_IN = {
 
 def optimizer_maker(options: ServerOptions) -> MakeOptimizer:
     factory = _find(options.optimizer)
-    arguments = {**options.optimizer_args, **({} if options.lr is None else {"lr": options.lr})}
+    arguments = {**(options.optimizer_args or {}), **({} if options.lr is None else {"lr": options.lr})}
 
     def make(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         try:
