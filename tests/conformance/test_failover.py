@@ -7,6 +7,7 @@ stage, the victim is the only server of its blocks, so none of them can avoid it
 import os
 import signal
 from concurrent.futures import wait
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -20,12 +21,13 @@ from tests.conformance.kinds import (
     SESSION,
     SPLIT,
     Expert,
+    Split,
     assert_alike,
     attempt,
     await_servers,
     in_thread,
 )
-from tests.helpers import start
+from tests.helpers import eventually, start
 
 pytestmark = pytest.mark.timeout(4 * PATIENCE_S)
 
@@ -58,8 +60,8 @@ class Case(NamedTuple):
 
 def cases_of(kind, side):
     # Calls that wait together cannot all have the caller's stream, and one that draws is not split.
-    early = Block if kind is SPLIT else Noisy
-    late = Block if kind in (SPLIT, SESSION) else Noisy
+    early = Block if isinstance(kind, Split) else Noisy
+    late = Block if kind is SESSION else early
     return [
         *(Case(kind, side, stage) for stage in (BEFORE, BETWEEN, SECOND)),
         *(Case(kind, side, stage, early, autocast=True) for stage in (BEFORE, BETWEEN)),
@@ -68,14 +70,18 @@ def cases_of(kind, side):
     ]
 
 
-CASES = [case for kind, side in EXPOSED for case in cases_of(kind, side)]
-LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in EXPOSED]
+# A split could steer round one stuck server, so it also loses both: its second side is the victim's twin.
+DOOMED_SPLIT = Split("doomed-split")
+LAYOUTS = [*EXPOSED, (DOOMED_SPLIT, 0)]
+CASES = [case for kind, side in LAYOUTS for case in cases_of(kind, side)]
+CASES = [case for case in CASES if case.kind is not SPLIT or case.stage in (BEFORE, BETWEEN, SECOND)]
+LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in LAYOUTS if kind is not SPLIT]
 
 
-def hosted(script, choose):
+def hosted(script, choose, layouts=LAYOUTS):
     """`choose(kind, side)` gives the indices of a kind's blocks."""
     found = {}
-    for kind, side in EXPOSED:
+    for kind, side in layouts:
         for block in (Block, Noisy):
             found |= kind.hosted(script, block, choose(kind, side), f"-{side}")
     return found
@@ -92,13 +98,16 @@ class Disaster:
     def strike(self, fault):
         swarm, script = self.swarm, self.script
         exposed = hosted(script, lambda kind, side: kind.sides[side])
-        forerunner, _ = start(swarm, exposed, hosted(script, lambda kind, side: kind.sides[1 - side]))
+        others = [
+            hosted(script, lambda kind, side: kind.sides[1 - side], own) for own in (EXPOSED, LAYOUTS[-1:])
+        ]
+        forerunner, _, twin = start(swarm, exposed, *others)
         self._begin(RECOVERY)
         forerunner.kill()
         (victim,) = start(swarm, exposed)
         await_servers(self.clients.values(), {victim: exposed})
         self._begin(BEFORE, FIRST, BETWEEN, SECOND)
-        with script.order("hang", victim.pid):
+        with script.order("hang", victim.pid), script.order("hang", twin.pid):
             self._finish(FIRST, SECOND, RECOVERY)
             # Each heir has one of the victim's blocks, so a span is rerouted onto other boundaries.
             shares = [
@@ -106,7 +115,8 @@ class Disaster:
             ]
             await_servers(self.clients.values(), dict(zip(start(swarm, *shares), shares, strict=True)))
             self.escaped = {case for case, end in self.ends.items() if end.done()}
-            os.kill(victim.pid, fault)
+            for server in (victim, twin):
+                os.kill(server.pid, fault)
         self._finish(BEFORE, BETWEEN)
         wait(self.ends.values(), PATIENCE_S)
 
@@ -121,16 +131,22 @@ class Disaster:
             torch.manual_seed(1)
             twin = kind.local(case.block) if kind.local_masks or case.block is Block else remote
             self.expected[case] = kind.run(twin, autocast=case.autocast)
-            torch.manual_seed(1)
-            call = kind.passes(remote, autocast=case.autocast)
-            if case.stage not in (BEFORE, FIRST):
-                next(call)
+            call = eventually(partial(self._first_pass, case, remote), PATIENCE_S)
             self.calls[case] = (call, torch.get_rng_state())
+
+    def _first_pass(self, case, remote):
+        """The call, as far as its stage. None for a split that the balancer kept whole."""
+        torch.manual_seed(1)
+        call = case.kind.passes(remote, autocast=case.autocast)
+        if case.stage in (BEFORE, FIRST):
+            return call
+        with self.script.watch() as passes:
+            next(call)
+        return None if isinstance(case.kind, Split) and len({one.pid for one in passes}) < 2 else call
 
     def _finish(self, *stages):
         cases = [case for case in self.cases if case.stage in stages]
-        # A split goes first: it gives no rows to a server at which others are already stuck.
-        for case in sorted(cases, key=lambda case: (case.draws_at_the_end, case.kind is not SPLIT)):
+        for case in sorted(cases, key=lambda case: case.draws_at_the_end):
             call, stream = self.calls[case]
             if case.draws_at_the_end:
                 torch.set_rng_state(stream)
@@ -163,11 +179,10 @@ def frozen(tmp_path_factory):
 def test_losing_a_server_changes_no_number(request, fault, case):
     struck = request.getfixturevalue(fault)
     assert_alike(struck.ends[case].result(0)[-1], struck.expected[case], case.autocast)
-    if (case.kind, case.stage) != (SPLIT, RECOVERY):  # whose replay may go to the other side
-        assert case not in struck.escaped
+    assert case not in struck.escaped
 
 
 @pytest.mark.parametrize("case", LETHAL, ids=str)
 def test_a_call_under_which_max_crashes_servers_died_is_sent_to_no_more(killed, case):
-    with pytest.raises(NoReplicaError, match=r"1 servers? died on this call"):
+    with pytest.raises(NoReplicaError, match=r"\d servers? died on this call"):
         killed.ends[case].result(0)
