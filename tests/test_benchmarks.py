@@ -57,3 +57,10 @@ def test_the_table_gives_each_time_as_a_multiple_of_ours(monkeypatch: pytest.Mon
     assert "| forward | 1 MiB |" in table
     assert "| hivemind | 10.0 (20.0x) |" in table
     assert "CPU: abacus" in table
+
+
+def test_a_figure_without_a_target_is_reported_with_no_verdict(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    target = importlib.import_module("contenders.targets").Target
+    assert str(target("ratio", 0.4, None)) == "| ratio | none | 0.40 |  |"
+    assert str(target("ratio", 0.4, 0.3)) == "| ratio | 0.30 | 0.40 | MISSED |"

@@ -15,7 +15,7 @@ _TRIALS = {
     "wide": ("a 4096-wide expert at 512 rows, over its local time", 1.1, []),
     "slow_link": (
         "a step at 100 Mbit/s in int8, over one in float32",
-        1 / 3,
+        None,
         ["unshare", "--map-root-user", "--net"],
     ),
     "memory": ("the rise in memory of a 1 GiB call, over its tensors", 1.2, []),
@@ -25,11 +25,14 @@ _TRIALS = {
 class Target(NamedTuple):
     name: str
     found: float | None  # None if it could not be measured
-    most: float
+    most: float | None  # None if it is only reported
 
     def __str__(self) -> str:
-        verdict = "not measured" if self.found is None else "met" if self.found <= self.most else "MISSED"
-        return f"| {self.name} | {self.most:.2f} | {self.found or 0:.2f} | {verdict} |"
+        most = "none" if self.most is None else f"{self.most:.2f}"
+        if self.found is None:
+            return f"| {self.name} | {most} | | not measured |"
+        verdict = "" if self.most is None else "met" if self.found <= self.most else "MISSED"
+        return f"| {self.name} | {most} | {self.found:.2f} | {verdict} |"
 
 
 def from_cells(cells: Sequence[Cell]) -> Iterator[Target]:

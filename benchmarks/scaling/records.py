@@ -8,11 +8,12 @@ from pathlib import Path
 
 import psutil
 
+from experts import connect
 from experts.errors import SwarmError
 from experts.secret import new_secret
 from experts.swarm.node import lookup
 from experts.swarm.node.channel import DhtChannel
-from experts.swarm.node.dht import addresses, connect, start_node
+from experts.swarm.node.dht import addresses, start_node
 from experts.swarm.records import ReplicaRecord, layout
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT, DHTID, DHTNode
