@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import torch
 
-from experts import BalancedRemoteExpert
+from experts import BalancedRemoteExpert, MetricsCollector
 from experts.errors import ConnectionFault
 from experts.wire.frames import Op
 
@@ -35,14 +35,41 @@ def serving(expert):
     return [stats for stats in expert.expert_balancer.stats() if stats.state == "serving"]
 
 
-def held_graphs(expert):
-    """How many graphs each of the pool's live servers holds, by its id."""
-    counts = {}
-    for replica in expert.expert_balancer._pool.membership.members.values():
+def experts_of(module):
+    return [one for one in module.modules() if isinstance(one, BalancedRemoteExpert)]
+
+
+def replicas_of(module):
+    """No public name leads from a client to its replicas' links and records."""
+    return [one for expert in experts_of(module) for one in expert._pool.membership.members.values()]
+
+
+def held_graphs(module):
+    """How many graphs each of the module's live servers holds, by its id."""
+    return _holdings(module, "graphs")
+
+
+def usage(chain, name):
+    """What each server of the chain says that it holds: graphs, sessions or cache_bytes."""
+    eventually(lambda: not chain.missing())
+    return list(_holdings(chain, name).values())
+
+
+def _holdings(module, name):
+    found = {}
+    for server, link in {replica.id: replica.link for replica in replicas_of(module)}.items():
         with suppress(ConnectionFault):
-            counts[replica.id] = replica.link.request(Op.PING, {}, (), time.monotonic() + 10).header["graphs"]
-    assert counts
-    return counts
+            found[server] = link.request(Op.PING, {}, (), time.monotonic() + 10).header[name]
+    assert found
+    return found
+
+
+def client_metric(name, **labels):
+    """The sum of this process's `experts_client_{name}` series that have these labels."""
+    samples = [sample for family in MetricsCollector().collect() for sample in family.samples]
+    named = [sample for sample in samples if sample.name == f"experts_client_{name}"]
+    assert named
+    return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
 
 def output_and_grad(module, x, seed=1, between=lambda: None):

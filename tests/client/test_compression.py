@@ -1,17 +1,13 @@
-"""Compression is chosen for each direction and each tensor, in calls, chains and MoE layers."""
+"""Compression is chosen for each direction and each tensor. tests/conformance has the other kinds of call."""
 
 import copy
 
 import pytest
 import torch
 
-from experts import BalancedRemoteExpert, RemoteMoE, RemoteSequential
-from experts.client.call.compression import DIRECTIONS
+from experts import BalancedRemoteExpert, local_swarm
 from experts.errors import UsageError
-from experts.server.options import ServerOptions
-from experts.server.server import Server
-from experts.swarm.node.dht import start_node
-from tests.helpers import assert_same, output_and_grad
+from tests.helpers import assert_same, client_metric, output_and_grad
 from tests.modules import DIM, Apply
 
 X, Y, GRAD = torch.randn(3, 64, 1, DIM, generator=torch.Generator().manual_seed(0))
@@ -19,12 +15,9 @@ X, Y, GRAD = torch.randn(3, 64, 1, DIM, generator=torch.Generator().manual_seed(
 
 @pytest.fixture(scope="module")
 def dht():
-    node = start_node()
-    hosted = {f"neg.{index}": Apply(torch.neg) for index in range(2)}
-    hosted["both.0"] = Apply(lambda ids, x, y: (ids + 1, -x, -y))
-    with Server(node, lambda: (hosted, ""), ServerOptions(device="cpu")):
-        yield node
-    node.shutdown()
+    hosted = {"neg.0": Apply(torch.neg), "both.0": Apply(lambda ids, x, y: (ids + 1, -x, -y))}
+    with local_swarm(hosted) as swarm:
+        yield swarm.dht
 
 
 def altered(actual, expected):
@@ -32,7 +25,7 @@ def altered(actual, expected):
     return not torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("direction", ["inputs", "outputs", "output_grads", "input_grads"])
 def test_only_the_tensor_and_direction_that_are_named_are_altered_also_in_a_replay(dht, direction):
     expert = BalancedRemoteExpert(
         dht=dht, uid_prefix="both.", compression={direction: ["int8", "none", "int8"]}
@@ -48,18 +41,10 @@ def test_only_the_tensor_and_direction_that_are_named_are_altered_also_in_a_repl
 def test_8_bits_move_about_a_quarter_of_the_bytes(dht):
     expert = BalancedRemoteExpert(dht=dht, uid_prefix="neg.", compression="int8")
     expert(X)
-    traffic = next(iter(expert._pool.membership.members.values())).tally.server
-    before = traffic.sent_bytes + traffic.received_bytes
+    (replica,) = expert.expert_balancer.stats()
+    before = client_metric("tensor_bytes_total", server=replica.id)
     output_and_grad(expert, X)
-    assert 3.8 < 4 * X.nbytes / (traffic.sent_bytes + traffic.received_bytes - before) < 4
-
-
-def test_chains_sessions_and_moe_layers_take_it_too(dht):
-    chain = RemoteSequential(2, dht, "neg", compression="bf16")
-    assert all(map(altered, output_and_grad(chain, X), output_and_grad(lambda x: x * 1, X)))
-    assert altered(chain.inference_session().step(X), X)
-    moe = RemoteMoE(dht=dht, uid_prefix="neg.", in_features=DIM, num_experts=2, top_k=2, compression="fp16")
-    assert altered(moe(X), -X)
+    assert 3.8 < 4 * X.nbytes / (client_metric("tensor_bytes_total", server=replica.id) - before) < 4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A remote expert behaves as the local module does."""
+"""A remote expert takes what the local module takes. tests/conformance has what holds for every call."""
 
 import copy
 import io
@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from experts import ExpertsError, RemoteExpertError, local_swarm
-from tests.helpers import assert_same, eventually, held_graphs, output_and_grad, remote
+from experts import RemoteExpertError, local_swarm
+from tests.helpers import assert_same, output_and_grad, remote
 from tests.modules import DIM, Apply, Ffn, Masked, Pair, seeded
 
 LOCAL = {
@@ -65,21 +64,6 @@ def test_channels_last_stays_channels_last(pair):
     assert conv(images).stride() == local(images).stride()
 
 
-def test_dropout_draws_what_the_local_module_draws(pair, x):
-    ffn, local = pair("dropout")
-    results = [(output_and_grad(nn.Sequential(m, m), x), torch.rand(3)) for m in (ffn, local)]
-    assert_same(*results)
-
-
-def test_eval_switches_dropout_off_and_leaves_the_random_stream_alone(pair, x):
-    ffn, local = pair("dropout")
-    ffn(x)
-    before = torch.get_rng_state()
-    assert_same(ffn.eval()(x), local.eval()(x))
-    assert_same(torch.get_rng_state(), before)
-    assert not torch.equal(ffn.train()(x), local(x))
-
-
 def test_a_module_that_draws_only_sometimes_matches_each_time(pair, x):
     def run(module):
         torch.manual_seed(3)
@@ -93,50 +77,6 @@ def test_threads_never_share_a_dropout_mask(pair, x):
     with ThreadPoolExecutor(8) as threads:
         sums = list(threads.map(lambda _: tuple(ffn(x).flatten().tolist()), range(64)))
     assert len(set(sums)) == 64
-
-
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-def test_no_graph_is_held_without_gradients(pair, x, context):
-    ffn, local = pair("ffn")
-    with context():
-        y = ffn(x.requires_grad_())
-        assert_same(y, local(x))
-    assert not y.requires_grad
-    eventually(lambda: not any(held_graphs(ffn).values()))
-
-
-def test_autocast_applies_on_the_server(pair, x):
-    def run(module):
-        return output_and_grad(torch.autocast("cpu", torch.bfloat16)(module.forward), x)
-
-    actual, expected = map(run, pair("ffn"))
-    assert actual[0].dtype == torch.bfloat16
-    assert_same(actual, expected)
-
-
-def test_retain_graph_allows_a_second_backward_and_only_then(pair, x):
-    def run(module):
-        torch.manual_seed(0)
-        leaf = x.clone().requires_grad_()
-        y = module(leaf)
-        y.sum().backward(retain_graph=True)
-        y.square().sum().backward()
-        with pytest.raises(RuntimeError, match="a second time"):
-            y.sum().backward()
-        return leaf.grad
-
-    assert_same(*map(run, pair("dropout")))
-
-
-def test_several_forwards_may_come_before_their_backwards(pair, x):
-    def run(module):
-        torch.manual_seed(0)
-        leaves = [(x * scale).requires_grad_() for scale in range(1, 6)]
-        for y in [module(leaf) for leaf in leaves][::-1]:
-            y.square().sum().backward()
-        return [leaf.grad for leaf in leaves]
-
-    assert_same(*map(run, pair("dropout")))
 
 
 def test_nested_values_with_integer_inputs_and_unused_outputs(pair, x):
@@ -199,27 +139,6 @@ def test_frozen_running_statistics_never_change(pair, x):
     assert_same(norm.eval()(x), local.eval()(x))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_replays_the_same_dropout(pair, x, reentrant):
-    def run(module):
-        return output_and_grad(
-            lambda t: checkpoint(lambda u: module(u.sin()).cos(), t, use_reentrant=reentrant), x
-        )
-
-    ffn, local = pair("dropout")
-    assert_same(run(ffn), run(local))
-    eventually(lambda: not any(held_graphs(ffn).values()))
-
-
-def test_a_deep_copy_works_after_the_original_is_closed(pair, x):
-    ffn, local = pair("ffn")
-    twin = copy.deepcopy(nn.Sequential(ffn))
-    ffn.close()
-    assert_same(twin(x), local(x))
-    with pytest.raises(ExpertsError, match="closed"):
-        ffn(x)
-
-
 def test_state_dict_round_trips_and_pickling_says_to_use_it(pair):
     model = nn.Sequential(nn.Linear(2, DIM), pair("ffn")[0])
     assert list(model.state_dict()) == ["0.weight", "0.bias"]
@@ -275,16 +194,6 @@ def test_double_backward_is_refused_by_name(pair, x):
         (x.sum() + grad.square().sum()).backward()
 
 
-def test_a_wrong_shape_raises_the_modules_message_and_blames_no_replica(pair, x):
-    ffn, local = pair("ffn")
-    with pytest.raises(RemoteExpertError, match=r"shapes cannot be multiplied \(6x3") as raised:
-        ffn(x[:, :3])
-    assert raised.value.remote_type == "RuntimeError"
-    assert "linear.py" in raised.value.remote_traceback
-    assert {(stats.state, stats.failures) for stats in ffn.expert_balancer.stats()} == {("serving", 0)}
-    assert_same(ffn(x), local(x))
-
-
 @pytest.mark.parametrize(
     ("name", "cause"), [("object", "builtins.object cannot be sent"), ("exit", "SystemExit")]
 )
@@ -306,11 +215,3 @@ def test_info_comes_from_example_inputs_or_from_the_first_call(swarm, pair, x):
     assert info.keyword_names == ()
     masked = pair("masked")[0]
     assert masked.info.keyword_names[-2:] == ("mask", "scale")
-
-
-def test_dropped_outputs_release_their_graphs(pair, x):
-    ffn, _ = pair("ffn")
-    kept = [ffn(x.requires_grad_()) for _ in range(5)]
-    assert sum(held_graphs(ffn).values()) >= 5
-    del kept
-    eventually(lambda: not any(held_graphs(ffn).values()))

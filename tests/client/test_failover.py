@@ -1,4 +1,4 @@
-"""Servers die, freeze and stall, and the numbers stay the local module's."""
+"""Servers thaw, stall, stop and appear. tests/conformance has the kills and freezes at each stage."""
 
 import os
 import signal
@@ -54,45 +54,11 @@ def living(swarm):
     return [server for server in swarm.servers if server.alive]
 
 
-def holder(swarm, ffn):
-    counts = held_graphs(ffn)
-    (server,) = [server for server in living(swarm) if counts[server.id]]
-    return server
-
-
 def once_sprung(trap, action):
     """Acts from another thread, as soon as a server is inside the trapped call."""
     thread = threading.Thread(target=lambda: eventually(lambda: not trap.armed()) and action())
     thread.start()
     return thread
-
-
-@pytest.mark.parametrize("stage", ["forward", "backward"])
-def test_a_server_killed_in_mid_call_changes_no_number(swarm, pool_of, trap, stage):
-    ffn = pool_of(2)
-    trap.arm(stage, signal.SIGKILL)
-    assert_same(output_and_grad(ffn, X), EXPECTED)
-    eventually(lambda: len(living(swarm)) == 1)
-
-
-def test_a_server_killed_between_forward_and_backward_changes_no_number(swarm, pool_of):
-    ffn = pool_of(2)
-    assert_same(output_and_grad(ffn, X, between=lambda: holder(swarm, ffn).kill()), EXPECTED)
-
-
-def test_a_server_killed_before_the_call_changes_no_number(swarm, pool_of):
-    ffn = pool_of(2)
-    busiest = max(serving(ffn), key=lambda stats: stats.calls)
-    next(server for server in swarm.servers if server.id == busiest.id).kill()
-    for _ in range(10):
-        assert_same(output_and_grad(ffn, X), EXPECTED)
-
-
-def test_a_second_death_during_the_replay_changes_no_number(swarm, pool_of, trap):
-    ffn = pool_of(3)
-    trap.arm("backward", signal.SIGKILL, times=2)
-    assert_same(output_and_grad(ffn, X), EXPECTED)
-    eventually(lambda: len(living(swarm)) == 1)  # or the next test counts on one that is still dying
 
 
 def test_a_frozen_server_is_left_and_is_let_back_when_it_thaws(swarm, pool_of, trap):
@@ -113,16 +79,6 @@ def test_a_long_computation_is_not_taken_for_a_frozen_server(swarm, pool_of, tra
     trap.arm("forward", SILENCE_S + 2)
     assert_same(output_and_grad(ffn, X), EXPECTED)
     assert [s.failures for s in ffn.expert_balancer.stats() if s.id == living(swarm)[0].id] == [0]
-
-
-def test_a_replica_that_runs_past_the_timeout_is_replaced(pool_of, trap):
-    ffn = pool_of(2, forward_timeout=1.0)
-    trap.arm("forward", 3)
-    assert_same(output_and_grad(ffn, X), EXPECTED)
-    trap.arm("forward", 3, times=2)
-    with pytest.raises(NoReplicaError, match="every replica ran past the timeout"):
-        ffn(X)
-    eventually(lambda: not trap.armed())
 
 
 def test_ctrl_c_cancels_the_call_and_blames_no_replica(swarm, pool_of, trap):

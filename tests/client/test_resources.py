@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from experts import local_swarm
-from tests.helpers import assert_same, eventually, held_graphs, output_and_grad, remote
+from tests.helpers import assert_same, eventually, output_and_grad, remote
 from tests.modules import DIM, Ffn, Paced, seeded
 
 LOCAL = seeded(Ffn, dropout=0.2)
@@ -42,21 +42,6 @@ def test_forwards_without_backward_leave_memory_flat(swarm):
 
     before, after = resident_after(500), resident_after(10_000)
     assert all(new - old < GRAPH_BYTES / 2 for old, new in zip(before, after, strict=True))
-
-
-def test_evicted_graphs_are_replayed(swarm):
-    def run(module, check=lambda: None):
-        torch.manual_seed(0)
-        leaves = [(X * scale).requires_grad_() for scale in range(100)]
-        outputs = [module(leaf) for leaf in leaves]
-        check()
-        return torch.autograd.grad([y.square().sum() for y in outputs], leaves)
-
-    def some_were_evicted():
-        assert 0 < sum(held_graphs(ffn).values()) < 100
-
-    ffn = remote(swarm)
-    assert_same(run(ffn, some_were_evicted), run(LOCAL))
 
 
 def test_a_graph_larger_than_the_budget_still_has_a_backward(swarm):

@@ -6,10 +6,9 @@ from concurrent.futures import wait
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from experts import RemoteExpertError, local_swarm
-from tests.helpers import assert_same, eventually, held_graphs, output_and_grad, remote
+from tests.helpers import assert_same, eventually, output_and_grad, remote
 from tests.modules import DIM, Counting, Ffn, Paced, Table, Trapped, seeded
 
 RATES = (1000, 2000, 4000)
@@ -50,7 +49,7 @@ def test_one_callers_rows_are_spread_by_capacity_with_the_local_numbers(swarm):
     assert shares == pytest.approx([1 / 7, 2 / 7, 4 / 7], abs=0.05)
 
 
-def test_a_shared_input_is_copied_and_its_gradients_are_summed(swarm):
+def test_the_parts_of_nested_and_integer_outputs_are_joined(swarm):
     def run(module):
         x, table = X[:300].double().requires_grad_(), X[:DIM].double().requires_grad_()
         out = module(x, table)
@@ -59,32 +58,6 @@ def test_a_shared_input_is_copied_and_its_gradients_are_summed(swarm):
     table = remote(swarm, "table.", replicas=3)
     torch.testing.assert_close(run(table), run(Table()))
     assert all(rows_by_server(swarm, table))
-
-
-def test_a_split_call_can_be_checkpointed_and_run_backward_twice(swarm):
-    def run(module):
-        x = X.clone().requires_grad_()
-        y = checkpoint(lambda t: module(t.sin()), x, use_reentrant=False)
-        y.sum().backward(retain_graph=True)
-        y.square().sum().backward()
-        return x.grad
-
-    ffn = remote(swarm, replicas=3)
-    torch.testing.assert_close(run(ffn), run(LOCAL))
-    eventually(lambda: not any(held_graphs(ffn).values()))
-
-
-def test_a_call_that_draws_stays_whole_and_exact(swarm):
-    dropout = remote(swarm, "dropout.", replicas=3)
-    assert_same(output_and_grad(dropout, X), output_and_grad(DROPOUT, X))
-    assert sorted(rows_by_server(swarm, dropout)) == [0, 0, len(X)]
-
-
-def test_a_wrong_shape_in_a_split_call_raises_and_the_next_call_works(swarm):
-    ffn = remote(swarm, replicas=3)
-    with pytest.raises(RemoteExpertError, match="shapes cannot be multiplied"):
-        ffn(X[:, :3])
-    torch.testing.assert_close(ffn(X), LOCAL(X))
 
 
 def test_submitted_calls_have_gradients_and_keep_the_callers_mode(swarm):

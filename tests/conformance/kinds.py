@@ -14,7 +14,7 @@ from torch import nn
 
 from experts import BalancedRemoteExpert, RemoteMoE, RemoteSequential
 from tests.conformance.blocks import DIM, Block, Cached
-from tests.helpers import eventually, serving
+from tests.helpers import assert_same, eventually, experts_of, serving
 from tests.modules import seeded
 from tests.moe.reference import LocalMoE
 
@@ -59,22 +59,33 @@ class Expert:
     def local(self, block=Block):
         return self._join([self._wrap(seeded(block, seed=index)) for index in range(self.size)])
 
-    def passes(self, module, *args, autocast=False, seed=0, **kwargs):
+    def reference(self, remote, block):
+        """The module whose numbers a seed should give. A mixture's masks are its own."""
+        return self.local(block) if self.local_masks or block is Block else remote
+
+    def passes(self, module, autocast=False, seed=0):
         """Yields None after the first pass, and the numbers after the second."""
         x = sample(seed).requires_grad_()
         with torch.autocast("cpu", torch.bfloat16, autocast):
-            y = module(x, *args, **kwargs)
+            y = module(x)
         yield
         y.backward(sample(seed + 1).to(y.dtype))
         yield {"output": y.detach(), "gradient": x.grad}
 
-    def run(self, module, *args, **kwargs):
-        return list(self.passes(module, *args, **kwargs))[-1]
+    def run(self, module, **options):
+        return list(self.passes(module, **options))[-1]
 
-    def seeded_run(self, module, **options):
+    def seeded_run(self, module):
         """Also tells where the caller's random stream was left."""
         torch.manual_seed(1)
-        return self.run(module, **options) | {"next draw": torch.rand(4)}
+        return self.run(module) | {"next draw": torch.rand(4)}
+
+    def check(self, actual, expected, autocast=False):
+        """A call that goes whole to one expert is exact."""
+        if self is EXPERT:
+            assert_same(actual, expected)
+        else:
+            assert_alike(actual, expected, autocast)
 
     def _wrap(self, block):
         return block
@@ -172,10 +183,6 @@ EXPOSED = [(kind, 0) for kind in KINDS] + [(kind, 1) for kind in (CHAIN, CHAIN_I
 
 def each(kinds):
     return pytest.mark.parametrize("kind", kinds, ids=repr)
-
-
-def experts_of(module):
-    return [one for one in module.modules() if isinstance(one, BalancedRemoteExpert)]
 
 
 def stats_of(module):

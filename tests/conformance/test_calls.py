@@ -9,7 +9,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from experts import BalancedRemoteExpert, NoReplicaError, RemoteExpertError, RemoteSequential, local_swarm
+from experts import (
+    BalancedRemoteExpert,
+    ExpertsError,
+    NoReplicaError,
+    RemoteExpertError,
+    RemoteSequential,
+    local_swarm,
+)
 from tests.conformance.blocks import DIM, Block, Dropping, Masked, Noisy, Pinned, Script, Shifted, Transparent
 from tests.conformance.kinds import (
     CHAIN,
@@ -25,18 +32,25 @@ from tests.conformance.kinds import (
     WITH_BACKWARD,
     assert_alike,
     each,
-    experts_of,
     in_thread,
     sample,
     stats_of,
 )
-from tests.helpers import assert_same, eventually, held_graphs, serving, start
+from tests.helpers import assert_same, eventually, experts_of, held_graphs, serving, start
 from tests.modules import Apply, seeded
 
 GRAPH_BYTES = 4 << 20
 DIRECTIONS = ["inputs", "outputs", "output_grads", "input_grads"]
 ROUTES = {"-alternating": ([0, 2], [1, 3]), "-uneven": ([0], [1, 2, 3])}
 NORMED = seeded(lambda: nn.Sequential(nn.Linear(DIM, DIM), nn.BatchNorm1d(DIM).eval()))
+
+
+class Ballast(nn.Module):
+    def forward(self, x):
+        return x.exp()
+
+    def example_inputs(self, rows):
+        return (torch.zeros(rows, 1),)
 
 
 class Bare(nn.Module):
@@ -75,14 +89,6 @@ def swarm(script):
         yield swarm
 
 
-class Ballast(nn.Module):
-    def forward(self, x):
-        return x.exp()
-
-    def example_inputs(self, rows):
-        return (torch.zeros(rows, 1),)
-
-
 def evict_graphs(swarm):
     """Two graphs that do not fit together push out all that are older."""
     for index in range(2):
@@ -95,13 +101,8 @@ def rows_of(passes, uid, stage="forward"):
     return [one.rows for one in passes if (one.uid, one.stage) == (uid, stage)]
 
 
-def reference(kind, remote, block):
-    """The module whose masks a seed should give. A mixture's are its own."""
-    return kind.local(block) if kind.local_masks else remote
-
-
 def no_graph_is_left(module):
-    return eventually(lambda: not any(any(held_graphs(expert).values()) for expert in experts_of(module)))
+    return eventually(lambda: not any(held_graphs(module).values()))
 
 
 # Numbers
@@ -114,10 +115,8 @@ def test_the_numbers_are_the_local_ones(swarm, script, kind, autocast):
     with script.watch() as passes:
         actual = kind.run(remote, autocast=autocast)
     expected = kind.run(kind.local(), autocast=autocast)
-    assert_alike(actual, expected, autocast)
+    kind.check(actual, expected, autocast)
     assert len({one.pid for one in passes}) == (1 if kind is EXPERT else 2)
-    if kind is EXPERT:
-        assert_same(actual, expected)
     no_graph_is_left(remote)
 
 
@@ -137,7 +136,7 @@ def test_no_graph_is_held_without_gradients(swarm, kind, context):
     remote, x = kind.remote(swarm), sample().requires_grad_()
     with context():
         y = remote(x)
-        assert_alike(y, kind.local()(x))
+        kind.check(y, kind.local()(x))
     assert not y.requires_grad
     no_graph_is_left(remote)
 
@@ -146,7 +145,9 @@ def test_no_graph_is_held_without_gradients(swarm, kind, context):
 def test_a_deep_copy_works_after_the_original_is_closed(swarm, kind):
     with kind.remote(swarm) as remote:
         twin = copy.deepcopy(remote)
-    assert_alike(kind.run(twin), kind.run(kind.local()))
+    kind.check(kind.run(twin), kind.run(kind.local()))
+    with pytest.raises(ExpertsError, match="closed"):
+        kind.run(remote)
 
 
 def test_a_session_refuses_a_step_under_another_autocast_and_goes_on(swarm):
@@ -167,14 +168,14 @@ def test_a_session_refuses_a_step_under_another_autocast_and_goes_on(swarm):
 def test_an_evicted_graph_is_replayed_and_nobody_is_blamed(swarm, script, kind, block, autocast):
     remote = kind.remote(swarm, block)
     torch.manual_seed(1)
-    expected = kind.run(kind.local() if block is Block else reference(kind, remote, block), autocast=autocast)
+    expected = kind.run(kind.reference(remote, block), autocast=autocast)
     torch.manual_seed(1)
     call = kind.passes(remote, autocast=autocast)
     next(call)
     evict_graphs(swarm)
     stream = torch.get_rng_state()
     with script.watch() as passes:
-        assert_alike(next(call), expected, autocast)
+        kind.check(next(call), expected, autocast)
     assert all(rows_of(passes, expert.uid) for expert in experts_of(remote))
     assert_same(torch.get_rng_state(), stream)
     assert not any(stats.failures for stats in stats_of(remote))
@@ -195,28 +196,31 @@ def test_retain_graph_allows_a_second_backward_and_only_then(swarm, kind, block)
     x = sample().requires_grad_()
     remote = kind.remote(swarm, block)
     loss = remote(x).square().sum()
-    assert_alike(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
+    kind.check(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
     no_graph_is_left(remote)
 
 
 @each(KINDS)
-def test_several_calls_may_be_open_at_once(swarm, kind):
+@pytest.mark.parametrize("block", [Block, Noisy])
+def test_several_calls_may_be_open_at_once(swarm, kind, block):
     def run(module):
+        torch.manual_seed(1)
         calls = [kind.passes(module, seed=seed) for seed in range(3)]
         for call in calls:
             next(call)
         return [next(call) for call in reversed(calls)]
 
-    assert_alike(run(kind.remote(swarm)), run(kind.local()))
+    remote = kind.remote(swarm, block)
+    kind.check(run(remote), run(kind.reference(remote, block)))
 
 
 @each(WITH_BACKWARD)
 def test_a_dropped_output_releases_its_graphs(swarm, kind):
     remote = kind.remote(swarm)
     y = remote(sample().requires_grad_())
-    assert all(any(held_graphs(expert).values()) for expert in experts_of(remote))
+    assert all(held_graphs(remote).values())
     del y
     no_graph_is_left(remote)
 
@@ -229,8 +233,8 @@ def test_a_seed_fixes_the_masks_and_where_the_stream_is_left(swarm, kind):
     block = Noisy if kind is SESSION else Dropping
     remote = kind.remote(swarm, block)
     first = kind.seeded_run(remote)  # in which the client learns that the blocks draw
-    assert_alike(first, kind.seeded_run(reference(kind, remote, block)))
-    assert_alike(kind.seeded_run(remote), first)
+    kind.check(first, kind.seeded_run(kind.reference(remote, block)))
+    kind.check(kind.seeded_run(remote), first)
     assert not torch.allclose(kind.run(remote)["output"], first["output"])
 
 
@@ -254,8 +258,8 @@ def test_a_call_that_draws_is_never_cut_by_rows(swarm, script, kind):
 def test_a_call_in_which_nothing_draws_leaves_the_stream_alone(swarm, kind):
     plain, dropping = kind.remote(swarm), kind.remote(swarm, Dropping)
     kind.run(dropping)
-    assert_alike(kind.seeded_run(plain), kind.seeded_run(kind.local()))
-    assert_alike(kind.seeded_run(dropping.eval()), kind.seeded_run(kind.local(Dropping).eval()))
+    kind.check(kind.seeded_run(plain), kind.seeded_run(kind.local()))
+    kind.check(kind.seeded_run(dropping.eval()), kind.seeded_run(kind.local(Dropping).eval()))
 
 
 def test_a_mixture_leaves_the_stream_alone_unless_a_chosen_expert_draws(swarm):
@@ -279,8 +283,21 @@ def test_checkpointing_recomputes_the_same_masks_here_and_there(swarm, kind, blo
 
     remote = kind.remote(swarm, block)
     actual = kind.seeded_run(partial(checkpoint, region, remote, use_reentrant=reentrant))
-    twin = kind.local() if block is Block else reference(kind, remote, block)
-    assert_alike(actual, kind.seeded_run(partial(region, twin)))
+    kind.check(actual, kind.seeded_run(partial(region, kind.reference(remote, block))))
+    no_graph_is_left(remote)
+
+
+@each(WITH_BACKWARD)
+def test_a_checkpointed_call_may_run_backward_twice(swarm, kind):
+    def run(module):
+        x = sample().requires_grad_()
+        y = checkpoint(lambda x: module(x.sin()), x, use_reentrant=False)
+        y.sum().backward(retain_graph=True)
+        y.square().sum().backward()
+        return x.grad
+
+    remote = kind.remote(swarm)
+    kind.check(run(remote), run(kind.local()))
     no_graph_is_left(remote)
 
 
@@ -290,9 +307,9 @@ def test_checkpointing_recomputes_the_same_masks_here_and_there(swarm, kind, blo
 @each(KINDS)
 def test_a_factorys_eval_survives_another_clients_eval(swarm, kind):
     first, expected = kind.remote(swarm, Pinned), kind.run(kind.local(Pinned))
-    assert_alike(kind.run(first), expected)
-    assert_alike(kind.run(kind.remote(swarm, Pinned).eval()), expected)
-    assert_alike(kind.run(first), expected)
+    kind.check(kind.run(first), expected)
+    kind.check(kind.run(kind.remote(swarm, Pinned).eval()), expected)
+    kind.check(kind.run(first), expected)
 
 
 def test_a_frozen_batch_norm_stays_frozen_after_an_eval_call_and_a_session(swarm):
@@ -310,7 +327,7 @@ def test_clients_in_different_modes_share_servers(swarm, kind):
     expected = kind.run(kind.local(Dropping).eval())
     for _ in range(2):
         assert not torch.allclose(kind.run(training)["output"], expected["output"], atol=0.01)
-        assert_alike(kind.run(evaluating), expected)
+        kind.check(kind.run(evaluating), expected)
 
 
 @each([CHAIN, CHAIN_IN_PARTS])
@@ -325,7 +342,7 @@ def test_each_block_of_a_chain_follows_its_own_mode_also_in_a_replay(swarm, kind
         chain.train(training)  # too late for this call
         return y, [torch.autograd.grad(y, x, sample(1), retain_graph=True) for _ in range(2)], torch.rand(4)
 
-    assert_alike(run(kind.remote(swarm, Dropping)), run(kind.local(Dropping)))
+    kind.check(run(kind.remote(swarm, Dropping)), run(kind.local(Dropping)))
 
 
 def test_each_expert_of_a_mixture_follows_its_own_mode_also_in_a_replay(swarm):
@@ -415,7 +432,7 @@ def test_a_shared_tensor_is_copied_and_its_gradients_are_summed(swarm, script, k
 
     remote = kind.remote(swarm, Shifted)
     with script.watch() as passes:
-        assert_alike(run(remote), run(kind.local(Shifted)))
+        kind.check(run(remote), run(kind.local(Shifted)))
     if kind in (SPLIT, CHAIN_IN_PARTS):
         assert min(one.rows for one in passes) < rows
 
@@ -423,7 +440,7 @@ def test_a_shared_tensor_is_copied_and_its_gradients_are_summed(swarm, script, k
 @each(WITH_ARGUMENTS)
 def test_a_square_mask_is_not_cut_when_the_batch_is_as_long_as_its_side(swarm, kind):
     x, mask = sample(shape=(3, 3, DIM)), torch.ones(3, 3).tril()
-    assert_alike(*(one(x, attention_mask=mask) for one in (kind.remote(swarm, Masked), kind.local(Masked))))
+    kind.check(*(one(x, attention_mask=mask) for one in (kind.remote(swarm, Masked), kind.local(Masked))))
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (4, 4, 4)], ids=["shared", "one for each row"])
@@ -457,7 +474,7 @@ def test_a_modules_error_is_raised_once_with_no_retry_and_no_penalty(swarm, scri
     assert "blocks.py" in raised.value.remote_traceback
     assert sum(rows_of(passes, uid, stage)) <= (ROWS if kind is SESSION else sum(rows_of(healthy, uid)))
     assert {(stats.state, stats.failures) for stats in stats_of(remote)} == {("serving", 0)}
-    assert_alike(kind.run(remote), kind.run(kind.local()))
+    kind.check(kind.run(remote), kind.run(kind.local()))
 
 
 @each(KINDS)
@@ -468,11 +485,12 @@ def test_a_missing_expert_is_waited_for_and_named(swarm, kind):
 
 @each(KINDS)
 def test_a_forward_that_hangs_past_its_timeout_goes_elsewhere_with_the_same_masks(swarm, script, kind):
-    expected = kind.seeded_run(reference(kind, kind.remote(swarm, Noisy, "-everywhere"), Noisy))
+    expected = kind.seeded_run(kind.reference(kind.remote(swarm, Noisy, "-everywhere"), Noisy))
     remote = kind.remote(swarm, Noisy, "-everywhere", forward_timeout=2)
     eventually(lambda: all(len(serving(expert)) == 2 for expert in experts_of(remote)))
+    kind.run(remote)  # or the hang may catch a part of the attempt that finds out that the blocks draw
     with script.order("hang-once", experts_of(remote)[-1].uid, "forward"):
-        assert_alike(kind.seeded_run(remote), expected)
+        kind.check(kind.seeded_run(remote), expected)
     assert any(stats.failures for stats in stats_of(remote))
 
 

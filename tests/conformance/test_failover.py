@@ -16,13 +16,14 @@ import torch
 from experts import NoReplicaError, local_swarm
 from tests.conformance.blocks import Block, Noisy, Script
 from tests.conformance.kinds import (
+    CHAIN,
+    EXPERT,
     EXPOSED,
     PATIENCE_S,
     SESSION,
     SPLIT,
     Expert,
     Split,
-    assert_alike,
     attempt,
     await_servers,
     in_thread,
@@ -75,6 +76,8 @@ DOOMED_SPLIT = Split("doomed-split")
 LAYOUTS = [*EXPOSED, (DOOMED_SPLIT, 0)]
 CASES = [case for kind, side in LAYOUTS for case in cases_of(kind, side)]
 CASES = [case for case in CASES if case.kind is not SPLIT or case.stage in (BEFORE, BETWEEN, SECOND)]
+# One call in each fault does have the stream while it waits.
+DRAWING = {"killed": Case(CHAIN, 1, FIRST, Noisy), "frozen": Case(EXPERT, 0, FIRST, Noisy)}
 LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in LAYOUTS if kind is not SPLIT]
 
 
@@ -129,8 +132,7 @@ class Disaster:
                 kind.run(self.clients[case.client])
             remote = self.clients[case.client]
             torch.manual_seed(1)
-            twin = kind.local(case.block) if kind.local_masks or case.block is Block else remote
-            self.expected[case] = kind.run(twin, autocast=case.autocast)
+            self.expected[case] = kind.run(kind.reference(remote, case.block), autocast=case.autocast)
             call = eventually(partial(self._first_pass, case, remote), PATIENCE_S)
             self.calls[case] = (call, torch.get_rng_state())
 
@@ -149,6 +151,8 @@ class Disaster:
         for case in sorted(cases, key=lambda case: case.draws_at_the_end):
             call, stream = self.calls[case]
             if case.draws_at_the_end:
+                wait([end for other, end in self.ends.items() if other in DRAWING.values()], PATIENCE_S)
+            if case.draws_at_the_end or case in DRAWING.values():
                 torch.set_rng_state(stream)
             self.ends[case] = (attempt if case.draws_at_the_end else in_thread)(list, call)
 
@@ -166,19 +170,20 @@ def disaster(folder, fault, cases):
 
 @pytest.fixture(scope="module")
 def killed(tmp_path_factory):
-    return disaster(tmp_path_factory.mktemp("script"), signal.SIGKILL, CASES + LETHAL)
+    return disaster(tmp_path_factory.mktemp("script"), signal.SIGKILL, [*CASES, DRAWING["killed"], *LETHAL])
 
 
 @pytest.fixture(scope="module")
 def frozen(tmp_path_factory):
-    return disaster(tmp_path_factory.mktemp("script"), signal.SIGSTOP, CASES)
+    return disaster(tmp_path_factory.mktemp("script"), signal.SIGSTOP, [*CASES, DRAWING["frozen"]])
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("fault", ["killed", "frozen"])
+@pytest.mark.parametrize(
+    ("fault", "case"), [(fault, case) for fault in DRAWING for case in [*CASES, DRAWING[fault]]], ids=str
+)
 def test_losing_a_server_changes_no_number(request, fault, case):
     struck = request.getfixturevalue(fault)
-    assert_alike(struck.ends[case].result(0)[-1], struck.expected[case], case.autocast)
+    case.kind.check(struck.ends[case].result(0)[-1], struck.expected[case], case.autocast)
     assert case not in struck.escaped
 
 

@@ -24,10 +24,8 @@ from experts.http import HttpServer
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
-from tests.helpers import eventually
+from tests.helpers import eventually, start, usage
 from tests.models import tiny
-from tests.pipeline.links import start
-from tests.pipeline.usage import usage
 
 TOKENIZER = tiny.byte_tokenizer()
 

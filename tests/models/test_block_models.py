@@ -14,9 +14,8 @@ from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_prefix
 from experts.models.tokenizer import encode_chat, load_tokenizer
 from experts.server.hosting import identity
-from tests.helpers import eventually
+from tests.helpers import eventually, usage
 from tests.models import tiny
-from tests.pipeline.usage import usage
 
 IDS = torch.randint(2, 97, (3, 7), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(7) >= torch.tensor([[0], [3], [6]])).long()

@@ -7,19 +7,15 @@ import psutil
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from experts import NoReplicaError, RemoteExpertError, RemoteMoE, RemoteOptimizer, local_swarm
-from experts.wire.frames import Op
-from experts.wire.link import Link
-from tests.helpers import eventually, held_graphs, output_and_grad, serving
+from tests.helpers import client_metric, eventually, held_graphs, serving
 from tests.modules import DIM, Ffn, Paced, seeded
 from tests.moe.reference import LocalMoE
 from tests.training.jobs import LR, assert_alike
 
 COUNT = 6
 EXPERTS = [seeded(Ffn, seed=index).double() for index in range(COUNT)]
-NOISY = [seeded(Ffn, seed=index, dropout=0.5).double() for index in range(COUNT)]
 X = torch.randn(4, 10, DIM, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
@@ -38,11 +34,10 @@ def layers(swarm, prefix="moe.", top_k=2, replicas=1, **options):
     return moe, local
 
 
-def results(layer, x=X, between=lambda: None, **kwargs):
+def results(layer, x=X, **kwargs):
     layer.zero_grad()
     x = x.clone().requires_grad_()
     y = layer(x, **kwargs)
-    between()
     (y.square().sum() + layer.aux_loss).backward()
     return y, layer.aux_loss, x.grad, layer.router.weight.grad
 
@@ -52,7 +47,7 @@ def swarm():
     """Two servers with half of the experts each, and a third with all but the last of "gap."."""
     with local_swarm({}, replicas=0) as swarm:
         for indices, rate in [(range(3), 4000), (range(3, COUNT), 4000), (range(COUNT), 8000)]:
-            experts = named("moe.", EXPERTS, indices) | named("noisy.", NOISY, indices)
+            experts = named("moe.", EXPERTS, indices)
             experts |= named("paced.", [Paced(expert, rate) for expert in EXPERTS], indices)
             experts |= {f"many.{index}": nn.Tanh() for index in range(768) if index % COUNT in indices}
             swarm.add_server(
@@ -98,33 +93,17 @@ def test_a_router_of_the_users_own_may_make_the_choices(swarm):
     assert_alike(moe(X[0]), torch.stack([EXPERTS[at % COUNT](token) for at, token in enumerate(X[0])]))
 
 
-def test_checkpointing_retain_graph_and_deepcopy_work(swarm):
-    def run(layer):
-        x = X.clone().requires_grad_()
-        y = checkpoint(layer, x, use_reentrant=False)
-        y.sum().backward(retain_graph=True)
-        y.square().sum().backward()
-        return x.grad
+def test_each_server_gets_one_request_with_each_token_once(swarm):
+    def counts(name, **labels):
+        return torch.tensor([client_metric(name, server=server.id, **labels) for server in swarm.servers])
 
-    moe, local = layers(swarm)
-    assert_alike(run(moe), run(local))
-    assert_alike(copy.deepcopy(moe)(X), local(X))
-
-
-def test_each_server_gets_one_request_with_each_token_once(swarm, monkeypatch):
     moe, _ = layers(swarm, top_k=COUNT, replicas=2)
     moe(X)
-    sent, send = [], Link.send
-
-    def record(link, op, header, tensors, *rest):
-        if op is Op.FORWARD:
-            sent.append((link.server_id, tensors[0]))
-        return send(link, op, header, tensors, *rest)
-
-    monkeypatch.setattr(Link, "send", record)
+    requests, sent = counts("requests_total", op="forward"), counts("tensor_bytes_total", direction="sent")
     moe(X)
-    assert len(sent) == len({server for server, _ in sent}) >= 1
-    assert all(len(tokens.unique(dim=0)) == len(tokens) <= 40 for _, tokens in sent)
+    assert (counts("requests_total", op="forward") - requests).max() == 1
+    choices_bytes = 40 * COUNT * 16  # an index and a gate for each
+    assert (counts("tensor_bytes_total", direction="sent") - sent).max() <= X.nbytes + choices_bytes
 
 
 def test_tokens_follow_the_capacity_of_devices_that_experts_share(swarm):
@@ -186,52 +165,34 @@ def test_threads_and_connections_grow_with_servers_and_not_with_experts(swarm):
     assert footprint() - before <= 4 * len(swarm.servers)
 
 
-def test_dropout_and_everything_else_survive_a_kill_between_forward_and_backward(swarm):
-    """Last of the tests that share this swarm: it ends the server that has a replica of everything."""
-    noisy, (moe, local) = layers(swarm, "noisy.", replicas=2)[0], layers(swarm, "paced.", replicas=2)
-    skipping, x = layers(swarm, "gap.", on_missing="skip")[0], X.repeat(10, 1, 1)
-    expected = output_and_grad(noisy, X)
-    assert not torch.equal(expected[0], output_and_grad(noisy, X, seed=2)[0])
+def test_a_pool_that_dies_between_forward_and_backward_may_be_skipped(swarm):
+    """Last of the tests that share this swarm: it ends the only server of "gap."."""
+    skipping, _ = layers(swarm, "gap.", on_missing="skip")
     late = skipping(X.clone().requires_grad_()).sum()
-
-    def with_noise():
-        assert_alike(output_and_grad(noisy, X, between=swarm.servers[2].kill), expected)
-
-    assert_alike(results(moe, x, with_noise), results(local, x))
+    swarm.servers[2].kill()
     late.backward()
     assert not skipping(X).any()
     assert set(skipping.skipped) == set(range(COUNT))
 
 
-def test_training_gives_the_local_weights_through_kills_in_mid_step():
-    def train(layer, optimizer, faults):
+def test_loaded_weights_train_as_the_local_ones_also_in_steps_in_which_some_get_no_token():
+    def train(layer, optimizer):
         losses = []
         for step in range(12):
             optimizer.zero_grad()
-            x = X[:, : 1 if step % 3 else 10] * (1 + step)  # so that some experts get no token
+            x = X[:, : 1 if step % 3 else 10] * (1 + step)
             loss = (layer(x) - x.sin()).square().mean() + layer.aux_loss
-            faults.get((step, "forward"), lambda: None)()
             loss.backward()
-            faults.get((step, "backward"), lambda: None)()
             optimizer.step()
             losses.append(loss.item())
         return losses
 
-    with local_swarm(named("moe.", EXPERTS), replicas=3, train="sync", lr=LR) as swarm:
-        moe, local = layers(swarm, replicas=3)
+    with local_swarm(named("moe.", EXPERTS), replicas=2, train="sync", lr=LR) as swarm:
+        moe, local = layers(swarm, replicas=2)
         local.experts = nn.ModuleList(reversed(local.experts))
         moe.load_state_dict(local.state_dict())  # before there is an optimizer
         optimizer = RemoteOptimizer(moe, local=torch.optim.AdamW(moe.parameters(), LR))
-
-        def kill_the_busiest():
-            stats = [one for expert in moe.experts for one in expert.expert_balancer.stats()]
-            living = [server for server in swarm.servers if server.alive]
-            max(living, key=lambda server: sum(one.rows for one in stats if one.id == server.id)).kill()
-
-        faults = {(3, "forward"): kill_the_busiest, (6, "backward"): kill_the_busiest}
-        assert_alike(
-            train(moe, optimizer, faults), train(local, torch.optim.AdamW(local.parameters(), LR), {})
-        )
+        assert_alike(train(moe, optimizer), train(local, torch.optim.AdamW(local.parameters(), LR)))
         assert_alike(moe, local)
 
 

@@ -24,7 +24,7 @@ from experts import (
     serve_metrics,
 )
 from tests.cli.processes import EXPERTS, Process, free_port
-from tests.helpers import assert_same, eventually, output_and_grad, remote
+from tests.helpers import assert_same, eventually, output_and_grad, remote, replicas_of
 from tests.modules import DIM, Apply, Ffn, seeded
 from tests.monitoring.prometheus import DEPLOY, Scrape, get, program, promtool
 from tests.pipeline.links import hosted, links, sample
@@ -56,7 +56,7 @@ def swarm():
 @pytest.fixture(scope="module")
 def server(swarm):
     with remote(swarm, "plain.", replicas=1) as expert:
-        return f"http://127.0.0.1:{next(iter(expert._pool.membership.members.values())).record.metrics_port}"
+        return f"http://127.0.0.1:{replicas_of(expert)[0].record.metrics_port}"
 
 
 @pytest.fixture(scope="module")

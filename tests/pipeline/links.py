@@ -55,13 +55,6 @@ def locally(blocks, x, **shared):
     return x
 
 
-def start(swarm, *servers, **options):
-    started = [swarm.add_server(experts, wait=False, **options) for experts in servers]
-    for server in started:
-        server.wait_ready()
-    return started
-
-
 def await_servers(chain, servers):
     def seen():
         return {stats.id for block in chain.children() for stats in block.expert_balancer.stats()}

@@ -1,4 +1,4 @@
-"""A span that loses its server is rerouted, and nothing changes."""
+"""A session that was padded, rewound and reordered is rebuilt, and only where it was lost."""
 
 import copy
 
@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from experts import RemoteSequential, local_swarm
-from tests.helpers import output_and_grad
-from tests.pipeline.links import await_servers, hosted, links, locally, sample, start
+from tests.helpers import start
+from tests.pipeline.links import await_servers, hosted, links, locally, sample
 
 BLOCKS = links(5)
 # A server times one block of each architecture, so its slow blocks would pass for as fast as this one.
@@ -29,20 +29,6 @@ def swarm():
         slow = variant(pause_s=0.012)  # far enough from the others that a crowded machine ranks them alike
         start(swarm, hosted("b", BLOCKS, [0]) | hosted("b", slow, [1, 2]), hosted("b", slow, [3, 4]))
         yield swarm
-
-
-def test_a_backward_whose_server_died_goes_over_two_shorter_spans(swarm):
-    (fast,) = start(swarm, hosted("b", BLOCKS, range(1, 5)))
-    chain, x = RemoteSequential(5, swarm.dht, "b", micro_batches=2), sample(6, 5)
-    await_servers(chain, swarm.servers)
-
-    def kill():
-        assert [stats.id for stats in chain.get_submodule("2").expert_balancer.stats() if stats.calls] == [
-            fast.id
-        ]
-        fast.kill()
-
-    assert_close(output_and_grad(chain, x, between=kill), output_and_grad(lambda x: locally(BLOCKS, x), x))
 
 
 def test_a_session_rebuilds_only_the_lost_span_and_survives_a_second_death_in_the_replay(swarm):

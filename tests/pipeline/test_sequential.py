@@ -1,6 +1,5 @@
 """RemoteSequential is a local nn.Sequential, and its sessions stay within their budget."""
 
-import copy
 import gc
 import sys
 import time
@@ -11,15 +10,14 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from experts import NoReplicaError, RemoteExpertError, RemoteOptimizer, RemoteSequential, local_swarm
+from experts import NoReplicaError, RemoteExpertError, RemoteSequential, local_swarm
 from experts.errors import UsageError
 from tests.cli.processes import Process
-from tests.helpers import eventually, output_and_grad
+from tests.helpers import eventually, start, usage
 from tests.modules import Apply
-from tests.pipeline.links import DIM, hosted, links, locally, sample, start
-from tests.pipeline.usage import usage
+from tests.pipeline.links import DIM, hosted, links, locally, sample
 
-BLOCKS, NOISY = links(5), links(5, dropout=0.5)
+BLOCKS = links(5)
 CACHE_BYTES = 200_000
 
 
@@ -35,7 +33,7 @@ def stamp(x):
 def swarm():
     with local_swarm({}, replicas=0, cache_bytes=CACHE_BYTES) as swarm:
         servers = [
-            hosted("b", BLOCKS, span) | hosted("noisy", NOISY, span) | {f"stamp.{at}": Apply(stamp)}
+            hosted("b", BLOCKS, span) | {f"stamp.{at}": Apply(stamp)}
             for at, span in enumerate([range(2), range(2, 3), range(3, 5)])
         ]
         start(swarm, *servers)
@@ -88,14 +86,6 @@ def test_micro_batches_keep_all_stages_at_work_together(swarm, decoding):
         times = (session.step if decoding else chain)(x)[:, 0]
     last_stage_began, first_stage_ended = times[:, 4].min(), times[:, 1].max()
     assert last_stage_began < first_stage_ended
-
-
-def test_a_replayed_backward_draws_the_masks_of_its_forward(swarm):
-    chain, x = RemoteSequential(5, swarm.dht, "noisy", micro_batches=2), sample(4, 3).requires_grad_()
-    y = chain(x).sum()
-    assert_close(*(torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)))
-    assert_close(output_and_grad(chain, x), output_and_grad(chain, x))
-    assert not torch.allclose(chain(x), chain(x))
 
 
 def test_errors_name_the_block_or_the_mistake(swarm, chain):
@@ -158,20 +148,3 @@ sys.stdin.read()
         assert usage(chain, "sessions") == [1, 1, 1]
         client.popen.kill()
         eventually(lambda: usage(chain, "cache_bytes") == [0, 0, 0])
-
-
-def test_sync_blocks_train_exactly_through_a_kill_between_backward_and_step():
-    local = nn.Sequential(*copy.deepcopy(BLOCKS[:3]))
-    with local_swarm({}, replicas=0, train="sync", optimizer="sgd", lr=0.01) as swarm:
-        whole, *_ = start(swarm, *(hosted("b", BLOCKS, span) for span in (range(3), range(1), range(1, 3))))
-        chain = RemoteSequential(3, swarm.dht, "b", micro_batches=2)
-        eventually(lambda: all(len(block.expert_balancer.stats()) == 2 for block in chain.children()))
-        optimizers = {chain: RemoteOptimizer(chain), local: torch.optim.SGD(local.parameters(), 0.01)}
-        for step in range(4):
-            for model, optimizer in optimizers.items():
-                optimizer.zero_grad()
-                model(sample(4, 3, step)).square().mean().backward()
-                if step == 2 and model is chain:
-                    whole.kill()
-                optimizer.step()
-        assert_close(chain.state_dict(), local.state_dict())
