@@ -6,6 +6,7 @@ from typing import Any
 
 import uvicorn
 
+from experts.closing import Closing
 from experts.errors import ExpertsError
 from experts.hosts import listen, with_port
 
@@ -14,7 +15,7 @@ _START_S = 30.0  # uvicorn needs milliseconds; this is for a loaded machine
 _JOIN_S = 5.0  # beyond the drain
 
 
-class HttpServer:
+class HttpServer(Closing):
     def __init__(self, host: str, port: int, flag: str = "--port or --host") -> None:
         """Takes the port at once, so that a taken one fails before any slow start-up work."""
         self._sock = listen(host, port, flag)
@@ -48,9 +49,3 @@ class HttpServer:
             server.should_exit = True
             thread.join((server.config.timeout_graceful_shutdown or 0) + _JOIN_S)
         self._sock.close()
-
-    def __enter__(self) -> "HttpServer":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()

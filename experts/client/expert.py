@@ -19,12 +19,13 @@ from experts.client.call.compression import Compression, Setting
 from experts.client.call.info import ExpertInfo, describe
 from experts.client.call.retry import Timeouts, duration, train_modes
 from experts.client.call.runner import Steps, until_served
-from experts.client.call.share import BackwardPass, Grads, Part, Request, Result, Share, Tensors
+from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Share, Tensors
 from experts.client.call.split import SplitCall, per_row_tensors, slices
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool.pool import Booking, Pool
 from experts.client.training import state
 from experts.client.training.trainer import trainer_of
+from experts.closing import Closing
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
 from experts.wire.messages import count_rows
@@ -32,7 +33,7 @@ from experts.wire.messages import count_rows
 logger = logging.getLogger(__name__)
 
 
-class BalancedRemoteExpert(nn.Module):
+class BalancedRemoteExpert(nn.Module, Closing):
     """Calls the expert `{uid_prefix}{index}` on whichever of its replicas is best.
 
     A replica that dies, freezes or is full costs time and never changes a number: the call goes to
@@ -171,12 +172,6 @@ class BalancedRemoteExpert(nn.Module):
         self._background.close()
         self.expert_balancer.close()
 
-    def __enter__(self) -> "BalancedRemoteExpert":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def extra_repr(self) -> str:
         return self.uid
 
@@ -189,7 +184,7 @@ class _ExpertCall:
     ) -> None:
         self._hedge = alone and not request.differentiated
         self._pool, self._work, self._booking = pool, work, booking
-        self.parts = [Part(pool, request.mode.training, int(work.rows))]
+        self.parts = [CallPart(pool, request.mode.training, int(work.rows))]
         self._share = Share(request, self.parts)
 
     def forward(self, tensors: Tensors) -> Steps[Result]:
@@ -202,9 +197,6 @@ class _ExpertCall:
         attempt_on = partial(share.backward, grads=grads, inputs=inputs, backward=backward)
         return until_served(self._pool, share.request.timeouts, replay, attempt_on, share.book_holder())
 
-    def kept_bytes(self) -> int:
-        return 0
-
 
 def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:
     """Spreads the rows over several replicas if that is allowed and pays."""
@@ -215,7 +207,7 @@ def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:
     reserved = pool.split(work)
     bookings = [Booking([reservation]) for reservation in reserved]
     if len(bookings) < 2:
-        return _ExpertCall(pool, request, work, *bookings)
+        return _ExpertCall(pool, request, work, bookings[0] if bookings else None)
     calls = [
         _ExpertCall(pool, request, one.work, booking, alone=False)
         for one, booking in zip(reserved, bookings, strict=True)

@@ -10,11 +10,12 @@ from balancer.calls.measure import Work
 from experts.client.call.retry import Retries, Timeouts, duration
 from experts.client.pool.pool import Booking, Pool, ReplicaStats
 from experts.client.pool.replica import Replica
+from experts.closing import Closing
 from experts.errors import ExpertsError, ReplicaFault, UsageError
 from experts.swarm.upstream import DHT
 
 
-class LoadBalancer:
+class LoadBalancer(Closing):
     """Spreads work over the replicas of one expert, such as `key="ffn.0."`. Thread-safe.
 
     It keeps the pool fresh in the background, and uses only the replicas of one identity: the most
@@ -77,12 +78,6 @@ class LoadBalancer:
 
     def close(self) -> None:
         self._pool.close()
-
-    def __enter__(self) -> "LoadBalancer":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LoadBalancer":
         twin = object.__new__(type(self))

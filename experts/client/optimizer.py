@@ -16,6 +16,7 @@ from experts.client.training import state
 from experts.client.training.gradients import RemoteGradients
 from experts.client.training.groups import Settings, plan_groups
 from experts.client.training.trainer import Trainer
+from experts.closing import Closing
 from experts.errors import ExpertsError, UsageError, few
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 STATE_FORMAT = 1  # raise it when an older release would misread a state_dict
 
 
-class RemoteOptimizer(torch.optim.Optimizer):
+class RemoteOptimizer(torch.optim.Optimizer, Closing):
     """Trains the `sync` experts in a model, with the optimizer that their servers were given.
 
     Each backward since the last step counts exactly once, whichever replicas die. With `local`, the
@@ -174,12 +175,6 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Lets another trainer have the experts. Forgetting the optimizer, or exiting, does the same."""
         self._trainer.close()
-
-    def __enter__(self) -> "RemoteOptimizer":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a RemoteOptimizer cannot be pickled or copied: use its state_dict()")

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from experts import allocator
+from experts.closing import Closing
 from experts.errors import ExpertsError, UsageError
 from experts.local import child
 from experts.server.hosting.loading import expand_names
@@ -99,7 +100,7 @@ class LocalServer:
         self.kill()
 
 
-class LocalSwarm:
+class LocalSwarm(Closing):
     """Has `dht`, `peers` (for `connect` and `--peers`) and `servers`. Ends with its `with` or process."""
 
     def __init__(
@@ -127,12 +128,6 @@ class LocalSwarm:
     def close(self) -> None:
         self._finalizer()
         self.dht.shutdown()
-
-    def __enter__(self) -> "LocalSwarm":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _server_options(self, device: str, overrides: dict[str, Any]) -> ServerOptions:
         # The caller's device and thread count: both can change the last bits of a result.

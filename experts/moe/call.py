@@ -16,7 +16,16 @@ from numpy.typing import NDArray
 from balancer.calls.measure import Work
 from experts.client.call.retry import Retries
 from experts.client.call.runner import Attempt, Steps, Together, once
-from experts.client.call.share import ONE_TENSOR, BackwardPass, Grads, Part, Request, Result, Share, Tensors
+from experts.client.call.share import (
+    ONE_TENSOR,
+    BackwardPass,
+    CallPart,
+    Grads,
+    Request,
+    Result,
+    Share,
+    Tensors,
+)
 from experts.client.call.split import may_cut, slices
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.pool import Booking, Pool, Reservation
@@ -49,7 +58,7 @@ def sort_choices(chosen: torch.Tensor, num_experts: int) -> dict[int, Slots]:
     }
 
 
-class _Choices(Part):
+class _Choices(CallPart):
     """Those of one expert that go to one replica. After their first booking they are never divided again."""
 
     def __init__(self, pool: Pool, training: bool, expert: int, slots: Slots) -> None:
@@ -135,9 +144,6 @@ class MixCall:
         held, self._shares = self._shares, []
         found = yield from self._serve(parts, held, attempt, backward=True, may_skip=not backward.only)
         return [self._join(found, position, index) for position, index in enumerate(self._request.wanted)]
-
-    def kept_bytes(self) -> int:
-        return 0
 
     def _serve(
         self,

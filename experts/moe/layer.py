@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts.closing import Closing
 from experts.errors import UsageError
 from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
 
-class RemoteMoE(nn.Module):
+class RemoteMoE(nn.Module, Closing):
     """Sends each token to its `top_k` of the experts `{uid_prefix}0` onwards, and sums their gated outputs.
 
     No token is dropped. Gates are softmax probabilities, rescaled to sum to 1 if `normalize` (by default when
@@ -74,12 +75,6 @@ class RemoteMoE(nn.Module):
 
     def close(self) -> None:
         self.experts.close()
-
-    def __enter__(self) -> "RemoteMoE":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the last call's losses, whose graph `deepcopy` would refuse."""

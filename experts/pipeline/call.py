@@ -12,7 +12,16 @@ import torch
 from balancer.calls.measure import Work
 from experts.client.call.call import Planner
 from experts.client.call.runner import Steps
-from experts.client.call.share import ONE_TENSOR, BackwardPass, Grads, Part, Request, Result, Share, Tensors
+from experts.client.call.share import (
+    ONE_TENSOR,
+    BackwardPass,
+    CallPart,
+    Grads,
+    Request,
+    Result,
+    Share,
+    Tensors,
+)
 from experts.client.call.split import SplitCall, even_sizes, per_row_tensors, slices
 from experts.client.pool.pool import Pool
 from experts.pipeline.routes import RouteFinder, in_flight_window, plan_micro_batches
@@ -60,15 +69,17 @@ class _MicroBatch:
 
     def __init__(self, pools: Sequence[Pool], modes: Sequence[bool], request: Request) -> None:
         self._pools, self._modes, self._request = pools, modes, request
-        self.parts: list[Part] = []
+        self.parts: list[CallPart] = []
         self._hops: list[_Hop] = []  # those that a backward passes
 
     def forward(self, tensors: Tensors) -> Steps[Result]:
         request, size = self._request, _size(self._pools, tensors)
-        self.parts = [Part(pool, mode, size) for pool, mode in zip(self._pools, self._modes, strict=True)]
+        self.parts = [CallPart(pool, mode, size) for pool, mode in zip(self._pools, self._modes, strict=True)]
         everything = self._hop(0, len(self.parts), None, request)
         finder = RouteFinder(self._pools, request.timeouts)
         self._hops, end = yield from self._cross(finder, everything, everything.stop, lambda: tensors)
+        for hop in self._hops:
+            self.parts[hop.start].kept_bytes = 0 if hop.x is None else hop.x.nbytes
         assert end.x is not None  # a chain has at least one block
         return Result(ONE_TENSOR, [end.x], [0] if self._hops else [], end.share.request.random_state)
 
@@ -99,9 +110,6 @@ class _MicroBatch:
             grad = own.pop(0, None) if hop.start else None
             found.update({i: found[i] + one if i in found else one for i, one in own.items()})
         return [found.get(index) for index in self._request.wanted]
-
-    def kept_bytes(self) -> int:
-        return sum(hop.x.nbytes for hop in self._hops if hop.x is not None)
 
     def _cross(
         self, finder: RouteFinder, rest: _Hop, until: int, given: Callable[[], Tensors]

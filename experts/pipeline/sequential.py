@@ -14,6 +14,7 @@ from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.pool import Pool
+from experts.closing import Closing
 from experts.errors import UsageError
 from experts.pipeline.call import plan_chain
 from experts.pipeline.config import check_context, context_of, count_blocks, setting
@@ -90,7 +91,7 @@ class Chain(nn.Module):
         return f"{type(self).__name__}({names})"
 
 
-class RemoteSequential(Chain):
+class RemoteSequential(Chain, Closing):
     """The blocks `{prefix}.0` onwards. `config` is a number of them, or has `n_layer` or `num_hidden_layers`.
 
     A span is tried again after up to `max_retries` of its servers die under it. `micro_batches` is into how
@@ -146,9 +147,3 @@ class RemoteSequential(Chain):
         """Stops watching the blocks. Forgetting the module does the same. On a slice it does nothing."""
         for block in self._blocks if self._owner else ():
             block.close()
-
-    def __enter__(self) -> "RemoteSequential":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
+from experts.closing import Closing
 from experts.errors import UsageError
 from experts.pipeline.config import check_context
 from experts.pipeline.stages import Stages
 
 
-class InferenceSession:
+class InferenceSession(Closing):
     """Each server keeps a cache for its blocks. If one dies, only its span is rebuilt, on others.
 
     For one thread at a time. The caches are freed by `close`, or when the session is forgotten.
@@ -102,12 +103,6 @@ class InferenceSession:
     def close(self) -> None:
         self.reset()
         self._closed = True
-
-    def __enter__(self) -> "InferenceSession":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _check(self, hidden: torch.Tensor, tail: int | None) -> None:
         if self._closed:

@@ -15,7 +15,7 @@ from experts.client.call.call import autocast_of, with_randomness
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
 from experts.client.call.runner import Steps, Together, run
-from experts.client.call.share import Part, Request, Result, Share
+from experts.client.call.share import CallPart, Request, Result, Share
 from experts.client.call.split import even_sizes, may_cut, slices
 from experts.client.pool.pool import Pool
 from experts.errors import ExpertsError, NeedsRandomness, UsageError
@@ -32,7 +32,7 @@ class _Cache:
 
     def __init__(self, span: ServerSpan, pools: Sequence[Pool]) -> None:
         self.span = span
-        self.parts = [Part(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
+        self.parts = [CallPart(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
         self.id = new_id()
         self.order: list[int] | None = None  # by which the server has yet to arrange its rows
         self.serial = 0
@@ -122,7 +122,10 @@ class Stages:
         if not wait:
             request = request._replace(timeouts=replace(request.timeouts, wait_s=0.0))
         step = partial(self._step, hidden.detach().cpu(), positions.cpu(), first, tail)
-        return with_randomness(request, self._random_modes, step).tensors[0]
+        try:
+            return with_randomness(request, self._random_modes, step).tensors[0]
+        except NeedsRandomness as error:  # only a rebuild goes without the generator
+            raise ExpertsError(f"a lost KV cache cannot be rebuilt, as {error}: reset the session") from None
 
     def _step(
         self, hidden: torch.Tensor, positions: torch.Tensor, first: int, tail: int | None, request: Request
@@ -203,12 +206,7 @@ class Stages:
             inputs, positions = (self._store.buffers[name][kept] for name in (stage.start, "positions"))
             positions = positions.masked_fill(torch.arange(at, kept[1].stop) >= lengths, -1)
             starts, tail = [min(own, at) for own in self.lengths], None if stop < stage.stop else 0
-            try:
-                result = yield from self._ask(finder, request, cache, inputs, 0, starts, positions, tail)
-            except NeedsRandomness as error:
-                raise ExpertsError(
-                    f"a lost cache cannot be rebuilt, since {error}: reset the session"
-                ) from None
+            result = yield from self._ask(finder, request, cache, inputs, 0, starts, positions, tail)
             if not result:
                 if stop < stage.stop:
                     self._store.buffers.pop(stop, None)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from experts import allocator
+from experts.closing import Closing
 from experts.errors import ExpertsError
 from experts.limits import HOST_MEMORY_BYTES
 from experts.server.compute.device import choose_device, memory_bytes
@@ -45,7 +46,7 @@ _JOIN_S = 2.0  # threads end at once unless a module is still computing
 _EXIT_S = 1.5  # of the drain timeout, kept for ending the threads, the DHT and the interpreter
 
 
-class Server:
+class Server(Closing):
     """Serves from construction until `close`.
 
     `make_experts` runs once the port and the device are known to be good. It returns the modules by name,
@@ -122,12 +123,6 @@ class Server:
                 stack.callback(self._placer.close)
                 self._placer.start()
             self._stack = stack.pop_all()
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def check(self) -> None:
         """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""

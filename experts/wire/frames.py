@@ -19,7 +19,7 @@ from experts.wire import codecs
 from experts.wire.codecs import EDGE, RAW
 
 MAGIC = b"BEXP"
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 4 << 20  # a call's header is a few hundred bytes; bulk data belongs in tensors
 MAX_TENSORS = 1 << 16  # above the weights and optimizer state of any one expert
 MAX_NESTING = 500  # msgpack allows 1024, which is past what `repr` survives in an error message

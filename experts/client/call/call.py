@@ -16,7 +16,7 @@ import torch
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts, train_modes
 from experts.client.call.runner import Steps, run
-from experts.client.call.share import BackwardPass, Grads, Part, Request, Result, Tensors
+from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Tensors
 from experts.client.observe.stopwatch import CLIENT, timed
 from experts.client.pool.ledger import LedgerEntry
 from experts.client.pool.pool import Pool
@@ -31,16 +31,13 @@ _lent = threading.Lock()  # the process's generator
 
 class Planner(Protocol):
     @property
-    def parts(self) -> Sequence[Part]:
+    def parts(self) -> Sequence[CallPart]:
         """Complete once the forward has ended."""
 
     def forward(self, tensors: Tensors) -> Steps[Result]: ...
 
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
         """The gradient of each wanted input. `inputs` is called only for the sake of a replay."""
-
-    def kept_bytes(self) -> int:
-        """Of the tensors that it holds for replays."""
 
 
 def describe_call(
@@ -103,7 +100,8 @@ class Call:
                 # On the host, and not the caller's own, who may refill its buffers before the commit.
                 kept_grads = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in grads]
                 kept = [tensor.detach().to("cpu", copy=True) for tensor in inputs()]
-            nbytes = planner.kept_bytes() + sum(t.nbytes for t in (*kept_grads, *kept) if t is not None)
+            nbytes = sum(tensor.nbytes for tensor in (*kept_grads, *kept) if tensor is not None)
+            nbytes += sum(part.kept_bytes for part in planner.parts)
             for part, ledger in counted:
                 replay = partial(_replay_for_commit, planner, part, ids[part], kept_grads, kept)
                 ledger.keep(LedgerEntry(ids[part], backward.holders[part], part.rows, replay), nbytes)
@@ -156,7 +154,7 @@ def _new_backward_id(pool: Pool) -> Header | None:
 
 
 def _replay_for_commit(
-    planner: Planner, part: Part, backward_id: Header, grads: Grads, inputs: Tensors
+    planner: Planner, part: CallPart, backward_id: Header, grads: Grads, inputs: Tensors
 ) -> str:
     """Returns the server that now holds the part's backward."""
     backward = BackwardPass({part: backward_id}, {}, only=part)

@@ -50,10 +50,11 @@ class Result(NamedTuple):
     random_state: bytes | None = None  # where the experts left the generator, if they drew
 
 
-class Part:
+class CallPart:
     """One expert's part in a call, whichever replica runs it."""
 
     version: Version | None = None  # of the weights that its forward ran on, and that a replay must find
+    kept_bytes = 0  # of an input that its planner holds for a replay
 
     def __init__(self, pool: Pool, training: bool, rows: int) -> None:
         self.pool, self.training, self.rows = pool, training, rows
@@ -62,9 +63,9 @@ class Part:
 class BackwardPass(NamedTuple):
     """What one backward brings to all of its call's shares."""
 
-    ids: Mapping[Part, Header]  # of the parts that it trains: each counts once under its id
-    holders: dict[Part, str]  # filled in with the server that ran each part
-    only: Part | None = None  # a commit wants just this one done again, and no gradients back
+    ids: Mapping[CallPart, Header]  # of the parts that it trains: each counts once under its id
+    holders: dict[CallPart, str]  # filled in with the server that ran each part
+    only: CallPart | None = None  # a commit wants just this one done again, and no gradients back
 
 
 class _HeldGraph:
@@ -87,7 +88,7 @@ class Share:
 
     _held: _HeldGraph | None = None
 
-    def __init__(self, request: Request, parts: Sequence[Part], join: str | None = None) -> None:
+    def __init__(self, request: Request, parts: Sequence[CallPart], join: str | None = None) -> None:
         self.request, self.parts, self._join = request, parts, join
 
     def forward(self, booking: Booking, tensors: Tensors, shape: Sequence[int] = ()) -> Attempt[Result]:
@@ -151,7 +152,7 @@ class Share:
         op: Op,
         header: Header,
         tensors: Tensors,
-        ids: Mapping[Part, Header],
+        ids: Mapping[CallPart, Header],
         read: Callable[[Booking, Frame], T],
     ) -> Attempt[T]:
         request = self.request
@@ -163,7 +164,12 @@ class Share:
             if part.training != request.mode.training:
                 own = {**own, "training": part.training}
             if membership.train != "frozen":
-                own = {**own, "floor": membership.floor, "version": part.version, "credit": ids.get(part)}
+                own = {
+                    **own,
+                    "floor": membership.floor,
+                    "version": part.version,
+                    "backward_id": ids.get(part),
+                }
             named.append(own)
         if self._join:
             header["join"] = self._join

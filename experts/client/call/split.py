@@ -10,7 +10,7 @@ import torch
 from experts.client.call.call import Planner
 from experts.client.call.info import describe
 from experts.client.call.runner import Steps, Together
-from experts.client.call.share import BackwardPass, Grads, Part, Request, Result, Tensors
+from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Tensors
 from experts.client.pool.pool import Booking, Pool
 from experts.wire.messages import count_rows
 from experts.wire.schema import per_row_inputs
@@ -65,7 +65,7 @@ class SplitCall:
     ) -> None:
         self._wanted, self._per_row = request.wanted, per_row
         self._pieces, self._whole, self._bookings, self._window = pieces, whole, bookings, window
-        self.parts: Sequence[Part] = ()
+        self.parts: Sequence[CallPart] = ()
 
     def forward(self, tensors: Tensors) -> Steps[Result]:
         with ExitStack() as scope:
@@ -96,9 +96,6 @@ class SplitCall:
         ]
         found: list[Grads] = yield Together(plans, self._window)
         return [] if backward.only else list(map(self._join, self._wanted, zip(*found, strict=True)))
-
-    def kept_bytes(self) -> int:
-        return sum(call.kept_bytes() for call, _ in self._pieces)
 
     def _cut(self, tensors: Tensors, rows: slice) -> Tensors:
         return [t.detach()[rows] if rowed else t for t, rowed in zip(tensors, self._per_row, strict=True)]

@@ -112,14 +112,12 @@ class StockLink:
             rpc = self._forward(signature, header, tensors, request_id)
         else:
             rpc = self._backward(signature, header, tensors)
-        stream = Stream(self.listing, deadline)
         if not self.free_lanes.acquire(timeout=max(0.0, deadline - time.monotonic()) if wait_for_lane else 0):
-            stream.close()
             raise Busy(f"all {MAX_LANES} streams to it stayed in use")
-        exchange = _Exchange(self, stream, rpc, request_id)
+        exchange = _Exchange(self, rpc, request_id)
         try:
-            stream.open(self._daemon, rpc.method)
-            stream.send(rpc.tensors)
+            exchange.lane = Stream(self._daemon, self.listing, rpc.method, deadline)
+            exchange.lane.send_request(rpc.tensors)
         except BaseException as error:
             exchange.end(error)
             raise
@@ -178,10 +176,10 @@ class StockLink:
 class _Exchange:
     """A request that has been sent. It must be ended."""
 
+    lane: Stream | None = None  # until it has been opened
     sent_bytes = received_bytes = 0  # not counted for stock servers
 
-    def __init__(self, link: StockLink, lane: Stream, rpc: _Rpc, request_id: int) -> None:
-        self.lane = lane
+    def __init__(self, link: StockLink, rpc: _Rpc, request_id: int) -> None:
         self.request_id = request_id
         self._link = link
         self._rpc = rpc
@@ -190,15 +188,16 @@ class _Exchange:
     def poll(self, timeout_s: float) -> Frame | None:
         """The reply, if it begins to arrive within `timeout_s`."""
         link, rpc = self._link, self._rpc
-        if not self.lane.readable(min(timeout_s, HEARTBEAT_S)):
+        assert self.lane
+        if not self.lane.readable(min(timeout_s, HEARTBEAT_S, self.lane.deadline - time.monotonic())):
             now = time.monotonic()
-            self.lane.check_time(now)
+            self.lane.check_time(now, self.lane.deadline)
             if link.down and now - link.silent_since >= SILENCE_S:
                 raise ConnectionFault(link.down)
             link.late |= now - self._began_at >= HEARTBEAT_S
             return None
         max_bytes = min(_ELEMENT_BYTES * sum(map(math.prod, rpc.shapes)) + _SLACK_BYTES, MAX_BYTES)
-        header, tensors = rpc.answer(self.lane.receive(len(rpc.shapes), max_bytes))
+        header, tensors = rpc.answer(self.lane.receive_reply(len(rpc.shapes), max_bytes))
         compute_s = link.clock.read() - self._began_share_s
         queue_s = max(0.0, time.monotonic() - self._began_at - compute_s)
         header.update(queue_s=queue_s, compute_s=compute_s, backlog_s=0.0, share=1.0)
@@ -206,7 +205,8 @@ class _Exchange:
 
     def end(self, error: BaseException | None) -> None:
         link = self._link
-        self.lane.close()
+        if self.lane:
+            self.lane.close()
         link.clock.read(-1)
         link.free_lanes.release()
         if error:

@@ -74,7 +74,7 @@ def _read_part(replica: HostedReplica, part: Header) -> Part:
     if len(part) == 2:  # a frozen expert's has only its name and identity
         return Part(replica)
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
-    rows, backward_id = optional(part, "rows", int), optional(part, "credit", dict)
+    rows, backward_id = optional(part, "rows", int), optional(part, "backward_id", dict)
     return Part(replica, rows, floor, version, backward_id, optional(part, "training", bool))
 
 
