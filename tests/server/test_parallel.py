@@ -98,6 +98,15 @@ def test_sharded_blocks_give_the_whole_ones_logits_gradients_and_beams(swarm, fo
     assert_close(behaviour(sharded), behaviour(tiny.load(folders[kind])))
 
 
+def test_every_rank_follows_a_sessions_autocast(swarm, folders):
+    blocks = RemoteModelForCausalLM.from_pretrained(folders["llama"], dht=swarm.dht).blocks
+    x = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(2))
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), blocks.inference_session() as session:
+        stepped, whole = torch.cat([session.step(x[:, :3]), session.step(x[:, 3:])], 1), blocks(x)
+    torch.testing.assert_close(stepped, whole, rtol=0.05, atol=0.05)
+    assert not torch.allclose(stepped, blocks(x), rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("uid", EXPERTS_BY_NAME)
 def test_a_sharded_expert_gives_the_whole_ones_numbers_also_after_a_bad_input(swarm, uid):
     expert, x = remote(swarm, uid[:-1]), torch.randn(5, DIM)

@@ -135,9 +135,8 @@ class _Cutter:
             raise refusal()
         self.rows, self.per_row = count_rows(inputs.tensors), first
         self.program = program
-        self._inputs = inputs._replace(
-            random_state=None
-        )  # so a module that draws after all gives itself away
+        # Without a random stream, a module that draws after all gives itself away.
+        self._inputs = inputs._replace(random_state=None)
 
     def forward(self, rows: slice) -> Outputs:
         device = self.program.parts[0].replica.device

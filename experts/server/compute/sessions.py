@@ -63,7 +63,8 @@ class StepRequest(NamedTuple):
         handle = (field(header, "client", str), field(header, "session", int))
         mode = Mode(False, False, read_mode(header).autocast)
         state = optional(header, "random_state", bytes)
-        program = Program([part._replace(training=None) for part in program.parts], chain)  # all in eval mode
+        # A session runs wholly in eval mode.
+        program = Program([p._replace(training=None) if p.training else p for p in program.parts], chain)
         return cls(program, handle, rows, first, starts, arrangement, tail, hidden, positions, mode, state)
 
 
@@ -90,16 +91,16 @@ class Sessions:
     def __contains__(self, handle: Handle) -> bool:
         return handle in self._sessions
 
-    def open(self, order: StepRequest) -> tuple[KVCache, list[int] | None]:
+    def open(self, request: StepRequest) -> tuple[KVCache, list[int] | None]:
         """The step's cache, and how its rows have just been rearranged. Needs the device's turn."""
-        execution.check_weights(order.program)
-        session, arranged = self._find_or_start(order.handle, order.program), None
+        execution.check_weights(request.program)
+        session, arranged = self._find_or_start(request.handle, request.program), None
         session.used_at = time.monotonic()
-        if order.arrangement and order.arrangement[0] != session.serial:
-            session.serial, arranged = order.arrangement
+        if request.arrangement and request.arrangement[0] != session.serial:
+            session.serial, arranged = request.arrangement
             session.cache.arrange(arranged)
-        have = session.cache.lengths[order.first :] + [0] * len(order.starts)
-        if any(start > length for start, length in zip(order.starts, have, strict=False)):
+        have = session.cache.lengths[request.first :] + [0] * len(request.starts)
+        if any(start > length for start, length in zip(request.starts, have, strict=False)):
             raise GraphLost("it no longer holds the session")
         return session.cache, arranged
 
@@ -142,42 +143,43 @@ class Sessions:
 
 
 def step_whole(
-    order: StepRequest, cache: KVCache, arranged: list[int] | None, tensors: Sequence[torch.Tensor]
+    request: StepRequest, cache: KVCache, arranged: list[int] | None, tensors: Sequence[torch.Tensor]
 ) -> Stepped:
-    (hidden, positions), device = tensors, order.program.parts[0].replica.device
-    step = cache.begin(order.rows, order.first, order.starts, positions.to(device))
+    (hidden, positions), device = tensors, request.program.parts[0].replica.device
+    step = cache.begin(request.rows, request.first, request.starts, positions.to(device))
     step.order = arranged
-    return _run(order, step, hidden.to(device), order.random_state)
+    return _run(request, step, hidden.to(device), request.random_state)
 
 
-def step_in_pieces(order: StepRequest, cache: KVCache) -> Stepped:
-    if not out_of_memory.may_split(order.program, training=False):
+def step_in_pieces(request: StepRequest, cache: KVCache) -> Stepped:
+    if not out_of_memory.may_split(request.program, training=False):
         raise out_of_memory.refusal()
-    device = order.program.parts[0].replica.device
-    cache.begin(order.rows, order.first, order.starts, order.positions)  # the cache needs room for them all
+    device = request.program.parts[0].replica.device
+    first, starts, positions = request.first, request.starts, request.positions
+    cache.begin(request.rows, first, starts, positions)  # the cache needs room for them all
 
     def run(rows: slice) -> torch.Tensor:
-        step = Step(cache, order.first + rows.start, order.starts[rows], order.positions[rows].to(device))
+        step = Step(cache, first + rows.start, starts[rows], positions[rows].to(device))
         try:
-            return _run(order, step, order.hidden[rows].to(device, copy=True), None)[0].cpu()
+            return _run(request, step, request.hidden[rows].to(device, copy=True), None)[0].cpu()
         except NeedsRandomness:  # the pieces would not draw what the whole step does
             raise out_of_memory.refusal() from None
 
-    return torch.cat([hidden for _, hidden in out_of_memory.in_pieces(len(order.starts), run)]), None
+    return torch.cat([hidden for _, hidden in out_of_memory.in_pieces(len(starts), run)]), None
 
 
-def _run(order: StepRequest, step: Step, hidden: torch.Tensor, state: bytes | None) -> Stepped:
+def _run(request: StepRequest, step: Step, hidden: torch.Tensor, state: bytes | None) -> Stepped:
     def run_block(replica: HostedReplica, x: torch.Tensor) -> torch.Tensor:
         y = replica.forward_cached(x, step) if replica.forward_cached else replica.module(x)
         if not isinstance(y, torch.Tensor) or y.ndim < 2:
             raise TypeError(f"{replica.uid} should return one tensor of shape [rows, tokens, ...]")
         return y
 
-    program, step.tail = order.program, order.tail
+    program, step.tail = request.program, request.tail
     first, blocks = program.parts[0].replica, [partial(run_block, part.replica) for part in program.parts]
     started, size = first.clock.start(), program.size_of([hidden])
     with torch.inference_mode():
-        hidden, _, state = execution.run_parts(program, order.mode, state, [hidden], {}, blocks)
+        hidden, _, state = execution.run_parts(program, request.mode, state, [hidden], {}, blocks)
     step.finish()
     if step.tail is not None:
         hidden = hidden[:, max(0, hidden.shape[1] - step.tail) :].contiguous()
