@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from experts import NoReplicaError, local_swarm
+from experts import ExpertsError, NoReplicaError, local_swarm
 from tests.conformance.blocks import Block, Noisy, Script
 from tests.conformance.kinds import (
     CHAIN,
@@ -61,13 +61,14 @@ class Case(NamedTuple):
 
 def cases_of(kind, side):
     # Calls that wait together cannot all have the caller's stream, and one that draws is not split.
+    # A session that has drawn cannot be rebuilt.
     early = Block if isinstance(kind, Split) else Noisy
     late = Block if kind is SESSION else early
     return [
         *(Case(kind, side, stage) for stage in (BEFORE, BETWEEN, SECOND)),
-        *(Case(kind, side, stage, early, autocast=True) for stage in (BEFORE, BETWEEN)),
+        Case(kind, side, BEFORE, early, autocast=True),
         Case(kind, side, FIRST, autocast=True),
-        *(Case(kind, side, stage, late, autocast=True) for stage in (SECOND, RECOVERY)),
+        *(Case(kind, side, stage, late, autocast=True) for stage in (BETWEEN, SECOND, RECOVERY)),
     ]
 
 
@@ -76,6 +77,7 @@ DOOMED_SPLIT = Split("doomed-split")
 LAYOUTS = [*EXPOSED, (DOOMED_SPLIT, 0)]
 CASES = [case for kind, side in LAYOUTS for case in cases_of(kind, side)]
 CASES = [case for case in CASES if case.kind is not SPLIT or case.stage in (BEFORE, BETWEEN, SECOND)]
+UNREPEATABLE = [Case(SESSION, side, BETWEEN, Noisy) for side in (0, 1)]
 # One call in each fault does have the stream while it waits.
 DRAWING = {"killed": Case(CHAIN, 1, FIRST, Noisy), "frozen": Case(EXPERT, 0, FIRST, Noisy)}
 LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in LAYOUTS if kind is not SPLIT]
@@ -170,7 +172,9 @@ def disaster(folder, fault, cases):
 
 @pytest.fixture(scope="module")
 def killed(tmp_path_factory):
-    return disaster(tmp_path_factory.mktemp("script"), signal.SIGKILL, [*CASES, DRAWING["killed"], *LETHAL])
+    return disaster(
+        tmp_path_factory.mktemp("script"), signal.SIGKILL, [*CASES, DRAWING["killed"], *LETHAL, *UNREPEATABLE]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -190,4 +194,10 @@ def test_losing_a_server_changes_no_number(request, fault, case):
 @pytest.mark.parametrize("case", LETHAL, ids=str)
 def test_a_call_under_which_max_crashes_servers_died_is_sent_to_no_more(killed, case):
     with pytest.raises(NoReplicaError, match=r"\d servers? died on this call"):
+        killed.ends[case].result(0)
+
+
+@pytest.mark.parametrize("case", UNREPEATABLE, ids=str)
+def test_a_lost_cache_whose_blocks_drew_is_an_error_that_says_what_to_do(killed, case):
+    with pytest.raises(ExpertsError, match=r"cannot be rebuilt.*draws random numbers.*reset the session"):
         killed.ends[case].result(0)

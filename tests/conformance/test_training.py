@@ -88,10 +88,10 @@ def ends(request, tmp_path_factory):
         await_servers(
             [job[0].connect(swarm.dht, job[0].prefix(Block, tag(*job[1:]))) for job in JOBS], {heir: exposed}
         )
-        with script.order("hang", victim.pid):
-            ends = {job: in_thread(list, run) for job, run in runs.items() if STAGES[job[2]][1]}
-            wait(ends.values(), 1)
-            os.kill(victim.pid, request.param)
+        os.kill(victim.pid, signal.SIGSTOP)  # so that backwards and commits are under way at a kill
+        ends = {job: in_thread(list, run) for job, run in runs.items() if STAGES[job[2]][1]}
+        wait(ends.values(), 1)
+        os.kill(victim.pid, request.param)
         ends |= {job: in_thread(list, run) for job, run in runs.items() if job not in ends}
         ends[SESSION] = in_thread(list, decoder)
         wait(ends.values(), PATIENCE_S)
