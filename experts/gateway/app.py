@@ -62,7 +62,7 @@ def _make_app(gateway: Gateway, api_key: str | None) -> ASGIApp:
     async def guard(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         right = hmac.compare_digest(given.strip().encode("latin-1"), (api_key or "").encode())
-        if api_key and request.url.path != "/health" and not (scheme.lower() == "bearer" and right):
+        if api_key and request.scope["path"] != "/health" and not (scheme.lower() == "bearer" and right):
             raise Invalid(
                 "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'", status=401
             )
