@@ -1,7 +1,7 @@
 """The small commands. Each imports the library when it runs, so that `--help` never loads torch."""
 
 import os
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +12,12 @@ from experts.hosts import is_loopback
 from experts_cli.running import (
     Announce,
     Host,
-    Namespace,
+    JoinFlags,
     Open,
     Peers,
     SecretFile,
     exit_on_signal,
-    joined,
     require_consent,
-    require_peers,
     run_until_signal,
 )
 
@@ -88,14 +86,14 @@ def secret(
         raise UsageError(f"cannot make {str(file)!r}: {error.strerror}") from None
 
 
-def doctor(peers: Peers = None, namespace: Namespace = "", secret_file: SecretFile = None) -> None:
+def doctor(swarm: JoinFlags) -> None:
     """Say why a peer cannot be reached from this machine. Exits 1 if one cannot."""
-    addresses = require_peers(peers)
+    addresses = swarm.require_peers()
     from experts.swarm.dial.doctor import examine
     from experts.swarm.node.peers import parse_peers
 
     failures = 0
-    for level, text in examine(parse_peers(addresses), joined(addresses, namespace, secret_file)):
+    for level, text in examine(parse_peers(addresses), swarm.joined()):
         print(f"{level:5}{''.join(c if c.isprintable() else '?' for c in text)}", flush=True)
         failures += level == "FAIL"
     if failures:
@@ -103,9 +101,7 @@ def doctor(peers: Peers = None, namespace: Namespace = "", secret_file: SecretFi
 
 
 def dashboard(
-    peers: Peers = None,
-    namespace: Namespace = "",
-    secret_file: SecretFile = None,
+    swarm: JoinFlags,
     host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
     open_to_all: Annotated[bool, typer.Option("--open", help="Serve off loopback, with no login.")] = False,
@@ -114,16 +110,13 @@ def dashboard(
     exit_on_signal()
     if not (is_loopback(host) or open_to_all):
         raise UsageError(f"--host {host} can be reached from other machines, and has no login: add --open")
-    addresses = require_peers(peers)
+    addresses = swarm.require_peers()
 
     from experts.dashboard.app import make_app
     from experts.dashboard.monitor import Monitor
     from experts.http import HttpServer
 
-    with ExitStack() as stack:
-        http = stack.enter_context(HttpServer(host, port))
-        dht = stack.enter_context(joined(addresses, namespace, secret_file))
-        monitor = stack.enter_context(closing(Monitor(dht)))
+    with HttpServer(host, port) as http, swarm.joined() as dht, closing(Monitor(dht)) as monitor:
         monitor.start()
-        http.start(make_app(lambda: monitor.snapshot, namespace), _DRAIN_S)
+        http.start(make_app(lambda: monitor.snapshot, swarm.namespace), _DRAIN_S)
         run_until_signal(addresses, http.url)

@@ -9,32 +9,18 @@ from experts.errors import ExpertsError, UsageError
 from experts.gateway.limits import Limits
 from experts.hosts import is_loopback
 from experts_cli import sources
-from experts_cli.running import (
-    Model,
-    Namespace,
-    Peers,
-    Prefix,
-    SecretFile,
-    Thin,
-    exit_on_signal,
-    joined,
-    require_peers,
-    run_until_signal,
-)
-from experts_cli.serve import parse_size
+from experts_cli.running import JoinFlags, Model, Prefix, Thin, exit_on_signal, run_until_signal
 
-_DEFAULTS = Limits()
 _LOAD_S = 3600.0  # a first run downloads the model
 
 
 def gateway(
+    *,
     model: Model,
-    peers: Peers = None,
+    swarm: JoinFlags,
     local: Annotated[
         bool, typer.Option("--local", help="Start a new swarm, with a server of the whole model.")
     ] = False,
-    namespace: Namespace = "",
-    secret_file: SecretFile = None,
     prefix: Prefix = None,
     dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
     thin: Thin = False,
@@ -45,19 +31,7 @@ def gateway(
         str | None, typer.Option(envvar="EXPERTS_API_KEY", help="That requests must bear.")
     ] = None,
     open_to_all: Annotated[bool, typer.Option("--open", help="Serve off loopback with no key.")] = False,
-    max_batch: Annotated[
-        int, typer.Option(min=1, help="Requests that decode together.")
-    ] = _DEFAULTS.max_batch,
-    max_queue: Annotated[int, typer.Option(min=0, help="That may wait; more get 503.")] = _DEFAULTS.max_queue,
-    max_new_tokens: Annotated[
-        int, typer.Option(min=1, help="The most that a request may ask for.")
-    ] = _DEFAULTS.max_new_tokens,
-    max_input_tokens: Annotated[
-        int, typer.Option(min=1, help="The longest prompt.")
-    ] = _DEFAULTS.max_input_tokens,
-    max_body_bytes: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = str(
-        _DEFAULTS.max_body_bytes
-    ),
+    limits: Limits,
     wait_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="That running requests wait for a missing server.")
     ] = 15.0,
@@ -68,18 +42,11 @@ def gateway(
         raise UsageError("--api-key is empty, or has spaces around it")
     if not (is_loopback(host) or api_key or open_to_all):
         raise UsageError(f"--host {host} can be reached from other machines: add --api-key KEY, or --open")
-    if local and secret_file:
+    if local and swarm.secret_file:
         raise UsageError("--local starts a swarm on loopback, which needs no --secret-file")
-    if local and peers:
+    if local and swarm.peers:
         raise UsageError("--local starts a swarm of its own: leave out --peers and EXPERTS_PEERS, or --local")
-    addresses = [] if local else require_peers(peers)
-    limits = Limits(
-        max_batch,
-        max_queue,
-        max_new_tokens,
-        max_input_tokens,
-        parse_size(max_body_bytes, "--max-body-bytes") or 0,
-    )
+    addresses = [] if local else swarm.require_peers()
 
     from experts.http import HttpServer
     from experts.local.swarm import LocalServer, LocalSwarm
@@ -88,12 +55,12 @@ def gateway(
         http = stack.enter_context(HttpServer(host, port))
         own: list[LocalServer] = []
         if local:
-            swarm = stack.enter_context(LocalSwarm({}, {"rowwise": True}, namespace))
-            dht, addresses, own = swarm.dht, swarm.peers, swarm.servers
+            new = stack.enter_context(LocalSwarm({}, {"rowwise": True}, swarm.namespace))
+            dht, addresses, own = new.dht, new.peers, new.servers
             flags = sources.ModelFlags(None, "all" if thin else None, thin, dtype, prefix)
-            swarm.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
+            new.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
-            dht = stack.enter_context(joined(addresses, namespace, secret_file))
+            dht = stack.enter_context(swarm.joined())
         from experts.gateway.app import open_gateway
 
         loading = {

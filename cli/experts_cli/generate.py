@@ -9,7 +9,7 @@ import typer
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts.textfile import decode_text
-from experts_cli.running import Model, Namespace, Peers, Prefix, SecretFile, Thin, joined, require_peers
+from experts_cli.running import JoinFlags, Model, Prefix, Thin
 
 if TYPE_CHECKING:
     from experts.models.tokenizer import Detokenizer
@@ -33,9 +33,8 @@ class _Printer:
 def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
-    peers: Peers = None,
-    namespace: Namespace = "",
-    secret_file: SecretFile = None,
+    *,
+    swarm: JoinFlags,
     prefix: Prefix = None,
     dtype: Annotated[str, typer.Option(help="Of the weights that stay here.")] = "auto",
     thin: Thin = False,
@@ -50,14 +49,14 @@ def generate(
     ] = 60.0,
 ) -> None:
     """Continue a prompt with a model that the swarm serves, printing the text as it comes."""
-    addresses = require_peers(peers)
+    swarm.require_peers()
     if not math.isfinite(temperature):
         raise UsageError(f"--temperature should be a number from 0 up, not {temperature}")
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt is None else prompt
     if not text:
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
 
-    with joined(addresses, namespace, secret_file) as dht:
+    with swarm.joined() as dht:
         import torch
 
         from experts.models.auto import RemoteModelForCausalLM

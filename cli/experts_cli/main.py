@@ -12,6 +12,7 @@ from experts import allocator
 from experts.errors import ExpertsError, UsageError
 from experts_cli import commands, gateway, generate, serve, status, wait
 from experts_cli.config import Configurable
+from experts_cli.running import with_groups
 
 app = typer.Typer(
     help="Serve PyTorch layers, and call them as if they were local.",
@@ -31,7 +32,7 @@ for command in (
     commands.secret,
     commands.dashboard,
 ):
-    app.command(cls=Configurable)(command)
+    app.command(cls=Configurable)(with_groups(command))
 
 
 def main() -> None:

@@ -1,19 +1,23 @@
-"""What the long-running commands share: their swarm flags, the ready line, and stopping on a signal."""
+"""What the commands share: flags and their groups, joining, the ready line, and stopping on a signal."""
 
 import gc
+import inspect
 import logging
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import Field, dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from experts import hosts
-from experts.errors import UsageError, few
+from experts.errors import SwarmError, UsageError, few
+from experts.server.hosting import loading
 
 if TYPE_CHECKING:
     from experts.swarm.upstream import DHT
@@ -24,7 +28,6 @@ Peers = Annotated[
         envvar="EXPERTS_PEERS", metavar="ADDRESS", help="A member of the swarm, as its ready line gives it."
     ),
 ]
-Namespace = Annotated[str, typer.Option(help="Keeps teams that share a swarm apart.")]
 Host = Annotated[str, typer.Option(help="The address or name to listen on; 0.0.0.0 or :: for all.")]
 Announce = Annotated[
     str | None, typer.Option(metavar="HOST", help="By which others reach it, if not --host.")
@@ -38,23 +41,99 @@ Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names.
 Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]
 
 _MARGIN_S = 0.5  # to notice the signal, and for the system to end this process and its DHT
+_RETRY_S = 0.5  # between attempts to join
+
+# What the parser is to read, by metavar, where that is not the setting's own type.
+_TYPED_AS: dict[str, Any] = {
+    "SIZE": str | None,
+    "NAME=VALUE": list[str] | None,
+    "NAME": str,
+    "DIR": str | None,
+}
 
 
-def require_peers(peers: list[str] | None) -> list[str]:
-    if not peers:
-        raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
-    return peers
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """typer knows only flat parameters, so each field of a parameter that is a dataclass becomes a flag."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)
+    }
+
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{one.name: _read(one, values.pop(_name_of(one))) for one in fields(group)})
+        command(**values)
+
+    parameters: list[inspect.Parameter] = []
+    for name, one in own.items():
+        alone = one.replace(kind=one.KEYWORD_ONLY)
+        parameters += map(_parameter_for, fields(groups[name])) if name in groups else [alone]
+    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
+    flat.__annotations__ = {one.name: one.annotation for one in parameters}
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return flat
 
 
-@contextmanager
-def joined(peers: list[str], namespace: str, secret_file: str | None) -> Iterator["DHT"]:
-    from experts import connect
+def _name_of(setting: Field[Any]) -> str:
+    """`drain_timeout_s` is --drain-timeout, and `optimizer_args` has one --optimizer-arg for each."""
+    return setting.name.removesuffix("_s").replace("_args", "_arg")
 
-    dht = connect(peers, namespace=namespace, secret_file=secret_file)
-    try:
-        yield dht
-    finally:
-        dht.shutdown()
+
+def _parameter_for(setting: Field[Any]) -> inspect.Parameter:
+    name, hint, flag = _name_of(setting), setting.type, dict(setting.metadata)
+    if flag:  # a setting of the library, which knows nothing of typer
+        if flag.get("metavar") in _TYPED_AS:
+            hint, flag["min"] = _TYPED_AS[flag["metavar"]], None
+        hint = Annotated[hint, typer.Option(f"--{name.replace('_', '-')}", **flag)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=setting.default, annotation=hint)
+
+
+def _read(setting: Field[Any], typed: Any) -> Any:
+    flag, metavar = f"--{_name_of(setting).replace('_', '-')}", setting.metadata.get("metavar")
+    if metavar == "NAME=VALUE":
+        return loading.parse_arguments(typed or [], flag)
+    return parse_size(typed, flag) if metavar == "SIZE" else typed
+
+
+def parse_size(text: str | None, flag: str) -> int | None:
+    """Reads 512MiB, 1.5GB or a plain number of bytes."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{flag} {text!r} is not a size such as 512MiB or 2GB")
+    unit = (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1) if match[2] else 1
+    return int(float(match[1]) * unit)
+
+
+@dataclass(frozen=True)
+class JoinFlags:
+    peers: Peers = None
+    namespace: Annotated[str, typer.Option(help="Keeps teams that share a swarm apart.")] = ""
+    secret_file: SecretFile = None
+
+    def require_peers(self) -> list[str]:
+        if not self.peers:
+            raise UsageError("give --peers the address that follows 'ready peers=', or set EXPERTS_PEERS")
+        return self.peers
+
+    @contextmanager
+    def joined(self, deadline: float = 0.0) -> Iterator["DHT"]:
+        """Tries again until `deadline`, for a job that starts before its entry point does."""
+        from experts import connect
+
+        while True:
+            try:
+                dht = connect(self.peers, namespace=self.namespace, secret_file=self.secret_file)
+                break
+            except SwarmError:
+                if time.monotonic() + _RETRY_S > deadline:
+                    raise
+            time.sleep(_RETRY_S)
+        try:
+            yield dht
+        finally:
+            dht.shutdown()
 
 
 def require_consent(host: str, secret_file: str | None, open_to_all: bool) -> None:

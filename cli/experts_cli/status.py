@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from experts_cli.running import Namespace, Peers, SecretFile, exit_on_signal, joined, require_peers
+from experts_cli.running import JoinFlags, exit_on_signal
 
 if TYPE_CHECKING:
     from experts.dashboard.monitor import Monitor
@@ -20,21 +20,17 @@ _PIPE_WIDTH = 240  # so that a file or grep gets each replica on one line
 
 
 def status(
-    peers: Peers = None,
-    namespace: Namespace = "",
-    secret_file: SecretFile = None,
+    swarm: JoinFlags,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
 ) -> None:
     """Show each pool's replicas, their shares of work and capacity, and what nobody serves."""
-    peers = require_peers(peers)
+    swarm.require_peers()
     if watch:
         exit_on_signal()
     from experts.dashboard.monitor import Monitor
 
-    with ExitStack() as stack:
-        node = stack.enter_context(joined(peers, namespace, secret_file))
-        monitor = stack.enter_context(closing(Monitor(node)))
+    with swarm.joined() as dht, closing(Monitor(dht)) as monitor, ExitStack() as stack:
         if watch:
             monitor.start()
             # As exceptions from here on, so that the terminal gets its screen and cursor back.

@@ -1,14 +1,17 @@
-"""A gateway's limits. No torch here: the command line reads its defaults from this file."""
+"""A gateway's limits. No torch here: the command line makes its flags from this file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 GREEDY_BELOW = 1e-3  # a temperature this low would only overflow, and its limit is greedy anyway
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_batch: int = 32  # requests that decode together
-    max_queue: int = 32  # that wait for a place in the batch
-    max_new_tokens: int = 512
-    max_input_tokens: int = 4096  # or less, if the model's context is smaller
-    max_body_bytes: int = 1 << 20  # 4,096 tokens are about 20 KB
+    max_batch: int = field(default=32, metadata={"min": 1, "help": "Requests that decode together."})
+    max_queue: int = field(default=32, metadata={"min": 0, "help": "That may wait; more get 503."})
+    max_new_tokens: int = field(
+        default=512, metadata={"min": 1, "help": "The most that a request may ask for."}
+    )
+    # Or less, if the model's context is smaller. 4,096 tokens are about 20 KB.
+    max_input_tokens: int = field(default=4096, metadata={"min": 1, "help": "The longest prompt."})
+    max_body_bytes: int = field(default=1 << 20, metadata={"metavar": "SIZE", "help": "The largest request."})

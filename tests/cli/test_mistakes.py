@@ -6,8 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from experts.errors import UsageError
-from experts_cli.running import require_consent
-from experts_cli.serve import parse_size
+from experts_cli.running import parse_size, require_consent
 from experts_cli.sources import find_weights
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, Process

@@ -12,6 +12,7 @@ from experts.errors import SwarmError
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import addresses, start_node
+from experts_cli.running import JoinFlags
 from experts_cli.wait import wait
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process, free_port
 from tests.modules import Ffn, seeded
@@ -62,4 +63,4 @@ def test_an_entry_point_that_never_comes_is_named_with_what_was_wanted():
             f"/ip4/127.0.0.1/tcp/{deaf.getsockname()[1]}/p2p/QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"
         )
         with pytest.raises(SwarmError, match=f"gave up waiting for c.0:8: cannot reach {nobody}"):
-            wait(["c.0:8"], timeout=0.6, peers=[nobody])
+            wait(["c.0:8"], timeout=0.6, swarm=JoinFlags([nobody]))
