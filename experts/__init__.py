@@ -3,38 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from experts.errors import ExpertsError, NonFiniteGradientError, NoReplicaError, RemoteExpertError
+from experts.errors import ExpertsError as ExpertsError
+from experts.errors import NonFiniteGradientError as NonFiniteGradientError
+from experts.errors import NoReplicaError as NoReplicaError
+from experts.errors import RemoteExpertError as RemoteExpertError
 
 if TYPE_CHECKING:
-    from experts.client.expert import BalancedRemoteExpert
-    from experts.client.load_balancer import LoadBalancer
-    from experts.client.observe.metrics import MetricsCollector, serve_metrics
-    from experts.client.observe.profile import profile
-    from experts.client.optimizer import RemoteOptimizer
-    from experts.local.swarm import local_swarm
+    from experts.client.expert import BalancedRemoteExpert as BalancedRemoteExpert
+    from experts.client.load_balancer import LoadBalancer as LoadBalancer
+    from experts.client.observe.metrics import MetricsCollector as MetricsCollector
+    from experts.client.observe.metrics import serve_metrics as serve_metrics
+    from experts.client.observe.profile import profile as profile
+    from experts.client.optimizer import RemoteOptimizer as RemoteOptimizer
+    from experts.local.swarm import local_swarm as local_swarm
     from experts.models.auto import RemoteModelForCausalLM as RemoteModelForCausalLM
     from experts.models.offload import offload_experts as offload_experts
-    from experts.moe.layer import RemoteMoE
-    from experts.pipeline.sequential import RemoteSequential
-    from experts.swarm.node.dht import connect
-
-# Without the two names that need transformers, so that `import *` works without it.
-__all__ = [
-    "BalancedRemoteExpert",
-    "ExpertsError",
-    "LoadBalancer",
-    "MetricsCollector",
-    "NoReplicaError",
-    "NonFiniteGradientError",
-    "RemoteExpertError",
-    "RemoteMoE",
-    "RemoteOptimizer",
-    "RemoteSequential",
-    "connect",
-    "local_swarm",
-    "profile",
-    "serve_metrics",
-]
+    from experts.moe.layer import RemoteMoE as RemoteMoE
+    from experts.pipeline.sequential import RemoteSequential as RemoteSequential
+    from experts.swarm.node.dht import connect as connect
 
 # Loaded on first use: importing torch takes seconds, and `experts --help` does not need it.
 _HOMES = {
@@ -53,6 +39,9 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = ["ExpertsError", "NoReplicaError", "NonFiniteGradientError", "RemoteExpertError"]
+    # Without the two names that need transformers, so that `import *` works without it.
+    __all__ += [name for name, home in _HOMES.items() if not home.startswith("experts.models.")]
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -4,7 +4,7 @@ Each function checks what it can without torch, and returns the slow rest for th
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -23,22 +23,6 @@ if TYPE_CHECKING:
 
 # The modules by name, each made when it is asked for, and a description of their factory.
 Source = Callable[["DHT"], tuple[Mapping[str, "nn.Module"], str]]
-
-
-class _OnDemand(Mapping[str, "nn.Module"]):
-    def __init__(self, uids: Sequence[str], make: Callable[[str], "nn.Module"]) -> None:
-        self._uids, self._make = dict.fromkeys(uids), make
-
-    def __len__(self) -> int:
-        return len(self._uids)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._uids)
-
-    def __getitem__(self, uid: str) -> "nn.Module":
-        if uid not in self._uids:
-            raise KeyError(uid)
-        return self._make(uid)
 
 
 @dataclass(frozen=True)
@@ -76,7 +60,7 @@ def from_factory(spec: str, flags: FactoryFlags, lazy: bool) -> Source:
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
         from experts.server.hosting.identity import describe_factory
 
-        modules = _OnDemand(uids, lambda uid: make([uid])[uid]) if lazy else make(uids)
+        modules = loading.OnDemand(uids, lambda uid: make([uid])[uid]) if lazy else make(uids)
         return modules, describe_factory(_find_factory(spec), arguments)
 
     return source

@@ -57,7 +57,11 @@ def error_body(problem: Problem) -> dict[str, Any]:
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
-    async def respond(request: Request, full_by_default: bool, streams: bool) -> Response:
+    @router.post("/")  # InferenceClient's
+    @router.post("/generate")
+    @router.post("/generate_stream")
+    async def generate(request: Request) -> Response:
+        path = request.scope["path"]
         body = await bodies.read(request, Generation, gateway.limits.max_body_bytes)
         wanted, sampling = body.parameters, body.parameters.sampling()
         count = wanted.max_new_tokens or min(_NEW_TOKENS, gateway.limits.max_new_tokens)
@@ -65,7 +69,7 @@ def routes(gateway: Gateway) -> APIRouter:
             body.inputs, count, sampling, wanted.stop, True, ("inputs", "max_new_tokens")
         )
         answer = await gateway.answer(request, spec)
-        full = full_by_default if wanted.return_full_text is None else wanted.return_full_text
+        full = path == "/generate" if wanted.return_full_text is None else wanted.return_full_text
 
         def summary(tokens: list[Token]) -> dict[str, Any]:
             details = {
@@ -84,24 +88,12 @@ def routes(gateway: Gateway) -> APIRouter:
                 ending = summary(tokens) if token.finish else {"generated_text": None, "details": None}
                 yield {"index": len(tokens), "token": _describe(token), **ending}
 
-        if streams or body.stream:
+        if path == "/generate_stream" or body.stream:
             return bodies.stream(events(), error_body)
         result = summary(tokens := [token async for token in answer.tokens])
         if details := result.pop("details"):
             result["details"] = {**details, "prefill": [], "tokens": list(map(_describe, tokens))}
         return JSONResponse([result])
-
-    @router.post("/generate")
-    async def generate(request: Request) -> Response:
-        return await respond(request, full_by_default=True, streams=False)
-
-    @router.post("/")
-    async def generate_for_inference_client(request: Request) -> Response:
-        return await respond(request, full_by_default=False, streams=False)
-
-    @router.post("/generate_stream")
-    async def generate_stream(request: Request) -> Response:
-        return await respond(request, full_by_default=False, streams=True)
 
     return router
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastapi import Request
@@ -34,18 +35,11 @@ class GatewayMetrics:
         self.tokens = Counter(
             "experts_gateway_tokens", "Tokens read and written.", ["kind"], registry=registry
         )
-        self.first_token_seconds = Histogram(
-            "experts_gateway_first_token_seconds",
-            "From a request to its first token.",
-            buckets=_SECONDS,
-            registry=registry,
+        timer = partial(Histogram, buckets=_SECONDS, registry=registry)
+        self.first_token_seconds = timer(
+            "experts_gateway_first_token_seconds", "From a request to its first token."
         )
-        self.request_seconds = Histogram(
-            "experts_gateway_request_seconds",
-            "From a request to its last token.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
+        self.request_seconds = timer("experts_gateway_request_seconds", "From a request to its last token.")
         requests = Gauge(
             "experts_gateway_requests", "Requests that are not finished.", ["state"], registry=registry
         )

@@ -8,7 +8,7 @@ from experts.models import families
 from experts.models.block_loading import BlockLoader
 from experts.models.causal import ChainForCausalLM
 from experts.models.checkpoint import Checkpoint
-from experts.models.offload import load_without_experts
+from experts.models.offload import load_without_experts, offload_experts
 from experts.pipeline.routes import note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
@@ -43,9 +43,8 @@ class RemoteModelForCausalLM:
                 raise UsageError(
                     f"thin is for a chain of blocks, and {checkpoint.config.model_type} is an MoE"
                 )
-            return load_without_experts(
-                checkpoint.source, checkpoint.config, dht, prefix, remote or {}, options
-            )
+            hollow = load_without_experts(checkpoint.source, checkpoint.config, options)
+            return offload_experts(hollow, dht=dht, prefix=prefix, **(remote or {}))
         if unknown := sorted(options.keys() - {*_WHERE, "dtype", "torch_dtype"}):
             raise UsageError(
                 f"a model of remote blocks does not take {unknown[0]}; it takes dtype, {', '.join(_WHERE)}"

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from experts.errors import UsageError
 from experts.models.blocks import Block, Embedding, LmHead
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import base_key, default_prefix, dense_family, ends_prefix, find_in_transformers
+from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Index, Read
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
@@ -122,10 +123,8 @@ class BlockLoader:
         return module
 
 
-class CheckpointBlocks(Mapping[str, nn.Module]):
+class CheckpointBlocks(OnDemand):
     """The blocks with these `indices` by name, and with `ends` the embedding and the head. Read on demand."""
-
-    on_demand = True
 
     def __init__(
         self,
@@ -145,14 +144,9 @@ class CheckpointBlocks(Mapping[str, nn.Module]):
             f"{self.prefix}.{index}": index for index in (range(count) if indices is None else indices)
         }
         self._ends = [f"{ends_prefix(self.prefix)}{index}" for index in range(2 * ends)]
+        super().__init__([*self._blocks, *self._ends], self._read)
 
-    def __len__(self) -> int:
-        return len(self._blocks) + len(self._ends)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self._blocks, *self._ends])
-
-    def __getitem__(self, uid: str) -> nn.Module:
+    def _read(self, uid: str) -> nn.Module:
         if uid in self._ends:
             return self._loader.head() if self._ends.index(uid) else self._loader.embedding()
         return self._loader.block(self._blocks[uid])

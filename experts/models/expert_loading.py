@@ -1,6 +1,6 @@
 """The experts of a checkpoint, as modules for a server to host."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 from experts.errors import ExpertsError, UsageError
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_moe_prefix, layer_prefix, moe_family
+from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Cut, ShardPlan
 
 
@@ -31,10 +32,8 @@ class GatedExpert(nn.Module):
         return (torch.randn(rows, len(self.down_proj), dtype=self.down_proj.dtype),)
 
 
-class CheckpointExperts(Mapping[str, nn.Module]):
+class CheckpointExperts(OnDemand):
     """The experts with these `indices` in every MoE layer, by name. Each is read when it is asked for."""
-
-    on_demand = True
 
     def __init__(
         self,
@@ -66,14 +65,9 @@ class CheckpointExperts(Mapping[str, nn.Module]):
             for layer in routers
             for expert in indices or range(count)
         }
+        super().__init__(self._places, self._read)
 
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __getitem__(self, uid: str) -> nn.Module:
+    def _read(self, uid: str) -> nn.Module:
         layer, expert = self._places[uid]
 
         def read(name: str) -> torch.Tensor:

@@ -42,15 +42,8 @@ def offload_experts(model: Model, *, dht: DHT, prefix: str | None = None, **opti
     return model
 
 
-def load_without_experts(
-    name_or_path: str,
-    config: Any,
-    dht: DHT,
-    prefix: str | None,
-    remote: dict[str, Any],
-    options: dict[str, Any],
-) -> Any:
-    """transformers' own model with its experts offloaded. Their weights are never read."""
+def load_without_experts(name_or_path: str, config: Any, options: dict[str, Any]) -> Any:
+    """transformers' own model, ready for `offload_experts`. The experts' weights are never read."""
     whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def build_without_experts(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -67,7 +60,7 @@ def load_without_experts(
     hollow: Any = type(whole.__name__, (whole,), members)
     model = hollow.from_pretrained(name_or_path, **options)
     model.__class__ = whole
-    return offload_experts(model, dht=dht, prefix=prefix, **remote)
+    return model
 
 
 def _moe_blocks(model: nn.Module) -> Iterator[tuple[int, Any]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -160,17 +160,11 @@ def open_display(fleet: Fleet, steps: int, source: str) -> Iterator[Display]:
     """The picture stops moving when the block ends. The display can still print below it."""
     console = Console()
     can_draw = console.is_terminal and not console.is_dumb_terminal and not console.options.ascii_only
-    if not can_draw:
-        display = Display(console, fleet, steps)
-        display.introduce(source)
-        yield display
-        return
-
-    live = Live(console=console, refresh_per_second=6)
-    display = LiveDisplay(live, fleet, steps)
+    live = Live(console=console, refresh_per_second=6) if can_draw else None
+    display = LiveDisplay(live, fleet, steps) if live else Display(console, fleet, steps)
     display.introduce(source)
     display.progress([])
-    with live:
+    with live or nullcontext():
         yield display
 
 

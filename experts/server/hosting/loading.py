@@ -14,7 +14,7 @@ import random
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,26 @@ MAX_EXPERTS = 65_536  # per server; the largest open MoE models have about 23,00
 
 _CONSTANTS = {"True": True, "False": False, "None": None}  # as text, bias=False would be true
 _NAMES = re.compile(r"([A-Za-z_][\w./-]{0,199}?)(?<![0-9])(0|[1-9][0-9]{0,8})(?::([0-9]{1,9}))?", re.ASCII)
+
+
+class OnDemand(Mapping[str, "nn.Module"]):
+    """Modules by name, each made anew when it is asked for."""
+
+    on_demand = True
+
+    def __init__(self, uids: Iterable[str], make: Callable[[str], "nn.Module"]) -> None:
+        self._uids, self._make = dict.fromkeys(uids), make
+
+    def __len__(self) -> int:
+        return len(self._uids)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._uids)
+
+    def __getitem__(self, uid: str) -> "nn.Module":
+        if uid not in self._uids:
+            raise KeyError(uid)
+        return self._make(uid)
 
 
 def expand_names(words: Sequence[str]) -> list[str]:

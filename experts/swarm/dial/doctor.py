@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 from experts.errors import ExpertsError, SwarmError
 from experts.swarm.dial import Dialer
@@ -19,10 +18,7 @@ from experts.wire.tcp import SILENCE_S, Channel
 
 _AT_ONCE = 32  # so that a few silent servers cost one timeout
 
-
-class Finding(NamedTuple):
-    level: str  # "ok", "note" or "FAIL"
-    text: str
+Finding = tuple[str, str]  # "ok", "note" or "FAIL", and what was found
 
 
 def examine(peers: list[Peer], joined: AbstractContextManager[DHT]) -> Iterator[Finding]:
@@ -31,17 +27,17 @@ def examine(peers: list[Peer], joined: AbstractContextManager[DHT]) -> Iterator[
     for peer in peers:
         try:
             reached = bool(answering([peer]))
-            yield Finding("ok", f"{peer.address} answers")
+            yield "ok", f"{peer.address} answers"
         except SwarmError as error:
-            yield Finding("FAIL", str(error))
+            yield "FAIL", str(error)
     if not reached:
         return
     try:
         with joined as dht:
-            yield Finding("ok", "joined: the clock and the secret agree with the entry point's")
+            yield "ok", "joined: the clock and the secret agree with the entry point's"
             yield from _examine_servers(dht)
     except SwarmError as error:
-        yield Finding("FAIL", str(error))
+        yield "FAIL", str(error)
 
 
 def _examine_servers(dht: DHT) -> Iterator[Finding]:
@@ -50,9 +46,9 @@ def _examine_servers(dht: DHT) -> Iterator[Finding]:
         for record in pool:
             servers.setdefault(record.id, []).append(record)
     if directory.complaint:
-        yield Finding("FAIL", directory.complaint)
+        yield "FAIL", directory.complaint
     if not servers:
-        yield Finding("note", "no server is listed in this namespace")
+        yield "note", "no server is listed in this namespace"
     with ThreadPoolExecutor(_AT_ONCE, "experts-doctor") as threads:
         yield from threads.map(lambda records: _examine_server(dht, records), servers.values())
 
@@ -63,7 +59,7 @@ def _examine_server(dht: DHT, records: list[ReplicaRecord]) -> Finding:
     name = f"server {record.id} on {record.hostname} ({record.uid}{more})"
     if record.protocol != frames.VERSION:
         versions = f"protocol version {record.protocol}, and this release speaks {frames.VERSION}"
-        return Finding("FAIL", f"{name} speaks {versions}: upgrade the older side")
+        return "FAIL", f"{name} speaks {versions}: upgrade the older side"
     dialer, faults = Dialer(dht, record.address, record.p2p), []
     carriers = {"directly": dialer.direct, "through libp2p": dialer.through_libp2p}
     if not record.address[0]:
@@ -75,14 +71,9 @@ def _examine_server(dht: DHT, records: list[ReplicaRecord]) -> Finding:
         except ExpertsError as error:
             faults.append(str(error))
         else:
-            return (
-                Finding("note", f"{answer}, which is slower: {faults[0]}")
-                if faults
-                else Finding("ok", answer)
-            )
-    return Finding(
-        "FAIL", f"{name}: {'; '.join(faults)}. Check that it runs, its --host and --announce, and firewalls"
-    )
+            return ("note", f"{answer}, which is slower: {faults[0]}") if faults else ("ok", answer)
+    advice = "Check that it runs, its --host and --announce, and firewalls"
+    return "FAIL", f"{name}: {'; '.join(faults)}. {advice}"
 
 
 def _ping_s(record: ReplicaRecord, dial: Callable[[float], Channel]) -> float:
