@@ -28,7 +28,7 @@ from experts.client.training.trainer import trainer_of
 from experts.closing import Closing
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
-from experts.wire.messages import count_rows
+from experts.wire.messages import INITIAL, TrainingMode, count_rows
 
 logger = logging.getLogger(__name__)
 
@@ -90,12 +90,13 @@ class BalancedRemoteExpert(nn.Module, Closing):
             hivemind_servers=hivemind_servers,
         )
         self._background = Background()
+        self._train_mode: TrainingMode = INITIAL
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return autograd.uncompiled(self._forward)(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._run(*describe_call(args, kwargs, self.training, self._timeouts, self._compression))
+        return self._run(*describe_call(args, kwargs, self._mode, self._timeouts, self._compression))
 
     def _run(self, request: Request, tensors: Tensors) -> Any:
         pool = self._pool
@@ -108,14 +109,23 @@ class BalancedRemoteExpert(nn.Module, Closing):
         draw from the caller's stream. Module hooks do not run.
         """
         pool, timeouts = self._pool, self._timeouts
-        request, tensors = describe_call(args, kwargs, self.training, timeouts, self._compression)
+        request, tensors = describe_call(args, kwargs, self._mode, timeouts, self._compression)
         if not pool.membership.description and pool.membership.await_alive():
             with suppress(NoReplicaError):  # the call itself will wait, and say so
                 describe(pool, dataclasses.replace(timeouts, wait_s=0.0))
         pool.membership.check_open()
-        if self.training in pool.random_modes:
+        if self._mode in pool.random_modes:
             request = request._replace(random_state=branch_generator())
         return self._background.submit(lambda: self._run(request, tensors), timeouts.forward_s)
+
+    def train(self, mode: bool = True) -> "BalancedRemoteExpert":
+        """Sets all of the remote module's submodules. Until then they are as their factory left them."""
+        self._train_mode = True
+        return super().train(mode)
+
+    @property
+    def _mode(self) -> TrainingMode:
+        return self.training and self._train_mode
 
     @property
     def _pool(self) -> Pool:
@@ -195,7 +205,12 @@ class _ExpertCall:
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
         share, replay = self._share, Work(self._work.rows, 2 * self._work.nbytes, backward=True)
         attempt_on = partial(share.backward, grads=grads, inputs=inputs, backward=backward)
-        return until_served(self._pool, share.request.timeouts, replay, attempt_on, share.book_holder())
+        # From within the plan, so that nothing is booked for one that is cancelled before it begins.
+        return (
+            yield from until_served(
+                self._pool, share.request.timeouts, replay, attempt_on, share.book_holder()
+            )
+        )
 
 
 def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:

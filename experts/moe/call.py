@@ -30,7 +30,7 @@ from experts.client.call.split import may_cut, slices
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.pool import Booking, Pool, Reservation
 from experts.errors import ExpertsError, NoReplicaError, UsageError
-from experts.wire.messages import flatten
+from experts.wire.messages import TrainingMode, flatten
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def sort_choices(chosen: torch.Tensor, num_experts: int) -> dict[int, Slots]:
 class _Choices(CallPart):
     """Those of one expert that go to one replica. After their first booking they are never divided again."""
 
-    def __init__(self, pool: Pool, training: bool, expert: int, slots: Slots) -> None:
+    def __init__(self, pool: Pool, training: TrainingMode, expert: int, slots: Slots) -> None:
         super().__init__(pool, training, len(slots))
         self.expert, self.slots = expert, slots
 
@@ -110,9 +110,7 @@ class MixCall:
         tensors: Tensors,
     ) -> None:
         self._request, self._on_skip = request._replace(tree=_INPUTS), on_skip
-        self.parts = [
-            _Choices(experts[i]._pool, experts[i].training, i, slots) for i, slots in choices.items()
-        ]
+        self.parts = [_Choices(experts[i]._pool, experts[i]._mode, i, slots) for i, slots in choices.items()]
         x, gates = tensors
         (self._tokens, self._top_k), self._row_bytes = gates.shape, x.nbytes // len(x)
         self._shares: list[_MixShare] = []

@@ -16,6 +16,7 @@ from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError
 from experts.moe.call import MixCall, PoolGone, Slots, sort_choices
 from experts.swarm.upstream import DHT
+from experts.wire.messages import TrainingMode
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class RemoteExperts(nn.Module):
         ]
         for index, expert in enumerate(self._experts):
             self.add_module(str(index), expert)
-        self._random_modes: set[bool] = set()  # the values of `training` in which some expert draws
+        self._random_modes: set[TrainingMode] = set()  # the modes in which some expert draws
         self._out_features: int | None = None
 
     def __len__(self) -> int:
@@ -98,7 +99,7 @@ class RemoteExperts(nn.Module):
             zeros = (x[:, :0].sum(-1, True) + gates[:, :0].sum(-1, True)).to(x.dtype)
             return zeros.repeat(1, self._out_features or x.shape[1])
         used = [self._experts[index] for index in choices]
-        training = any(expert.training for expert in used)
+        training = next((expert._mode for expert in used if expert.training), False)
         request, tensors = describe_call((x, gates), {}, training, used[0]._timeouts, used[0]._compression)
         plan = partial(
             MixCall, self._experts, choices, self._count_skip if self.on_missing == "skip" else None

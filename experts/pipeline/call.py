@@ -24,15 +24,15 @@ from experts.client.call.share import (
 )
 from experts.client.call.split import SplitCall, even_sizes, per_row_tensors, slices
 from experts.client.pool.pool import Pool
-from experts.pipeline.routes import RouteFinder, in_flight_window, plan_micro_batches
-from experts.wire.messages import count_rows, count_tokens, unflatten
+from experts.pipeline.routes import RouteFinder, in_flight_window, plan_micro_batches, size_of
+from experts.wire.messages import TrainingMode, count_rows, unflatten
 
 _PER_TOKEN_KEYWORDS = ("attention_mask", "position_ids")
 
 
 def plan_chain(
     pools: Sequence[Pool],
-    modes: Sequence[bool],
+    modes: Sequence[TrainingMode],
     micro_batches: int | None,
     request: Request,
     tensors: Tensors,
@@ -41,7 +41,7 @@ def plan_chain(
     whole, rows = _MicroBatch(pools, modes, request), count_rows(tensors)
     if rows < 2 or micro_batches == 1:
         return whole
-    work = Work(_size(pools, tensors), tensors[0].nbytes)
+    work = Work(size_of(pools, tensors), tensors[0].nbytes)
     route = RouteFinder(pools, request.timeouts).route(0, len(pools), work)
     rowwise = all(replica.record.rowwise for span in route for replica in span.replicas)
     count = micro_batches or (plan_micro_batches(pools, route, work, rows) if rowwise else 1)
@@ -67,13 +67,13 @@ class _Hop(NamedTuple):
 class _MicroBatch:
     """A span that fails is rerouted, onto servers with any boundaries."""
 
-    def __init__(self, pools: Sequence[Pool], modes: Sequence[bool], request: Request) -> None:
+    def __init__(self, pools: Sequence[Pool], modes: Sequence[TrainingMode], request: Request) -> None:
         self._pools, self._modes, self._request = pools, modes, request
         self.parts: list[CallPart] = []
         self._hops: list[_Hop] = []  # those that a backward passes
 
     def forward(self, tensors: Tensors) -> Steps[Result]:
-        request, size = self._request, _size(self._pools, tensors)
+        request, size = self._request, size_of(self._pools, tensors)
         self.parts = [CallPart(pool, mode, size) for pool, mode in zip(self._pools, self._modes, strict=True)]
         everything = self._hop(0, len(self.parts), None, request)
         finder = RouteFinder(self._pools, request.timeouts)
@@ -139,11 +139,6 @@ class _MicroBatch:
 
     def _hop(self, start: int, stop: int, x: torch.Tensor | None, request: Request) -> _Hop:
         return _Hop(start, stop, x, Share(request, self.parts[start:stop], "chain"))
-
-
-def _size(pools: Sequence[Pool], tensors: Tensors) -> int:
-    """In the unit of the blocks' capacity."""
-    return count_tokens(tensors) if pools[0].membership.unit == "tokens" else count_rows(tensors)
 
 
 def _vouched(request: Request, tensors: Tensors) -> set[int]:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
+
 from balancer.calls.measure import Quote, Work
 from balancer.route import Plan, Span, count_micro_batches, fastest_route
 from experts.client.call.retry import Retries, Timeouts
@@ -13,6 +15,7 @@ from experts.client.call.runner import Attempt
 from experts.client.pool.pool import Booking, Pool
 from experts.client.pool.replica import Replica
 from experts.errors import NoReplicaError
+from experts.wire.messages import count_rows, count_tokens
 
 _model_flags: "weakref.WeakKeyDictionary[Pool, Sequence[str]]" = weakref.WeakKeyDictionary()
 
@@ -108,6 +111,11 @@ def plan_micro_batches(pools: Sequence[Pool], route: Sequence[ServerSpan], work:
     for record in (one.replicas[0].record for one in route):
         hosts.setdefault(record.hostname, {})[record.id] = record.cpu_share
     return count_micro_batches(spans, quotes, rows, list(hosts.values())) if listed else 1
+
+
+def size_of(pools: Sequence[Pool], tensors: Sequence[torch.Tensor]) -> int:
+    """In the unit of the blocks' capacity."""
+    return count_tokens(tensors) if pools and pools[0].membership.unit == "tokens" else count_rows(tensors)
 
 
 def in_flight_window(spans: int) -> int:

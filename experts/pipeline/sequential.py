@@ -22,6 +22,7 @@ from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.session import InferenceSession
 from experts.pipeline.stages import Stages
 from experts.swarm.upstream import DHT
+from experts.wire.messages import TrainingMode
 
 
 class Chain(nn.Module):
@@ -37,7 +38,7 @@ class Chain(nn.Module):
         self._blocks = list(blocks)
         for index, block in enumerate(blocks):
             self.add_module(str(index), block)
-        self._random_modes: set[bool] = set()  # the values of `training` in which some block draws
+        self._random_modes: set[TrainingMode] = set()  # the modes in which some block draws
 
     def forward(self, hidden: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Passes `hidden` from block to block. Each is also given the other arguments.
@@ -71,8 +72,10 @@ class Chain(nn.Module):
             check_context(counted or hidden.shape[1], self.context)
         if args or kwargs:  # among which it may stand again, and only this one changes from block to block
             hidden = hidden[...]
-        modes = [block.training for block in self._blocks]
-        request, tensors = describe_call((hidden, *args), kwargs, any(modes), *self._settings)
+        modes = [block._mode for block in self._blocks]
+        request, tensors = describe_call(
+            (hidden, *args), kwargs, next(filter(None, modes), False), *self._settings
+        )
         plan = partial(plan_chain, pools, modes, self.micro_batches)
         return autograd.apply(Call(request, pools, self._random_modes, plan), tensors)
 

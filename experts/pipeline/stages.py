@@ -20,9 +20,9 @@ from experts.client.call.split import even_sizes, may_cut, slices
 from experts.client.pool.pool import Pool
 from experts.errors import ExpertsError, NeedsRandomness, UsageError
 from experts.kv_cache import MAX_ROWS, KVCache, Step
-from experts.pipeline.routes import RouteFinder, ServerSpan, in_flight_window, plan_micro_batches
+from experts.pipeline.routes import RouteFinder, ServerSpan, in_flight_window, plan_micro_batches, size_of
 from experts.wire.link import new_id
-from experts.wire.messages import Mode
+from experts.wire.messages import Mode, TrainingMode
 
 _REPLAY_TOKENS = 2048  # in one request of a rebuild: it bounds the server's attention matrices
 
@@ -35,7 +35,7 @@ class _Cache:
         self.parts = [CallPart(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
         self.id = new_id()
         self.order: list[int] | None = None  # by which the server has yet to arrange its rows
-        self.serial = 0
+        self.serial, self.lost = 0, False
         self.release = weakref.finalize(self, span.replicas[0].link.release, self.id)
 
 
@@ -63,7 +63,7 @@ class Stages:
     ) -> None:
         self._pools, self._micro_batches = pools, micro_batches
         self._request = Request(None, Mode(False, False, None), [], timeouts, compression)
-        self._random_modes: set[bool] = set()
+        self._random_modes: set[TrainingMode] = set()
         self._store = KVCache()
         self._stages = [_Stage(0, len(pools))] if pools else []
 
@@ -246,10 +246,11 @@ class Stages:
                 )
             )
         if attempt.failure:
-            finder.note_failure(attempt)
+            if not cache.lost:  # each micro-batch that was on its way tells of the same loss
+                finder.note_failure(attempt)
+            cache.lost = True
             return None
         return attempt.value
 
     def _work(self, hidden: torch.Tensor) -> Work:
-        by_token = self._pools and self._pools[0].membership.unit == "tokens"
-        return Work(hidden.shape[:2].numel() if by_token else len(hidden), hidden.nbytes)
+        return Work(size_of(self._pools, [hidden]), hidden.nbytes)

@@ -86,7 +86,7 @@ class Link:
         for _ in range(MAX_LANES):
             self._free_lanes.put(None)
         self._releases: deque[int] = deque(maxlen=_MAX_RELEASES)
-        self._errand: threading.Thread | None = None
+        self._pinger: threading.Thread | None = None
         self._probe_at, self._probe_pause_s = 0.0, _PROBE_S[0]
 
     @property
@@ -155,9 +155,9 @@ class Link:
     def tend(self) -> None:
         """Probes a server that is down, or delivers releases, without ever blocking the caller."""
         due = time.monotonic() >= self._probe_at if self.down else bool(self._releases)
-        if due and not (self._errand and self._errand.is_alive()):
-            self._errand = threading.Thread(target=self._ping, name="experts-ping", daemon=True)
-            self._errand.start()
+        if due and not (self._pinger and self._pinger.is_alive()):
+            self._pinger = threading.Thread(target=self._ping, name="experts-ping", daemon=True)
+            self._pinger.start()
 
     def _ping(self) -> None:
         try:
@@ -208,6 +208,7 @@ class _Registry:
 
     def __init__(self) -> None:
         self._links: weakref.WeakValueDictionary[Hashable, Link] = weakref.WeakValueDictionary()
+        self.request_ids = itertools.count(1)  # a fork goes on counting: it has its parent's handles
         self._start()
 
     def link_to(
@@ -236,7 +237,7 @@ class _Registry:
         self._lock = threading.Lock()
         self._tending = False
         # The process's and not a link's: a server that was unlisted for a while must still know us.
-        self.client_id, self.request_ids = secrets.token_hex(8), itertools.count(1)
+        self.client_id = secrets.token_hex(8)
 
     def _run(self) -> None:
         with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down

@@ -10,7 +10,7 @@ import traceback
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -53,10 +53,15 @@ _KINDS: dict[str, type[ExpertsError]] = {
 }
 
 
+# After `train()`, after `eval()`, or before either, when each submodule is as its factory left it.
+TrainingMode = bool | Literal["initial"]
+INITIAL: Final = "initial"
+
+
 class Mode(NamedTuple):
     """The caller's switches, which change what a module computes."""
 
-    training: bool
+    training: TrainingMode
     grad: bool
     autocast: str | None  # a dtype's name
 
@@ -127,9 +132,13 @@ def versions(header: Header, count: int) -> list[Version | None]:
     return [None if value is None else Version.read(value) for value in values]
 
 
+def training_mode(header: Header) -> TrainingMode | None:
+    return INITIAL if header.get("training") == INITIAL else optional(header, "training", bool)
+
+
 def read_mode(header: Header) -> Mode:
     match header.get("mode"):
-        case [bool(training), bool(grad), None | "float16" | "bfloat16" as autocast]:
+        case [True | False | "initial" as training, bool(grad), None | "float16" | "bfloat16" as autocast]:
             return Mode(training, grad, autocast)
     raise FrameError(f"malformed mode {header.get('mode')!r:.80}")
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from experts import RemoteExpertError, local_swarm
+from experts.wire.link import new_id
 from tests.helpers import assert_same, output_and_grad, remote
 from tests.modules import DIM, Apply, Ffn, Masked, Pair, seeded
 
@@ -27,6 +29,8 @@ LOCAL = {
     "conv.0": seeded(nn.Conv2d, 3, 4, 3),
     "grow.0": Apply(lambda x: x.repeat(5 << 20)),
     "sometimes.0": Apply(lambda x, noisy: x * torch.rand_like(x) if noisy else x * 2),
+    "noise.0": Apply(lambda x: time.sleep(0.5) or torch.rand_like(x)),
+    "square.0": Apply(lambda x: x.square()),
     "object.0": Apply(lambda x: object()),
     "exit.0": Apply(lambda x: __import__("sys").exit(3)),
 }
@@ -77,6 +81,28 @@ def test_threads_never_share_a_dropout_mask(pair, x):
     with ThreadPoolExecutor(8) as threads:
         sums = list(threads.map(lambda _: tuple(ffn(x).flatten().tolist()), range(64)))
     assert len(set(sums)) == 64
+
+
+def test_a_call_during_which_another_thread_drew_is_not_followed_by_the_same_numbers(pair):
+    noise, _ = pair("noise")
+    noise(zeros := torch.zeros(1000))
+    (other := threading.Timer(0.1, torch.rand, [2])).start()
+    first = noise(zeros)
+    other.join()
+    assert len(set(first.tolist()) & set(noise(zeros).tolist())) < 10
+
+
+def test_a_forked_child_never_takes_one_of_its_own_graphs_for_its_parents(pair, x):
+    square, _ = pair("square")
+    y = square(leaf := x.clone().requires_grad_())
+
+    def collate(_):
+        own = [square(torch.full_like(x, 5.0).requires_grad_()) for _ in range(count)]
+        return torch.autograd.grad(y.sum(), leaf)[0], len(own)
+
+    count = new_id()  # enough to reach the id of its graph, if ids began again
+    ((grad, _),) = DataLoader([0], num_workers=1, collate_fn=collate, timeout=120)
+    assert_same(grad, 2 * x)
 
 
 def test_nested_values_with_integer_inputs_and_unused_outputs(pair, x):

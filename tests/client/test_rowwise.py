@@ -1,8 +1,10 @@
 """Splitting, batching, hedging and `submit`, on real servers."""
 
+import operator
 import signal
 import time
 from concurrent.futures import wait
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -123,3 +125,20 @@ def test_only_the_part_on_a_killed_server_is_done_again(swarm, trap, stage):
     torch.testing.assert_close(output_and_grad(ffn, X), output_and_grad(LOCAL, X))
     eventually(lambda: sum(server.alive for server in swarm.servers) == alive - 1)
     assert sum(rows_by_server(swarm, ffn)) == 2 * len(X)
+
+
+def test_a_split_backward_that_fails_at_its_first_piece_leaves_nothing_booked(swarm):
+    ffn = remote(swarm, replicas=3)
+
+    def split_forward():
+        before = rows_by_server(swarm, ffn)
+        y = ffn(X.clone().requires_grad_())
+        return [y] * (sum(map(operator.gt, rows_by_server(swarm, ffn), before)) > 1)
+
+    (y,) = eventually(split_forward)
+    with (
+        patch("experts.wire.link.Link.send", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        y.sum().backward()
+    assert not ffn._pool.membership.in_flight

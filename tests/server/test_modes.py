@@ -179,6 +179,18 @@ def test_submodules_that_the_factory_left_in_eval_mode_stay_so(dht):
             assert_same(expert.eval()(X), seeded(with_frozen_statistics).eval()(X))
 
 
+def test_train_switches_those_submodules_too_and_only_for_its_own_client(dht):
+    initial, trained = seeded(with_frozen_statistics), seeded(with_frozen_statistics).train()
+    with (
+        serve(dht, {"thawed.0": seeded(with_frozen_statistics)}),
+        BalancedRemoteExpert(dht=dht, uid_prefix="thawed.") as first,
+        BalancedRemoteExpert(dht=dht, uid_prefix="thawed.") as second,
+    ):
+        assert_same(first.train()(X), trained(X))
+        assert_same(second(X), initial(X))
+        assert_same(first(X), trained(X))
+
+
 def test_a_module_that_came_in_eval_mode_follows_the_caller_wholly(dht):
     hosted, local = seeded(with_frozen_statistics).eval(), seeded(with_frozen_statistics).train()
     with serve(dht, {"whole.0": hosted}), BalancedRemoteExpert(dht=dht, uid_prefix="whole.") as expert:

@@ -4,6 +4,7 @@ What differs between an expert, a mixture and a chain is only their *planner*, w
 get what.
 """
 
+import hashlib
 import os
 import secrets
 import threading
@@ -22,7 +23,7 @@ from experts.client.pool.ledger import LedgerEntry
 from experts.client.pool.pool import Pool
 from experts.errors import NeedsRandomness
 from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
-from experts.wire.messages import Mode, flatten
+from experts.wire.messages import Mode, TrainingMode, flatten
 
 _FROZEN = BackwardPass({}, {})  # with no ids, nothing is written to it
 
@@ -43,7 +44,7 @@ class Planner(Protocol):
 def describe_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    training: bool,
+    training: TrainingMode,
     timeouts: Timeouts,
     compression: Compression | None,
 ) -> tuple[Request, Tensors]:
@@ -66,7 +67,7 @@ def autocast_of(tensors: Tensors) -> str | None:
 class Call:
     """A forward on the experts of `pools`, and the backwards that may follow it.
 
-    `random_modes` is where its module remembers the values of `training` in which they draw.
+    `random_modes` is where its module remembers the modes in which they draw.
     Raises RemoteExpertError or NoReplicaError. All else is retried elsewhere.
     """
 
@@ -76,7 +77,7 @@ class Call:
         self,
         request: Request,
         pools: Sequence[Pool],
-        random_modes: set[bool],
+        random_modes: set[TrainingMode],
         plan: Callable[[Request, Tensors], Planner],
     ) -> None:
         # Whether they train decides what autograd must record, so it has to be known first.
@@ -102,9 +103,12 @@ class Call:
                 kept = [tensor.detach().to("cpu", copy=True) for tensor in inputs()]
             nbytes = sum(tensor.nbytes for tensor in (*kept_grads, *kept) if tensor is not None)
             nbytes += sum(part.kept_bytes for part in planner.parts)
+            charges = {ledger: nbytes for _, ledger in counted}  # once, however many pieces it has
             for part, ledger in counted:
                 replay = partial(_replay_for_commit, planner, part, ids[part], kept_grads, kept)
-                ledger.keep(LedgerEntry(ids[part], backward.holders[part], part.rows, replay), nbytes)
+                ledger.keep(
+                    LedgerEntry(ids[part], backward.holders[part], part.rows, replay), charges.pop(ledger, 0)
+                )
         return found
 
     def _forward(self, tensors: Tensors, request: Request) -> Result:
@@ -113,7 +117,7 @@ class Call:
 
 
 def with_randomness(
-    request: Request, random_modes: set[bool], forward: Callable[[Request], Result]
+    request: Request, random_modes: set[TrainingMode], forward: Callable[[Request], Result]
 ) -> Result:
     """Lends the caller's generator to experts that draw, so that they draw what local modules would.
 
@@ -131,9 +135,12 @@ def with_randomness(
     try:
         state = to_bytes(torch.get_rng_state())
         result = forward(request._replace(random_state=state))
-        # If another thread drew meanwhile, moving the generator could make it repeat those numbers.
-        if result.random_state and state == to_bytes(torch.get_rng_state()):
-            torch.set_rng_state(torch.frombuffer(bytearray(result.random_state), dtype=torch.uint8))
+        if result.random_state and result.random_state != state:
+            if state == (now := to_bytes(torch.get_rng_state())):
+                torch.set_rng_state(torch.frombuffer(bytearray(result.random_state), dtype=torch.uint8))
+            else:  # another thread drew meanwhile, and going on from either place would repeat numbers
+                digest = hashlib.sha256(now + result.random_state).digest()
+                torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
         return result
     finally:
         lock.release()

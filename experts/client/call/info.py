@@ -7,7 +7,7 @@ from experts.client.call.retry import Timeouts
 from experts.client.call.runner import Attempt, run, until_served
 from experts.client.pool.pool import Booking, Pool
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import field
+from experts.wire.messages import INITIAL, field
 from experts.wire.schema import read_schema
 
 
@@ -37,7 +37,7 @@ def describe(pool: Pool, timeouts: Timeouts, fresh: bool = False) -> Header:
     description = pool.membership.description
     if fresh or not description:
         description = pool.membership.description = run(until_served(pool, timeouts, Work(0), ask))
-        pool.random_modes.update(map(bool, description["random_modes"]))
+        pool.random_modes.update(m for m in (False, True, INITIAL) if m in description["random_modes"])
     return description
 
 

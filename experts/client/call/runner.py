@@ -102,7 +102,8 @@ class Attempt(Generic[T]):
         if not self.done:
             self._end(error)
         if isinstance(error, Failure):
-            self.failure = error.with_traceback(None)  # whose frames lead back here, and hold tensors
+            # Their frames lead back here, and hold tensors.
+            self.failure, error.__context__ = error.with_traceback(None), None
         return self.failure is not None
 
     def _end(self, error: BaseException | None) -> None:

@@ -17,7 +17,17 @@ from experts.client.pool.pool import Booking, Pool
 from experts.errors import FrameError
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.messages import Mode, Tree, Version, field, flatten, indices, optional, unflatten
+from experts.wire.messages import (
+    Mode,
+    TrainingMode,
+    Tree,
+    Version,
+    field,
+    flatten,
+    indices,
+    optional,
+    unflatten,
+)
 
 T = TypeVar("T")
 
@@ -56,7 +66,7 @@ class CallPart:
     version: Version | None = None  # of the weights that its forward ran on, and that a replay must find
     kept_bytes = 0  # of an input that its planner holds for a replay
 
-    def __init__(self, pool: Pool, training: bool, rows: int) -> None:
+    def __init__(self, pool: Pool, training: TrainingMode, rows: int) -> None:
         self.pool, self.training, self.rows = pool, training, rows
 
 

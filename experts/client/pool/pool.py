@@ -17,6 +17,7 @@ from experts.client.pool.membership import Membership
 from experts.client.pool.replica import Replica, expert_tally
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.upstream import DHT
+from experts.wire.messages import TrainingMode
 
 _DONE = Outcome.DONE  # looking a member up costs as much as the counting
 _BLAMELESS = (Outcome.ABANDONED, Outcome.BUSY)
@@ -60,7 +61,7 @@ class Pool:
 
     def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
         self.uid, self.tally = uid, expert_tally(uid)
-        self.random_modes: set[bool] = set()  # the values of `training` in which the expert draws
+        self.random_modes: set[TrainingMode] = set()  # the modes in which the expert draws
         self.missed_backward = self.weights_loaded = False  # while it had no ledger; since its last commit
         self._settings = (update_period_s, backward_factor)
         self._reset()

@@ -14,12 +14,22 @@ import torch
 from experts.errors import FrameError, GraphLost, NeedsRandomness, few
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
-from experts.server.hosting.replica import HostedReplica, set_mode
+from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.capacity import Meter
 from experts.server.training.state import Sums, TrainedReplica
 from experts.wire import messages
 from experts.wire.frames import DTYPES, Header
-from experts.wire.messages import Mode, Tree, Version, count_rows, field, flatten, optional, unflatten
+from experts.wire.messages import (
+    Mode,
+    TrainingMode,
+    Tree,
+    Version,
+    count_rows,
+    field,
+    flatten,
+    optional,
+    unflatten,
+)
 from experts.wire.schema import write_schema
 
 Functions = Sequence[Callable[..., Any]]  # what to call for each part
@@ -37,7 +47,7 @@ class Part(NamedTuple):
     floor: Version | None = None  # the oldest weights that will do
     version: Version | None = None  # the very weights that its forward ran on
     backward_id: Header | None = None  # under which its backward counts
-    training: bool | None = None  # if not the call's mode
+    training: TrainingMode | None = None  # if not the call's mode
 
 
 class Program(NamedTuple):
@@ -75,7 +85,7 @@ def _read_part(replica: HostedReplica, part: Header) -> Part:
         return Part(replica)
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
     rows, backward_id = optional(part, "rows", int), optional(part, "backward_id", dict)
-    return Part(replica, rows, floor, version, backward_id, optional(part, "training", bool))
+    return Part(replica, rows, floor, version, backward_id, messages.training_mode(part))
 
 
 def chain(
@@ -182,7 +192,7 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
             for replica, after in zip(replicas, buffers, strict=True)
         ]
         nbytes = weigher.total([*leaves, *outputs])
-        uids, modes = [r.uid for r in replicas], [r.module.training for r in replicas]
+        uids, modes = [r.uid for r in replicas], [r.mode for r in replicas]
         graph = Graph(uids, versions(program), modes, rows, leaves, outputs, nbytes, changes)
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.join:
@@ -207,8 +217,8 @@ def differentiate(
         raise GraphLost("its weights have changed since the forward")
     counted, sources = [], list(graph.inputs)
     for part, mode, changes in zip(parts, graph.modes, graph.buffer_changes, strict=True):
-        if part.replica.module.training != mode:  # activation checkpointing runs the module again
-            set_mode(part.replica.module, mode)
+        if part.replica.mode != mode:  # activation checkpointing runs the module again
+            part.replica.switch_to(mode)
         if part.backward_id and (training := part.replica.training) and training.counts(part.backward_id):
             counted.append(WeightGrads(training, part.backward_id, part.rows or graph.rows, changes))
             sources += training.train_state.parameters
@@ -285,9 +295,9 @@ def run_parts(
     modules, keeps_statistics = [], False
     for part in parts:
         module, training = part.replica.module, mode.training if part.training is None else part.training
-        if module.training != training:
-            set_mode(module, training)
-        keeps_statistics |= training and bool(part.replica.buffers)
+        if part.replica.mode != training:
+            part.replica.switch_to(training)
+        keeps_statistics |= bool(training and part.replica.buffers)
         modules.append(module)
     functions = functions or modules
     if stream := random_state and RandomStream(first.generators, random_state, program.join is mix):
@@ -305,7 +315,7 @@ def run_parts(
     after = stream.state() if stream else None
     if after or (before and first.generators.states() != before):
         if not program.join:
-            first.random_modes.add(first.module.training)
+            first.random_modes.add(first.mode)
         if before:
             first.generators.restore(before)  # a refused request leaves no trace
             raise NeedsRandomness(f"{program.name} draws random numbers")

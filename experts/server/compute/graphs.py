@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from experts.wire.messages import Version
+from experts.wire.messages import TrainingMode, Version
 
 Handle = tuple[str, int]  # the client's id, and its forward's request id
 
@@ -21,7 +21,7 @@ _NODE_BYTES = 4096  # counted for every graph, so that the number of empty ones 
 class Graph:
     uids: list[str]
     versions: list[Version | None]  # of each one's weights, if they train
-    modes: list[bool]  # whether each ran in training mode
+    modes: list[TrainingMode]  # in which each ran
     rows: int
     inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants
     outputs: Sequence[torch.Tensor]

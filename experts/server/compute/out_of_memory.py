@@ -14,7 +14,7 @@ from experts.server.compute.device import is_out_of_memory
 from experts.server.compute.execution import Grads, Inputs, Outputs, Program, WeightGrads
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.training.state import add
-from experts.wire.messages import count_rows
+from experts.wire.messages import TrainingMode, count_rows
 from experts.wire.schema import per_row_inputs
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ def replay_in_pieces(
     return joined
 
 
-def may_split(program: Program, training: bool) -> bool:
+def may_split(program: Program, training: TrainingMode) -> bool:
     """Not a mix, whose parts each have rows of their own."""
     return all(
         part.replica.rowwise

@@ -15,26 +15,31 @@ from experts.server.hosting import identity
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
 from experts.wire.frames import Header
-from experts.wire.messages import count_rows, count_tokens, unflatten
+from experts.wire.messages import INITIAL, TrainingMode, count_rows, count_tokens, unflatten
 
 # By module and not by replica: one module may be tried, sharded, dropped and hosted again.
 _left_in_eval: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
-def set_mode(module: nn.Module, training: bool) -> None:
-    """The only way in which a server switches a module between training and eval mode.
+def set_mode(module: nn.Module, mode: TrainingMode) -> None:
+    """The only way in which a server switches a module between modes.
 
-    Submodules that were in eval mode under a training root when it first came here, such as a frozen
-    BatchNorm, stay so. A module that came in eval mode says nothing of its submodules, and follows wholly.
+    In the initial one, the submodules that came in eval mode under a training root are so again, such as a
+    frozen BatchNorm. A module that came in eval mode says nothing of its submodules.
     """
+    if hasattr(module, "stands_for"):  # a sharded one passes the mode on to its other ranks
+        vars(module).update(training=bool(mode), mode=mode)
+        module = module.get_submodule("shard")
     if (kept := _left_in_eval.get(module)) is None:
         in_eval = {name for name, part in module.named_modules() if not part.training}
         kept = _left_in_eval[module] = in_eval if module.training else set()
-    module.train(training)
-    # Parents come first, and `train` also switches their children.
-    for part, mode in [(part, part.training and name not in kept) for name, part in module.named_modules()]:
-        if part.training != mode:
-            part.train(mode)
+    module.train(bool(mode))
+    if mode == INITIAL:  # parents come first, and `train` also switches their children
+        for part, own in [
+            (part, part.training and name not in kept) for name, part in module.named_modules()
+        ]:
+            if part.training != own:
+                part.train(own)
 
 
 class HostedReplica:
@@ -48,7 +53,7 @@ class HostedReplica:
             self.architecture = identity.architecture(module, factory)
             self.identity = identity.identify(module, self.architecture)
         self.module = module.to(device)
-        set_mode(module, module.training)  # so that the first call finds it as any later one does
+        self.switch_to(INITIAL)
         self.device = device
         self.on_cpu = device.type == "cpu"
         self.generators = Generators(device)
@@ -57,7 +62,7 @@ class HostedReplica:
         self.rows = self.backward_rows = 0  # of all its forwards and backwards, since its trials
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
         self.schemas_from_examples = False  # and not guessed from a call
-        self.random_modes: set[bool] = set()  # the values of `training` in which it has drawn
+        self.random_modes: set[TrainingMode] = set()  # those in which it has drawn
         self.rowwise = False
         self.training: TrainedReplica | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
@@ -74,6 +79,10 @@ class HostedReplica:
         self.buffers = [
             (owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False)
         ]
+
+    def switch_to(self, mode: TrainingMode) -> None:
+        set_mode(self.module, mode)
+        self.mode = mode
 
     def learn_from(self, twin: "HostedReplica") -> None:
         """Shares what is known about a replica of the same architecture."""

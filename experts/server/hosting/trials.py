@@ -12,7 +12,7 @@ from experts.errors import NeedsRandomness, UsageError, one_line
 from experts.server.compute.execution import Inputs, Outputs, Program, backward, forward
 from experts.server.hosting.replica import HostedReplica
 from experts.wire.frames import to_bytes
-from experts.wire.messages import Mode, flatten
+from experts.wire.messages import INITIAL, Mode, TrainingMode, flatten
 from experts.wire.schema import per_row_inputs, write_schema
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def run_all(replica: HostedReplica, rowwise: bool) -> None:
     replica.rows = replica.backward_rows = 0  # nobody asked for these
 
 
-def example(replica: HostedReplica, rows: int, training: bool = False) -> Inputs:
+def example(replica: HostedReplica, rows: int, training: TrainingMode = False) -> Inputs:
     assert replica.example_inputs
     made = replica.example_inputs(rows)
     tree, tensors = flatten((tuple(made) if isinstance(made, tuple | list) else (made,), {}))
@@ -78,8 +78,9 @@ def measure(replica: HostedReplica) -> None:
         raise UsageError(
             f"{replica.uid} fails on its example_inputs: {type(error).__name__}: {one_line(error)}"
         ) from error
-    with suppress(Exception):  # only to see whether it draws; it may be meant for inference alone
-        forward(Program.of(replica), example(replica, 2, training=True))
+    for mode in (INITIAL, True):
+        with suppress(Exception):  # only to see whether it draws; it may be meant for inference alone
+            forward(Program.of(replica), example(replica, 2, mode))
     max_rows, max_bytes = math.inf, _MAX_TRIAL_BYTES
     if replica.forward_cached:  # a model's blocks are sized to fill their device
         max_bytes = min(max_bytes, sum(weight.nbytes for weight in replica.module.parameters()) // 16)

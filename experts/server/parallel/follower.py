@@ -17,7 +17,7 @@ from experts.server.compute.device import Generators
 from experts.server.hosting.replica import set_mode
 from experts.server.parallel import collectives
 from experts.server.parallel.plan import make_shard, open_whole
-from experts.wire.messages import Tree, unflatten
+from experts.wire.messages import TrainingMode, Tree, unflatten
 
 
 class RankConfig(NamedTuple):
@@ -36,7 +36,7 @@ class ForwardCommand(NamedTuple):
     tree: Tree
     wanted: Sequence[int]
     handle: int  # under which its graph is kept, if anything is wanted
-    training: bool
+    training: TrainingMode
     autocast: torch.dtype | None
     random_states: tuple[bytes, bytes]  # dropout outside the shards must agree on all ranks
 
@@ -87,6 +87,7 @@ class Follower:
         self._shards: dict[str, nn.Module] = {}
         self._kept: dict[int, Any] = {}  # graphs and sessions, until rank 0 drops its own
         self._step: Step | None = None
+        self._modes: dict[str, TrainingMode] = {}
         torch.set_num_threads(config.threads)
         if config.device.type == "cuda":
             torch.cuda.set_device(config.device)
@@ -94,7 +95,6 @@ class Follower:
             module, read = open_whole(config.modules, uid)
             if (plan := make_shard(uid, module, read, config.rank, config.size, config.device)).cuts:
                 collectives.connect(module, plan)
-                set_mode(module, module.training)
                 self._shards[uid] = module
 
     def execute(self, dropped: Sequence[int], command: Command | None, specs: Specs) -> bool:
@@ -139,10 +139,11 @@ class Follower:
         self._generators.restore(command.random_states)
         return torch.autocast(self._device.type, command.autocast, enabled=command.autocast is not None)
 
-    def _shard(self, uid: str, training: bool) -> nn.Module:
-        if (shard := self._shards[uid]).training != training:
-            set_mode(shard, training)
-        return shard
+    def _shard(self, uid: str, mode: TrainingMode) -> nn.Module:
+        if self._modes.get(uid) != mode:
+            set_mode(self._shards[uid], mode)
+            self._modes[uid] = mode
+        return self._shards[uid]
 
 
 def main(pipe_fd: int) -> None:

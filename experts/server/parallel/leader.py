@@ -40,7 +40,7 @@ from experts.server.parallel.follower import (
     run_forward,
 )
 from experts.server.parallel.plan import device_of, make_shard, open_whole
-from experts.wire.messages import flatten
+from experts.wire.messages import INITIAL, TrainingMode, flatten
 
 _LOAD_S = 3600.0  # a rank may have to download its shards
 _POLL_S = 0.1  # how soon a wait notices a rank that has died
@@ -179,21 +179,15 @@ class Sharded(nn.Module):
         super().__init__()
         self.uid, self.shard, self.ranks, self.stands_for = uid, shard, ranks, stands_for
         self.training, self._generators = shard.training, Generators(ranks.device)
+        self.mode: TrainingMode = INITIAL
         self.token_bytes = getattr(shard, "token_bytes", 0) // ranks.size
         self.example_inputs = getattr(shard, "example_inputs", None)
         self.forward_cached = self._forward_cached if hasattr(shard, "forward_cached") else None
 
-    def train(self, mode: bool = True) -> "Sharded":
-        self.training = mode
-        set_mode(self.shard, mode)  # which has known it since it was whole
-        return self
-
     def forward(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         tree, tensors = flatten((args, kwargs))
         wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()]
-        command = ForwardCommand(
-            self.uid, tree, wanted, 0, self.training, *self._autocast_and_random_states()
-        )
+        command = ForwardCommand(self.uid, tree, wanted, 0, self.mode, *self._autocast_and_random_states())
         y: torch.Tensor = _ShardedForward.apply(self, command, *tensors)  # type: ignore[no-untyped-call]
         return y
 
