@@ -29,7 +29,7 @@ def measure() -> Iterator[Row]:
 
 
 def _turn_s(clients: int, batch_key: str | None) -> float:
-    queue: FairQueue[_Call] = FairQueue()
+    queue = FairQueue()
     clock = count()
     for client in range(clients):
         queue.push(_Call(str(client), next(clock), batch_key))

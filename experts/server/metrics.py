@@ -27,12 +27,6 @@ class _Collector(Collector):
         self._server = server
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_replicas()
-        yield from self._of_requests()
-        yield from self._of_device()
-        yield from self._of_memory()
-
-    def _of_replicas(self) -> Iterator[Metric]:
         rows, capacity, serving, steps = {}, {}, {}, {}
         for uid, replica in dict(self._server.hosted.replicas).items():
             rows[uid, "forward"], rows[uid, "backward"] = replica.rows, replica.backward_rows
@@ -52,7 +46,6 @@ class _Collector(Collector):
         yield gauge("experts_server_serving", "Whether the replica takes new calls.", serving, "expert")
         yield gauge("experts_server_step", "The optimizer step of a trained replica.", steps, "expert")
 
-    def _of_requests(self) -> Iterator[Metric]:
         server, traffic = self._server, self._server.traffic
         yield counter("experts_server_requests", "Requests that ended.", traffic.requests(), "op", "outcome")
         yield counter("experts_server_tensor_bytes", "Tensor bytes moved.", traffic.nbytes(), "direction")
@@ -63,7 +56,6 @@ class _Collector(Collector):
         yield histogram("experts_server_compute_seconds", "On the device.", server.compute_s, "op")
         yield gauge("experts_server_connections", "Open connections of clients.", len(server.clients))
 
-    def _of_device(self) -> Iterator[Metric]:
         worker, room = self._server.worker, self._server.room
         yield counter("experts_server_busy_seconds", "Time that the device has computed.", worker.busy_s())
         yield gauge(
@@ -72,7 +64,6 @@ class _Collector(Collector):
         yield gauge("experts_server_queue_requests", "Requests taken and not yet answered.", room.calls)
         yield gauge("experts_server_queue_budget_requests", "--max-queue.", room.max_calls)
 
-    def _of_memory(self) -> Iterator[Metric]:
         graphs, sessions = self._server.graphs, self._server.sessions
         yield gauge("experts_server_graphs", "Graphs held for a backward.", len(graphs))
         yield gauge("experts_server_graph_bytes", "Memory of held graphs.", graphs.nbytes)

@@ -101,7 +101,7 @@ class Server(Closing):
             if make_optimizer:
                 hooks = graphs.drop_of, clients.__contains__, self._announcer.nudge
                 self._training = ServerTraining(dht, options, self.replicas, make_optimizer, worker, *hooks)
-                last.callback(self._training.save_last)
+                last.callback(self._training.checkpoints.save_last)
                 stack.callback(self._training.close)
                 self._training.start()
 
@@ -149,7 +149,7 @@ class Server(Closing):
                 training.save()
             save_s = time.monotonic() - start
             until = start + timeout_s - min(_EXIT_S, timeout_s / 2) - 1.5 * save_s  # room for one more
-            if training:
+            if training and not self.options.checkpoint_dir:
                 training.warn_of_loss(timeout_s / 2)
             withdrawal.join(max(0.0, until - time.monotonic()))
             if self._placer:
@@ -160,7 +160,7 @@ class Server(Closing):
 
     def unsaved(self) -> list[str]:
         """The experts that have changed since their checkpoint. Any thread may ask."""
-        return self._training.unsaved() if self._training else []
+        return self._training.checkpoints.unsaved() if self._training else []
 
     def _drain(self, until: float) -> None:
         quiet_at = time.monotonic() + _BACKWARD_GRACE_S

@@ -18,7 +18,7 @@ from contextlib import suppress
 import torch
 
 from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
-from experts.wire import frames, messages, tcp
+from experts.wire import frames, messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.tcp import SILENCE_S, Address, Channel
 
@@ -70,9 +70,9 @@ class Exchange:
 class Link:
     """Get one from `link_to`. Its lanes close when the last reference goes."""
 
-    def __init__(self, server_id: str, address: Address, dial: Dial | None = None) -> None:
+    def __init__(self, server_id: str, address: Address, dial: Dial) -> None:
         self.server_id = server_id
-        self.dial: Dial = dial or (lambda deadline, _: Channel(tcp.dial(address, deadline)))
+        self.dial = dial
         self.address = address
         self.down: str | None = None  # why the server is unreachable, until it answers a ping
         self._idle: list[Channel] = []
@@ -211,9 +211,7 @@ class _Registry:
         self.request_ids = itertools.count(1)  # a fork goes on counting: it has its parent's handles
         self._start()
 
-    def link_to(
-        self, server_id: str, address: Address, dial: Dial | None = None, via: Hashable = (None, None)
-    ) -> Link:
+    def link_to(self, server_id: str, address: Address, dial: Dial, via: Hashable) -> Link:
         """`dial` is used only if there is no link yet with this `via`, which stands for how it dials."""
         with self._lock:
             link = self._links.get((server_id, address, via))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from experts import local_swarm
-from experts.server.compute.device import clock_of
+from experts.server.compute.device import Clock
 from tests.gpu.cramped import Cramped, CrampedBlock, serve
 from tests.helpers import assert_same, eventually, output_and_grad, remote
 from tests.modules import DIM, Apply, Ffn, seeded
@@ -76,7 +76,7 @@ def test_inputs_are_copied_while_another_call_has_the_turn(dht, device):
 
 
 def test_the_clock_waits_for_the_kernels(device):
-    clock, size = clock_of(torch.device(device)), 8192 if device == "cuda" else 256
+    clock, size = Clock(torch.device(device)), 8192 if device == "cuda" else 256
     x = torch.ones(size, size, device=device)
     started = clock.start()
     x @ x

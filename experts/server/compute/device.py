@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -44,40 +44,26 @@ def hand_over(result: torch.Tensor) -> torch.Tensor:
     return result.detach() if result.is_cuda else result.detach().cpu()
 
 
-class Clock(Protocol):
-    def start(self) -> Any: ...
+class Clock:
+    """On CUDA it times what is queued on the device's current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device if device.type == "cuda" else None
+
+    def start(self) -> Any:
+        if self._gpu is None:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._gpu))
+        return event
 
     def stop(self, started: Any) -> float:
         """The seconds since. What has been handed over is complete when it returns."""
-
-
-class _HostClock:
-    def start(self) -> float:
-        return time.perf_counter()
-
-    def stop(self, started: float) -> float:
-        return time.perf_counter() - started
-
-
-class _EventClock:
-    """Times what is queued on the device's current stream."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def start(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
-    def stop(self, started: torch.cuda.Event) -> float:
+        if self._gpu is None:
+            return float(time.perf_counter() - started)
         ended = self.start()
         ended.synchronize()
         return float(started.elapsed_time(ended)) / 1000
-
-
-def clock_of(device: torch.device) -> Clock:
-    return _EventClock(device) if device.type == "cuda" else _HostClock()
 
 
 class Generators:

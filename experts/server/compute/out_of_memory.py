@@ -79,10 +79,8 @@ def forward_in_pieces(program: Program, inputs: Inputs) -> Outputs:
     results = [outputs for _, outputs in in_pieces(cutter.rows, run)]
     if len(set(map(_form, results))) > 1:
         raise refusal()
-    return results[0]._replace(
-        tensors=[torch.cat(column) for column in zip(*(one.tensors for one in results), strict=True)],
-        compute_s=sum(one.compute_s for one in results),
-    )
+    columns = zip(*(one.tensors for one in results), strict=True)
+    return results[0]._replace(tensors=[torch.cat(column) for column in columns])
 
 
 def replay_in_pieces(

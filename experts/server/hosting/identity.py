@@ -67,11 +67,6 @@ def _packed_weights(module: nn.Module) -> Iterator[torch.Tensor]:
                     yield tensor.dequantize()
 
 
-def with_training(first_identity: str, mode: str, optimizer: object) -> str:
-    """Replicas that would part ways at the first step are not the same expert."""
-    return checksum((), f"{first_identity} {mode} {type(optimizer).__name__}")
-
-
 def weights(module: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 

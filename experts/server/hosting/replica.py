@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from experts.kv_cache import Step
-from experts.server.compute.device import Generators, clock_of
+from experts.server.compute.device import Clock, Generators
 from experts.server.hosting import identity
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
@@ -57,7 +57,7 @@ class HostedReplica:
         self.device = device
         self.on_cpu = device.type == "cpu"
         self.generators = Generators(device)
-        self.clock = clock_of(device)
+        self.clock = Clock(device)
         self.speed = Speed()
         self.rows = self.backward_rows = 0  # of all its forwards and backwards, since its trials
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs

@@ -37,10 +37,12 @@ def broadcast(tensor: torch.Tensor) -> None:
 
 def connect(module: nn.Module, plan: ShardPlan) -> None:
     """Adds up the outputs of the layers that leave, and the input gradients of those that enter."""
+    enter: Callable[[torch.Tensor], torch.Tensor] = _CopyToRanks.apply
+    leave: Callable[[torch.Tensor], torch.Tensor] = _ReduceFromRanks.apply
     for name in plan.enter:
-        module.get_submodule(name).register_forward_pre_hook(lambda _, args: (_enter(args[0]), *args[1:]))
+        module.get_submodule(name).register_forward_pre_hook(lambda _, args: (enter(args[0]), *args[1:]))
     for name in plan.leave:
-        module.get_submodule(name).register_forward_hook(lambda _, args, output: _leave(output))
+        module.get_submodule(name).register_forward_hook(lambda _, args, output: leave(output))
 
 
 class _CopyToRanks(torch.autograd.Function):
@@ -61,10 +63,6 @@ class _ReduceFromRanks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad
-
-
-_enter: Callable[[torch.Tensor], torch.Tensor] = _CopyToRanks.apply
-_leave: Callable[[torch.Tensor], torch.Tensor] = _ReduceFromRanks.apply
 
 
 def _sum(own: torch.Tensor) -> torch.Tensor:

@@ -39,7 +39,7 @@ from experts.server.parallel.follower import (
     RankConfig,
     run_forward,
 )
-from experts.server.parallel.plan import device_of, make_shard, open_whole
+from experts.server.parallel.plan import make_shard, open_whole
 from experts.wire.messages import INITIAL, TrainingMode, flatten
 
 _LOAD_S = 3600.0  # a rank may have to download its shards
@@ -64,7 +64,8 @@ class RankProcesses:
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"--tensor-parallel needs CPU or CUDA devices, not {device.type}")
-        if device.type == "cuda" and (device.index or 0) + size > torch.cuda.device_count():
+        first = device.index or 0
+        if device.type == "cuda" and first + size > torch.cuda.device_count():
             raise UsageError(
                 f"{size} ranks from {device} on need more than this host's {torch.cuda.device_count()} GPUs"
             )
@@ -80,7 +81,8 @@ class RankProcesses:
                 self._others.append(_start(stack))
             try:
                 for rank, (_, pipe) in enumerate(self._others, 1):
-                    config = RankConfig(modules, rank, size, device_of(device, rank), threads, self._folder)
+                    own = torch.device("cuda", first + rank) if device.type == "cuda" else device
+                    config = RankConfig(modules, rank, size, own, threads, self._folder)
                     pipe.send_bytes(cloudpickle.dumps(config))
             except OSError:
                 raise self.fail("a rank ended as it started") from None

@@ -70,8 +70,15 @@ def _guess(uid: str, layers: Mapping[str, nn.Linear]) -> dict[str, str]:
     )
 
 
-def cut(uid: str, module: nn.Module, plan: ShardPlan, read: Read, rank: int, size: int) -> None:
-    """Replaces every parameter with this rank's share of it. Raises UsageError if one does not divide."""
+def make_shard(
+    uid: str, module: nn.Module, read: Read, rank: int, size: int, device: torch.device
+) -> ShardPlan:
+    """Replaces every parameter with this rank's share of it. Raises UsageError if one does not divide.
+
+    With an empty plan the module stays whole, and only rank 0 needs it.
+    """
+    if not (plan := plan_for(uid, module, rank, size)).cuts:
+        return plan
     once = {f"{name}.bias" for name in plan.leave}  # or the sum would hold it `size` times
     for name, whole in list(module.named_parameters()):
         if name in plan.cuts:
@@ -90,6 +97,8 @@ def cut(uid: str, module: nn.Module, plan: ShardPlan, read: Read, rank: int, siz
             attribute,
             nn.Parameter(own.zero_() if rank and name in once else own),
         )
+    module.to(device)
+    return plan
 
 
 def open_whole(modules: Mapping[str, nn.Module], uid: str) -> tuple[nn.Module, Read]:
@@ -100,18 +109,3 @@ def open_whole(modules: Mapping[str, nn.Module], uid: str) -> tuple[nn.Module, R
         return found
     whole = dict((module := modules[uid]).named_parameters())
     return module, lambda name, index: whole[name].detach()[index].clone()
-
-
-def make_shard(
-    uid: str, module: nn.Module, read: Read, rank: int, size: int, device: torch.device
-) -> ShardPlan:
-    """In place. With an empty plan the module stays whole, and only rank 0 needs it."""
-    plan = plan_for(uid, module, rank, size)
-    if plan.cuts:
-        cut(uid, module, plan, read, rank, size)
-        module.to(device)
-    return plan
-
-
-def device_of(first: torch.device, rank: int) -> torch.device:
-    return torch.device("cuda", (first.index or 0) + rank) if first.type == "cuda" else first

@@ -1,5 +1,7 @@
 """The order in which waiting work gets the device, and how much may wait. No clocks here."""
 
+from __future__ import annotations
+
 import bisect
 import itertools
 import math
@@ -7,9 +9,12 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING
 
 from experts.errors import Busy
+
+if TYPE_CHECKING:
+    from experts.server.schedule.worker import QueuedTask
 
 _AGEING = 64  # a call lets smaller ones pass for this many times its own cost: a client's whole queue
 _MIN_COST_S = 1e-4  # what any call costs, also when nothing has been measured yet
@@ -17,25 +22,14 @@ _BATCH_S = 0.05  # a batch grows until it would hold up other calls for this lon
 _MAX_MISFITS = 64  # calls too large for what is left of a batch that are looked past: a client's whole queue
 
 
-class Queueable(Protocol):
-    client: str
-    queued_at: float
-    cost_s: float  # predicted
-    extra_s: float  # what it adds to a batch
-    batch_key: Hashable | None  # entries with equal keys may run as one
-
-
-E = TypeVar("E", bound=Queueable)
-
-
 _Place = tuple[float, int, str]  # a client's device time after its next call, its line's serial, and its id
 
 
 @dataclass
-class _Line(Generic[E]):
+class _Line:
     spent_s: float  # the device time that this client has had, on the queue's clock
     serial: int  # ties go to the older line
-    entries: list[E] = field(default_factory=list)
+    entries: list[QueuedTask] = field(default_factory=list)
 
     @property
     def place(self) -> _Place:
@@ -43,21 +37,21 @@ class _Line(Generic[E]):
         return self.spent_s + first.cost_s, self.serial, first.client
 
 
-class FairQueue(Generic[E]):
+class FairQueue:
     """Clients share the device's time equally. Within a client, short calls go first."""
 
     def __init__(self) -> None:
         self.cost_s = 0.0
-        self._lines: dict[str, _Line[E]] = {}
+        self._lines: dict[str, _Line] = {}
         self._places: list[_Place] = []  # of all lines, sorted: a turn must not look at every client
-        self._mates: dict[Hashable, OrderedDict[E, None]] = {}  # by batch key, as they came
+        self._mates: dict[Hashable, OrderedDict[QueuedTask, None]] = {}  # by batch key, as they came
         self._serials = itertools.count()
         self._clock_s = 0.0  # what each waiting client would have had if they all ran at once
 
     def __bool__(self) -> bool:
         return bool(self._lines)
 
-    def push(self, entry: E) -> None:
+    def push(self, entry: QueuedTask) -> None:
         if line := self._lines.get(entry.client):
             self._unplace(line)
         else:
@@ -68,7 +62,7 @@ class FairQueue(Generic[E]):
             self._mates.setdefault(entry.batch_key, OrderedDict())[entry] = None
         self.cost_s += entry.cost_s
 
-    def pop(self) -> list[E]:
+    def pop(self) -> list[QueuedTask]:
         """The next entry, and those already waiting that can run with it."""
         _, _, client = self._places[0]
         first = self._lines[client].entries[0]
@@ -78,7 +72,7 @@ class FairQueue(Generic[E]):
             self._remove(entry, max(entry.cost_s if entry is first else entry.extra_s, _MIN_COST_S), clients)
         return batch
 
-    def _batch_with(self, first: E) -> list[E]:
+    def _batch_with(self, first: QueuedTask) -> list[QueuedTask]:
         batch, misfits = [first], 0
         room_s = max(_BATCH_S, 2 * (first.cost_s - first.extra_s))
         for mate in self._mates[first.batch_key]:
@@ -89,7 +83,7 @@ class FairQueue(Generic[E]):
                 break
         return batch
 
-    def _remove(self, entry: E, charge_s: float, clients: int) -> None:
+    def _remove(self, entry: QueuedTask, charge_s: float, clients: int) -> None:
         line = self._lines[entry.client]
         self._unplace(line)
         line.entries.remove(entry)
@@ -105,7 +99,7 @@ class FairQueue(Generic[E]):
                 del self._mates[entry.batch_key]
         self.cost_s = self.cost_s - entry.cost_s if self._lines else 0.0
 
-    def _unplace(self, line: _Line[E]) -> None:
+    def _unplace(self, line: _Line) -> None:
         del self._places[bisect.bisect_left(self._places, line.place)]
 
 

@@ -51,8 +51,8 @@ class QueuedTask:
         self.task = task
         self.client = client
         self.caller = caller
-        self.cost_s = task.cost_s
-        self.batch_key = task.batchable.key if task.batchable else None
+        self.cost_s = task.cost_s  # predicted
+        self.batch_key = task.batchable.key if task.batchable else None  # equal keys may run as one
         self.extra_s = task.batchable.extra_s if task.batchable else 0.0
         self.queued_at = self.started_at = self.finished_at = time.monotonic()
         self.share = 1.0  # of its batch's rows
@@ -96,7 +96,7 @@ class Worker:
 
     def __init__(self, prepare: Callable[[], None]) -> None:
         self._prepare = prepare
-        self._queue: FairQueue[QueuedTask] = FairQueue()
+        self._queue = FairQueue()
         self._turn: _Turn | None = None
         self._guests: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._busy_s = 0.0

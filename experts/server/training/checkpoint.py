@@ -109,7 +109,7 @@ class CheckpointFile:
         self.path = folder / f"{name}.safetensors"
         # One name for every writer, so that crashes leave one draft at most.
         self._draft, self._lock = folder / f".{name}.unfinished", folder / f".{name}.write-lock"
-        self._adopted: Owner | None = None
+        self.adopted: Owner | None = None  # another owner, whose state `write` may replace
         self._known: tuple[tuple[int, ...], Owner, Version] | None = None  # saves reading our own write
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -133,10 +133,6 @@ class CheckpointFile:
             ) from None
         self._known = stamp, owner, state["version"]
         return owner, state
-
-    def adopt(self, owner: Owner) -> None:
-        """Lets `write` replace a state of this other owner."""
-        self._adopted = owner
 
     def write(self, state: State) -> None:
         """Does nothing if the file is as new. Raises CheckpointError or OSError, with the file untouched."""
@@ -168,7 +164,7 @@ class CheckpointFile:
         _, owner, stored = self._known
         if owner == self.owner:
             return stored < version
-        if owner == self._adopted and stored <= version:
+        if owner == self.adopted and stored <= version:
             return True
         raise CheckpointError(
             f"checkpoint {self.path} now belongs to identity {owner.identity}, not {self.owner.identity}: "
@@ -201,11 +197,11 @@ class CheckpointFile:
 
 
 class Checkpoints:
-    """Resumes every replica on construction, or raises CheckpointError."""
+    """Resumes every replica on construction, or raises CheckpointError. Idle without a folder."""
 
     def __init__(self, replicas: Mapping[str, HostedReplica], worker: Worker, options: ServerOptions) -> None:
         folder = Path(options.checkpoint_dir or "").expanduser().absolute()
-        self._savers = [_Saver(replica, folder) for replica in replicas.values()]
+        self._savers = [_Saver(replica, folder) for replica in replicas.values() if options.checkpoint_dir]
         for saver in self._savers:
             saver.resume(options.adopt_checkpoint)
         self._worker, self._every_s = worker, options.checkpoint_every_s
@@ -228,7 +224,7 @@ class Checkpoints:
         return [saver.file.owner.uid for saver in self._savers if not saver.is_saved]
 
     def save_last(self) -> None:
-        """Call it once the worker has stopped. Tries every replica, then raises CheckpointError."""
+        """Call it once no step or reply can follow. Tries every replica, then raises CheckpointError."""
         failures = [failure for saver in self._savers if (failure := saver.save())]
         if failures:
             more = f" (and {len(failures) - 1} more experts)" if len(failures) > 1 else ""
@@ -297,7 +293,7 @@ class _Saver:
         if owner == own:
             self._saved = self._training.version
         else:  # left unsaved, so that the next save signs it over
-            self.file.adopt(owner)
+            self.file.adopted = owner
         logger.info("resumed %s at step %d from %s", own.uid, self._training.version.step, self.file.path)
 
     def save(self, turn: Turn | None = None) -> str | None:

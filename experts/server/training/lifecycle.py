@@ -53,7 +53,9 @@ class ServerTraining:
         asynchronous: dict[str, AsyncReplica] = {}
         for uid, replica in replicas.items():
             state, changed = TrainState(replica.module, make_optimizer), partial(on_change, uid)
-            replica.identity = identity.with_training(replica.identity, options.train, state.optimizer)
+            # Replicas that would part ways at the first step are not the same expert.
+            trained_as = f"{replica.identity} {options.train} {type(state.optimizer).__name__}"
+            replica.identity = identity.checksum((), trained_as)
             if options.train == "sync":
                 replica.training = self._sync[uid] = SyncReplica(state, changed, connected, time.monotonic)
             else:
@@ -67,7 +69,7 @@ class ServerTraining:
         else:
             self._upkeep = Averaging(asynchronous, self._peers, worker, announce, options.average_every_s)
         self._thread = threading.Thread(target=self._upkeep.run, name="experts-training", daemon=True)
-        self._checkpoints = None if options.checkpoint_dir is None else Checkpoints(replicas, worker, options)
+        self.checkpoints = Checkpoints(replicas, worker, options)
 
     def start(self) -> None:
         """Call it before the server takes calls. It copies the newest state that peers have."""
@@ -89,16 +91,12 @@ class ServerTraining:
 
     def save(self) -> None:
         """At shutdown. Saves last copies, and then the rest: their peers may have had the same notice."""
-        if self._checkpoints:
-            self._checkpoints.save_now(first={uid for uid in self._replicas if not self._serving(uid, {})})
-
-    def unsaved(self) -> list[str]:
-        return self._checkpoints.unsaved() if self._checkpoints else []
+        self.checkpoints.save_now(first={uid for uid in self._replicas if not self._serving(uid, {})})
 
     def warn_of_loss(self, timeout_s: float) -> None:
-        """With no checkpoints, names the trained experts that no other server goes on serving."""
+        """For a server with no checkpoints. Names the trained experts that no other goes on serving."""
         steps = {uid: one.version.step for uid, one in self._replicas.items() if one.version != Version()}
-        if self._checkpoints or not steps:
+        if not steps:
             return
         ask_s, fresh = min(_ASK_S, timeout_s / 2), {}
         with suppress(SwarmError):  # in a rolling restart, our successor is newer than our last lookup
@@ -122,13 +120,7 @@ class ServerTraining:
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
         self._peers.close()
-        if self._checkpoints:
-            self._checkpoints.stop()
-
-    def save_last(self) -> None:
-        """Call it once the worker has stopped and no reply can leave. Raises CheckpointError."""
-        if self._checkpoints:
-            self._checkpoints.save_last()
+        self.checkpoints.stop()
 
     def _serving(self, uid: str, fresh: Mapping[str, list[ReplicaRecord]]) -> list[ReplicaRecord]:
         records = self._peers.among(uid, fresh[uid]) if uid in fresh else self._peers.of(uid)

@@ -74,9 +74,6 @@ class AveragerHelper:
             start_new_session=True,  # Ctrl-C is for the server
         )
 
-    def await_start(self) -> None:
-        self._reply(_START_S)
-
     def find_group(self, group: str, versions: Any, wait_s: float) -> None:
         """Returns when the search is over. `exchange` must follow."""
         self._ask({"group": group, "versions": versions, "wait_s": wait_s}, wait_s + _ROUND_S)
@@ -102,9 +99,10 @@ class AveragerHelper:
     def _ask(self, request: dict[str, Any], timeout_s: float) -> dict[str, Any]:
         assert self._process.stdin
         self._process.stdin.write(json.dumps(request).encode() + b"\n")
-        return self._reply(timeout_s)
+        return self.reply(timeout_s)
 
-    def _reply(self, timeout_s: float) -> dict[str, Any]:
+    def reply(self, timeout_s: float) -> dict[str, Any]:
+        """The first says that it has started."""
         assert self._process.stdout
         deadline, line, poll = time.monotonic() + timeout_s, b"", select.poll()
         poll.register(self._process.stdout, select.POLLIN)
@@ -201,7 +199,7 @@ class Averaging:
     def _run_round(self, uids: list[str]) -> None:
         if self._helper is None:
             self._helper = AveragerHelper(self._peers.dht, self._stopped)
-            self._helper.await_start()
+            self._helper.reply(_START_S)
         if not all(map(self._is_settled, uids)):
             self._announce()  # an idle peer comes when it sees that we have moved
             try:

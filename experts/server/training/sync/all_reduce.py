@@ -23,10 +23,6 @@ Commands = dict[str, tuple[SyncReplica, Header]]  # by uid: each replica, and wh
 Pull = Callable[[str, dict[str, Header]], dict[str, Sums]]  # a server, and what is asked of each expert
 
 
-class Aborted(Busy):
-    """The round was given up or replaced. Not the fault of the member that says so."""
-
-
 @dataclass
 class _ExpertShards:
     replica: SyncReplica
@@ -121,7 +117,7 @@ class AllReduce:
 
 
 def serve_pull(replica: SyncReplica, ask: Header, wait: bool = True) -> Sums:
-    """A slice of our own sum, or our finished shard. Raises Aborted."""
+    """A slice of our own sum, or our finished shard. Raises Busy if the round was given up or replaced."""
     with replica.changed:
         round_ = replica.round
         if round_ and round_.version == Version.read(ask["next"]):
@@ -131,7 +127,7 @@ def serve_pull(replica: SyncReplica, ask: Header, wait: bool = True) -> Sums:
                 replica.changed.wait_for(lambda: round_.shard is not None or round_.failed, CEILING_S)
             if round_.shard is not None:
                 return round_.shard
-    raise Aborted("it is not in that round")
+    raise Busy("it is not in that round")
 
 
 def _slice(sums: Sums, position: int, count: int) -> Sums:
