@@ -115,18 +115,6 @@ def test_a_stalled_call_without_gradient_is_answered_by_a_second_replica(swarm, 
     time.sleep(max(0, stalled_until - time.monotonic()))
 
 
-@pytest.mark.parametrize("stage", ["forward", "backward"])
-def test_only_the_part_on_a_killed_server_is_done_again(swarm, trap, stage):
-    """Last in this file: each case ends a server."""
-    alive = sum(server.alive for server in swarm.servers)
-    ffn = remote(swarm, replicas=alive)
-    output_and_grad(ffn, X)
-    trap.arm(stage, signal.SIGKILL)
-    torch.testing.assert_close(output_and_grad(ffn, X), output_and_grad(LOCAL, X))
-    eventually(lambda: sum(server.alive for server in swarm.servers) == alive - 1)
-    assert sum(rows_by_server(swarm, ffn)) == 2 * len(X)
-
-
 def test_a_split_backward_that_fails_at_its_first_piece_leaves_nothing_booked(swarm):
     ffn = remote(swarm, replicas=3)
 
@@ -142,3 +130,15 @@ def test_a_split_backward_that_fails_at_its_first_piece_leaves_nothing_booked(sw
     ):
         y.sum().backward()
     assert not ffn._pool.membership.in_flight
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_only_the_part_on_a_killed_server_is_done_again(swarm, trap, stage):
+    """Last in this file: each case ends a server."""
+    alive = sum(server.alive for server in swarm.servers)
+    ffn = remote(swarm, replicas=alive)
+    output_and_grad(ffn, X)
+    trap.arm(stage, signal.SIGKILL)
+    torch.testing.assert_close(output_and_grad(ffn, X), output_and_grad(LOCAL, X))
+    eventually(lambda: sum(server.alive for server in swarm.servers) == alive - 1)
+    assert sum(rows_by_server(swarm, ffn)) == 2 * len(X)
