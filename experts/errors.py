@@ -61,6 +61,10 @@ class TimedOut(ReplicaFault):
     """The server is alive, but did not answer within the caller's timeout."""
 
 
+class Overtaken(ReplicaFault):
+    """Another replica did what this one was far too late with, or got wrong."""
+
+
 class FrameError(ReplicaFault):
     """The peer sent bytes that are not a valid frame."""
 

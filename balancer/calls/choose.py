@@ -35,6 +35,7 @@ _MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
 _PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
 _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
+_LONG_S = 0.5  # a shorter request is never overdue
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
 _UPDATED_WHOLE = 256  # replicas: a pool up to this size takes a millisecond
 _MAX_NEWS = 0.125  # of a larger pool, before its means are taken anew: they can have moved that much
@@ -69,7 +70,7 @@ class Balancer:
         self._order: list[Estimate] = []  # in a small pool, the last used comes last
         self._ranked: list[Estimate] | None = None  # for quotes, since the last update
         self._crowd = Crowd()
-        self._budget = Budget()
+        self.budget = Budget()
         self._informed = False  # the latest request that was served came with a report
         self._dealt_s = 0.0
         self._picks = self._news = 0
@@ -177,7 +178,7 @@ class Balancer:
             self._unserved(ticket, outcome, now)
             replica.leave(work, now)
             return
-        self._budget.served += 1
+        self.budget.served += 1
         if replica.failures_in_a_row and replica.succeed(ticket.booked_at):
             replica.start_slowly()
             self._reweigh_at = -math.inf
@@ -186,6 +187,9 @@ class Balancer:
         if report is None:
             replica.leave(work, now)
             return
+        self.budget.longest_for_s -= (served_s := report.queue_s + report.compute_s)
+        if served_s > _LONG_S and (2 * served_s > self.budget.longest_s or self.budget.longest_for_s <= 0):
+            self.budget.note_long(served_s)
         batch = work._replace(rows=work.rows / report.share) if 0 < report.share < 1 else work
         if replica.observe(batch, report.compute_s):
             self._reweigh_soon()
@@ -199,25 +203,24 @@ class Balancer:
         device = ticket.replica.device
         device.owed_s, ticket.owed_s = max(0.0, device.owed_s - ticket.owed_s), 0.0
 
+    def predicted_s(self, ticket: Ticket) -> float:
+        """From its booking to its reply."""
+        predicted_s = ticket.due_at - ticket.booked_at
+        if self._crowd.present:
+            predicted_s += self._crowd.latency_s(ticket.replica, 0.0, ticket.booked_at)
+        return predicted_s
+
     def hedge_after_s(self, ticket: Ticket) -> float | None:
         """How long after booking a request is late enough to hedge. None if it should never be."""
         if len(self._order) < 2 or not self._informed:
             return None
-        expected_s = ticket.due_at - ticket.booked_at
-        if self._crowd.present:
-            expected_s += self._crowd.latency_s(ticket.replica, 0.0, ticket.booked_at)
-        return _HEDGE[0] * expected_s + _HEDGE[1]
+        return _HEDGE[0] * self.predicted_s(ticket) + _HEDGE[1]
 
-    def hedge(self, work: Work, now: float, avoid: Container[str]) -> Ticket | None:
-        """Books a second copy of a late request, if the budget allows and a healthy replica is left."""
-        if not self._budget.allows_hedge() or not (replica := self._choose(work, now, avoid)):
-            return None
-        self._budget.spend_hedge()
-        return self._book(replica, work, now)
-
-    def retry_delay_s(self, now: float) -> float:
-        """Spends one retry, and returns how long it must wait: zero while the budget lasts."""
-        return self._budget.retry_delay_s(now)
+    def rest(self, replica_id: str, until: float) -> None:
+        """Makes it the last resort, for a reason that none of this pool's requests has shown."""
+        if replica := self._replicas.get(replica_id):
+            replica.rests_until = max(replica.rests_until, until)
+            replica.out_until = max(replica.out_until, until)
 
     def _publish(self, key: str, offer: Offer) -> Estimate:
         if (replica := self._replicas.get(key)) is None:

@@ -10,8 +10,10 @@ _PAUSE_S = (0.005, 1.0)  # before a call returns to a replica that turned it dow
 _RETRY_SHARE, _RETRIES_PER_S = 0.2, 10.0  # Finagle's defaults
 _RETRIES_SAVED = 100.0  # Finagle's 10 s window at the base rate
 _MAX_DELAY_S = 2.0  # the debt is bounded, so that a storm is not paid for long after it
-_HEDGE_SHARE = 0.05  # "The Tail at Scale" hedges at the 95th percentile
-_HEDGES_SAVED = 10.0  # gRPC's example of throttling
+_EXTRA_SHARE = 1 / 400  # for each of three reasons, so that a healthy pool does under 1% of its work twice
+_EXTRAS_SAVED = 10.0  # gRPC's example of throttling
+_OVERDUE = (4.0, 1.0)  # times the predicted latency, plus a floor above the pauses of a busy host
+_FIRST_OVERDUE_S = 5.0  # the floor until a reply has come: a server's first call may load kernels
 
 
 class Attempts:
@@ -48,25 +50,44 @@ class Attempts:
         return min([self.deadline, *(at for at in self._not_before.values() if at > now)])
 
 
+class Allowance:
+    """How many requests may be made twice for one reason: a share of those that were served."""
+
+    def __init__(self, left: float) -> None:
+        self._left, self._served = left, 0
+
+    def allows(self, served: int) -> bool:
+        self._left = min(self._left + (served - self._served) * _EXTRA_SHARE, _EXTRAS_SAVED)
+        self._served = served
+        return self._left >= 1
+
+    def spend(self) -> None:
+        self._left -= 1
+
+
 class Budget:
-    """Bounds a client's retries and hedges in one pool, as a share of the requests served.
+    """Bounds the work that a client does twice in one pool, as a share of what was served.
 
     The earnings are added up only when something is to be spent.
     """
 
     def __init__(self) -> None:
         self.served = 0
-        self._hedges, self._retries = 1.0, _RETRIES_SAVED
-        self._served_at_hedge = self._served_at_retry = 0
-        self._retried_at = -math.inf
+        self.hedges = Allowance(1.0)
+        # Second opinions that only confirmed a result. Apart, so that -inf in every result hides no NaN.
+        self.rechecks = {"NaN": Allowance(_EXTRAS_SAVED), "inf": Allowance(_EXTRAS_SAVED)}
+        self.longest_s = 0.0  # of the requests that were served lately
+        self.longest_for_s = 0.0  # how much more must be served before it is forgotten
+        self._retries, self._served_at_retry, self._retried_at = _RETRIES_SAVED, 0, -math.inf
 
-    def allows_hedge(self) -> bool:
-        earned = (self.served - self._served_at_hedge) * _HEDGE_SHARE
-        self._served_at_hedge, self._hedges = self.served, min(self._hedges + earned, _HEDGES_SAVED)
-        return self._hedges >= 1
+    def note_long(self, seconds: float) -> None:
+        """A slow request may have been sent twice. Its like are waited for until that is earned back."""
+        self.longest_s = max(seconds, self.longest_s if self.longest_for_s > 0 else 0.0)
+        self.longest_for_s = seconds / _EXTRA_SHARE
 
-    def spend_hedge(self) -> None:
-        self._hedges -= 1
+    def overdue_after_s(self, predicted_s: float) -> float:
+        floor_s = _OVERDUE[1] if self.served else _FIRST_OVERDUE_S
+        return max(_OVERDUE[0] * predicted_s + floor_s, 2 * self.longest_s if self.longest_for_s > 0 else 0.0)
 
     def retry_delay_s(self, now: float) -> float:
         earned = (self.served - self._served_at_retry) * _RETRY_SHARE

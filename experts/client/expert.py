@@ -189,10 +189,7 @@ class BalancedRemoteExpert(nn.Module, Closing):
 class _ExpertCall:
     """Plans a call that one replica serves whole. `booking` is for its first attempt."""
 
-    def __init__(
-        self, pool: Pool, request: Request, work: Work, booking: Booking | None = None, alone: bool = True
-    ) -> None:
-        self._hedge = alone and not request.differentiated
+    def __init__(self, pool: Pool, request: Request, work: Work, booking: Booking | None = None) -> None:
         self._pool, self._work, self._booking = pool, work, booking
         self.parts = [CallPart(pool, request.mode.training, int(work.rows))]
         self._share = Share(request, self.parts)
@@ -200,7 +197,8 @@ class _ExpertCall:
     def forward(self, tensors: Tensors) -> Steps[Result]:
         share, work = self._share, self._work
         attempt_on = partial(share.forward, tensors=tensors)
-        return until_served(self._pool, share.request.timeouts, work, attempt_on, self._booking, self._hedge)
+        hedge = not work.owes_backward
+        return until_served(self._pool, share.request.timeouts, work, attempt_on, self._booking, hedge)
 
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
         share, replay = self._share, Work(self._work.rows, 2 * self._work.nbytes, backward=True)
@@ -224,8 +222,7 @@ def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:
     if len(bookings) < 2:
         return _ExpertCall(pool, request, work, bookings[0] if bookings else None)
     calls = [
-        _ExpertCall(pool, request, one.work, booking, alone=False)
-        for one, booking in zip(reserved, bookings, strict=True)
+        _ExpertCall(pool, request, one.work, booking) for one, booking in zip(reserved, bookings, strict=True)
     ]
     pieces = list(zip(calls, slices([int(one.work.rows) for one in reserved]), strict=True))
     return SplitCall(request, per_row, pieces, _ExpertCall(pool, request, work), bookings)

@@ -7,6 +7,7 @@ position in the [T, K] table of choices, flattened.
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 import numpy
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from balancer.calls.measure import Work
 from experts.client.call.retry import Retries
-from experts.client.call.runner import Attempt, Steps, Together, once
+from experts.client.call.runner import Attempt, Steps, send, together
 from experts.client.call.share import (
     ONE_TENSOR,
     BackwardPass,
@@ -120,7 +121,7 @@ class MixCall:
             inputs = share.inputs(*tensors)
             return share.forward(booking, inputs, [len(inputs[0])])
 
-        served = yield from self._serve(self.parts, [], attempt, backward=False)
+        served = yield from self._serve(self.parts, [], attempt, False, bool(self._on_skip))
         self._shares = [share for share, _ in served]
         self.parts = [part for share in self._shares for part in share.parts]
         total, differentiable, random_state = None, list[int](), None
@@ -140,7 +141,7 @@ class MixCall:
 
         parts = [part for part in self.parts if backward.only in (None, part)]
         held, self._shares = self._shares, []
-        found = yield from self._serve(parts, held, attempt, backward=True, may_skip=not backward.only)
+        found = yield from self._serve(parts, held, attempt, True, bool(self._on_skip) and not backward.only)
         return [self._join(found, position, index) for position, index in enumerate(self._request.wanted)]
 
     def _serve(
@@ -149,30 +150,35 @@ class MixCall:
         held: Sequence[_MixShare],
         attempt: Callable[[_MixShare, Booking], Attempt[T]],
         backward: bool,
-        may_skip: bool = True,
+        may_skip: bool,
+        spare: Retries | None = None,
     ) -> Steps[list[tuple[_MixShare, T]]]:
         """Asks all servers at once, first those that hold graphs, and books anew what was not served."""
         served: list[tuple[_MixShare, T]] = []
-        retries: dict[_Choices, Retries] = {}
+        retries = dict.fromkeys(parts, spare) if spare else {}
+        timeouts = self._request.timeouts
+
+        def plan(share: _MixShare, booking: Booking) -> Steps[None]:
+            elsewhere = partial(self._serve, share.parts, (), attempt, backward, False)
+            instead = yield from send(made := attempt(share, booking), timeouts, elsewhere, spare)
+            if instead or not made.failure:
+                served.extend(instead or [(share, made.value)])
+                return
+            for part in share.parts:
+                retries.setdefault(part, Retries(timeouts)).note([part.pool], made.replica.id, made.failure)
+                failed.append(part)
+
         while parts:
+            failed: list[_Choices] = []
             with ExitStack() as scope:
                 booked = [(share, scope.enter_context(b)) for share in held if (b := share.book_holder())]
                 placed = {part for share, _ in booked for part in share.parts}
-                rest = [part for part in parts if part not in placed]
-                if rest:
-                    booked += self._book(rest, retries, scope, backward, may_skip and bool(self._on_skip))
-                attempts = [attempt(share, booking) for share, booking in booked]
-                yield Together(list(map(once, attempts)))
-            parts, held = [], ()
-            for (share, _), made in zip(booked, attempts, strict=True):
-                if not made.failure:
-                    served.append((share, made.value))
-                    continue
-                for part in share.parts:
-                    own = retries.setdefault(part, Retries(self._request.timeouts))
-                    own.note([part.pool], made.replica.id, made.failure)
-                    parts.append(part)
-        return served
+                if rest := [part for part in parts if part not in placed]:
+                    booked += self._book(rest, retries, scope, backward, may_skip)
+                yield from together([plan(share, booking) for share, booking in booked])
+            parts, held = failed, ()
+        # In an order that does not depend on who answered first, since the sums are rounded.
+        return sorted(served, key=lambda one: int(one[0].parts[0].slots[0]))
 
     def _book(
         self,

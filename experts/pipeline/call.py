@@ -11,7 +11,7 @@ import torch
 
 from balancer.calls.measure import Work
 from experts.client.call.call import Planner
-from experts.client.call.runner import Steps
+from experts.client.call.runner import Steps, send
 from experts.client.call.share import (
     ONE_TENSOR,
     BackwardPass,
@@ -77,42 +77,21 @@ class _MicroBatch:
         self.parts = [CallPart(pool, mode, size) for pool, mode in zip(self._pools, self._modes, strict=True)]
         everything = self._hop(0, len(self.parts), None, request)
         finder = RouteFinder(self._pools, request.timeouts)
-        self._hops, end = yield from self._cross(finder, everything, everything.stop, lambda: tensors)
+        self._hops, end = yield from self._cross(everything, everything.stop, lambda: tensors, finder)
         for hop in self._hops:
             self.parts[hop.start].kept_bytes = 0 if hop.x is None else hop.x.nbytes
         assert end.x is not None  # a chain has at least one block
         return Result(ONE_TENSOR, [end.x], [0] if self._hops else [], end.share.request.random_state)
 
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
-        finder, stack = RouteFinder(self._pools, self._request.timeouts), list(self._hops)
         (grad,) = grads
-        found: dict[int, torch.Tensor] = {}
-        while stack and grad is not None and backward.only not in backward.holders:
-            hop = stack.pop()
-            if not (booking := hop.share.book_holder()):
-                work = Work(self.parts[0].rows, 2 * grad.nbytes, backward=True)
-                *before, last = finder.route(hop.start, hop.stop, work)
-                if before:  # no one server has the whole span any more
-                    hops, rest = yield from self._cross(finder, hop, last.start, inputs)
-                    stack += [*hops, rest]
-                    continue
-                booking = last.book(self._pools, work)
-            with booking:
-                yield (attempt := hop.share.backward(booking, [grad], partial(hop.inputs, inputs), backward))
-            if attempt.failure:
-                finder.note_failure(attempt)
-                stack.append(hop)
-                continue
-            finder.note_progress()
-            own = {
-                i: g for i, g in zip(hop.share.request.wanted, attempt.value, strict=True) if g is not None
-            }
-            grad = own.pop(0, None) if hop.start else None
-            found.update({i: found[i] + one if i in found else one for i, one in own.items()})
+        assert grad is not None  # the only output's
+        finder = RouteFinder(self._pools, self._request.timeouts)
+        found = yield from self._go_back(self._hops, grad, inputs, backward, finder)
         return [found.get(index) for index in self._request.wanted]
 
     def _cross(
-        self, finder: RouteFinder, rest: _Hop, until: int, given: Callable[[], Tensors]
+        self, rest: _Hop, until: int, given: Callable[[], Tensors], finder: RouteFinder
     ) -> Steps[tuple[list[_Hop], _Hop]]:
         """Runs `rest` up to block `until`. Returns the hops that a backward passes, and what is left."""
         hops, shared = list[_Hop](), [index for index in self._request.wanted if index]
@@ -121,21 +100,60 @@ class _MicroBatch:
             work = Work(self.parts[0].rows, tensors[0].nbytes, owes_backward=request.differentiated)
             span = finder.next_span(rest.start, until, work)
             hop = self._hop(span.start, span.stop, rest.x, request)
+            elsewhere = finder.elsewhere(partial(self._cross, rest, span.stop, given))
             with span.book(self._pools, work) as booking:
-                yield (attempt := hop.share.forward(booking, tensors))
-            if attempt.failure:
-                finder.note_failure(attempt)
-                continue
+                attempt = hop.share.forward(booking, tensors)
+                passed = yield from send(attempt, request.timeouts, elsewhere, finder.spare)
+            if not passed:
+                if attempt.failure:
+                    finder.note_failure(attempt)
+                    continue
+                _, (y,), differentiable, random_state = attempt.value
+                # The generator passes from block to block as well, so no mask depends on the route.
+                request = request._replace(
+                    wanted=[0, *shared] if differentiable else shared,
+                    random_state=random_state or request.random_state,
+                )
+                passed = [hop] if differentiable else [], self._hop(span.stop, rest.stop, y, request)
             finder.note_progress()
-            _, (y,), differentiable, random_state = attempt.value
-            hops = [*hops, hop] if differentiable else []
-            # The generator passes from block to block as well, so no mask depends on the route.
-            request = request._replace(
-                wanted=[0, *shared] if differentiable else shared,
-                random_state=random_state or request.random_state,
-            )
-            rest = self._hop(span.stop, rest.stop, y, request)
+            own, rest = passed
+            hops = [*hops, *own] if own and own[0].start == span.start else own  # no gradient passes a gap
         return hops, rest
+
+    def _go_back(
+        self,
+        hops: Sequence[_Hop],
+        grad: torch.Tensor,
+        inputs: Callable[[], Tensors],
+        backward: BackwardPass,
+        finder: RouteFinder,
+    ) -> Steps[dict[int, torch.Tensor]]:
+        """The gradients of the first hop's inputs, by their index. The shared ones are summed over all."""
+        timeouts, stack, found = self._request.timeouts, list(hops), {0: grad}
+        while stack and 0 in found and backward.only not in backward.holders:
+            hop, grad = stack[-1], found[0]
+            if not (booking := hop.share.book_holder()):
+                work = Work(self.parts[0].rows, 2 * grad.nbytes, backward=True)
+                *before, last = finder.route(hop.start, hop.stop, work)
+                if before:  # no one server has the whole span any more
+                    earlier, rest = yield from self._cross(hop, last.start, inputs, finder)
+                    stack[-1:] = [*earlier, rest]
+                    continue
+                booking = last.book(self._pools, work)
+            with booking:
+                attempt = hop.share.backward(booking, [grad], partial(hop.inputs, inputs), backward)
+                elsewhere = finder.elsewhere(partial(self._go_back, [hop], grad, inputs, backward))
+                own = yield from send(attempt, timeouts, elsewhere, finder.spare)
+            if own is None:
+                if attempt.failure:
+                    finder.note_failure(attempt)
+                    continue
+                pairs = zip(hop.share.request.wanted, attempt.value, strict=True)
+                own = {index: one for index, one in pairs if one is not None}
+            finder.note_progress()
+            del stack[-1], found[0]
+            found |= {index: found[index] + one if index in found else one for index, one in own.items()}
+        return found
 
     def _hop(self, start: int, stop: int, x: torch.Tensor | None, request: Request) -> _Hop:
         return _Hop(start, stop, x, Share(request, self.parts[start:stop], "chain"))

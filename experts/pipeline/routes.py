@@ -2,20 +2,22 @@
 
 import shlex
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from balancer.calls.measure import Quote, Work
 from balancer.route import Plan, Span, count_micro_batches, fastest_route
 from experts.client.call.retry import Retries, Timeouts
-from experts.client.call.runner import Attempt
+from experts.client.call.runner import Attempt, Elsewhere, Steps
 from experts.client.pool.pool import Booking, Pool
 from experts.client.pool.replica import Replica
 from experts.errors import NoReplicaError
 from experts.wire.messages import count_rows, count_tokens
+
+T = TypeVar("T")
 
 _model_flags: "weakref.WeakKeyDictionary[Pool, Sequence[str]]" = weakref.WeakKeyDictionary()
 
@@ -51,10 +53,14 @@ class _Quotes(NamedTuple):
 class RouteFinder:
     """For one pass over a chain. It waits for blocks that have no server, and raises NoReplicaError."""
 
-    def __init__(self, pools: Sequence[Pool], timeouts: Timeouts) -> None:
+    def __init__(self, pools: Sequence[Pool], timeouts: Timeouts, spare: Retries | None = None) -> None:
         self._pools, self._timeouts = pools, timeouts
-        self._retries: Retries | None = None
+        self.spare = self._retries = spare  # if the pass is the second copy of some work
         self._planned: tuple[_Quotes, Plan] | None = None
+
+    def elsewhere(self, plan: Callable[["RouteFinder"], Steps[T]]) -> Elsewhere[T]:
+        """For `send`: the plan, with a finder of its own."""
+        return lambda spare: plan(RouteFinder(self._pools, self._timeouts, spare))
 
     def route(self, start: int, stop: int, work: Work) -> list[ServerSpan]:
         """The fastest way over these blocks."""
@@ -70,7 +76,7 @@ class RouteFinder:
         quoted = self._quote(start, stop, work)
         plan = Plan(quoted.quotes)
         # Later blocks may go back to the servers that this one avoids.
-        self._planned = None if self._retries and self._retries.failures else (quoted, plan)
+        self._planned = None if self._retries and (self.spare or self._retries.failures) else (quoted, plan)
         return quoted.resolve(plan.span(0))
 
     def note_failure(self, attempt: Attempt[Any]) -> None:
@@ -81,7 +87,7 @@ class RouteFinder:
 
     def note_progress(self) -> None:
         """The blocks that were in trouble have been passed, and the next ones start afresh."""
-        self._retries = None
+        self._retries = self.spare
 
     def _quote(self, start: int, stop: int, work: Work) -> _Quotes:
         def look(pool: Pool, avoid: set[str]) -> tuple[Mapping[str, Replica], Mapping[str, Quote]] | None:

@@ -13,8 +13,8 @@ import torch
 from balancer.calls.measure import Work
 from experts.client.call.call import autocast_of, with_randomness
 from experts.client.call.compression import Compression
-from experts.client.call.retry import Timeouts
-from experts.client.call.runner import Steps, Together, run
+from experts.client.call.retry import Retries, Timeouts
+from experts.client.call.runner import Steps, run, send, together
 from experts.client.call.share import CallPart, Request, Result, Share
 from experts.client.call.split import even_sizes, may_cut, slices
 from experts.client.pool.pool import Pool
@@ -177,7 +177,7 @@ class Stages:
         if may_cut(request, self._pools):
             count = self._micro_batches or plan_micro_batches(self._pools, self.route, work, len(hidden))
         plans = list(map(micro_batch, slices(even_sizes(len(hidden), count))))
-        pieces: list[list[Result]] = yield Together(plans, in_flight_window(len(self._stages)))
+        pieces = yield from together(plans, in_flight_window(len(self._stages)))
         if lost := [
             cache for cache, stage in zip(caches, self._stages, strict=True) if cache and not stage.cache
         ]:
@@ -199,7 +199,7 @@ class Stages:
         cache = _Cache(finder.next_span(stage.start, stage.stop, work), self._pools)
         stop, lengths = cache.span.stop, torch.tensor(self.lengths)[:, None]
         length, width = max(self.lengths), max(1, _REPLAY_TOKENS // len(self.lengths))
-        if any(pool.membership.unit == "tokens" for pool in self._pools):  # other masks would fill the cache
+        if self._keeps_cache():  # which other masks would fill
             request = request._replace(random_state=None)
         for at in range(0, length, width):
             kept = (slice(len(lengths)), slice(at, min(at + width, length)))
@@ -239,18 +239,55 @@ class Stages:
             "serial": cache.serial,
         }
         shape = (len(hidden), hidden.shape[1] if tail is None else min(tail, hidden.shape[1]))
+        rehearse = partial(self._rehearse, request, cache.span, hidden, first, starts, positions, tail)
         with cache.span.book(self._pools, self._work(hidden), 1) as booking:
-            yield (
-                attempt := Share(request, cache.parts, "chain").step(
-                    booking, fields, [hidden, positions], shape
-                )
-            )
+            attempt = Share(request, cache.parts, "chain").step(booking, fields, [hidden, positions], shape)
+            rebuildable = not (request.random_state and self._keeps_cache())
+            yield from send(attempt, request.timeouts, rehearse if rebuildable else None, finder.spare)
         if attempt.failure:
             if not cache.lost:  # each micro-batch that was on its way tells of the same loss
                 finder.note_failure(attempt)
             cache.lost = True
             return None
         return attempt.value
+
+    def _rehearse(
+        self,
+        request: Request,
+        span: ServerSpan,
+        hidden: torch.Tensor,
+        first: int,
+        starts: list[int],
+        positions: torch.Tensor,
+        tail: int | None,
+        spare: Retries,
+    ) -> Steps[list[Result]]:
+        """Makes a request again in a session of its own on other servers, which leaves this one as it is.
+
+        If that overtakes the request, its span is rebuilt like any that has failed.
+        """
+        other = Stages(self._pools[span.start : span.stop], request.timeouts, request.compression, 1)
+        rows, length = len(starts), max(starts)
+        other.arrange([-1] * rows)
+        if length:
+            kept = (slice(first, first + rows), slice(length))
+            inputs, earlier = (self._store.buffers[name][kept] for name in (span.start, "positions"))
+            earlier = earlier.masked_fill(torch.arange(length) >= torch.tensor(starts)[:, None], -1)
+            past = other._store.begin(rows, 0, [0] * rows, earlier)
+            past.extend(0, inputs)
+            past.extend("positions", earlier)
+            past.finish()
+        finder = RouteFinder(other._pools, request.timeouts, spare)
+        step = other._store.begin(rows, 0, starts, positions)
+        try:
+            while not (passed := (yield from other._try(finder, request, step, hidden, tail))):
+                pass
+            return passed
+        finally:
+            other.clear()
+
+    def _keeps_cache(self) -> bool:
+        return any(pool.membership.unit == "tokens" for pool in self._pools)
 
     def _work(self, hidden: torch.Tensor) -> Work:
         return Work(size_of(self._pools, [hidden]), hidden.nbytes)

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 
 import torch
@@ -28,6 +28,8 @@ _TEND_S = 0.1  # how long a freed graph outlives its client's when no request ca
 _PROBE_S = (0.1, 2.0)  # first and longest pause between pings of a server that is down
 
 Dial = Callable[[float, bool], Channel]  # from a deadline, and whether it is only for a ping
+
+stuck: set[str] = set()  # the ids of the servers that `Link.mark_stuck` has marked
 
 
 class Exchange:
@@ -77,6 +79,7 @@ class Link:
         self.down: str | None = None  # why the server is unreachable, until it answers a ping
         self._idle: list[Channel] = []
         weakref.finalize(self, _close_all, self._idle)
+        weakref.finalize(self, stuck.discard, server_id)
         self.reset()
 
     def reset(self) -> None:
@@ -86,6 +89,7 @@ class Link:
         for _ in range(MAX_LANES):
             self._free_lanes.put(None)
         self._releases: deque[int] = deque(maxlen=_MAX_RELEASES)
+        self._not_finite: set[str] = set()  # the experts that the next ping reports
         self._pinger: threading.Thread | None = None
         self._probe_at, self._probe_pause_s = 0.0, _PROBE_S[0]
 
@@ -152,20 +156,35 @@ class Link:
         self.down = str(error)
         _close_all(self._idle)  # after a partition, each would cost a probe its whole timeout
 
+    def mark_stuck(self) -> None:
+        """It was far too late with a request, and is a last resort until a ping finds its device free."""
+        self._probe_at = 0.0
+        stuck.add(self.server_id)
+
+    def report_not_finite(self, uids: Iterable[str]) -> None:
+        """Tells the server that these gave NaN or inf where other replicas did not."""
+        self._not_finite |= set(uids)
+
     def tend(self) -> None:
-        """Probes a server that is down, or delivers releases, without ever blocking the caller."""
-        due = time.monotonic() >= self._probe_at if self.down else bool(self._releases)
+        """Probes a server that is down or stuck, or delivers news, without ever blocking the caller."""
+        in_doubt = self.down or self.server_id in stuck
+        due = time.monotonic() >= self._probe_at if in_doubt else bool(self._releases or self._not_finite)
         if due and not (self._pinger and self._pinger.is_alive()):
             self._pinger = threading.Thread(target=self._ping, name="experts-ping", daemon=True)
             self._pinger.start()
 
     def _ping(self) -> None:
+        uids, self._not_finite = self._not_finite, set()
         try:
-            self.request(Op.PING, {}, (), time.monotonic() + 2 * SILENCE_S)
+            reply = self.request(Op.PING, {"not_finite": list(uids)}, (), time.monotonic() + 2 * SILENCE_S)
         except ExpertsError:
             self._probe_at = time.monotonic() + self._probe_pause_s
+            return
+        self.down, self._probe_pause_s = None, _PROBE_S[0]
+        if reply.header.get("stuck_s"):
+            self._probe_at = time.monotonic() + _PROBE_S[1] / 4
         else:
-            self.down, self._probe_pause_s = None, _PROBE_S[0]
+            stuck.discard(self.server_id)
 
     def _take_releases(self) -> list[int]:
         taken = []

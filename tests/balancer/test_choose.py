@@ -194,17 +194,19 @@ def test_parts_are_whole_positive_few_and_add_up():
             assert all(isinstance(count, int) and count > 0 for count in parts.values())
 
 
-def test_hedges_stay_within_a_twentieth_of_calls():
+def test_hedges_stay_within_one_call_in_400():
     pool, hedges = warm(), 0
     for _ in range(1000):
         ticket = pool.balancer.pick(Work(1), pool.now)
         assert pool.balancer.hedge_after_s(ticket) >= 0.005
-        if second := pool.balancer.hedge(Work(1), pool.now, {ticket.replica_id}):
+        if (budget := pool.balancer.budget).hedges.allows(budget.served):
+            budget.hedges.spend()
+            second = pool.balancer.pick(Work(1), pool.now, {ticket.replica_id})
             assert second.replica_id != ticket.replica_id
             pool.balancer.finish(second, Outcome.ABANDONED, pool.now)
             hedges += 1
         pool.serve(ticket)
-    assert 45 <= hedges <= 55
+    assert 2 <= hedges <= 4
 
 
 def test_a_pool_of_one_never_hedges():

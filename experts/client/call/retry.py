@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from balancer.calls.measure import Work
 from balancer.calls.retry import MAX_CRASHES, Attempts
@@ -15,6 +15,7 @@ from experts.client.pool.pool import Pool, Reservation, outcome_of
 from experts.errors import (
     Behind,
     Busy,
+    ExpertsError,
     GraphLost,
     NoReplicaError,
     OutOfStepError,
@@ -57,11 +58,22 @@ def duration(name: str, value: object, *, zero: bool = False) -> float:
     return min(float(value), 1e6)  # poll() takes at most 24 days
 
 
+class Spare(NamedTuple):
+    """The terms on which work is done a second time, because its first server is late or may be wrong."""
+
+    avoid: frozenset[str]  # the servers that have it already
+    not_finite: list[str] | None = None  # for a second opinion: what its own replies held
+
+
+class NoSpare(ExpertsError):
+    """No other replica can take the second copy of some work."""
+
+
 class Retries:
     """Made when some work first fails or finds no replica, and `wait_s` counts from then."""
 
-    def __init__(self, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
+    def __init__(self, timeouts: Timeouts, spare: Spare | None = None) -> None:
+        self._timeouts, self.spare = timeouts, spare
         self._attempts = Attempts(timeouts.wait_s, time.monotonic(), timeouts.max_crashes)
         self._not_before = 0.0  # the budget's pause
         self.failures: dict[str, Failure] = {}  # the latest of each server
@@ -89,7 +101,7 @@ class Retries:
 
         Raises NoReplicaError.
         """
-        attempts = self._attempts
+        attempts, taken = self._attempts, self.spare.avoid if self.spare else set()
         if attempts.lethal:
             died = len(attempts.crashed)
             raise self._give_up(pools, f"{died} servers died on this call, so it is not sent to more")
@@ -100,13 +112,17 @@ class Retries:
             # Before looking: a first lookup that ends in between has not been seen.
             unknown = {pool for pool in pools if pool.membership.awaits_first_lookup()}
             now = time.monotonic()
-            avoid = attempts.avoid(now)
+            avoid = attempts.avoid(now) | taken
             found = {pool: one for pool in pools if (one := look(pool, avoid))}
             if not (blocked := [pool for pool in pools if pool not in found]):
                 return [found[pool] for pool in pools]
             membership, wait_s = blocked[0].membership, _POLL_S
             membership.check_open()
             live = {key for key, replica in membership.members.items() if not replica.link.down}
+            if self.spare and (
+                self.spare.not_finite is None or live <= taken
+            ):  # only an opinion is waited for
+                raise NoSpare
             if live and live <= attempts.timed_out:
                 raise self._give_up(blocked, "every replica ran past the timeout")
             if blocked[0] not in unknown:

@@ -1,31 +1,54 @@
 """Keeps requests in flight, all on the calling thread, so that Ctrl-C cancels them at once.
 
-A *plan* is a generator. It yields an attempt, or several plans to run together, and is resumed when that
-has ended.
+A *plan* is a generator. It yields the attempts that it is waiting for, and is resumed when one has ended or
+wants a look at the clock. Plans are built from `send`, `together` and each other.
 """
 
+import cmath
+import logging
+import math
 import select
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from contextlib import closing
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from balancer.calls.measure import Report, Work
-from experts.client.call.retry import Failure, Retries, Timeouts
+from experts.client.call.retry import Failure, NoSpare, Retries, Spare, Timeouts
 from experts.client.observe import stopwatch
 from experts.client.pool.pool import Booking, Pool
+from experts.errors import Overtaken
+from experts.wire.codecs import FLOATS
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.link import Exchange
+from experts.wire.link import Exchange, stuck
 from experts.wire.messages import amounts
 from experts.wire.tcp import SILENCE_S
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-Steps = Generator["Attempt[Any] | Together | _Hedged", Any, T]  # a plan that returns a T
+Steps = Generator[list["Attempt[Any]"], None, T]  # a plan that returns a T
+Elsewhere = Callable[[Retries], Steps[T]]  # plans an attempt's work again, on the terms of these retries
 
+_CHECKED = frozenset([*FLOATS, torch.complex64, torch.complex128])
 _CHECK_S = 0.05  # how often a request with nothing to read is held against its deadline
+_FIRST_LOOK_S = 0.005  # a quicker request is never asked whether it is late
+_LOOK_S = 0.25  # after that, how often a slow one looks for a spare
+_MAX_COPIES = 2  # of one request: it may be what hangs its servers
+_LATER = 4.0  # a copy must be this many times as late as the request before it, to be copied in turn
+
+
+class _ThisThread(threading.local):
+    in_flight = 0
+
+
+_thread = _ThisThread()
 
 
 class Attempt(Generic[T]):
@@ -38,7 +61,8 @@ class Attempt(Generic[T]):
     value: T
     failure: Failure | None = None
     done = False
-    _sent_at = 0.0
+    sent_at, look_at = 0.0, math.inf  # its plan is resumed then, even if it has not ended
+    received: Sequence[torch.Tensor] = ()
     _exchange: Exchange | None = None
     _lap: stopwatch.Lap | None = None  # while a profile is open
 
@@ -52,46 +76,42 @@ class Attempt(Generic[T]):
         read: Callable[[Booking, Frame], T],
     ) -> None:
         self.booking, self.replica = booking, booking.replicas[0]
-        self._op, self._header, self._tensors = op, header, tensors
+        self._op, self._header, self.tensors = op, header, tensors
         self._timeout_s, self._read = timeout_s, read
 
-    def complete(self) -> None:
-        try:
-            self.send()
-            while not self.poll(SILENCE_S):
-                pass
-        finally:
-            self.cancel()
-
-    def send(self, wait_for_lane: bool = True) -> None:
-        self._sent_at, tensors = time.monotonic(), self._tensors
+    def start(self) -> None:
+        self.sent_at, tensors = time.monotonic(), self.tensors
         try:
             if watch := stopwatch.running:
                 self._lap = stopwatch.Lap(watch, self.booking, self._op, self._header)
                 tensors = self._lap.begin(tensors)
-            deadline = self._sent_at + self._timeout_s
-            self._exchange = self.replica.link.send(self._op, self._header, tensors, deadline, wait_for_lane)
+            deadline = self.sent_at + self._timeout_s
+            self._exchange = self.replica.link.send(self._op, self._header, tensors, deadline)
+            _thread.in_flight += 1
         except BaseException as error:
             if not self._fail(error):
                 raise
 
-    def poll(self, timeout_s: float) -> bool:
-        """Whether it is over, after waiting up to `timeout_s` for its reply to begin."""
+    def poll(self, timeout_s: float) -> None:
+        """Waits up to `timeout_s` for its reply to begin."""
         if self._exchange and not self.done:
             try:
                 if reply := self._exchange.poll(timeout_s):
                     if "compute_s" in reply.header:
                         self.booking.report = Report(*amounts(reply.header, Report._fields))
-                    self.value = self._read(self.booking, reply)
+                    self.value, self.received = self._read(self.booking, reply), reply.tensors
                     self._end(None)
             except BaseException as error:
                 if not self._fail(error):
                     raise
-        return self.done
 
     def cancel(self) -> None:
         if not self.done:
             self._end(InterruptedError())
+
+    def overtake(self, why: str) -> None:
+        """Another replica has done its work, through this one's fault."""
+        self._fail(Overtaken(why))
 
     def fileno(self) -> int:
         assert self._exchange
@@ -110,85 +130,20 @@ class Attempt(Generic[T]):
         self.done = True
         traffic = self.replica.tally.server
         if exchange := self._exchange:
+            _thread.in_flight -= 1
             exchange.end(error)
             traffic.sent_bytes += exchange.sent_bytes
             traffic.received_bytes += exchange.received_bytes
         self.booking.release(error)
-        traffic.count(self._op, error, time.monotonic() - self._sent_at)
+        traffic.count(self._op, error, time.monotonic() - self.sent_at)
         if self._lap:
             self._lap.end(error)
 
 
-class Together(NamedTuple):
-    """Plans that yield only attempts, with up to `window` in flight. It gives what each returns."""
-
-    plans: Sequence[Steps[Any]]
-    window: int | None = None
-
-    def complete(self) -> list[Any]:
-        """If one raises, the others are cancelled."""
-        waiting, results = deque(range(len(self.plans))), {}
-        flying: dict[Attempt[Any], int] = {}
-
-        def advance(index: int) -> None:
-            try:
-                attempt = next(self.plans[index])
-            except StopIteration as end:
-                results[index] = end.value
-                return
-            assert isinstance(attempt, Attempt)
-            flying[attempt] = index
-            # Threads that each waited for a connection while holding others could all wait for ever.
-            while attempt.replica.link.full and (others := [a for a in flying if not a.done][:-1]):
-                _poll_any(others)
-            attempt.send()
-
-        try:
-            while waiting or flying:
-                if waiting and len(flying) < (self.window or len(self.plans)):
-                    advance(waiting.popleft())
-                elif ended := [attempt for attempt in flying if attempt.done]:
-                    for attempt in ended:
-                        advance(flying.pop(attempt))
-                else:
-                    _poll_any(list(flying))
-        finally:
-            for attempt in flying:
-                attempt.cancel()
-            for plan in self.plans:
-                plan.close()
-        return [results[index] for index in range(len(self.plans))]
-
-
-class _Hedged(NamedTuple):
-    """`first`, and a copy on another replica if it is late. It gives those that ended, a winner last."""
-
-    first: Attempt[Any]
-    after_s: float
-    attempt_on: Callable[[Booking], Attempt[Any]]
-    avoid: Sequence[str]
-
-    def complete(self) -> list[Attempt[Any]]:
-        both = [self.first]
-        pool, replica, _, work = self.first.booking.reservations[0]
-        try:
-            self.first.send()
-            if not self.first.poll(self.after_s) and (spare := pool.hedge(work, {replica.id, *self.avoid})):
-                both.append(self.attempt_on(Booking([spare])))
-                both[1].send(wait_for_lane=False)
-            while (pending := [a for a in both if not a.done]) and all(a.failure for a in both if a.done):
-                _poll_any(pending)
-            return sorted((attempt for attempt in both if attempt.done), key=lambda one: not one.failure)
-        finally:
-            for attempt in both:
-                attempt.cancel()
-
-
 def run(plan: Steps[T]) -> T:
     try:
-        step = next(plan)
         while True:
-            step = plan.send(step.complete())
+            _poll_any(next(plan))
     except StopIteration as end:
         value: T = end.value
         return value
@@ -196,8 +151,61 @@ def run(plan: Steps[T]) -> T:
         plan.close()
 
 
-def once(attempt: Attempt[Any]) -> Steps[None]:
-    yield attempt
+def together(plans: Sequence[Steps[T]], window: int | None = None) -> Steps[list[T]]:
+    """What each returns, with up to `window` under way at once. If one raises, the others are cancelled."""
+    waiting, results = deque(range(len(plans))), {}
+    active = [waiting.popleft() for _ in range(min(len(plans), window or len(plans)))]
+    try:
+        while active:
+            attempts, still = [], []
+            for index in active:  # which grows as plans end
+                try:
+                    attempts += next(plans[index])
+                    still.append(index)
+                except StopIteration as end:
+                    results[index] = end.value
+                    active += [waiting.popleft()] if waiting else []
+            if active := still:
+                yield attempts
+    finally:
+        for plan in plans:
+            plan.close()
+    return [results[index] for index in range(len(plans))]
+
+
+def send(
+    attempt: Attempt[Any],
+    timeouts: Timeouts,
+    elsewhere: Elsewhere[T] | None = None,
+    retries: Retries | None = None,
+    hedge: bool = False,
+) -> Steps[T | None]:
+    """Sees an attempt to its end. Returns None, or what `elsewhere` gave in its place.
+
+    The work also goes elsewhere if the attempt is far later than predicted, or with `hedge` unusually late,
+    and the first to finish counts. So it does if the reply is not finite, which may be the replica's fault.
+    """
+    try:
+        # Threads that each waited for a connection while holding others could all wait for ever.
+        while attempt.replica.link.full and _thread.in_flight > 0:
+            yield []
+        attempt.start()
+        attempt.look_at = time.monotonic() + _FIRST_LOOK_S
+        if not attempt.done:
+            yield [attempt]
+        while not (elsewhere and attempt.booking.has_spares()):
+            if attempt.done:
+                return None
+            attempt.look_at = time.monotonic() + _LOOK_S
+            yield [attempt]
+        spare = retries.spare if retries else None
+        if not attempt.done and (found := (yield from _race(attempt, timeouts, elsewhere, spare, hedge))):
+            return found[0]
+        if kind := _not_finite(attempt.received):
+            return (yield from _second_opinion(attempt, timeouts, elsewhere, spare, kind))
+        return None
+    finally:
+        attempt.cancel()
 
 
 def until_served(
@@ -207,12 +215,13 @@ def until_served(
     attempt_on: Callable[[Booking], Attempt[T]],
     booking: Booking | None = None,
     hedge: bool = False,
+    retries: Retries | None = None,
 ) -> Steps[T]:
     """Tries a pool's replicas, from `booking` on if there is one, until one serves the request.
 
     Raises NoReplicaError, or whatever an attempt raises that is not the replica's doing.
     """
-    retries: Retries | None = None
+    elsewhere = partial(until_served, pool, timeouts, work, attempt_on, None, False)
     while True:
         if not booking:
             if retries or not (reservation := pool.pick(work)):
@@ -220,28 +229,101 @@ def until_served(
                 reservation = retries.pick(pool, work)
             booking = Booking([reservation])
         with booking:
-            attempts = [attempt_on(booking)]
-            if hedge and (after_s := pool.hedge_after_s(booking.reservations[0].ticket)) is not None:
-                attempts = yield _Hedged(
-                    attempts[0], after_s, attempt_on, [*retries.failures] if retries else ()
-                )
-            else:
-                yield attempts[0]
-        for attempt in attempts:
-            if not attempt.failure:
-                return attempt.value
-            retries = retries or Retries(timeouts)
-            retries.note([pool], attempt.replica.id, attempt.failure)
-        booking = None
+            instead = yield from send(attempt := attempt_on(booking), timeouts, elsewhere, retries, hedge)
+        if instead is not None or not attempt.failure:
+            return attempt.value if instead is None else instead
+        booking, retries = None, retries or Retries(timeouts)
+        retries.note([pool], attempt.replica.id, attempt.failure)
+
+
+def _race(
+    attempt: Attempt[Any], timeouts: Timeouts, elsewhere: Elsewhere[T], spare: Spare | None, hedge: bool
+) -> Steps[tuple[T] | None]:
+    """Waits for a slow attempt. If a copy of its work finishes first, returns what that gave."""
+    booking, server = attempt.booking, attempt.replica.id
+    spare = spare or Spare(frozenset())
+    overdue_at = attempt.sent_at + booking.overdue_after_s() * _LATER ** len(spare.avoid)
+    if len(spare.avoid) >= _MAX_COPIES:
+        overdue_at = math.inf
+    hedge_at = attempt.sent_at + booking.hedge_after_s() if hedge else math.inf
+    retries = None
+    while not attempt.done:
+        now = time.monotonic()
+        due = overdue = now >= overdue_at or (server in stuck and overdue_at < math.inf)
+        if not due and now >= hedge_at:
+            due, hedge_at = booking.may_repeat("late", spend=True), math.inf
+        attempt.look_at = now + _LOOK_S if due else min(now + _LOOK_S, overdue_at, hedge_at)
+        if due:
+            retries = retries or Retries(timeouts, spare._replace(avoid=spare.avoid | {server}))
+            with closing(elsewhere(retries)) as copy:
+                try:
+                    while not attempt.done:
+                        attempt.look_at = math.inf
+                        yield [attempt, *next(copy)]
+                except StopIteration as end:
+                    if overdue or time.monotonic() >= overdue_at:
+                        attempt.replica.link.mark_stuck()
+                        _overtake(attempt, f"it had not answered after {now - attempt.sent_at:.2g} s")
+                    return (end.value,)
+                except NoSpare:
+                    attempt.look_at = time.monotonic() + _LOOK_S
+        while not attempt.done and time.monotonic() < attempt.look_at:
+            yield [attempt]
+    return None
+
+
+def _second_opinion(
+    attempt: Attempt[Any], timeouts: Timeouts, elsewhere: Elsewhere[T], spare: Spare | None, kind: str
+) -> Steps[T | None]:
+    """What other replicas make of the work, if that is finite where the attempt's reply was not."""
+    if spare and spare.not_finite is not None:  # this is the second opinion
+        spare.not_finite.append(kind)
+        return None
+    booking, found = attempt.booking, list[str]()
+    if _not_finite(attempt.tensors) == "NaN" or not booking.may_repeat(kind, spend=False):
+        return None
+    try:
+        avoid = frozenset([attempt.replica.id, *(spare.avoid if spare else ())])
+        value = yield from elsewhere(Retries(timeouts, Spare(avoid, found)))
+    except NoSpare:
+        return None
+    if kind in found or "NaN" in found:
+        booking.may_repeat(kind, spend=True)
+        return None
+    booking.blame_not_finite()
+    _overtake(attempt, f"it gave {kind} where another replica did not", logging.WARNING)
+    return value
+
+
+def _overtake(attempt: Attempt[Any], why: str, level: int = logging.INFO) -> None:
+    logger.log(level, "replica %s of %s is set aside: %s", attempt.replica.id, attempt.replica.uid, why)
+    attempt.overtake(why)
+    for reservation in attempt.booking.reservations:
+        reservation.pool.tally.retries += 1
+        reservation.pool.tally.failovers += 1
+
+
+def _not_finite(tensors: Sequence[torch.Tensor]) -> str | None:
+    """The word NaN if any of them holds one, or else inf if any holds that."""
+    found = None
+    for tensor in tensors:
+        # A sum is the quickest way to rule them out. torch has none for floats of one byte.
+        if tensor.dtype in _CHECKED and not cmath.isfinite(tensor.sum().item()):
+            if tensor.isnan().any():
+                return "NaN"
+            found = "inf" if found or tensor.isinf().any() else None
+    return found
 
 
 def _poll_any(attempts: Sequence[Attempt[Any]]) -> None:
+    """Returns when one has ended or wants a look, and sometimes sooner."""
     if len(attempts) == 1:
-        attempts[0].poll(SILENCE_S)
+        attempts[0].poll(min(SILENCE_S, attempts[0].look_at - time.monotonic()))
         return
-    poll = select.poll()
+    poll, now = select.poll(), time.monotonic()
     for attempt in attempts:
         poll.register(attempt, select.POLLIN)
-    ready = {fd for fd, _ in poll.poll(_CHECK_S * 1000)}
+    wait_s = min([_CHECK_S, *(attempt.look_at - now for attempt in attempts)]) if attempts else 0.0
+    ready = {fd for fd, _ in poll.poll(max(0.0, wait_s) * 1000)}
     for attempt in [attempt for attempt in attempts if not ready or attempt.fileno() in ready]:
         attempt.poll(0.0)

@@ -9,7 +9,7 @@ import torch
 
 from experts.client.call.call import Planner
 from experts.client.call.info import describe
-from experts.client.call.runner import Steps, Together
+from experts.client.call.runner import Steps, together
 from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Tensors
 from experts.client.pool.pool import Booking, Pool
 from experts.wire.messages import count_rows
@@ -72,7 +72,7 @@ class SplitCall:
             for booking in self._bookings:
                 scope.enter_context(booking)
             plans = [call.forward(self._cut(tensors, rows)) for call, rows in self._pieces]
-            results: list[Result] = yield Together(plans, self._window)
+            results = yield from together(plans, self._window)
         if self._agree(results):
             columns = zip(*(result.tensors for result in results), strict=True)
             joined = results[0]._replace(tensors=[torch.cat(column) for column in columns])
@@ -94,7 +94,7 @@ class SplitCall:
             for call, rows in self._pieces
             if not backward.only or backward.only in call.parts
         ]
-        found: list[Grads] = yield Together(plans, self._window)
+        found = yield from together(plans, self._window)
         return [] if backward.only else list(map(self._join, self._wanted, zip(*found, strict=True)))
 
     def _cut(self, tensors: Tensors, rows: slice) -> Tensors:

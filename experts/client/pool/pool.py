@@ -1,5 +1,6 @@
 """Books work on the live replicas of one expert, and tells the balancer how it went."""
 
+import math
 import os
 import random
 import threading
@@ -17,9 +18,12 @@ from experts.client.pool.membership import Membership
 from experts.client.pool.replica import Replica, expert_tally
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.upstream import DHT
+from experts.wire.link import stuck
 from experts.wire.messages import TrainingMode
 
 _DONE = Outcome.DONE  # looking a member up costs as much as the counting
+_STUCK_REST_S = 0.1  # renewed by every choice while the server is stuck
+_NOT_FINITE_REST_S = 30.0  # by then its own record says that it is left out
 _BLAMELESS = (Outcome.ABANDONED, Outcome.BUSY)
 
 
@@ -129,23 +133,10 @@ class Pool:
                 work, now, lambda key: key not in avoid and not members[key].link.down
             )
 
-    def hedge_after_s(self, ticket: Ticket | None) -> float | None:
-        if len(self.membership.members) < 2 or not ticket:
-            return None
-        with _shared.lock:
-            return self._balancer.hedge_after_s(ticket)
-
-    def hedge(self, work: Work, avoid: Container[str]) -> Reservation | None:
-        """For a second copy of a request, if the budget allows."""
-        with _shared.lock:
-            now = self._review()
-            ticket = self._balancer.hedge(work, now, avoid)
-            return next(iter(self._reserve([ticket], now)), None) if ticket else None
-
     def retry_delay_s(self) -> float:
-        """Spends one retry of the budget."""
+        """Spends one retry of the budget, and returns how long it must wait: zero while that lasts."""
         with _shared.lock:
-            return self._balancer.retry_delay_s(time.monotonic())
+            return self._balancer.budget.retry_delay_s(time.monotonic())
 
     def stats(self) -> list[ReplicaStats]:
         with _shared.lock:
@@ -194,6 +185,8 @@ class Pool:
         if self.membership.down or self.membership.closed:
             self.membership.check_open()
             self.membership.let_back()
+        for server in list(stuck) if stuck else ():
+            self._balancer.rest(server, time.monotonic() + _STUCK_REST_S)
         return self._cancel_backwards()
 
     def _cancel_backwards(self) -> float:
@@ -251,6 +244,46 @@ class Booking:
         for pool, _, ticket, _ in self.reservations:
             if ticket:
                 pool._cancelled.append(ticket)
+
+    def has_spares(self) -> bool:
+        """Whether other replicas could do all of its work."""
+        return all(len(reservation.pool.membership.members) > 1 for reservation in self.reservations)
+
+    def overdue_after_s(self) -> float:
+        """How long after it was sent the request is far later than predicted."""
+        unreserved = 1 / sum(self.fractions()[: len(self.reservations)])
+        with _shared.lock:
+            return max(
+                pool._balancer.budget.overdue_after_s(
+                    unreserved * pool._balancer.predicted_s(t) if t else 0.0
+                )
+                for pool, _, t, _ in self.reservations
+            )
+
+    def hedge_after_s(self) -> float:
+        """How long after it was sent a lone request is unusually late."""
+        pool, _, ticket, _ = self.reservations[0]
+        with _shared.lock:
+            return (pool._balancer.hedge_after_s(ticket) if ticket else None) or math.inf
+
+    def may_repeat(self, reason: str, spend: bool) -> bool:
+        """Whether the budget allows a second copy of the request. `reason` is "late", "NaN" or "inf"."""
+        with _shared.lock:
+            budgets = [reservation.pool._balancer.budget for reservation in self.reservations]
+            allowances = [one.hedges if reason == "late" else one.rechecks[reason] for one in budgets]
+            allowed = [own for own, one in zip(allowances, budgets, strict=True) if own.allows(one.served)]
+            for allowance in allowed if spend else ():
+                allowance.spend()
+            return bool(allowed)
+
+    def blame_not_finite(self) -> None:
+        """Leaves its replicas out, and has their server do the same for every client."""
+        with _shared.lock:
+            for pool, replica, _, work in self.reservations:
+                pool._balancer.rest(replica.id, time.monotonic() + _NOT_FINITE_REST_S)
+                replica.failures += 1
+                _count(replica, Outcome.FAILED, work)
+        self.replicas[0].link.report_not_finite(replica.uid for replica in self.replicas)
 
     def rows(self) -> list[float]:
         """Of each replica."""

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -81,6 +81,12 @@ class StockLink:
     @property
     def full(self) -> bool:
         return self.clock.in_flight >= MAX_LANES
+
+    def mark_stuck(self) -> None:
+        """A stock server cannot say whether it is, so it is only rested like any replica that fails."""
+
+    def report_not_finite(self, uids: Iterable[str]) -> None:
+        """Nor can it be told."""
 
     def hear(self, answer: bytes | str, asked_at: float) -> None:
         """Takes the scout's news: an answer to `rpc_info`, or why there was none."""

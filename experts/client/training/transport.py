@@ -4,7 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from experts.client.call.runner import Attempt, Together, once
+from experts.client.call.retry import Timeouts
+from experts.client.call.runner import Attempt, run, send, together
 from experts.client.pool.pool import Booking, Pool
 from experts.client.pool.replica import Replica
 from experts.client.training.membership import Key, Published
@@ -42,7 +43,7 @@ class Transport:
 
             booking = Booking([], [next(iter(replicas.values()))])  # a commit is no load to balance
             attempts.append(Attempt(booking, op, header, tensors, timeout_s, read))
-        Together(list(map(once, attempts))).complete()
+        run(together([send(attempt, Timeouts()) for attempt in attempts]))
         return {key: answer for one in attempts if not one.failure for key, answer in one.value.items()}
 
     def now(self) -> float:
