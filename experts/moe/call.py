@@ -17,7 +17,6 @@ from balancer.calls.measure import Work
 from experts.client.call.retry import Retries
 from experts.client.call.runner import Attempt, Steps, Together, once
 from experts.client.call.share import (
-    ONE_TENSOR,
     BackwardPass,
     CallPart,
     Grads,
@@ -30,7 +29,7 @@ from experts.client.call.split import may_cut, slices
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.pool import Booking, Pool, Reservation
 from experts.errors import ExpertsError, NoReplicaError, UsageError
-from experts.wire.messages import TrainingMode, flatten
+from experts.wire.messages import ONE_TENSOR, TrainingMode, flatten
 
 T = TypeVar("T")
 

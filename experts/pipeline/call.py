@@ -13,7 +13,6 @@ from balancer.calls.measure import Work
 from experts.client.call.call import Planner
 from experts.client.call.runner import Steps
 from experts.client.call.share import (
-    ONE_TENSOR,
     BackwardPass,
     CallPart,
     Grads,
@@ -25,7 +24,7 @@ from experts.client.call.share import (
 from experts.client.call.split import SplitCall, even_sizes, per_row_tensors, slices
 from experts.client.pool.pool import Pool
 from experts.pipeline.routes import RouteFinder, in_flight_window, plan_micro_batches, size_of
-from experts.wire.messages import TrainingMode, count_rows, unflatten
+from experts.wire.messages import ONE_TENSOR, TrainingMode, count_rows, unflatten
 
 _PER_TOKEN_KEYWORDS = ("attention_mask", "position_ids")
 

@@ -61,11 +61,8 @@ class Op(IntEnum):
     STEP = 14
 
 
-# A ctypes array would need a new type for each length.
-_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_WRITABLE = 0x200  # PyBUF_WRITE
+# Array types by the bits of a length, since making one for each length would cost more than a small call.
+_ARRAYS = [ctypes.c_char * (1 << bits) for bits in range(MAX_BYTES.bit_length() + 1)]
 _NBYTES = attrgetter("nbytes")
 _OPS = {int(op): op for op in Op}
 
@@ -314,8 +311,7 @@ def memory(tensor: torch.Tensor, nbytes: int) -> memoryview:
 
     Not through numpy, which lacks many dtypes and would leave the caller's storage unresizable.
     """
-    view: memoryview = _memory_at(tensor.data_ptr(), nbytes, _WRITABLE)
-    return view
+    return memoryview(_ARRAYS[nbytes.bit_length()].from_address(tensor.data_ptr())).cast("B")[:nbytes]
 
 
 def _check_sendable(tensor: torch.Tensor) -> None:

@@ -38,6 +38,8 @@ MAX_INT_BITS = 14_000  # Python refuses to print an int of over 4,300 digits, ev
 MAX_FIELDS = 1024  # of a namedtuple: its stand-in is compiled, and then cached
 
 _TENSOR, _TUPLE, _LIST, _DICT, _NAMED, _SIZE, _DTYPE, _BIG_INT = range(8)
+ONE_TENSOR: Tree = [_TENSOR, 0]
+ONE_ARGUMENT: Tree = [_TUPLE, [_TUPLE, ONE_TENSOR], [_DICT]]  # of (args, kwargs)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 
 MAX_ERROR_CHARS = 20_000  # a deep traceback is about 5,000
@@ -186,6 +188,8 @@ def flatten(value: object) -> tuple[Tree, list[torch.Tensor]]:
 
     Raises TypeError for a type that cannot travel, and ValueError for a value over one of the limits.
     """
+    if isinstance(value, torch.Tensor):
+        return ONE_TENSOR, [value]
     found: dict[int, tuple[int, torch.Tensor]] = {}
     tree = _flatten(value, found, 0)
     return tree, [tensor for _, tensor in found.values()]
@@ -193,6 +197,8 @@ def flatten(value: object) -> tuple[Tree, list[torch.Tensor]]:
 
 def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     """Rebuilds a value with `leaves` in its tensors' places. Raises FrameError for a malformed tree."""
+    if leaves and tree in (ONE_TENSOR, ONE_ARGUMENT):  # as most results and calls are
+        return leaves[0] if tree == ONE_TENSOR else ((leaves[0],), {})
     try:
         return _unflatten(tree, leaves, 0)
     except (LookupError, OverflowError, SyntaxError, TypeError, ValueError, RuntimeError) as error:

@@ -23,7 +23,7 @@ from experts.client.pool.ledger import LedgerEntry
 from experts.client.pool.pool import Pool
 from experts.errors import NeedsRandomness
 from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
-from experts.wire.messages import Mode, TrainingMode, flatten
+from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, flatten
 
 _FROZEN = BackwardPass({}, {})  # with no ids, nothing is written to it
 
@@ -49,7 +49,8 @@ def describe_call(
     compression: Compression | None,
 ) -> tuple[Request, Tensors]:
     """Captures the arguments, and the switches that are set in this thread right now."""
-    tree, tensors = flatten((args, kwargs))
+    plain = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
+    tree, tensors = (ONE_ARGUMENT, list(args)) if plain else flatten((args, kwargs))
     grad = torch.is_grad_enabled()
     wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if grad else []
     return Request(tree, Mode(training, grad, autocast_of(tensors)), wanted, timeouts, compression), tensors
@@ -58,7 +59,8 @@ def describe_call(
 def autocast_of(tensors: Tensors) -> str | None:
     """The name of the dtype that is in force on the first tensor's device."""
     device_type = "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+    available = device_type == "cpu" or torch.amp.is_autocast_available(device_type)
+    if available and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         return DTYPE_NAMES[dtype] if dtype in (torch.float16, torch.bfloat16) else None
     return None

@@ -18,12 +18,12 @@ from experts.errors import FrameError
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import (
+    ONE_TENSOR,
     Mode,
     TrainingMode,
     Tree,
     Version,
     field,
-    flatten,
     indices,
     optional,
     unflatten,
@@ -33,8 +33,6 @@ T = TypeVar("T")
 
 Tensors = Sequence[torch.Tensor]
 Grads = Sequence[torch.Tensor | None]
-
-ONE_TENSOR = flatten(torch.empty(0))[0]
 
 
 class Request(NamedTuple):

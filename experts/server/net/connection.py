@@ -145,16 +145,18 @@ class Connection:
             client = self._identify(head.header)
             self._admit(head, client, nbytes)
             try:
-                # Before the tensors are read, so that it costs no time while they are still arriving.
+                # What needs no values is done before the tensors are read, while they are still arriving.
                 program = server.handler.program_of(head.header) if head.op in _CALLS else None
                 transfer = server.transfer if program else None  # a commit's tensors may be kept, pinned
-                request, unread = _allocate(head, nbytes, transfer), False
+                request, plan = _allocate(head, nbytes, transfer), None
+                if program and head.op is Op.FORWARD and not transfer:
+                    plan = server.handler.plan_call(request, program, self)
+                unread = False
                 self.channel.fill_body(head, request, deadline, self.beat)
                 if program:
-                    reply = self._compute(server.handler.plan_call(request, program, self), client, head.op)
-                else:
-                    plan = server.handler.plan_other(request)
-                    reply = self._compute(plan, client, head.op) if isinstance(plan, Task) else plan
+                    plan = plan or server.handler.plan_call(request, program, self)
+                work = plan or server.handler.plan_other(request)
+                reply = self._compute(work, client, head.op) if isinstance(work, Task) else work
                 if transfer:
                     reply = self._fetch(reply, transfer)
                 self.channel.send(encoded := _encode(reply, head.header))
