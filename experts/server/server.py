@@ -96,6 +96,7 @@ class Server(Closing):
             self._load.end_trials()
 
             self._announcer, clients = Announcer(dht, self.records), Clients(graphs, sessions)
+            hosted.left_out.on_change = lambda uids: self._announcer.nudge()
             self._placer = Placer(dht, options.id, hosted, self._announcer.nudge) if options.auto else None
             self._training = None
             if make_optimizer:
@@ -108,7 +109,7 @@ class Server(Closing):
             queue_bytes = _or(options.queue_bytes, HOST_MEMORY_BYTES // 8)
             self._room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
             transfer = self._transfer = transfer_for(self.device)
-            handler = RequestHandler(hosted, graphs, sessions, transfer, self._training)
+            handler = RequestHandler(hosted, graphs, sessions, transfer, self._training, worker)
             context = ServerContext(
                 options.id, hosted, graphs, sessions, clients, self._room, handler, worker, transfer
             )
@@ -196,11 +197,16 @@ class Server(Closing):
                 cpu_share=self._load.cpu_share,
                 rowwise=replica.rowwise,
                 demand=demand.get(uid, 0.0),
-                **_standing(replica),
+                **self._standing(replica),
             )
             for uid, replica in replicas.items()
             if uid not in unlisted
         ]
+
+    def _standing(self, replica: HostedReplica) -> dict[str, Any]:
+        state, note = self._hosted.standing(replica)
+        version = {"version": tuple(replica.training.version)} if replica.training else {}
+        return {"state": state, "note": note, **version}
 
     def _prepare_thread(self) -> None:
         if self._threads:
@@ -211,10 +217,3 @@ class Server(Closing):
 
 def _or(value: int | None, default: int) -> int:
     return default if value is None else value
-
-
-def _standing(replica: HostedReplica) -> dict[str, Any]:
-    if not replica.training:
-        return {}
-    state, note = replica.training.standing()
-    return {"state": state, "note": note, "version": tuple(replica.training.version)}

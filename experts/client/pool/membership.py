@@ -13,7 +13,7 @@ from balancer.calls.measure import Offer
 from experts.client.pool.replica import Replica
 from experts.errors import ExpertsError
 from experts.swarm.dial import reach
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.records import LEFT_OUT, ReplicaRecord
 from experts.swarm.records.discover import FIRST_LOOKUP_S, Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -186,7 +186,9 @@ class Membership:
             elif record.id not in self._warned:
                 self._warned.add(record.id)
                 logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
-        members = {key: replica for key, replica in published.items() if key in chosen}
+        members = {
+            key: one for key, one in published.items() if key in chosen and one.record.state != LEFT_OUT
+        }
         if all(replica.link.down for replica in members.values()):  # a replica that is behind will say so
             members |= {
                 key: replica for key, replica in published.items() if replica.record.state == "serving"

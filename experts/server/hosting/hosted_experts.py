@@ -9,10 +9,11 @@ from torch import nn
 from experts.errors import Busy, ExpertsError, ReplicaFault, UsageError
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.hosting import identity, trials
+from experts.server.hosting.left_out import LeftOut
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Worker
-from experts.swarm.records import prefix_of
+from experts.swarm.records import LEFT_OUT, prefix_of
 from experts.wire.frames import Header
 
 
@@ -35,6 +36,7 @@ class HostedExperts:
         self.closing = False  # no new work is taken, and no other server may count on any of them
         self.leaving: frozenset[str] = frozenset()  # no other server may count on these
         self.unlisted: frozenset[str] = frozenset()  # about to go
+        self.left_out = LeftOut()
         self.placing: Header = {}  # what other `--auto` servers need to plan with this one
         self.budget_bytes = options.memory or 0
         self._candidates = frozenset(self._modules)
@@ -57,11 +59,17 @@ class HostedExperts:
             return Busy(f"it has given up {uid}")
         return ReplicaFault(f"it does not host {uid:.200}")
 
+    def standing(self, replica: HostedReplica) -> tuple[str, str]:
+        """The state to publish, and why. Any thread may ask."""
+        state, note = replica.training.standing() if replica.training else ("serving", "")
+        why = state == "serving" and self.left_out.why(replica.uid)
+        return (LEFT_OUT, why) if why else (state, note)
+
     def describe(self) -> Header:
         """For other servers."""
         # Read on both sides of the copy: a mark is lifted once its replica has gone, or is to stay.
         marked, replicas = self.leaving, {} if self.closing else dict(self.replicas)
-        marked |= self.leaving
+        marked |= self.leaving | {uid for uid in replicas if self.left_out.why(uid)}
         return {
             "keeping": {uid: replica.identity for uid, replica in replicas.items() if uid not in marked},
             "leaving": {uid: replica.identity for uid, replica in replicas.items() if uid in marked},

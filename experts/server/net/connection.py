@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import select
 import threading
 import time
 from collections import Counter
@@ -113,7 +114,12 @@ class Connection:
 
     def abandoned(self) -> bool:
         # A client sends nothing while it waits, so anything to read is the end of the connection.
-        return self.channel.readable()
+        poll = select.poll()  # not the channel's own, which two threads cannot use at once
+        try:
+            poll.register(self.channel, select.POLLIN)
+        except ValueError:  # closed
+            return True
+        return bool(poll.poll(0))
 
     def beat(self) -> None:
         if time.monotonic() - self._spoke_at >= HEARTBEAT_S / 2:

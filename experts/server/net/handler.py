@@ -26,7 +26,7 @@ from experts.server.compute.sessions import Sessions, StepRequest
 from experts.server.compute.transfer import Transfer, Upload
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
-from experts.server.schedule.worker import Batchable, Task
+from experts.server.schedule.worker import Batchable, Task, Worker
 from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.sync import commits
 from experts.wire import messages
@@ -50,13 +50,18 @@ class RequestHandler:
         sessions: Sessions,
         transfer: Transfer | None,
         training: ServerTraining | None,
+        worker: Worker,
     ) -> None:
         self._hosted, self._graphs, self._sessions = hosted, graphs, sessions
-        self._transfer, self._training = transfer, training
+        self._transfer, self._training, self._worker = transfer, training, worker
 
     def program_of(self, header: Header) -> Program:
         """What a FORWARD, BACKWARD or STEP computes. It needs none of the request's tensors."""
-        return read_program(header, self._replicas_in(header))
+        replicas, left_out = self._replicas_in(header), self._hosted.left_out
+        for replica in replicas if left_out.terms else ():
+            if why := left_out.why(replica.uid):
+                raise ReplicaFault(f"its {replica.uid} is left out: {why}")
+        return read_program(header, replicas)
 
     def plan_call(self, request: Frame, program: Program, connection: Hashable) -> Task:
         if request.op is Op.FORWARD:
@@ -72,16 +77,25 @@ class RequestHandler:
         if request.op is Op.PING and request.header.get("hosted"):
             return _ok(request, self._hosted.describe())
         if request.op is Op.PING:
-            held = {"graphs": len(self._graphs), "graph_bytes": self._graphs.nbytes}
-            return _ok(
-                request, held | {"sessions": len(self._sessions), "cache_bytes": self._sessions.nbytes}
-            )
+            return _ok(request, self._ping(request.header))
         if request.op in commits.OPS:
             uids = [replica.uid for replica in self._replicas_in(request.header)]
             if not self._training:
                 raise ReplicaFault("it does not serve with --train sync")
             return self._training.plan(request, uids)
         raise FrameError(f"{request.op.name} is not a request")
+
+    def _ping(self, header: Header) -> Header:
+        named = optional(header, "not_finite", list) or ()
+        self._hosted.left_out.add(uid for uid in named if type(uid) is str and uid in self._hosted.replicas)
+        return {
+            "graphs": len(self._graphs),
+            "graph_bytes": self._graphs.nbytes,
+            "sessions": len(self._sessions),
+            "cache_bytes": self._sessions.nbytes,
+            "stuck_s": self._worker.stuck_s(),
+            "hung_s": self._worker.hung_s(),
+        }
 
     def _forward(self, request: Frame, program: Program, connection: Hashable) -> Task:
         inputs, first = _read_inputs(request.header, request.tensors), program.parts[0].replica

@@ -18,10 +18,13 @@ T = TypeVar("T")
 
 _MAX_GUESTS = 4  # each thread that computes keeps an OpenMP team and CUDA workspaces of its own
 _PULSE_S = 0.5  # how often a guest's client is told that we are alive
+_OVERDUE = (2.0, 0.5)  # times a turn's predicted time, plus a floor above the pauses of a busy host
+_HUNG_S = 300.0  # overdue: a first call that compiles its kernels has no prediction, and takes minutes
 
 
 class Caller(Protocol):
-    def abandoned(self) -> bool: ...
+    def abandoned(self) -> bool:
+        """Any thread may ask."""
 
     def beat(self) -> None:
         """Tells the client that its request is still being worked on. Never blocks or raises."""
@@ -116,6 +119,19 @@ class Worker:
         turn = self._turn
         left_s = turn.started_at + turn.cost_s - time.monotonic() if turn else 0.0
         return max(0.0, self._queue.cost_s) + max(0.0, left_s)
+
+    def stuck_s(self) -> float:
+        """For how long the present turn has been overdue, or 0. A healthy call can be, if it surprises."""
+        if not (turn := self._turn):
+            return 0.0
+        return max(0.0, time.monotonic() - turn.started_at - _OVERDUE[0] * turn.cost_s - _OVERDUE[1])
+
+    def hung_s(self) -> float:
+        """The same, but 0 until the turn's caller has given up on it, or it is minutes overdue."""
+        turn, stuck_s = self._turn, self.stuck_s()
+        if turn and stuck_s and (stuck_s > _HUNG_S or (turn.caller and turn.caller.abandoned())):
+            return stuck_s if self._turn is turn else 0.0
+        return 0.0
 
     def submit(self, job: QueuedTask, as_guest: bool = True) -> None:
         """Queues the job, or runs it before returning."""

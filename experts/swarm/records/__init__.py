@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+LEFT_OUT = "left out"  # the state of a replica that gave NaN or inf where another did not
+
 
 @dataclass(frozen=True)
 class ReplicaRecord:
