@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from experts.server.training.sync.commits import Commits, accept_claims
+from experts.server.training.sync.order_book import OrderBook
 from experts.server.training.sync.replica import SyncReplica
 
 SIZE = 12  # weights in an expert: one to four members divide it evenly
@@ -66,6 +67,7 @@ class Server:
         return self._world.now >= self.back_at
 
     def boot(self, checkpoint):
+        self._orders = OrderBook(self.uids)
         self.replicas = {uid: self._replica(uid) for uid in self.uids}
         for uid, state in checkpoint.items():
             self.replicas[uid].restore(state)
@@ -87,6 +89,11 @@ class Server:
     def _replica(self, uid):
         world = self._world
         replica = SyncReplica(
-            ExactState(), lambda: world.witness(uid, replica), world.connected, lambda: world.now
+            uid,
+            self._orders,
+            ExactState(),
+            lambda: world.witness(uid, replica),
+            world.connected,
+            lambda: world.now,
         )
         return replica

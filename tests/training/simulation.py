@@ -63,6 +63,8 @@ class Trainer:
         world, by_server, replies = self.world, {}, {}
         for (uid, key), command in commands.items():
             by_server.setdefault(key, {})[uid] = command
+        boots = {key: server.replicas for key, server in world.servers.items()}
+        told = {(uid, key): max(boots[key][uid].current, boots[key][uid].published) for uid, key in commands}
         shuffled = world.rng.sample(sorted(by_server.items()), len(by_server))
         if op is Op.REDUCE:
             replies = world.all_reduce(self, common, shuffled)
@@ -72,10 +74,11 @@ class Trainer:
         answers = {(uid, key): one for key, reply in replies.items() for uid, one in (reply or {}).items()}
         if common.get("describe"):
             self.surveyed = answers
+            self.told = {key: told[key] for key in answers if world.servers[key[1]].replicas is boots[key[1]]}
         return answers
 
     def take_over(self):
-        self.coordinator.take_over(int(self.world.now * 1000))
+        self.coordinator.take_over(int(self.world.now * 1000), dict.fromkeys(self.ledgers, Version()))
         self.leading = True
         for ledger in self.ledgers.values():
             ledger.epoch = self.coordinator.epoch
@@ -142,6 +145,7 @@ class World:
         self.trainer, self.records = None, {}
         self._states = {(uid, Version()): START for uid in self.uids}
         self._acknowledged = dict.fromkeys(self.uids, Version())
+        self._commits = {}  # where each acknowledged commit or load left every pool
         self._in_doubt = None  # the truth, if the commit that is being applied takes effect
         self._applying, self._dropped = None, set()  # commits that a new trainer went on without
         self._late, self._cuts, self._dead, self._names = [], set(), set(), itertools.count()
@@ -208,6 +212,7 @@ class World:
             # The two limits: a new trainer cannot know of weights that it cannot reach, nor that an earlier
             # one went on without a commit.
             self.stats["takeovers beyond the guarantee"] += 1
+            self._check_loss_is_unknowable(trainer)
             self._loading = True
         else:
             assert found in (before, after), "some experts took a commit, and others did not"
@@ -216,6 +221,16 @@ class World:
             self.truth, self._acknowledged = found, {uid: pool.version for uid, pool in pools.items()}
             if after and found == before:
                 self._dropped.add(self._applying)
+
+    def _check_loss_is_unknowable(self, trainer):
+        pools, reached = (
+            trainer.coordinator.pools,
+            max(p.version[:2] for p in trainer.coordinator.pools.values()),
+        )
+        for uid, version in self._commits.get(reached, {}).items():
+            assert pools[uid].version[:2] >= version[:2], "experts came back at different commits"
+        for (uid, _), version in trainer.told.items():
+            assert pools[uid].version[:2] >= version[:2], "a stale replica knew of a later commit"
 
     def _step(self):
         trainer, after = self.trainer, dict(self.truth)
@@ -255,6 +270,7 @@ class World:
         assert found == expected, "an update was lost or doubled"
         self.truth, self._acknowledged, self._in_doubt, self._loading = expected, versions, None, False
         self.stats[what] += 1
+        self._commits.setdefault(max(versions.values())[:2], versions)
 
     def _check_error_is_earned(self, error):
         def survives(uid, pool):

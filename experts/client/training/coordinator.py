@@ -42,12 +42,15 @@ class Coordinator:
     def epoch(self) -> int:
         return self.pools.epoch
 
-    def take_over(self, least_epoch: int) -> dict[str, dict[str, Any]]:
+    def take_over(
+        self, least_epoch: int, seen: Mapping[str, Version], to_load: bool = False
+    ) -> dict[str, dict[str, Any]]:
         """Fences out earlier trainers, and finishes a commit that one applied somewhere.
 
+        `seen` are the versions that this client knows to have existed.
         Returns each expert's description. Raises TrainerConflict if another is alive, or NoReplicaError.
         """
-        return {uid: status for (uid, _), status in takeover.take_over(self.pools, least_epoch).items()}
+        return takeover.take_over(self.pools, least_epoch, dict(seen), to_load)
 
     def reduce(self, assignments: Mapping[str, Sequence[int]], norms: bool) -> Reduced:
         """Has every member of each pool with a backward hold the pool's sum. Changes no weights."""
@@ -63,7 +66,6 @@ class Coordinator:
 
     def apply(self, step: Header) -> None:
         """Steps on what `reduce` summed. If it raises, calling it again finishes the commit."""
-        step = {**step, "steps": self._steps}  # from any one pool, a successor learns of the others
         for _ in range(MAX_ROUNDS):
             self._apply_once(step)
             # Where nobody answered, one may turn out to have applied it. If not, it is summed again.
@@ -129,7 +131,9 @@ class Coordinator:
         now = self.pools.swarm.now()
         if audit := now >= self._audit_at and len(commands) > len(summed):
             self._audit_at = now + _AUDIT_S
-        answers = self.pools.ask(Op.APPLY, commands, order=step, audit=audit)
+        answers = self.pools.ask(
+            Op.APPLY, commands, order={**step, **self.pools.manifest(summed)}, audit=audit
+        )
         for uid, version in summed.items():
             pool = self.pools[uid]
             if applied := {key for key in pool.members if answers.get((uid, key), {}).get("applied")}:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from experts.errors import NoReplicaError, OutOfStepError
 from experts.wire.frames import Header, Op
+from experts.wire.manifest import write_manifest
 from experts.wire.messages import Version
 from experts.wire.tcp import Address
 
@@ -146,6 +147,11 @@ class ClaimedPools(dict[str, PoolState]):
     @property
     def claim(self) -> Header:
         return {"claim": (self.epoch, self.job)}
+
+    def manifest(self, moved: Mapping[str, Version]) -> Header:
+        """For an order that takes some pools to these versions."""
+        versions = {uid: moved.get(uid, pool.version) for uid, pool in self.items()}
+        return write_manifest(Version(self.epoch, self.commit, self.attempt), versions)
 
     def ask(self, op: Op, commands: Mapping[Key, Header], **common: Any) -> Answers:
         return self.swarm.ask(op, self.claim | common, commands) if commands else {}

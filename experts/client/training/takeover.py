@@ -1,81 +1,112 @@
 """Where a trainer's pools start from: the state that the last trainer left, or a saved one."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from experts.client.training.membership import MAX_ROUNDS, Answers, ClaimedPools, Key
 from experts.errors import NoReplicaError, TrainerConflict
 from experts.wire.frames import Header, Op
+from experts.wire.manifest import as_of, read_manifest
 from experts.wire.messages import Version
 
+Newest = dict[str, tuple[Version, set[str]]]  # each pool's newest version, and who has it
 
-def take_over(pools: ClaimedPools, least_epoch: int) -> Answers:
-    """Every reachable replica's status and description."""
-    used = [max(status["epoch"], status["version"].epoch) for status in _await_free_lease(pools).values()]
-    pools.epoch = max(least_epoch, 1 + max(used))
+
+def take_over(
+    pools: ClaimedPools, least_epoch: int, known: dict[str, Version], to_load: bool
+) -> dict[str, dict[str, Any]]:
+    """Each expert's description. `known` are versions that have existed, and gains those that it hears of.
+
+    A trainer that is only there `to_load` one expert does without the whole job's manifest.
+    """
+    vacant = _await_free_lease(pools, known).values()
+    pools.epoch = max(least_epoch, 1 + max(max(one["epoch"], one["version"].epoch) for one in vacant))
+    pools.epoch = max(pools.epoch, 1 + max(known.values()).epoch)
     deadline = pools.deadline()
     while True:
-        found = _survey(pools, pools, pools.claim | {"describe": True})
-        newest = {uid: _newest_of(found, uid) for uid in pools}
+        found = _survey(pools, pools, pools.claim | {"describe": True, "orders": not to_load}, known)
+        newest = _newest(found)
         missed = _missed_commits(found, newest)
-        finishing = {
-            (uid, key): {"next": status["pending"], "order": missed[uid][1]}
-            for (uid, key), status in found.items()
-            if uid in missed and status["pending"] and status["pending"][:2] == missed[uid][0][:2]
-        }
-        if any(answer["applied"] for answer in pools.ask(Op.APPLY, finishing).values()):
+        finishing: dict[Version, tuple[Header, dict[Key, Header]]] = {}
+        for (uid, key), status in found.items():
+            if uid in missed and status["pending"] and status["pending"][:2] == as_of(missed[uid][1])[:2]:
+                _, commands = finishing.setdefault(as_of(missed[uid][1]), (missed[uid][1], {}))
+                commands[uid, key] = {"next": status["pending"]}
+        answers = [pools.ask(Op.APPLY, commands, order=order) for order, commands in finishing.values()]
+        if any(answer["applied"] for some in answers for answer in some.values()):
             continue
         silent = any((uid, key) not in found for uid in missed for key in pools.swarm.replicas(uid))
         if not (finishing or silent) or pools.swarm.now() >= deadline:
             break
         pools.swarm.pause()
+    for (uid, _), status in found.items():
+        known[uid] = max(known[uid], status.get("heard", Version()))
     for uid, pool in pools.items():
+        due = max(known[uid], missed[uid][0]) if uid in missed else known[uid]
         # A pool that lacks a commit is left with no member: using it is an error, until a load puts it right.
-        pool.move_to(*((missed[uid][0], set()) if uid in missed else newest[uid]))
+        pool.move_to(*((due, set()) if newest[uid][0][:2] < due[:2] else newest[uid]))
         pool.base = pool.version
-    return found
+    return {uid: status for (uid, _), status in found.items()}
 
 
-def _survey(pools: ClaimedPools, uids: Collection[str], common: Header, any_version: bool = False) -> Answers:
-    """Every reachable replica's status, once each pool has one as new as any that is published."""
+def _survey(
+    pools: ClaimedPools, uids: Collection[str], common: Header, known: dict[str, Version] | None = None
+) -> Answers:
+    """Every reachable replica's status, once each pool has one.
+
+    With `known`, it notes the published versions there, and gives their replicas time to answer.
+    """
     deadline = pools.deadline()
     while True:
         published = {uid: pools.swarm.replicas(uid) for uid in uids}
         found = pools.swarm.ask(Op.STATUS, common, {(uid, key): {} for uid in uids for key in published[uid]})
-        for uid, replicas in published.items():
-            version, holders = _newest_of(found, uid)
-            if not holders or not (any_version or all(one.version <= version for one in replicas.values())):
-                pools.pause(deadline, uid)
-                break
-        else:
+        newest = _newest(found)
+        awaited = [uid for uid in uids if uid not in newest]
+        if known is not None:
+            for uid, replicas in published.items():
+                listed = max((one.version for one in replicas.values()), default=Version())
+                known[uid] = max(known[uid], listed)
+                if uid in newest and newest[uid][0] < listed and pools.swarm.now() < deadline:
+                    awaited.append(uid)
+        if not awaited:
             return found
+        if awaited[0] in newest:
+            pools.swarm.pause()
+        else:
+            pools.pause(deadline, awaited[0])
 
 
-def _newest_of(found: Answers, uid: str) -> tuple[Version, set[str]]:
-    """The pool's newest version, and who has it."""
-    versions = {key: status["version"] for (of, key), status in found.items() if of == uid}
-    newest = max(versions.values(), default=Version())
-    return newest, {key for key, version in versions.items() if version == newest}
+def _newest(found: Answers) -> Newest:
+    newest: Newest = {}
+    for (uid, key), status in found.items():
+        if uid not in newest or newest[uid][0] < status["version"]:
+            newest[uid] = status["version"], set()
+        if newest[uid][0] == status["version"]:
+            newest[uid][1].add(key)
+    return newest
 
 
-def _missed_commits(
-    found: Answers, newest: dict[str, tuple[Version, set[str]]]
-) -> dict[str, tuple[Version, Header]]:
-    """The pools that lack a commit that another has taken: its version, and its APPLY."""
-    applied = {status["version"][:2]: status["order"] for status in found.values() if status["order"]}
+def _missed_commits(found: Answers, newest: Newest) -> dict[str, tuple[Version, Header]]:
+    """The pools that are behind the latest manifest that names them: the version in it, and its order."""
+    orders = {
+        (as_of(order), order["versions"]): order for one in found.values() if (order := one.get("order"))
+    }
+    due = {
+        uid: (version, orders[key])
+        for key in sorted(orders)
+        for uid, version in read_manifest(orders[key]).items()
+    }
     return {
-        uid: (Version(commit[0], commit[1], 0, step), command)
-        for commit, command in sorted(applied.items())
-        for uid, step in command["steps"].items()
-        if uid in newest and newest[uid][0][:2] < commit
+        uid: due[uid] for uid, (version, _) in newest.items() if uid in due and version[:2] < due[uid][0][:2]
     }
 
 
-def _await_free_lease(pools: ClaimedPools) -> Answers:
+def _await_free_lease(pools: ClaimedPools, known: dict[str, Version]) -> Answers:
     """A holder that is heard from again while we watch is alive. One that is not loses its lease."""
     deadline = pools.deadline()
     first_heard: dict[tuple[str, str], float] = {}
     while True:
-        found = _survey(pools, pools, {})
+        found = _survey(pools, pools, {}, known)
         held = {key: status for key, status in found.items() if status["job"] not in (None, pools.job)}
         if not held:
             return found
@@ -95,12 +126,12 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
     for _ in range(MAX_ROUNDS):
         if not (todo := [uid for uid in states if uid not in checksums]):
             return checksums
-        found = _survey(pools, todo, pools.claim, any_version=True)
+        newest = _newest(_survey(pools, todo, pools.claim))
         pools.commit += 1
         commands: dict[Key, Header] = {}
         for uid in todo:
             pool, state = pools[uid], states[uid]
-            current, holders = _newest_of(found, uid)
+            current, holders = newest[uid]
             is_half = state["weights"] is None or state["moments"] is None
             if is_half and pool.loaded and current < pool.version:
                 # The other half of this state has just been loaded, and only a replica that has it will do.
@@ -117,12 +148,15 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
             }
             commands |= {(uid, key): command for key in holders}
             pool.members, pool.settled = set(), False
-        answers = {key: answer for key, answer in pools.ask(Op.LOAD, commands).items() if answer["loaded"]}
-        for uid in todo:
-            version, holders = _newest_of(answers, uid)
-            if holders:
-                pool = pools[uid]
-                pool.move_to(version, holders)
-                pool.base, pool.loaded = None, True
-                checksums[uid] = answers[uid, min(holders)]["checksum"]
+        # Weights come one expert at a time, and may keep their version.
+        is_whole = len(states) == len(pools) and all(states[uid]["weights"] is None for uid in todo)
+        order = pools.manifest({uid: one["next"] for (uid, _), one in commands.items()}) if is_whole else None
+        answers = {
+            key: one for key, one in pools.ask(Op.LOAD, commands, order=order).items() if one["loaded"]
+        }
+        for uid, (version, holders) in _newest(answers).items():
+            pool = pools[uid]
+            pool.move_to(version, holders)
+            pool.base, pool.loaded = None, True
+            checksums[uid] = answers[uid, min(holders)]["checksum"]
     raise NoReplicaError(f"loading into {', '.join(states)} failed {MAX_ROUNDS} times")

@@ -21,6 +21,7 @@ from experts.client.training.ranks import TrainerRanks
 from experts.client.training.transport import Transport
 from experts.errors import ExpertsError, OutOfStepError, TrainerConflict
 from experts.wire.frames import Header, Op
+from experts.wire.messages import Version
 from experts.wire.tcp import HEARTBEAT_S, SILENCE_S
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Trainer:
         self._views: Any = None  # the epoch, and each pool's version and members
         self.owns_moments = False  # it has stepped, or loaded an optimizer state
         self._mismatches: dict[str, str] = {}
-        self.descriptions: dict[str, dict[str, Any]] = self._lead(self._take_over)
+        self.descriptions: dict[str, dict[str, Any]] = self._lead(lambda: self._take_over(alone))
         for pool in pools:
             if previous := trainer_of(pool):
                 previous.close(f"a newer RemoteOptimizer has taken over {pool.uid}")
@@ -193,14 +194,15 @@ class Trainer:
         for theirs in by_server.values():
             threading.Thread(target=send, args=[theirs], name="experts-lease", daemon=True).start()
 
-    def _take_over(self) -> dict[str, dict[str, Any]]:
+    def _take_over(self, to_load: bool) -> dict[str, dict[str, Any]]:
         epoch = time.time_ns() // 1_000_000  # so that it also outranks a trainer that no replica here has met
+        seen = {uid: pool.membership.floor or Version() for uid, pool in self.by_uid.items()}
         try:
-            found = self._coordinator.take_over(epoch)
+            found = self._coordinator.take_over(epoch, seen, to_load)
         except TrainerConflict:
             if not gc.collect():  # the holder may be an optimizer of this process that is already garbage
                 raise
-            found = self._coordinator.take_over(epoch)
+            found = self._coordinator.take_over(epoch, seen, to_load)
         return {
             uid: {key: status[key] for key in ("names", "homes", "groups")} for uid, status in found.items()
         }

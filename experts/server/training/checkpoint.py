@@ -29,6 +29,8 @@ from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Worker
 from experts.server.training.state import State, TrainedReplica, copy_to_host
+from experts.wire.frames import Header
+from experts.wire.manifest import write_manifest
 from experts.wire.messages import Version, flatten, unflatten
 
 logger = logging.getLogger(__name__)
@@ -53,7 +55,9 @@ class CheckpointError(ExpertsError):
 
 
 def encode(owner: Owner, state: State) -> bytes:
-    tree, leaves = flatten({**state, "version": list(state["version"])})
+    # Release 0.1.0 would misread an order that has a manifest.
+    entries = {"version": list(state["version"]), "order": None, "commit": state.get("order")}
+    tree, leaves = flatten({**state, **entries})
     keys = {id(value): f"model.{key}" for key, value in state["weights"].items()}
     tensors = {keys.get(id(leaf), f"state.{n}"): leaf.contiguous() for n, leaf in enumerate(leaves)}
     metadata = {
@@ -83,7 +87,8 @@ def read(path: Path) -> tuple[Owner, State]:
             raise ValueError("it does not match its fingerprint")
         state = unflatten(msgpack.unpackb(base64.b64decode(metadata["tree"])), list(tensors.values()))
         owner = Owner(*(metadata[name] for name in Owner._fields))
-        return owner, {**state, "version": Version.read(state["version"])}
+        version = Version.read(state["version"])
+        return owner, {**state, "version": version, "order": _read_order(state, version)}
     except (CheckpointError, MemoryError, OSError):
         raise
     except Exception as error:
@@ -92,6 +97,14 @@ def read(path: Path) -> tuple[Owner, State]:
             f"checkpoint {path} is damaged ({reason:.200}): put back a good copy, "
             "or move it away to go on without it"
         ) from None
+
+
+def _read_order(stored: State, version: Version) -> Header | None:
+    """Release 0.1.0 wrote, under "order", the steps of the experts in the file's own commit."""
+    if not (order := stored.get("order")):
+        return stored.get("commit")
+    versions = {uid: version._replace(step=step) for uid, step in order.pop("steps").items()}
+    return {**order, **write_manifest(version._replace(step=0), versions)}
 
 
 def _fingerprint(metadata: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> str:

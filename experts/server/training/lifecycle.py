@@ -19,6 +19,7 @@ from experts.server.training.peers import PoolPeers
 from experts.server.training.state import MakeOptimizer, TrainedReplica, TrainState
 from experts.server.training.sync.catch_up import CatchUp
 from experts.server.training.sync.commits import Commits
+from experts.server.training.sync.order_book import OrderBook
 from experts.server.training.sync.replica import SyncReplica
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
@@ -51,13 +52,16 @@ class ServerTraining:
     ) -> None:
         self._sync: dict[str, SyncReplica] = {}
         asynchronous: dict[str, AsyncReplica] = {}
+        orders = OrderBook(replicas)
         for uid, replica in replicas.items():
             state, changed = TrainState(replica.module, make_optimizer), partial(on_change, uid)
             # Replicas that would part ways at the first step are not the same expert.
             trained_as = f"{replica.identity} {options.train} {type(state.optimizer).__name__}"
             replica.identity = identity.checksum((), trained_as)
             if options.train == "sync":
-                replica.training = self._sync[uid] = SyncReplica(state, changed, connected, time.monotonic)
+                replica.training = self._sync[uid] = SyncReplica(
+                    uid, orders, state, changed, connected, time.monotonic
+                )
             else:
                 replica.training = asynchronous[uid] = AsyncReplica(uid, state, changed, options.target_rows)
         self._replicas: Mapping[str, TrainedReplica] = {**self._sync, **asynchronous}

@@ -12,6 +12,7 @@ from experts.server.training.peers import PoolPeers, Source
 from experts.server.training.state import State, verify
 from experts.server.training.sync.replica import SyncReplica
 from experts.wire.frames import Op
+from experts.wire.manifest import as_of
 from experts.wire.messages import Version, flatten
 
 logger = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ class CatchUp:
     def _copy(self, uid: str, replica: SyncReplica, source: Source) -> bool:
         before, started = replica.version, time.monotonic()
         ask = {"floor": replica.goal, "weights": True, "moments": True, "sign": True}
+        ask["order_as_of"] = as_of(replica.orders.of(uid))
         try:
             answers, spent_s = self._peers.ask(source, Op.STATE, {uid: ask})
             moved_s = time.monotonic() - started - spent_s

@@ -12,9 +12,11 @@ from experts.server.schedule.worker import Task, Worker
 from experts.server.training.peers import PoolPeers
 from experts.server.training.state import Sums, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
+from experts.server.training.sync.order_book import send_orders_once
 from experts.server.training.sync.replica import Claim, SyncReplica
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
+from experts.wire.manifest import as_of
 from experts.wire.messages import Version
 from experts.wire.orders import read_request, write_reply
 
@@ -60,9 +62,9 @@ class Commits:
                 return self._apply(common, asked)
             case Op.STATE:
                 states = self._worker.call(lambda: [_read_state(*pair) for pair in asked.values()])
-                pairs = zip(states, asked.values(), strict=True)
+                pairs = zip(send_orders_once(states), asked.values(), strict=True)
                 return [sign(state) if command.get("sign") else state for state, (_, command) in pairs]
-        return [_load(uid, *pair) for uid, pair in asked.items()]
+        return [_load(uid, *pair, common.get("order")) for uid, pair in asked.items()]
 
     def _status(self, common: Header, asked: Commands) -> list[Any]:
         for replica, command in asked.values():
@@ -78,8 +80,12 @@ class Commits:
             with replica.changed:  # the last APPLY must be that of the version
                 answers.append(replica.status())
                 if common.get("describe"):
-                    answers[-1] |= {**replica.train_state.describe(), "order": replica.last_apply}
-        return answers
+                    answers[-1] |= replica.train_state.describe()
+                    if replica.heard > replica.version:
+                        answers[-1]["heard"] = replica.heard
+                if common.get("orders"):
+                    answers[-1]["order"] = replica.orders.of(replica.uid)
+        return send_orders_once(answers)
 
     def _reduce(self, asked: Commands) -> list[Any]:
         addresses = {
@@ -107,9 +113,9 @@ class Commits:
     def _apply(self, common: Header, asked: Commands) -> list[Any]:
         answers = []
         for uid, (replica, command) in asked.items():
-            version, settings = Version.read(command["next"]), command.get("order") or common["order"]
+            version = Version.read(command["next"])
             try:
-                answers.append({"applied": replica.apply(version, settings)})
+                answers.append({"applied": replica.apply(version, common["order"])})
             except Exception as error:
                 raise messages.blame_module(f"the optimizer of {uid}", error) from None
         if common.get("audit") and not (self._auditor and self._auditor.is_alive()):
@@ -130,20 +136,22 @@ def accept_claims(common: Header, asked: Commands, client: str) -> None:
 def _read_state(replica: SyncReplica, command: Header) -> dict[str, Any]:
     replica.check_call(Version.read(command["floor"]), None)
     if command["weights"] and command["moments"]:
-        return {**replica.snapshot(), "has_trainer": replica.has_trainer}
+        whole = {**replica.snapshot(), "has_trainer": replica.has_trainer}
+        is_news = as_of(whole["order"]) > Version.read(command.get("order_as_of", Version()))
+        return whole if is_news else {**whole, "order": None}
     state = replica.train_state
     if command["weights"]:
         return {"version": replica.version, "weights": state.weights()}
     return {"version": replica.version, "moments": state.moments(), "checksum": state.checksum()}
 
 
-def _load(uid: str, replica: SyncReplica, command: Header) -> dict[str, Any]:
+def _load(uid: str, replica: SyncReplica, command: Header, order: Header | None) -> dict[str, Any]:
     """Replaces the weights, the moments or both, on top of the version that the trainer names."""
     fits = replica.version == Version.read(command["current"])
     loaded = fits and replica.begin(Version.read(command["next"]))
     if loaded and not (command["may_keep"] and _has_weights(replica, command["weights"])):
         try:
-            replica.restore({**command, "version": command["next"]})
+            replica.restore({**command, "version": command["next"], "order": order})
         except ValueError as error:
             raise messages.blame_module(f"loading into {uid}", error) from None
     return {"loaded": loaded, "version": replica.version, "checksum": replica.train_state.checksum()}

@@ -11,6 +11,7 @@ import torch
 
 from experts.errors import Behind, TrainerConflict, WeightsChanged
 from experts.server.training.state import State, Sums, TrainedReplica, TrainState, add, is_finite
+from experts.server.training.sync.order_book import OrderBook
 from experts.wire.frames import Header
 from experts.wire.messages import Version, field
 from experts.wire.tcp import Address
@@ -51,17 +52,21 @@ class SyncReplica(TrainedReplica):
 
     def __init__(
         self,
+        uid: str,
+        orders: OrderBook,
         train_state: TrainState,
         on_change: Callable[[], None],
         connected: Callable[[str], bool],
         clock: Callable[[], float],
     ) -> None:
         super().__init__(train_state, on_change)
+        self.uid, self.orders = uid, orders
         self.round: ReduceRound | None = None
         self.audit: tuple[Version, str] | None = None  # the latest checksum
         self.link_s = 0.0  # to receive one gradient from a peer
         self.copy_s = 0.0  # that the last copy of a peer's state took
-        self.published = Version()  # the newest among its peers' records
+        self.heard = Version()  # the newest that a peer or a trainer has ever had: less means a loss
+        self._published = Version()
         self.current = Version()  # the pool's, as a trainer last said
         self.sources: list[tuple[str, Address]] = []
         self.standby = ""
@@ -76,7 +81,16 @@ class SyncReplica(TrainedReplica):
         self._pending: Pending | None = None  # outlives its round: a successor may have to apply it
         self._latest = Version()  # of the SEALs and LOADs that it has heard. Commands can overtake each other
         self._stray = False  # it took a dead trainer's last commit, and the new one went on without it
-        self.last_apply: Header | None = None  # the APPLY that made these weights
+
+    @property
+    def published(self) -> Version:
+        """The newest among its peers' records."""
+        return self._published
+
+    @published.setter
+    def published(self, version: Version) -> None:
+        with self.changed:
+            self._published, self.heard = version, max(self.heard, version)
 
     @property
     def has_trainer(self) -> bool:
@@ -178,6 +192,7 @@ class SyncReplica(TrainedReplica):
             if current < self.current or Version.read(command["as_of"])[:3] < self._latest[:3]:
                 return
             self.current, self.standby = current, str(command["standby"])
+            self.heard = max(self.heard, current)
             self.sources = [(str(key), (str(host), int(port))) for key, (host, port) in command["sources"]]
             base = Version.read(command["base"]) if command["base"] else None
             # One step more can be the last commit of a trainer that died in the middle of it.
@@ -195,6 +210,7 @@ class SyncReplica(TrainedReplica):
         """Fixes our share of a round, if it is exactly the backwards that the trainer expects."""
         with self.changed:
             version = Version.read(command["next"])
+            self.heard = max(self.heard, Version.read(command["current"]))
             # With no other member, weights that have drifted are the best there are.
             unfit = self.version != Version.read(command["current"]) or (
                 self.must_copy and not command["alone"]
@@ -244,17 +260,18 @@ class SyncReplica(TrainedReplica):
         with self.changed:
             if (pending := self._pending) and pending.version == version:
                 self.train_state.step(pending.total, command["scale"], command["groups"], pending.assignment)
-                self.last_apply = command
+                self.orders.note(command)
                 self._moved_to(version)
             return self.version == version
 
     def snapshot(self) -> State:
-        return {**super().snapshot(), "order": self.last_apply}  # checkpoints hold it under this key
+        return {**super().snapshot(), "order": self.orders.of(self.uid)}
 
     def restore(self, state: State) -> None:
         with self.changed:
             super().restore(state)
-            self.last_apply, self.audit = state.get("order"), None
+            self.orders.note(state.get("order"))
+            self.audit = None
             self.must_copy = self.ahead = self._stray = False
 
     def _moved_to(self, version: Version) -> None:
