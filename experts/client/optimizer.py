@@ -50,9 +50,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             raise UsageError(f"local should be the local weights' optimizer, not a {type(local).__name__}")
         experts = _sync_experts(model_or_experts)
         self._timeouts = max((expert._timeouts for expert in experts), key=lambda timeouts: timeouts.wait_s)
-        self._trainer = Trainer(
-            [expert._pool for expert in experts], job, self._timeouts.wait_s, process_group
-        )
+        self._trainer = Trainer([expert._pool for expert in experts], job, self._timeouts, process_group)
         weakref.finalize(self, self._trainer.abandon)
         self._order: dict[str, Any] = {}
         self.local: torch.optim.Optimizer | None = None

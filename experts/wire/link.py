@@ -17,7 +17,7 @@ from contextlib import suppress
 
 import torch
 
-from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError
+from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, Overtaken
 from experts.wire import frames, messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.tcp import SILENCE_S, Address, Channel
@@ -26,6 +26,7 @@ MAX_LANES = 64  # requests in flight to one server: enough to fill a batch, and 
 _MAX_RELEASES = 1 << 16  # past this the server's graph budget does the freeing
 _TEND_S = 0.1  # how long a freed graph outlives its client's when no request carries the news
 _PROBE_S = (0.1, 2.0)  # first and longest pause between pings of a server that is down
+_STALLED_S = (1.5, 0.5)  # of silence, which is three missed heartbeats, and of a device being overdue
 
 Dial = Callable[[float, bool], Channel]  # from a deadline, and whether it is only for a ping
 
@@ -34,6 +35,8 @@ stuck: set[str] = set()  # the ids of the servers that `Link.mark_stuck` has mar
 
 class Exchange:
     """A request that has been sent. It must be ended, and ending it before the reply cancels it."""
+
+    stuck_s = 0.0  # for how long the server's device had been overdue, at its last heartbeat
 
     def __init__(self, link: "Link", lane: Channel, request_id: int, deadline: float) -> None:
         self.request_id = request_id
@@ -65,8 +68,13 @@ class Exchange:
                 self.received_bytes = head.payload_bytes
                 self._answered = True
                 return reply
+            self.stuck_s = messages.optional(reply.header, "stuck_s", float) or 0.0
         self.lane.check_time(self._heard, self._deadline)
         return None
+
+    def stalled(self, on_device: bool) -> bool:
+        """Right after a `poll`: whether the server seems frozen, or the device that this waits for hung."""
+        return time.monotonic() - self._heard > _STALLED_S[0] or (on_device and self.stuck_s > _STALLED_S[1])
 
 
 class Link:
@@ -98,11 +106,15 @@ class Link:
         """Whether a request would have to wait for a lane."""
         return self._free_lanes.empty()
 
-    def request(self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float) -> Frame:
+    def request(
+        self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float, patient: bool = True
+    ) -> Frame:
+        """Unless `patient`, raises Overtaken as soon as the server seems frozen or hung."""
         exchange = self.send(op, header, tensors, deadline)
         try:
-            while not (reply := exchange.poll(SILENCE_S)):
-                pass
+            while not (reply := exchange.poll(SILENCE_S if patient else _TEND_S)):
+                if not patient and exchange.stalled(on_device=op is not Op.PULL):
+                    raise Overtaken("it seems to be frozen or hung")
         except BaseException as error:
             exchange.end(error)
             raise

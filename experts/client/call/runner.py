@@ -113,6 +113,10 @@ class Attempt(Generic[T]):
         """Another replica has done its work, through this one's fault."""
         self._fail(Overtaken(why))
 
+    @property
+    def pending(self) -> Exchange | None:
+        return None if self.done else self._exchange
+
     def fileno(self) -> int:
         assert self._exchange
         return self._exchange.lane.fileno()

@@ -4,13 +4,13 @@ No I/O and no tensors here: it acts through `Swarm` and `Ledgers`, and a simulat
 The replicas' side is experts/server/training/sync/replica.py.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from experts.client.training import takeover
 from experts.client.training.membership import (
-    BAN_S,
     MAX_ROUNDS,
     Answers,
     ClaimedPools,
@@ -19,9 +19,11 @@ from experts.client.training.membership import (
     Ledgers,
     Swarm,
 )
-from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged
+from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged, few
 from experts.wire.frames import Header, Op
 from experts.wire.messages import Version
+
+logger = logging.getLogger(__name__)
 
 _AUDIT_S = 10.0  # between checksums: 28 ms per 10M weights is then under 1% up to 30M, and off the device
 
@@ -89,11 +91,12 @@ class Coordinator:
         return self.pools.claim, commands
 
     def _sum(self, todo: list[str], norms: bool, held: Held | None) -> Reduced:
-        result = Reduced([], [])
+        result, doubted = Reduced([], []), dict[str, list[str]]()
         for _ in range(MAX_ROUNDS):
             self.pools.await_members(todo)
             # Admitting a replica can show that it has applied this commit already.
             if not (todo := [uid for uid in todo if self.pools[uid].version.step < self._steps[uid]]):
+                self._judge(doubted, overflows=bool(result.not_finite))
                 return result
             held = held or self._ledgers.held()
             lost = {uid: {holder for holder, _, _ in held[uid]} - self.pools[uid].members for uid in todo}
@@ -101,6 +104,8 @@ class Coordinator:
                 attempt = ReduceAttempt(self.pools, todo, norms)
                 lost = attempt.seal(held, self._assignments)
                 attempt.reduce()
+                if not (doubted or result.not_finite):
+                    doubted = attempt.doubt()
                 todo = attempt.conclude(result)
             if any(lost.values()):
                 self._replay(lost)
@@ -109,6 +114,17 @@ class Coordinator:
                     self.pools[uid].unban(holder for holder, _, _ in held[uid])
                 self.pools.admit(todo)
         raise NoReplicaError(f"summing the gradients of {', '.join(todo)} failed {MAX_ROUNDS} times")
+
+    def _judge(self, doubted: Mapping[str, list[str]], overflows: bool) -> None:
+        """A server is at fault if its backwards were finite elsewhere."""
+        for server, uids in doubted.items():
+            if overflows:
+                for uid in uids:
+                    self.pools[uid].unban([server])
+                    self.pools[uid].members.add(server)
+            else:
+                logger.warning("only on server %s was the gradient of %s not finite", server, few(uids))
+                self.pools.swarm.report_not_finite(server, uids)
 
     def _replay(self, lost: Mapping[str, set[str]]) -> None:
         try:
@@ -203,6 +219,25 @@ class ReduceAttempt:
                 }
         self._summed |= self._pools.ask_members(Op.REDUCE, commands)
 
+    def doubt(self) -> dict[str, list[str]]:
+        """If just one server's shares are not finite and others can redo them, it is left out of those pools.
+
+        Returns it, with the pools.
+        """
+        bad: dict[str, list[str]] = {}
+        for (uid, key), answer in self._sealed.items():
+            if not answer["finite"]:
+                bad.setdefault(key, []).append(uid)
+        if len(bad) != 1:
+            return {}
+        ((server, uids),) = bad.items()
+        if not all(self._pools.usable(uid) & self._pools[uid].members - {server} for uid in uids):
+            return {}
+        for uid in uids:
+            self._pools[uid].ban(server, self._pools.swarm.now())
+            self._summed.pop((uid, server), None)
+        return bad
+
     def conclude(self, result: Reduced) -> list[str]:
         """Adds what was summed to `result`. Returns the pools that need another round."""
         again = []
@@ -228,5 +263,4 @@ class ReduceAttempt:
         pool = self._pools[uid]
         accused = Counter(key for answer in answers if (key := answer.get("unreachable")) in pool.members)
         for key, _ in accused.most_common(1):
-            pool.members.discard(key)
-            pool.banned_until[key] = self._pools.swarm.now() + BAN_S
+            pool.ban(key, self._pools.swarm.now())

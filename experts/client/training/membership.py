@@ -14,7 +14,7 @@ from experts.wire.tcp import Address
 
 logger = logging.getLogger(__name__)
 
-BAN_S = 30.0  # for a replica that its peers could not reach, or that did not finish copying in time
+BAN_S = 30.0  # for a replica that its peers could not reach, that gave NaN, or that was slow to copy
 _JOIN_WAIT_S = 1.0  # that a commit waits for a copying replica, beyond twice its last copy's time
 MAX_ROUNDS = 100  # of one commit or load. Each failed one drops a member or replays a share
 MIN_MEMBERS = 2  # nobody is put on standby below this: one crash would then lose the weights
@@ -31,6 +31,7 @@ class Published(NamedTuple):
     version: Version
     rate: float  # rows per second of forward and backward together; 0 if unknown
     reachable: bool
+    suspect: bool = False  # it has hung, or given wrong results
 
 
 class Swarm(Protocol):
@@ -40,6 +41,9 @@ class Swarm(Protocol):
 
     def ask(self, op: Op, common: Header, commands: Mapping[Key, Header]) -> Answers:
         """Asks all at once. A replica that failed, and may or may not have acted, has no answer."""
+
+    def report_not_finite(self, server: str, uids: Collection[str]) -> None:
+        """Its gradients of these experts were not finite, where another's were."""
 
     def now(self) -> float: ...
 
@@ -89,6 +93,10 @@ class PoolState:
         banned = {key for key, until in self.banned_until.items() if now < until and self.members}
         left_out = self.members | self.standby.keys() | banned
         return [key for key in reachable if key not in left_out]
+
+    def ban(self, replica_id: str, now: float) -> None:
+        self.members.discard(replica_id)
+        self.banned_until[replica_id] = now + BAN_S
 
     def unban(self, replica_ids: Iterable[str]) -> None:
         for key in replica_ids:
@@ -169,6 +177,12 @@ class ClaimedPools(dict[str, PoolState]):
     def reachable(self, uid: str) -> dict[str, Published]:
         return {key: replica for key, replica in self.swarm.replicas(uid).items() if replica.reachable}
 
+    def usable(self, uid: str) -> set[str]:
+        """Those that are reachable, less any suspects if a member is not one."""
+        reachable = self.reachable(uid)
+        sound = {key for key, replica in reachable.items() if not replica.suspect}
+        return sound if sound & self[uid].members else set(reachable)
+
     def deadline(self) -> float:
         return self.swarm.now() + self._wait_s
 
@@ -223,7 +237,7 @@ class ClaimedPools(dict[str, PoolState]):
     def await_members(self, uids: Collection[str]) -> None:
         """Raises NoReplicaError unless each pool has a member in time."""
         for uid in uids:  # or replays would keep going to others, who are never let in while it is a member
-            self[uid].members &= self.reachable(uid).keys()
+            self[uid].members &= self.usable(uid)
         deadline = self.deadline()
         while empty := [uid for uid in uids if not self[uid].members]:
             self.admit(empty)
@@ -244,7 +258,7 @@ class ClaimedPools(dict[str, PoolState]):
 
     def _join_commands(self, uid: str, now: float) -> dict[Key, Header]:
         pool, commands = self[uid], {}
-        for key in pool.candidates(self.reachable(uid), now):
+        for key in pool.candidates(sorted(self.usable(uid)), now):
             wait_s = _JOIN_WAIT_S + 2 * pool.reports.get(key, {}).get("copy_s", 0.0)
             joining = {"copy": key in pool.must_copy, "wait_s": wait_s} if pool.members else {"wait_s": 0}
             commands[uid, key] = self.pool_state_for(uid, key) | joining

@@ -34,7 +34,7 @@ def load_weights(pool: Pool, timeouts: Timeouts, weights: Mapping[str, Any]) -> 
     if trainer := trainer_of(pool):
         trainer.load_weights(pool.uid, weights)
     elif not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
-        trainer = Trainer([pool], None, timeouts.wait_s, None, alone=True)
+        trainer = Trainer([pool], None, timeouts, None, alone=True)
         try:
             trainer.load_weights(pool.uid, weights)
         finally:

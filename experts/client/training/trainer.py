@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from experts.client.call.retry import Timeouts
 from experts.client.pool.ledger import Ledger
 from experts.client.pool.pool import Pool
 from experts.client.training.coordinator import Coordinator, Reduced
@@ -35,7 +36,7 @@ class Trainer:
     """Every rank makes the same calls in the same order. It holds its pools until `close`."""
 
     def __init__(
-        self, pools: Sequence[Pool], job: str | None, wait_s: float, group: Any, alone: bool = False
+        self, pools: Sequence[Pool], job: str | None, timeouts: Timeouts, group: Any, alone: bool = False
     ) -> None:
         self._pools = list(pools)
         self.by_uid = {pool.uid: pool for pool in pools}
@@ -44,8 +45,8 @@ class Trainer:
         self.job: str = job or (previous.job if previous else _default_job())
         self._ledgers = {uid: Ledger(uid) for uid in self.by_uid}
         self._ranks = TrainerRanks(group, self._answer, alone)
-        self._transport = Transport(self.by_uid)
-        self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, wait_s)
+        self._transport = Transport(self.by_uid, min(timeouts.forward_s, timeouts.backward_s))
+        self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, timeouts.wait_s)
         self._stopped, self._pid = threading.Event(), os.getpid()
         self._closed: str | None = None
         self._views: Any = None  # the epoch, and each pool's version and members

@@ -122,9 +122,10 @@ class Connection:
         return bool(poll.poll(0))
 
     def beat(self) -> None:
-        if time.monotonic() - self._spoke_at >= HEARTBEAT_S / 2:
+        if time.monotonic() - self._spoke_at >= HEARTBEAT_S / 4:
             self._spoke_at = time.monotonic()
-            self.channel.nudge(frames.encode(Frame(Op.ALIVE, self._request_id, {})))
+            news = {"stuck_s": self._server.worker.stuck_s()}
+            self.channel.nudge(frames.encode(Frame(Op.ALIVE, self._request_id, news)))
 
     def _receive_head(self) -> tuple[Head, int]:
         """Also the memory that the request will take."""
@@ -207,7 +208,7 @@ class Connection:
     def _compute(self, task: Task, client: str, op: Op) -> Frame:
         server, worker = self._server, self._server.worker
         worker.submit(job := QueuedTask(task, client, self))
-        while not job.wait(HEARTBEAT_S):
+        while not job.wait(HEARTBEAT_S / 2):
             self.beat()
         reply: Frame = job.result()
         queue_s, compute_s = job.started_at - job.queued_at, job.finished_at - job.started_at

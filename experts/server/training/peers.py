@@ -56,11 +56,13 @@ class PoolPeers:
         peers = [r for r in records if r.identity == self.identities[uid] and r.id != self.own_id]
         return sorted(peers, key=lambda record: record.version, reverse=True)
 
-    def ask(self, server: Source, op: Op, asks: dict[str, Header]) -> tuple[dict[str, Any], float]:
+    def ask(
+        self, server: Source, op: Op, asks: dict[str, Header], patient: bool = True
+    ) -> tuple[dict[str, Any], float]:
         """The answer about each expert, and the seconds that the peer spent before sending it."""
         parts = [{"uid": uid, "identity": self.identities[uid]} for uid in asks]
         header, tensors = orders.write_request(parts, {}, list(asks.values()))
-        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + CEILING_S)
+        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + CEILING_S, patient)
         spent_s = float(reply.header.get("compute_s", 0.0))
         return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
 

@@ -77,18 +77,20 @@ class CatchUp:
             for source in sources:
                 if self._stopped.is_set():
                     return
-                if source[0] != self._peers.own_id and self._copy(uid, replica, source):
+                if source[0] != self._peers.own_id and self._copy(
+                    uid, replica, source, source == sources[-1]
+                ):
                     break
 
     def _is_fresh(self, uid: str) -> bool:
         return time.monotonic() < self._copied_at.setdefault(uid, time.monotonic()) + _STANDBY_REFRESH_S
 
-    def _copy(self, uid: str, replica: SyncReplica, source: Source) -> bool:
+    def _copy(self, uid: str, replica: SyncReplica, source: Source, is_last: bool) -> bool:
         before, started = replica.version, time.monotonic()
         ask = {"floor": replica.goal, "weights": True, "moments": True, "sign": True}
         ask["order_as_of"] = as_of(replica.orders.of(uid))
         try:
-            answers, spent_s = self._peers.ask(source, Op.STATE, {uid: ask})
+            answers, spent_s = self._peers.ask(source, Op.STATE, {uid: ask}, patient=is_last)
             moved_s = time.monotonic() - started - spent_s
             state = verify(answers[uid])
             nbytes = sum(tensor.nbytes for tensor in flatten(state)[1])

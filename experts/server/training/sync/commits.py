@@ -23,29 +23,37 @@ from experts.wire.orders import read_request, write_reply
 OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD})
 
 _LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
+_ON_DEVICE = (Op.SEAL, Op.APPLY, Op.LOAD)  # the others wait for peers, which must not hold up the device
+_FIRST_S, _FIRST_BYTE_S = 2.0, 1e-8  # expected until measured: more than a slow host needs
+_EXPERT_BYTES = 200_000  # stepping these takes as long as stepping an expert with none
 
 
 class Commits:
     def __init__(self, peers: PoolPeers, worker: Worker, wake_catch_up: Callable[[], None]) -> None:
         self._peers, self._worker, self._wake_catch_up = peers, worker, wake_catch_up
         self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
+        self._op_byte_s: dict[Op, float] = {}  # the last time; a turn that takes far longer counts as stuck
         self._auditor: threading.Thread | None = None
 
     def plan(self, request: Frame, replicas: Mapping[str, SyncReplica]) -> Task:
         common, each = read_request(request, len(replicas))
         asked = dict(zip(replicas, zip(replicas.values(), each, strict=True), strict=True))
+        nbytes = max(1, sum(_EXPERT_BYTES + one.train_state.gradient_bytes for one in replicas.values()))
 
         def run() -> Frame:
             try:
+                started = time.monotonic()
                 accept_claims(common, asked, request.header["client"])
-                return write_reply(request, self.carry_out(request.op, common, asked))
+                reply = write_reply(request, self.carry_out(request.op, common, asked))
+                self._op_byte_s[request.op] = (time.monotonic() - started) / nbytes
+                return reply
             except ExpertsError:
                 raise
             except Exception as error:
                 raise ReplicaFault(f"it cannot carry out {request.op.name}: {error!r:.300}") from None
 
-        # The others wait for peers, which must not hold up the device.
-        return Task(run, 0.0, on_device=request.op in (Op.SEAL, Op.APPLY, Op.LOAD))
+        byte_s = self._op_byte_s.get(request.op, _FIRST_BYTE_S + _FIRST_S / nbytes)
+        return Task(run, byte_s * nbytes, on_device=request.op in _ON_DEVICE)
 
     def carry_out(self, op: Op, common: Header, asked: Commands) -> list[Any]:
         """Each expert's answer. Call `accept_claims` first."""
@@ -93,7 +101,7 @@ class Commits:
         }
 
         def pull(peer: str, asks: dict[str, Header]) -> dict[str, Sums]:
-            return self._peers.ask((peer, addresses[peer]), Op.PULL, asks)[0]
+            return self._peers.ask((peer, addresses[peer]), Op.PULL, asks, patient=False)[0]
 
         all_reduce = AllReduce(self._peers.own_id, asked, pull)
         try:
