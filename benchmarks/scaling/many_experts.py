@@ -1,0 +1,85 @@
+"""A `sync` job of many layers of 128 tiny experts on two servers: its steps, its idling, and its restart."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import psutil
+import torch
+from contenders.report import describe_machine
+from torch import nn
+
+from experts import RemoteMoE, RemoteOptimizer, local_swarm
+
+LAYOUTS = ("halves", "replicas")  # each server has half of every layer, or both have everything
+EXPERTS, WIDTH, TOKENS, TOP_K = 128, 4, 256, 8  # 16 tokens for each expert, so that nearly all are stepped
+STEPS = 3  # after one of warm-up
+IDLE_S = 8.0  # four rounds of announcements, from the moment that the last step returns
+
+
+class Cost(NamedTuple):
+    wall_s: float
+    cpu_s: list[float]  # of each process
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:.2f} ({sum(self.cpu_s):.2f})"
+
+
+def cost_of(act: Callable[[], object]) -> Cost:
+    """Over this process and all below it: the servers, and everyone's DHT and p2pd."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    before, start = [sum(one.cpu_times()[:2]) for one in processes], time.perf_counter()
+    act()
+    wall_s = time.perf_counter() - start
+    return Cost(wall_s, [sum(one.cpu_times()[:2]) - was for one, was in zip(processes, before, strict=True)])
+
+
+def median(costs: Sequence[Cost]) -> Cost:
+    return Cost(statistics.median(c.wall_s for c in costs), [statistics.median(sum(c.cpu_s) for c in costs)])
+
+
+def measure(layers: int, layout: str) -> list[str]:
+    prefixes = [f"model.layers.{layer}.experts." for layer in range(layers)]
+    modules = {f"{prefix}{i}": nn.Linear(WIDTH, WIDTH) for prefix in prefixes for i in range(EXPERTS)}
+    shares = [dict(list(modules.items())[at::2]) if layout == "halves" else modules for at in range(2)]
+    x = torch.randn(TOKENS, WIDTH)
+    with local_swarm({}, replicas=0, train="sync") as swarm:
+        for server in [swarm.add_server(share, wait=False) for share in shares]:
+            server.wait_ready()
+        options = {"dht": swarm.dht, "in_features": WIDTH, "num_experts": EXPERTS, "top_k": TOP_K}
+        model = [RemoteMoE(uid_prefix=prefix, **options) for prefix in prefixes]
+        optimizers = [RemoteOptimizer(model)]
+
+        def forward_and_backward() -> None:
+            torch.stack([layer(x).square().mean() for layer in model]).sum().backward()
+
+        def restart() -> None:
+            optimizers.pop().close()
+            optimizers.append(RemoteOptimizer(model))
+
+        steps = [(cost_of(forward_and_backward), cost_of(optimizers[0].step)) for _ in range(1 + STEPS)]
+        passes, commits = map(median, zip(*steps[1:], strict=True))
+        idle, restarting = cost_of(lambda: time.sleep(IDLE_S)), cost_of(restart)
+        forward_and_backward()
+        optimizers[0].step()
+        optimizers[0].close()
+    if os.environ.get("ALL_PROCESSES"):
+        print([round(100 * cpu_s / idle.wall_s, 1) for cpu_s in idle.cpu_s])
+    ratio = f"{commits.wall_s / passes.wall_s:.2f} ({commits.cpu_s[0] / passes.cpu_s[0]:.2f})"
+    shares_of_a_core = [f"{cpu_s / idle.wall_s:.1%}" for cpu_s in (idle.cpu_s[0], max(idle.cpu_s[1:]))]
+    return [str(passes), str(commits), ratio, str(restarting), *shares_of_a_core]
+
+
+def main(sizes: Sequence[int], layouts: Sequence[str]) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    machine = describe_machine()
+    print("Seconds on the clock, and in brackets of CPU in all processes together.\n")
+    print("| experts | layout | both passes | `step()` | ratio | restart | idle: trainer | others |")
+    print("| ---: | --- |" + " ---: |" * 6)
+    for layout in layouts:
+        for layers in sizes:
+            print(f"| {layers} x {EXPERTS} | {layout} | {' | '.join(measure(layers, layout))} |", flush=True)
+    print("\n" + "; ".join(f"{key}: {value}" for key, value in machine.items()))
