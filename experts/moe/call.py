@@ -138,9 +138,11 @@ class MixCall:
         def attempt(share: _MixShare, booking: Booking) -> Attempt[Grads]:
             return share.backward(booking, [share.take_rows(grad)], lambda: share.inputs(*inputs()), backward)
 
-        parts = [part for part in self.parts if backward.only in (None, part)]
+        parts = list(filter(backward.needs, self.parts))
         held, self._shares = self._shares, []
-        found = yield from self._serve(parts, held, attempt, True, bool(self._on_skip) and not backward.only)
+        found = yield from self._serve(
+            parts, held, attempt, True, bool(self._on_skip) and not backward.for_commit
+        )
         return [self._join(found, position, index) for position, index in enumerate(self._request.wanted)]
 
     def _serve(

@@ -129,7 +129,7 @@ class _MicroBatch:
     ) -> Steps[dict[int, torch.Tensor]]:
         """The gradients of the first hop's inputs, by their index. The shared ones are summed over all."""
         timeouts, stack, found = self._request.timeouts, list(hops), {0: grad}
-        while stack and 0 in found and backward.only not in backward.holders:
+        while stack and 0 in found and any(map(backward.needs, self.parts[: stack[-1].stop])):
             hop, grad = stack[-1], found[0]
             if not (booking := hop.share.book_holder()):
                 work = Work(self.parts[0].rows, 2 * grad.nbytes, backward=True)

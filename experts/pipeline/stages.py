@@ -242,7 +242,7 @@ class Stages:
         rehearse = partial(self._rehearse, request, cache.span, hidden, first, starts, positions, tail)
         with cache.span.book(self._pools, self._work(hidden), 1) as booking:
             attempt = Share(request, cache.parts, "chain").step(booking, fields, [hidden, positions], shape)
-            rebuildable = not (request.random_state and self._keeps_cache())
+            rebuildable = not (request.random_state and any(starts) and self._keeps_cache())
             yield from send(attempt, request.timeouts, rehearse if rebuildable else None, finder.spare)
         if attempt.failure:
             if not cache.lost:  # each micro-batch that was on its way tells of the same loss

@@ -224,9 +224,9 @@ def test_the_loser_of_a_hedge_is_known_to_be_slow():
 
 def test_an_empty_retry_budget_delays_and_then_refills():
     balancer = Pool().balancer
-    delays_s = [balancer.retry_delay_s(0.0) for _ in range(1000)]
+    delays_s = [balancer.budget.retry_delay_s(0.0) for _ in range(1000)]
     assert delays_s[99] == 0 < delays_s[100] and max(delays_s) <= 2
-    assert balancer.retry_delay_s(3.0) == 0
+    assert balancer.budget.retry_delay_s(3.0) == 0
 
 
 @pytest.mark.parametrize("wild", [0.0, -1.0, 1e-320, 1e308, float("inf"), float("nan")])

@@ -1,5 +1,6 @@
 """What the servers host: blocks that log each pass, and fail when a test's script tells them to."""
 
+import math
 import os
 import time
 from contextlib import contextmanager, suppress
@@ -29,7 +30,10 @@ class Script:
 
     @contextmanager
     def order(self, action, target, stage=None):
-        """`action` is "raise", "hang" or "hang-once". `target` is a block's uid, or a server's pid."""
+        """`action` is "raise", "hang", "hang-once", "nan" or "nan-once".
+
+        `target` is a block's uid, or a server's pid.
+        """
         stages = [stage] if stage else ["forward", "backward"]
         orders = [self.folder / f"{action} {target} {one}" for one in stages]
         for order in orders:
@@ -52,6 +56,7 @@ class Script:
             passes += [Pass(int(pid), uid, stage, int(rows)) for pid, uid, stage, rows in lines]
 
     def follow(self, uid, stage, rows):
+        """Returns what to multiply the result by."""
         with open(self.folder / "log", "a") as log:
             log.write(f"{os.getpid()} {uid} {stage} {rows}\n")
         if (self.folder / f"raise {uid} {stage}").exists():
@@ -60,6 +65,10 @@ class Script:
             (self.folder / f"hang-once {uid} {stage}").rename(self.folder / "taken")
             _hang_while(self.folder / "taken")
         _hang_while(self.folder / f"hang {os.getpid()} {stage}")
+        with suppress(FileNotFoundError):
+            (self.folder / f"nan-once {uid} {stage}").unlink()
+            return math.nan
+        return math.nan if (self.folder / f"nan {uid} {stage}").exists() else 1
 
 
 def _hang_while(order):
@@ -96,15 +105,15 @@ class Block(nn.Module):
         if not self.script:
             return self.compute(x, *args, **kwargs)
         rows = len(x)
-        self._begin("forward", rows)
-        y = self.compute(x, *args, **kwargs)
+        y = self._begin("forward", rows) * self.compute(x, *args, **kwargs)
         if y.requires_grad:
-            y.register_hook(lambda grad: self._begin("backward", rows))
+            y.register_hook(lambda grad: self._begin("backward", rows) * grad)
         return y
 
     def _begin(self, stage, rows):
-        self.script.follow(self.uid, stage, rows)
+        factor = self.script.follow(self.uid, stage, rows)
         time.sleep(self.row_s * rows)
+        return factor
 
 
 class Dropping(Block):

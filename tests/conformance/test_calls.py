@@ -78,6 +78,8 @@ def swarm(script):
             for block in blocks:
                 hosted |= kind.hosted(script, block, kind.sides[at])
             hosted |= kind.hosted(script, Noisy, range(kind.size), "-everywhere")
+            for tag in ("-forward", "-backward", "-both"):  # a replica that was blamed stays out
+                hosted |= kind.hosted(script, Block, range(kind.size), tag)
         for tag, sides in ROUTES.items():
             hosted |= CHAIN.hosted(script, Dropping, sides[at], tag)
         return hosted
@@ -515,3 +517,28 @@ def timed_out(swarm, script):
 def test_a_call_that_runs_past_its_timeout_on_every_replica_says_so(timed_out, kind, second):
     with pytest.raises(NoReplicaError, match="every replica ran past the timeout"):
         timed_out[kind, second].result(0)
+
+
+def on_both_sides(swarm, kind, tag):
+    remote = kind.remote(swarm, Block, tag)
+    eventually(lambda: all(len(serving(expert)) == 2 for expert in experts_of(remote)))
+    return remote
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage"), [(k, "forward") for k in KINDS] + [(k, "backward") for k in WITH_BACKWARD], ids=str
+)
+def test_a_replica_that_alone_gives_nan_is_left_out_and_changes_no_number(swarm, script, kind, stage):
+    remote = on_both_sides(swarm, kind, f"-{stage}")
+    last = experts_of(remote)[-1]
+    with script.order("nan-once", last.uid, stage):
+        kind.check(kind.run(remote), kind.run(kind.local()))
+    eventually(lambda: len(last.expert_balancer.stats()) == 1)  # its server has told everyone
+
+
+@each(KINDS)
+def test_nan_that_every_replica_gives_is_the_result_and_nobodys_fault(swarm, script, kind):
+    remote = on_both_sides(swarm, kind, "-both")
+    with script.order("nan", experts_of(remote)[-1].uid, "forward"):
+        assert kind.run(remote)["output"].isnan().any()
+    assert not any(stats.failures for stats in stats_of(remote))

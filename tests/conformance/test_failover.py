@@ -1,18 +1,22 @@
-"""A server is killed or frozen at each stage of every kind of call, and no number changes.
+"""A server is killed, frozen or hung at each stage of every kind of call, and no number changes.
 
 Servers are slow to start, so one fault hits all the calls at once. Until they have all reached their
 stage, the victim is the only server of its blocks, so none of them can avoid it.
 """
 
+import math
 import os
 import signal
 from concurrent.futures import wait
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from balancer.calls.retry import Budget
 from experts import ExpertsError, NoReplicaError, local_swarm
 from tests.conformance.blocks import Block, Noisy, Script
 from tests.conformance.kinds import (
@@ -79,7 +83,11 @@ CASES = [case for kind, side in LAYOUTS for case in cases_of(kind, side)]
 CASES = [case for case in CASES if case.kind is not SPLIT or case.stage in (BEFORE, BETWEEN, SECOND)]
 UNREPEATABLE = [Case(SESSION, side, BETWEEN, Noisy) for side in (0, 1)]
 # One call in each fault does have the stream while it waits.
-DRAWING = {"killed": Case(CHAIN, 1, FIRST, Noisy), "frozen": Case(EXPERT, 0, FIRST, Noisy)}
+DRAWING = {
+    "killed": Case(CHAIN, 1, FIRST, Noisy),
+    "frozen": Case(EXPERT, 0, FIRST, Noisy),
+    "hung": Case(CHAIN, 0, FIRST, Noisy),
+}
 LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in LAYOUTS if kind is not SPLIT]
 
 
@@ -98,7 +106,7 @@ class Disaster:
     def __init__(self, swarm, script, cases):
         self.swarm, self.script, self.cases = swarm, script, cases
         self.clients, self.calls, self.ends, self.expected = {}, {}, {}, {}
-        self.escaped = set()  # calls that were to be under way, but had ended before the fault
+        self.escaped = set()  # calls that ended before the fault, or only once the hang was over
 
     def strike(self, fault):
         swarm, script = self.swarm, self.script
@@ -119,11 +127,13 @@ class Disaster:
                 hosted(script, lambda kind, side, at=at: kind.sides[side][at : at + 1]) for at in (0, 1)
             ]
             await_servers(self.clients.values(), dict(zip(start(swarm, *shares), shares, strict=True)))
-            self.escaped = {case for case, end in self.ends.items() if end.done()}
-            for server in (victim, twin):
-                os.kill(server.pid, fault)
-        self._finish(BEFORE, BETWEEN)
-        wait(self.ends.values(), PATIENCE_S)
+            if fault:
+                self.escaped = {case for case, end in self.ends.items() if end.done()}
+                for server in (victim, twin):
+                    os.kill(server.pid, fault)
+            self._finish(BEFORE, BETWEEN)
+            wait(self.ends.values(), PATIENCE_S)
+            self.escaped |= {case for case, end in self.ends.items() if not end.done()}
 
     def _begin(self, *stages):
         for case in [case for case in self.cases if case.stage in stages]:
@@ -160,7 +170,9 @@ class Disaster:
 
 
 def disaster(folder, fault, cases):
-    with local_swarm({}, replicas=0, rowwise=True) as swarm:
+    # Calls are brought to their stage by a hang, which they must not get past before the signal comes.
+    patient = patch.object(Budget, "overdue_after_s", lambda *_: math.inf) if fault else nullcontext()
+    with local_swarm({}, replicas=0, rowwise=True) as swarm, patient:
         struck = Disaster(swarm, Script(folder), cases)
         try:
             struck.strike(fault)
@@ -180,6 +192,11 @@ def killed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def frozen(tmp_path_factory):
     return disaster(tmp_path_factory.mktemp("script"), signal.SIGSTOP, [*CASES, DRAWING["frozen"]])
+
+
+@pytest.fixture(scope="module")
+def hung(tmp_path_factory):
+    return disaster(tmp_path_factory.mktemp("script"), None, [*CASES, DRAWING["hung"]])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from experts.client.pool.ledger import Ledger, LedgerEntry
+from experts.client.pool.ledger import KeptBackward, Ledger, LedgerEntry, replay
 from experts.client.training.coordinator import Coordinator
 from experts.client.training.membership import Published
 from experts.errors import Behind, Busy, ConnectionLost, ExpertsError, NoReplicaError, TrainerConflict
@@ -56,8 +56,7 @@ class Trainer:
         return {uid: ledger.held() for uid, ledger in self.ledgers.items()}
 
     def replay(self, lost):
-        for uid, holders in lost.items():
-            self.ledgers[uid].replay(holders)
+        replay(entry for uid, holders in lost.items() for entry in self.ledgers[uid].held_by(holders))
 
     def ask(self, op, common, commands):
         world, by_server, replies = self.world, {}, {}
@@ -106,10 +105,10 @@ class Trainer:
             replica.add(backward_id, sums, 1)
             return True
 
-        def replay():
+        def run():
             return self._call(uid, count)[0]
 
-        ledger.keep(LedgerEntry(backward_id, replay(), 1, replay), 0)
+        ledger.keep(LedgerEntry(backward_id["id"], run(), 1, KeptBackward(0, 1, lambda ids: [run()])))
         return gradient
 
     def _call(self, uid, run):

@@ -8,7 +8,7 @@ import hashlib
 import os
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from experts.client.call.retry import Timeouts, train_modes
 from experts.client.call.runner import Steps, run
 from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Tensors
 from experts.client.observe.stopwatch import CLIENT, timed
-from experts.client.pool.ledger import LedgerEntry
+from experts.client.pool.ledger import KeptBackward, LedgerEntry
 from experts.client.pool.pool import Pool
 from experts.errors import NeedsRandomness
 from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
@@ -105,12 +105,10 @@ class Call:
                 kept = [tensor.detach().to("cpu", copy=True) for tensor in inputs()]
             nbytes = sum(tensor.nbytes for tensor in (*kept_grads, *kept) if tensor is not None)
             nbytes += sum(part.kept_bytes for part in planner.parts)
-            charges = {ledger: nbytes for _, ledger in counted}  # once, however many pieces it has
+            by_id = {ids[part]["id"]: (part, ids[part]) for part, _ in counted}
+            shared = KeptBackward(nbytes, len(counted), partial(_replay, planner, by_id, kept_grads, kept))
             for part, ledger in counted:
-                replay = partial(_replay_for_commit, planner, part, ids[part], kept_grads, kept)
-                ledger.keep(
-                    LedgerEntry(ids[part], backward.holders[part], part.rows, replay), charges.pop(ledger, 0)
-                )
+                ledger.keep(LedgerEntry(ids[part]["id"], backward.holders[part], part.rows, shared))
         return found
 
     def _forward(self, tensors: Tensors, request: Request) -> Result:
@@ -162,13 +160,17 @@ def _new_backward_id(pool: Pool) -> Header | None:
     return pool.ledger.new_id() if pool.ledger else None
 
 
-def _replay_for_commit(
-    planner: Planner, part: CallPart, backward_id: Header, grads: Grads, inputs: Tensors
-) -> str:
-    """Returns the server that now holds the part's backward."""
-    backward = BackwardPass({part: backward_id}, {}, only=part)
+def _replay(
+    planner: Planner,
+    by_id: Mapping[str, tuple[CallPart, Header]],
+    grads: Grads,
+    inputs: Tensors,
+    ids: list[str],
+) -> list[str]:
+    """For a commit. Returns the servers that now hold these parts' backwards."""
+    backward = BackwardPass(dict(by_id[one] for one in ids), {}, for_commit=True)
     run(planner.backward(grads, lambda: inputs, backward))
-    return backward.holders[part]
+    return [backward.holders[part] for part in backward.ids]
 
 
 def _after_fork() -> None:

@@ -73,7 +73,10 @@ class BackwardPass(NamedTuple):
 
     ids: Mapping[CallPart, Header]  # of the parts that it trains: each counts once under its id
     holders: dict[CallPart, str]  # filled in with the server that ran each part
-    only: CallPart | None = None  # a commit wants just this one done again, and no gradients back
+    for_commit: bool = False  # just the parts in `ids` are to be done again, and no gradients are wanted
+
+    def needs(self, part: CallPart) -> bool:
+        return not self.for_commit or part in self.ids
 
 
 class _HeldGraph:

@@ -92,10 +92,10 @@ class SplitCall:
         plans = [
             call.backward([None if g is None else g[rows] for g in grads], partial(inputs_of, rows), backward)
             for call, rows in self._pieces
-            if not backward.only or backward.only in call.parts
+            if any(map(backward.needs, call.parts))
         ]
         found = yield from together(plans, self._window)
-        return [] if backward.only else list(map(self._join, self._wanted, zip(*found, strict=True)))
+        return [] if backward.for_commit else list(map(self._join, self._wanted, zip(*found, strict=True)))
 
     def _cut(self, tensors: Tensors, rows: slice) -> Tensors:
         return [t.detach()[rows] if rowed else t for t, rowed in zip(tensors, self._per_row, strict=True)]

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from experts.client.call.retry import Timeouts
-from experts.client.pool.ledger import Ledger
+from experts.client.pool.ledger import Ledger, replay
 from experts.client.pool.pool import Pool
 from experts.client.training.coordinator import Coordinator, Reduced
 from experts.client.training.membership import Held, Key
@@ -237,8 +237,7 @@ class Trainer:
             return {uid: ledger.held() for uid, ledger in self._ledgers.items()}
         views, lost = question
         self._show_views(views)
-        for uid, holders in lost.items():
-            self._ledgers[uid].replay(holders)
+        replay(entry for uid, holders in lost.items() for entry in self._ledgers[uid].held_by(holders))
         return None
 
     def _refuse(self, reason: str | None) -> None:
