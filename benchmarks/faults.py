@@ -1,7 +1,8 @@
-"""What a fault costs a call: the extra time of one forward+backward whose server is killed or frozen.
+"""What a fault costs a call: the extra time of one forward+backward whose server is killed, frozen or hung.
 
     python benchmarks/faults.py [--long-call SECONDS]
 
+A fault's cost includes the calls of the next three seconds, so that going back to a bad replica counts too.
 Default settings throughout. Every result, with dropout on, must equal the local module's bit for bit.
 """
 
@@ -21,6 +22,8 @@ from torch import Tensor, nn
 from experts import BalancedRemoteExpert, local_swarm
 
 X = torch.randn(64, 256)
+AFTERMATH_S = 3.0
+HEALTHY_CALLS = 2000
 
 
 class Expert(nn.Module):
@@ -33,9 +36,14 @@ class Expert(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         (self.folder / "pid").write_text(str(os.getpid()))
+        with open(self.folder / "forwards", "a") as log:
+            log.write(".")
         self.obey("forward")
+        with suppress(FileNotFoundError):
+            time.sleep(float((self.folder / "always").read_text()))
         y: Tensor = self.layers(x)
-        y.register_hook(lambda _: self.obey("backward"))
+        if y.requires_grad:
+            y.register_hook(lambda _: self.obey("backward"))
         return y
 
     def obey(self, stage: str) -> None:
@@ -74,10 +82,11 @@ def main(folder: Path, long_call_s: float) -> None:
         "`kill -9` between forward and backward": (nothing, kill_last_used),
         "`kill -9` during backward": (order("backward", "SIGKILL"), nothing),
         "SIGSTOP during forward": (order("forward", "SIGSTOP"), nothing),
-        f"none, but forward computes for {long_call_s:g} s": (order("forward", long_call_s), nothing),
+        "a hang during forward": (order("forward", 3600), nothing),
+        "a hang during backward": (order("backward", 3600), nothing),
     }
     expected = step(local, nothing)
-    with local_swarm({"ffn.0": local}, replicas=len(faults)) as swarm:
+    with local_swarm({"ffn.0": local}, replicas=len(faults) + 2) as swarm:
         remote = BalancedRemoteExpert(dht=swarm.dht, uid_prefix="ffn.")
 
         def timed(between: Callable[[], object]) -> float:
@@ -87,11 +96,29 @@ def main(folder: Path, long_call_s: float) -> None:
             torch.testing.assert_close(result, expected, rtol=0, atol=0)
             return seconds
 
+        def forwards() -> int:
+            return (folder / "forwards").stat().st_size
+
+        began = forwards()
+        for _ in range(HEALTHY_CALLS // 2):
+            timed(nothing)
+            with torch.no_grad():
+                remote(X)
+        print(f"With no fault, {forwards() - began} forwards ran for {HEALTHY_CALLS} calls.\n")
         print("| fault | extra seconds |\n| --- | ---: |")
         for name, (before, between) in faults.items():
-            usual_s = statistics.median(timed(nothing) for _ in range(20))
+            usual_s = statistics.mean(timed(nothing) for _ in range(100))
             before()
-            print(f"| {name} | {timed(between) - usual_s:.3f} |", flush=True)
+            extra_s, until = timed(between) - usual_s, time.monotonic() + AFTERMATH_S
+            while time.monotonic() < until:
+                extra_s += seconds - usual_s if (seconds := timed(nothing)) > 10 * usual_s else 0.0
+            print(f"| {name} | {extra_s:.3f} |", flush=True)
+        order("always", long_call_s)()
+        print(
+            f"| none, but forward takes {long_call_s:g} s on every replica | {timed(nothing) - usual_s:.3f} |"
+        )
+        for server in swarm.servers:  # the hung ones would not drain
+            server.kill()
 
 
 if __name__ == "__main__":
