@@ -9,7 +9,7 @@ from experts.errors import ExpertsError, UsageError
 from experts.gateway.limits import Limits
 from experts.hosts import is_loopback
 from experts_cli import sources
-from experts_cli.running import JoinFlags, Model, Prefix, Thin, exit_on_signal, run_until_signal
+from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained, exit_on_signal, run_until_signal
 
 _LOAD_S = 3600.0  # a first run downloads the model
 
@@ -24,6 +24,7 @@ def gateway(
     prefix: Prefix = None,
     dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
     thin: Thin = False,
+    trained: Trained = False,
     adapter: Annotated[str | None, typer.Option(metavar="PATH", help="A peft adapter's folder.")] = None,
     host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -68,6 +69,7 @@ def gateway(
             "prefix": prefix,
             "dtype": dtype,
             "thin": thin,
+            "trained": trained,
             "remote": {"wait_timeout": wait_timeout},
         }
         stack.enter_context(open_gateway(http, model, limits, api_key, adapter, **loading))

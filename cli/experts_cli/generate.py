@@ -9,7 +9,7 @@ import typer
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts.textfile import decode_text
-from experts_cli.running import JoinFlags, Model, Prefix, Thin
+from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained
 
 if TYPE_CHECKING:
     from experts.models.tokenizer import Detokenizer
@@ -36,8 +36,9 @@ def generate(
     *,
     swarm: JoinFlags,
     prefix: Prefix = None,
-    dtype: Annotated[str, typer.Option(help="Of the weights that stay here.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="Of the weights that stay here; auto is the servers'.")] = "auto",
     thin: Thin = False,
+    trained: Trained = False,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
@@ -64,7 +65,7 @@ def generate(
 
         remote = {"wait_timeout": wait_timeout}
         lm = RemoteModelForCausalLM.from_pretrained(
-            model, dht=dht, prefix=prefix, thin=thin, dtype=dtype, remote=remote
+            model, dht=dht, prefix=prefix, thin=thin, trained=trained, dtype=dtype, remote=remote
         )
         tokenizer = load_tokenizer(model)
         ids = torch.tensor(

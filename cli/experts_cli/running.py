@@ -38,6 +38,7 @@ SecretFile = Annotated[
 Open = Annotated[bool, typer.Option("--open", help="Let other machines in with no secret.")]
 Model = Annotated[str, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face model, or its folder.")]
 Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names. Default: from its weights.")]
+Trained = Annotated[bool, typer.Option("--trained", help="Use what servers with --train have made of it.")]
 Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]
 
 _MARGIN_S = 0.5  # to notice the signal, and for the system to end this process and its DHT

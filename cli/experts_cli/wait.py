@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,6 +35,7 @@ def wait(
     deadline, uids = time.monotonic() + timeout, expand_names(names or [])
     flags = sources.ModelFlags(prefix=prefix)
     source = None if model is None else sources.from_model(model, flags, None)
+    from experts.client.pool.choice import ModelChoice
     from experts.client.pool.readiness import await_pools
 
     with ExitStack() as stack:
@@ -43,4 +44,6 @@ def wait(
         except SwarmError as error:
             awaited = few([*(names or []), *filter(None, [model])])
             raise SwarmError(f"gave up waiting for {awaited}: {error}") from None
-        await_pools(dht, [*uids, *(source(dht)[0] if source else ())], replicas, deadline)
+        parts: Any = source(dht)[0] if source else ()
+        choice = ModelChoice(parts, parts.origin.model) if source else None
+        await_pools(dht, [*uids, *parts], replicas, deadline, choice)

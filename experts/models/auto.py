@@ -2,18 +2,24 @@
 
 from typing import Any
 
+from balancer.calls.measure import Work
+from experts.client.call.retry import Retries
 from experts.client.expert import BalancedRemoteExpert
+from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
 from experts.models import families
-from experts.models.block_loading import BlockLoader
+from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.causal import ChainForCausalLM
 from experts.models.checkpoint import Checkpoint
-from experts.models.offload import load_without_experts, offload_experts
-from experts.pipeline.routes import note_model
+from experts.models.expert_loading import CheckpointExperts
+from experts.models.offload import load_without_experts, swap_experts
+from experts.models.served import find_served, follow_dtype, require
+from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
 
 _WHERE = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
+_OTHER_FILES = ("variant", "gguf_file", "state_dict")  # transformers would read weights that servers do not
 
 
 class RemoteModelForCausalLM:
@@ -26,48 +32,83 @@ class RemoteModelForCausalLM:
         dht: DHT,
         prefix: str | None = None,
         thin: bool = False,
+        trained: bool = False,
         remote: dict[str, Any] | None = None,
         **options: Any,
     ) -> Any:
         """An MoE model with its experts on the swarm, or a dense one with its blocks there.
 
-        The remote weights are never read here. With `thin`, the embedding and the head are remote too.
-        `remote` holds the options of `offload_experts` or RemoteSequential. The others, such as `dtype`
-        and `revision`, are transformers'. Raises UsageError for an unsupported architecture.
+        It uses only servers of this very checkpoint, and never loads the remote weights. With `thin`, the
+        embedding and the head are remote too. `trained` asks for what servers with `--train` have made of the
+        checkpoint. `remote` holds the options of `offload_experts` or RemoteSequential. The others, such as
+        `dtype` (by default the servers') and `revision`, are transformers'. Raises UsageError for an
+        unsupported architecture, and NoReplicaError if the swarm serves another checkpoint of it instead.
         """
-        where = {key: options[key] for key in _WHERE if key in options}
-        checkpoint = Checkpoint(str(name_or_path), **where)
-        generation = checkpoint.generation_config()
-        if families.is_moe(checkpoint.config):
-            if thin:
-                raise UsageError(
-                    f"thin is for a chain of blocks, and {checkpoint.config.model_type} is an MoE"
-                )
-            hollow = load_without_experts(checkpoint.source, checkpoint.config, options)
-            return offload_experts(hollow, dht=dht, prefix=prefix, **(remote or {}))
-        if unknown := sorted(options.keys() - {*_WHERE, "dtype", "torch_dtype"}):
-            raise UsageError(
-                f"a model of remote blocks does not take {unknown[0]}; it takes dtype, {', '.join(_WHERE)}"
-            )
-        dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
-        loader = BlockLoader(checkpoint, str(dtype).removeprefix("torch."))
-        flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
-        flags += [] if dtype == "auto" else ["--dtype", str(dtype).removeprefix("torch.")]
-        prefix, settings = prefix or families.default_prefix(checkpoint), dict(remote or {})
-        blocks = RemoteSequential(loader.config, dht, prefix, **settings)
-        for_experts = {
-            key: value for key, value in settings.items() if key not in ("max_retries", "micro_batches")
-        }
-        for_experts.setdefault("max_crashes", blocks.max_retries + 1)
-        ends = (
-            [
-                BalancedRemoteExpert(dht=dht, uid_prefix=families.ends_prefix(prefix), index=i, **for_experts)
-                for i in (0, 1)
-            ]
-            if thin
-            else (loader.embedding(), loader.head())
+        checkpoint = Checkpoint(
+            str(name_or_path), **{key: options.pop(key) for key in _WHERE if key in options}
         )
-        model: Any = ChainForCausalLM(loader.config, blocks, ends)
-        note_model(model.chain._pools, flags)
+        generation, config, settings = checkpoint.generation_config(), checkpoint.config, dict(remote or {})
+        trained = settings.pop("trained", trained)
+        dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
+        asked = str(dtypes[0] or dtypes[1] or "auto").removeprefix("torch.")
+        parts: CheckpointExperts | CheckpointBlocks
+        if families.is_moe(config):
+            if thin:
+                raise UsageError(f"thin is for a chain of blocks, and {config.model_type} is an MoE")
+            if other := [key for key in _OTHER_FILES if options.get(key) is not None]:
+                raise UsageError(f"{other[0]} names other weights than the model's servers read")
+            parts = CheckpointExperts(checkpoint, None, asked, prefix)
+        elif options:
+            raise UsageError(
+                f"a model of remote blocks does not take {min(options)}; it takes dtype, {', '.join(_WHERE)}"
+            )
+        else:
+            parts = CheckpointBlocks(BlockLoader(checkpoint, asked), None, prefix, thin)
+        choice = ModelChoice(parts, checkpoint.fingerprint, None, parts.origin.dtype, trained)
+        find_served(dht, choice, config.model_type, f"{checkpoint.name} ({checkpoint.fingerprint})")
+        dtype = choice.chosen[1] if choice.chosen and asked == "auto" else asked
+        follows = dtype == "auto" and not thin
+        if isinstance(parts, CheckpointExperts):
+            model = _load_moe(checkpoint, {**options, **checkpoint.where, "dtype": dtype})
+            bank = swap_experts(model, dht, parts.prefix, choice, settings)[0]
+            pool, timeouts, skips = bank[0]._pool, bank[0]._timeouts, bank.on_missing == "skip"
+            if follows:
+                follow_dtype(
+                    model, choice, lambda: skips or Retries(timeouts).search([pool], lambda *_: choice.chosen)
+                )
+            return model
+        model = _load_chain(BlockLoader(checkpoint, dtype), dht, parts.prefix, thin, settings)
+        require(model, choice)
+        pools, timeouts = model.chain._pools, model.chain._settings[0]
+        flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
+        served_in = choice.chosen[1] if choice.chosen else asked
+        note_model(
+            pools, flags + ["--dtype", served_in] * (checkpoint.dtype(served_in) != checkpoint.dtype("auto"))
+        )
+        if follows:
+            follow_dtype(model, choice, lambda: RouteFinder(pools, timeouts).route(0, len(pools), Work(0)))
         model.generation_config = generation or model.generation_config
         return model.eval()
+
+
+def _load_moe(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    """Overrides of the config apply to the layers here, and the servers know nothing of them."""
+    model = load_without_experts(checkpoint.source, checkpoint.config, options)
+    if (own := model.config.hidden_act) != (served := checkpoint.config.hidden_act):
+        raise UsageError(
+            f"hidden_act is {own}, but the servers of {checkpoint.name} run its experts with {served}: "
+            "change its config.json, and serve that"
+        )
+    return model
+
+
+def _load_chain(loader: BlockLoader, dht: DHT, prefix: str, thin: bool, settings: dict[str, Any]) -> Any:
+    own = None if thin else (loader.embedding(), loader.head())
+    blocks = RemoteSequential(loader.config, dht, prefix, **settings)
+    options = {key: value for key, value in settings.items() if key not in ("max_retries", "micro_batches")}
+    options.setdefault("max_crashes", blocks.max_retries + 1)
+    ends = own or [
+        BalancedRemoteExpert(dht=dht, uid_prefix=families.ends_prefix(prefix), index=index, **options)
+        for index in (0, 1)
+    ]
+    return ChainForCausalLM(loader.config, blocks, ends)

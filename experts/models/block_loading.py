@@ -144,15 +144,23 @@ class CheckpointBlocks(OnDemand):
             f"{self.prefix}.{index}": index for index in (range(count) if indices is None else indices)
         }
         self._ends = [f"{ends_prefix(self.prefix)}{index}" for index in range(2 * ends)]
+        self.origin = loader.checkpoint.origin(loader.dtype)
         super().__init__([*self._blocks, *self._ends], self._read)
 
     def _read(self, uid: str) -> nn.Module:
         if uid in self._ends:
-            return self._loader.head() if self._ends.index(uid) else self._loader.embedding()
-        return self._loader.block(self._blocks[uid])
+            return self._signed(self._loader.head() if self._ends.index(uid) else self._loader.embedding())
+        return self._signed(self._loader.block(self._blocks[uid]))
 
     def skeleton(self, uid: str) -> tuple[Block, Read] | None:
-        return self._loader.skeleton(self._blocks[uid]) if uid in self._blocks else None
+        if uid not in self._blocks:
+            return None
+        block, read = self._loader.skeleton(self._blocks[uid])
+        return self._signed(block), read
+
+    def _signed(self, module: M) -> M:
+        vars(module)["origin"] = self.origin
+        return module
 
 
 def choose_blocks(dht: DHT, loader: BlockLoader, prefix: str, budget_bytes: int, ends: bool) -> range:
@@ -164,11 +172,12 @@ def choose_blocks(dht: DHT, loader: BlockLoader, prefix: str, budget_bytes: int,
             + f", and the embedding and head {reserved:,}" * ends
         )
     listed, count = Directory.of(dht).pools(), loader.config.num_hidden_layers
+    ours = loader.checkpoint.origin(loader.dtype)
     pools = [
         [
             record
             for record in listed.get(f"{prefix.removesuffix('.')}.{index}", ())
-            if record.state == "serving"
+            if record.state == "serving" and (record.model, record.dtype) == (ours.model, ours.dtype)
         ]
         for index in range(count)
     ]

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,12 @@ import torch
 import transformers
 
 from experts.errors import ExpertsError, UsageError, one_line
+from experts.models import fingerprint
+from experts.swarm.records import Origin
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SUMS = "SHA256SUMS"  # as sha256sum writes it; it stands in for the shards that a folder lacks
+_AT_ONCE = 8  # files that are hashed, or asked about
 
 
 class Checkpoint:
@@ -23,18 +29,22 @@ class Checkpoint:
     """
 
     def __init__(self, name_or_path: str, **where: Any) -> None:
-        self.name, self._where = name_or_path, where
+        self.name, self.where = name_or_path, where
         folder = Path(name_or_path).expanduser()
         self._folder = folder if folder.is_dir() else None
         self.source = str(self._folder or name_or_path)
         self._paths: dict[str, Path] = {}
+        self._stamps: dict[str, list[int]] = {}  # of a folder's files, when they were hashed
         if not self._folder and (folder.exists() or name_or_path.startswith(("/", ".", "~"))):
             raise UsageError(f"the model {name_or_path} is not a folder")
         try:
+            if not self._folder:  # a branch may move while we read
+                depth = len(Path(where.get("subfolder") or "").parts)
+                self.where["revision"] = self._path("config.json").parents[depth].name
             self.config: Any = transformers.AutoConfig.from_pretrained(
-                self.source, trust_remote_code=False, **where
+                self.source, trust_remote_code=False, **self.where
             )
-            self._files = self._list()
+            self._files, self._stored = self._list(), dict(self._read_json("config.json"))
         except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
             # transformers says that a config is not JSON, and only the error under its own says why.
             why = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
@@ -51,7 +61,20 @@ class Checkpoint:
         return iter(self._files)
 
     def stored_config(self) -> dict[str, Any]:
-        return dict(self._read_json("config.json"))
+        return self._stored
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers every tensor and the config, wherever the files lie. Nothing is downloaded for it."""
+        names = sorted(set(self._files.values()))
+        with ThreadPoolExecutor(_AT_ONCE, "experts-hash") as threads:
+            hashes = dict(zip(names, threads.map(self._hash, names), strict=True))
+        return fingerprint.model_fingerprint(
+            self._stored, {key: hashes[name] for key, name in self._files.items()}
+        )
+
+    def origin(self, dtype: torch.dtype) -> Origin:
+        return Origin(self.fingerprint, self.name[-200:], str(dtype).removeprefix("torch."))
 
     def generation_config(self) -> Any:
         """None if there is none. transformers would pass over a broken one, and lose its end tokens."""
@@ -72,12 +95,12 @@ class Checkpoint:
         return dtype
 
     def read(
-        self, key: str, dtype: torch.dtype, index: int | tuple[slice, ...] | None = None
+        self, key: str, dtype: torch.dtype | None, index: int | tuple[slice, ...] | None = None
     ) -> torch.Tensor:
-        """A copy of the tensor, or of the part at `index`."""
+        """A copy of the tensor, or of the part at `index`. With no `dtype`, as it is stored."""
         with self._open(key) as file:
             mapped: torch.Tensor = file.get_tensor(key) if index is None else file.get_slice(key)[index]
-            return mapped.to(dtype, copy=True)
+            return mapped.to(dtype or mapped.dtype, copy=True)
 
     def read_into(self, key: str, target: torch.Tensor) -> None:
         with self._open(key) as file:
@@ -94,20 +117,62 @@ class Checkpoint:
         if key not in self._files:
             raise ExpertsError(f"the model {self.name} has no tensor {key}")
         try:
-            with safetensors.safe_open(self._path(self._files[key]), "pt") as file:
+            with safetensors.safe_open(path := self._path(self._files[key]), "pt") as file:
                 yield file
+            if (hashed := self._stamps.get(self._files[key])) and fingerprint.stamp(path)[1:3] != hashed[1:3]:
+                raise ExpertsError(f"{path} has changed since the model {self.name} was opened: start again")
         except (OSError, safetensors.SafetensorError) as error:
             raise ExpertsError(
                 f"{self._files[key]} of the model {self.name} cannot be read: {error}"
             ) from None
 
-    def _list(self) -> dict[str, str]:
-        """The file that holds each tensor."""
+    def _hash(self, name: str) -> str:
         try:
-            return dict(self._read_json(_INDEX)["weight_map"])
-        except (FileNotFoundError, huggingface_hub.errors.EntryNotFoundError):
-            with safetensors.safe_open(self._path(_SINGLE), "pt") as file:
-                return dict.fromkeys(file.keys(), _SINGLE)
+            if not self._folder:
+                return self._published_hash(name)
+            if (path := self._path(name)).exists():
+                self._stamps[name] = fingerprint.stamp(path)
+                return fingerprint.hash_file(path)
+            for line in self._path(_SUMS).read_text().splitlines() if self._path(_SUMS).exists() else ():
+                if line[64:].lstrip(" *").removeprefix("./") == name:
+                    return line[:64]
+        except Exception as error:  # the hub's client has errors of its own
+            raise ExpertsError(
+                f"the hash of {name} of the model {self.name} cannot be had: {one_line(error):.300}"
+            ) from None
+        raise UsageError(
+            f"the model {self.name} lacks {name}, and so cannot be told from others: copy that file, or the "
+            f"{_SUMS} that `sha256sum *.safetensors > {_SUMS}` makes in the whole folder"
+        )
+
+    def _published_hash(self, name: str) -> str:
+        """The hub gives a large file's SHA-256 as its ETag, and its cache names the file so."""
+        where = {key: self.where.get(key) for key in ("subfolder", "revision")}
+        url = huggingface_hub.hf_hub_url(self.name, name, **where)
+        if known := fingerprint.recall(url):
+            return known
+        try:
+            offline = {**self.where, "local_files_only": True}
+            found = Path(huggingface_hub.hf_hub_download(self.name, name, **offline)).resolve().name
+        except huggingface_hub.errors.LocalEntryNotFoundError:
+            if self.where.get("local_files_only"):
+                raise
+            found = ""
+        if not fingerprint.is_sha256(found) and not self.where.get("local_files_only"):
+            with suppress(Exception if found else ()):  # a file that is here can be hashed instead
+                found = huggingface_hub.get_hf_file_metadata(url, token=self.where.get("token")).etag or ""
+        if not fingerprint.is_sha256(found):  # a file small enough to be kept in git
+            found = fingerprint.hash_file(self._path(name))
+        fingerprint.remember(url, found)
+        return found
+
+    def _list(self) -> dict[str, str]:
+        """The file that holds each tensor. In a folder that has both, transformers reads the single file."""
+        if not (self._folder and self._path(_SINGLE).exists()):
+            with suppress(FileNotFoundError, huggingface_hub.errors.EntryNotFoundError):
+                return dict(self._read_json(_INDEX)["weight_map"])
+        with safetensors.safe_open(self._path(_SINGLE), "pt") as file:
+            return dict.fromkeys(file.keys(), _SINGLE)
 
     def _read_json(self, name: str) -> Any:
         """As strictly as transformers, which reads the same files."""
@@ -116,8 +181,8 @@ class Checkpoint:
     def _path(self, name: str) -> Path:
         if name not in self._paths:
             self._paths[name] = (
-                self._folder / self._where.get("subfolder", "") / name
+                self._folder / self.where.get("subfolder", "") / name
                 if self._folder
-                else Path(huggingface_hub.hf_hub_download(self.name, name, **self._where))
+                else Path(huggingface_hub.hf_hub_download(self.name, name, **self.where))
             )
         return self._paths[name]

@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 from experts.errors import ExpertsError, UsageError
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_moe_prefix, layer_prefix, moe_family
+from experts.models.fingerprint import stored_digests
 from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Cut, ShardPlan
 
@@ -65,6 +66,7 @@ class CheckpointExperts(OnDemand):
             for layer in routers
             for expert in indices or range(count)
         }
+        self.origin = checkpoint.origin(self._dtype)
         super().__init__(self._places, self._read)
 
     def _read(self, uid: str) -> nn.Module:
@@ -72,11 +74,16 @@ class CheckpointExperts(OnDemand):
 
         def read(name: str) -> torch.Tensor:
             key = self._key(layer, name.format(expert=expert))
-            return self._checkpoint.read(key, self._dtype, None if "{expert}" in name else expert)
+            return self._checkpoint.read(key, None, None if "{expert}" in name else expert)
 
         parts = [read(name) for name in self._family.gate_up]
-        gate_up = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return GatedExpert(gate_up, read(self._family.down), self._checkpoint.config.hidden_act)
+        gate_up, down = parts[0] if len(parts) == 1 else torch.cat(parts), read(self._family.down)
+        module = GatedExpert(
+            gate_up.to(self._dtype), down.to(self._dtype), self._checkpoint.config.hidden_act
+        )
+        digests = stored_digests([gate_up, down], type(module.act_fn).__name__)
+        vars(module)["origin"] = self.origin._replace(digests=digests)
+        return module
 
     def _key(self, layer: int, name: str) -> str:
         return f"model.layers.{layer}.{self._family.block}.{name}.weight"

@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import torch
 import transformers
 from torch import nn
 
+from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
+from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_moe_prefix, layer_prefix, moe_family
+from experts.models.fingerprint import loaded_digest
+from experts.models.served import find_served, require
 from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
@@ -17,33 +23,69 @@ Model = TypeVar("Model", bound=nn.Module)
 _EXPERT_KEYS = [r"\.experts\.", r"\.(input|output)_linear\."]
 
 
-def offload_experts(model: Model, *, dht: DHT, prefix: str | None = None, **options: Any) -> Model:
-    """Swaps the model's experts, in place, for those that `experts serve --model` hosts. Returns it.
+def offload_experts(
+    model: Model, *, dht: DHT, prefix: str | None = None, trained: bool = False, **options: Any
+) -> Model:
+    """Swaps the model's experts, in place, for equal ones that `experts serve --model` hosts. Returns it.
 
     `prefix` is needed only if the servers were given one, or the routers have changed since the checkpoint.
-    `options` are `on_missing` and BalancedRemoteExpert's. Raises UsageError for an unsupported architecture.
+    `trained` asks for what servers with `--train` have made of the experts. `options` are `on_missing` and
+    BalancedRemoteExpert's. Raises UsageError for an unsupported architecture, and NoReplicaError, with the
+    model as it was, if the swarm serves other experts and not these.
     """
-    config = getattr(model, "config", model)
+    config: Any = getattr(model, "config", model)
     moe_family(config)
     blocks = dict(_moe_blocks(model))
-    routers = {
-        layer: (block.router if hasattr(block, "router") else block.gate).weight
+    prefix = prefix or default_moe_prefix(config, map(_router, blocks.values()))
+    uids = {
+        f"{layer_prefix(prefix, layer)}{index}": (block.experts, index)
         for layer, block in blocks.items()
+        for index in range(len(_router(block)))
     }
-    prefix = prefix or default_moe_prefix(config, routers.values())
-    banks = {
-        layer: RemoteExperts(
-            dht=dht, uid_prefix=layer_prefix(prefix, layer), num_experts=len(router), **options
-        )
-        for layer, router in routers.items()
-    }
-    for layer, block in blocks.items():
-        block.experts = banks[layer].train(block.training)
+    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
+    if any(weight.is_meta for block in blocks.values() for weight in block.experts.parameters()):
+        # They were left on the disk, and so are still the checkpoint's.
+        choice = ModelChoice(uids, Checkpoint(config.name_or_path).fingerprint, None, dtype, trained)
+    else:
+        with ThreadPoolExecutor(torch.get_num_threads(), "experts-hash") as threads:
+            digests = dict(zip(uids, threads.map(lambda place: _digest(*place), uids.values()), strict=True))
+        choice = ModelChoice(uids, "", digests, dtype, trained)
+    find_served(dht, choice, config.model_type, f"the experts of this {type(model).__name__}")
+    swap_experts(model, dht, prefix, choice, options)
     return model
 
 
+def swap_experts(
+    model: nn.Module, dht: DHT, prefix: str, choice: ModelChoice, options: dict[str, Any]
+) -> list[RemoteExperts]:
+    blocks, banks = dict(_moe_blocks(model)), []
+    for layer, block in blocks.items():
+        uid_prefix, count = layer_prefix(prefix, layer), len(_router(block))
+        banks.append(RemoteExperts(dht=dht, uid_prefix=uid_prefix, num_experts=count, **options))
+        require(banks[-1], choice)
+    for block, bank in zip(blocks.values(), banks, strict=True):
+        block.experts = bank.train(block.training)
+    return banks
+
+
+def _router(block: Any) -> torch.Tensor:
+    weight: torch.Tensor = (block.router if hasattr(block, "router") else block.gate).weight
+    return weight
+
+
+def _digest(experts: Any, index: int) -> str:
+    weights = dict(experts.named_parameters())
+    if weights.keys() != {"gate_up_proj", "down_proj"}:
+        raise UsageError(
+            f"this model's experts are a {type(experts).__name__}, and only transformers' plain ones can be "
+            "offloaded: load it again, or merge their adapters"
+        )
+    own = [weights[name].detach()[index] for name in ("gate_up_proj", "down_proj")]
+    return loaded_digest(own, type(experts.act_fn).__name__)
+
+
 def load_without_experts(name_or_path: str, config: Any, options: dict[str, Any]) -> Any:
-    """transformers' own model, ready for `offload_experts`. The experts' weights are never read."""
+    """transformers' own model, ready for `swap_experts`. The experts' weights are never read."""
     whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def build_without_experts(self: nn.Module, *args: Any, **kwargs: Any) -> None:

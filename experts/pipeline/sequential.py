@@ -13,6 +13,7 @@ from experts.client.call.call import Call, describe_call
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
 from experts.client.expert import BalancedRemoteExpert
+from experts.client.pool.choice import ModelChoice
 from experts.client.pool.pool import Pool
 from experts.closing import Closing
 from experts.errors import UsageError
@@ -124,6 +125,9 @@ class RemoteSequential(Chain, Closing):
         ]
         super().__init__(blocks, micro_batches, context_of(config))
         self.config, self.prefix, self.max_retries, self._owner = config, prefix, max_retries, True
+        choice = ModelChoice(block.uid for block in blocks)  # any checkpoint, but one, and in one dtype
+        for pool in self._pools:
+            pool.membership.require(choice)
         if setting(config, "model_type"):
             self.eval()
             if name := setting(config, "_name_or_path"):

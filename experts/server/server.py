@@ -198,6 +198,7 @@ class Server(Closing):
                 rowwise=replica.rowwise,
                 demand=demand.get(uid, 0.0),
                 **self._standing(replica),
+                **replica.origin._asdict(),
             )
             for uid, replica in replicas.items()
             if uid not in unlisted

@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from balancer.calls.measure import Work
 from balancer.calls.retry import MAX_CRASHES, Attempts
 from experts.client.observe.stopwatch import timed
+from experts.client.pool.choice import served_models
 from experts.client.pool.membership import Membership
 from experts.client.pool.pool import Pool, Reservation, outcome_of
 from experts.errors import (
@@ -162,8 +164,9 @@ def _other_pools(membership: Membership) -> str:
     """A sentence for an error, since a pool that nobody serves is often a misspelt one."""
     directory = membership.directory
     try:
-        others = sorted(set(directory.pools(_LISTING_S)) - {membership.uid})
+        pools = directory.pools(_LISTING_S)
     except SwarmError as error:
         return f" The other pools cannot be listed: {error}."
     ignored = f" It is {directory.complaint}." if directory.complaint else ""
-    return f" Other pools in this swarm and namespace: {few(others) or 'none'}.{ignored}"
+    others, models = sorted(pools.keys() - {membership.uid}), served_models(chain(*pools.values()))
+    return f" Other pools in this swarm and namespace: {few(others) or 'none'}.{models}{ignored}"

@@ -175,10 +175,14 @@ class Share:
             if part.training != request.mode.training:
                 own = {**own, "training": part.training}
             if membership.train != "frozen":
+                # An async expert has no optimizer by which to tell its trainers.
+                if membership.train == "async" and request.trains and (part.training or part in ids):
+                    membership.untrained = False
                 own = {
                     **own,
                     "floor": membership.floor,
                     "version": part.version,
+                    "untrained": membership.untrained and op is not Op.BACKWARD,
                     "backward_id": ids.get(part),
                 }
             named.append(own)

@@ -5,11 +5,12 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from balancer.calls.choose import Balancer
 from balancer.calls.measure import Offer
+from experts.client.pool.choice import ModelChoice
 from experts.client.pool.replica import Replica
 from experts.errors import ExpertsError
 from experts.swarm.dial import reach
@@ -43,6 +44,8 @@ class Membership:
         self.published: dict[str, Replica] = {}  # every replica of our identity, whatever its state
         self.members: dict[str, Replica] = {}  # those that take calls
         self.identity: str | None = None
+        self.choice: ModelChoice | None = None  # if the pool is part of a model
+        self.untrained = False  # calls insist on a checkpoint's own weights
         self.settled = False  # a call has succeeded, so the identity can no longer change
         self.splittable = False  # there are several members, and all say that rows are independent
         self.train: str | None = None  # the servers' mode, once one has been seen
@@ -72,6 +75,13 @@ class Membership:
         """A copy of a client stays with the same expert, and never goes back to older weights."""
         with self._lock:
             self.identity, self.settled, self._seen = other.identity, other.settled, other._seen
+            self.choice, self.untrained = other.choice, other.untrained
+            self._admit()
+
+    def require(self, choice: ModelChoice) -> None:
+        """Before the first call."""
+        with self._lock:
+            self.choice, self.untrained, self.train = choice, choice.trained is False, None
             self._admit()
 
     def close(self) -> None:
@@ -99,6 +109,7 @@ class Membership:
     def follow(self, version: Version, members: Collection[str] | None) -> None:
         """Takes a trainer's word for where the pool stands, and who is in it."""
         self._seen, chosen = version, None if members is None else set(members)
+        self.untrained = False
         if chosen != self._chosen:
             with self._lock:
                 self._chosen, self.settled = chosen, True
@@ -151,7 +162,7 @@ class Membership:
         """Reads them before it takes the lock, for which all of the process's calls would wait."""
         basis, settled = self.published, self.settled
         _freed_after_the_lock = (self._records, self.members, self._offers)
-        same_identity = settled or _elect(records, self._dead) == self.identity
+        same_identity = settled or self._elect(records) == self.identity
         update = self._read(records) if same_identity else None
         with self._lock:
             if self.closed:
@@ -183,7 +194,7 @@ class Membership:
                 else:
                     known = Replica(record, self._link_to(record))
                 published[record.id] = known
-            elif record.id not in self._warned:
+            elif record.id not in self._warned and not self._of_another_model(record):
                 self._warned.add(record.id)
                 logger.warning("not using replica %s of %s: %s", record.id, self.uid, why)
         members = {
@@ -220,25 +231,36 @@ class Membership:
 
     def _most_common_identity(self) -> str | None:
         self._dead |= {replica.id for replica in self.down}
-        return _elect(self._records, self._dead)
+        return self._elect(self._records)
+
+    def _elect(self, records: list[ReplicaRecord]) -> str | None:
+        """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
+        usable = [
+            one for one in records if one.protocol == frames.VERSION and not self._of_another_model(one)
+        ]
+        voters = [record for record in usable if record.id not in self._dead] or usable
+        voters = self.choice.preferred(voters) if self.choice else voters
+        votes = Counter(record.identity for record in sorted(voters, key=lambda record: record.started))
+        return votes.most_common(1)[0][0] if votes else None
+
+    def _of_another_model(self, record: ReplicaRecord) -> str | None:
+        if not (choice := self.choice):
+            return None
+        if record.model and not choice.chosen and not choice.misfit(record):
+            choice.choose([record, *self.directory.listed()])
+        return choice.objection(record)
 
     def _objection(self, record: ReplicaRecord) -> str | None:
         if record.protocol != frames.VERSION:
             return f"it speaks protocol version {record.protocol}, and this client speaks {frames.VERSION}"
+        if why := self._of_another_model(record):
+            return why
         if record.identity != self.identity:
             return (
                 f"its identity is {record.identity} and this client uses {self.identity}: "
                 "their weights, code or arguments differ"
             )
         return None
-
-
-def _elect(records: list[ReplicaRecord], dead: Container[str]) -> str | None:
-    """Ties go to the oldest server, so that all clients agree. The record of a dead one has no vote."""
-    usable = [record for record in records if record.protocol == frames.VERSION]
-    voters = [record for record in usable if record.id not in dead] or usable
-    votes = Counter(record.identity for record in sorted(voters, key=lambda record: record.started))
-    return votes.most_common(1)[0][0] if votes else None
 
 
 def _offer(record: ReplicaRecord) -> Offer:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experts.errors import FrameError, GraphLost, NeedsRandomness, few
+from experts.errors import FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
 from experts.server.hosting.replica import HostedReplica
@@ -48,6 +48,7 @@ class Part(NamedTuple):
     version: Version | None = None  # the very weights that its forward ran on
     backward_id: Header | None = None  # under which its backward counts
     training: TrainingMode | None = None  # if not the call's mode
+    untrained: bool = False  # only the weights that it began with will do
 
 
 class Program(NamedTuple):
@@ -85,7 +86,15 @@ def _read_part(replica: HostedReplica, part: Header) -> Part:
         return Part(replica)
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
     rows, backward_id = optional(part, "rows", int), optional(part, "backward_id", dict)
-    return Part(replica, rows, floor, version, backward_id, messages.training_mode(part))
+    return Part(
+        replica,
+        rows,
+        floor,
+        version,
+        backward_id,
+        messages.training_mode(part),
+        part.get("untrained") is True,
+    )
 
 
 def chain(
@@ -263,8 +272,14 @@ def count_forward(program: Program, rows: int, seconds: float) -> None:
 
 def check_weights(program: Program) -> None:
     for part in program.parts:
-        if part.replica.training:
-            part.replica.training.check_call(part.floor, part.version)
+        if training := part.replica.training:
+            training.check_call(part.floor, part.version)
+            if part.untrained and (now := training.version)._replace(attempt=0) != Version():
+                raise WeightsChanged(
+                    f"{part.replica.uid} no longer has the weights of {part.replica.origin.source}: a trainer "
+                    f"has brought it to step {now.step}. To use those weights, give trained=True or --trained. "
+                    "For the checkpoint's own, serve it without --train"
+                )
 
 
 def versions(program: Program) -> list[Version | None]:

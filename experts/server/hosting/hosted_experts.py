@@ -13,7 +13,7 @@ from experts.server.hosting.left_out import LeftOut
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Worker
-from experts.swarm.records import LEFT_OUT, prefix_of
+from experts.swarm.records import LEFT_OUT, origin_of, prefix_of
 from experts.wire.frames import Header
 
 
@@ -39,6 +39,7 @@ class HostedExperts:
         self.left_out = LeftOut()
         self.placing: Header = {}  # what other `--auto` servers need to plan with this one
         self.budget_bytes = options.memory or 0
+        self.origin = origin_of(self._modules)  # of the candidates
         self._candidates = frozenset(self._modules)
         self._sizes: dict[str, int] = {}
         if options.auto:

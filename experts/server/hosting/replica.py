@@ -14,6 +14,7 @@ from experts.server.compute.device import Clock, Generators
 from experts.server.hosting import identity
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
+from experts.swarm.records import origin_of
 from experts.wire.frames import Header
 from experts.wire.messages import INITIAL, TrainingMode, count_rows, count_tokens, unflatten
 
@@ -46,7 +47,7 @@ class HostedReplica:
     """Only the thread whose turn it is on the device may run it."""
 
     def __init__(self, uid: str, module: nn.Module, device: torch.device, factory: str = "") -> None:
-        self.uid = uid
+        self.uid, self.origin = uid, origin_of(module)
         if stands_for := getattr(module, "stands_for", None):
             self.architecture, self.identity = stands_for
         else:

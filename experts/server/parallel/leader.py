@@ -184,6 +184,7 @@ class Sharded(nn.Module):
         self.mode: TrainingMode = INITIAL
         self.token_bytes = getattr(shard, "token_bytes", 0) // ranks.size
         self.example_inputs = getattr(shard, "example_inputs", None)
+        self.origin = getattr(shard, "origin", None)
         self.forward_cached = self._forward_cached if hasattr(shard, "forward_cached") else None
 
     def forward(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:

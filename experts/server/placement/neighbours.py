@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from experts.swarm.dial import Dialer
 from experts.swarm.dial.hosting import Hosted, ask_hosted
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.records import Origin, ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -24,11 +24,11 @@ class Neighbour:
 
 
 class Neighbours:
-    """For one thread."""
+    """For one thread. Servers of another checkpoint than `origin`, or in another dtype, are no neighbours."""
 
-    def __init__(self, dht: DHT, me: str, prefixes: set[str]) -> None:
+    def __init__(self, dht: DHT, me: str, prefixes: set[str], origin: Origin) -> None:
         self._directory, self._me, self._prefixes = Directory.of(dht), me, tuple(prefixes)
-        self._dht = dht
+        self._dht, self._model = dht, (origin.model, origin.dtype)
         self.known: dict[str, Neighbour] = {}
         self.own: dict[str, ReplicaRecord] = {}  # as the swarm sees them, so as old as the others'
 
@@ -37,7 +37,8 @@ class Neighbours:
         listed: dict[str, dict[str, ReplicaRecord]] = {}
         for uid, pool in self._directory.pools(LOOKUP_S).items():
             for record in pool:
-                if record.protocol == frames.VERSION and record.state == "serving":
+                ours = (record.model, record.dtype) == self._model
+                if ours and record.protocol == frames.VERSION and record.state == "serving":
                     listed.setdefault(record.id, {})[uid] = record
         self.own = listed.pop(self._me, {})
         for key, records in listed.items():

@@ -31,7 +31,7 @@ class Placer:
 
     def __init__(self, dht: DHT, me: str, hosted: HostedExperts, publish: Callable[[], None]) -> None:
         self._me, self._hosted, self._publish = me, hosted, publish
-        self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in hosted.sizes()})
+        self._neighbours = Neighbours(dht, me, {prefix_of(uid) for uid in hosted.sizes()}, hosted.origin)
         self._demand: dict[str, float] = {}
         self._speeds: dict[str, float] = {}
         self._target: Target = {}  # while it leads

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 LEFT_OUT = "left out"  # the state of a replica that gave NaN or inf where another did not
 
@@ -32,6 +33,24 @@ class ReplicaRecord:
     hostname: str = ""  # for people to read
     metrics_port: int = 0  # on the address's host, if the server has --metrics-port
     p2p: tuple[str, ...] = ()  # its own libp2p address, and then its relays'
+    model: str = ""  # this and the next three are its Origin, if it is part of a checkpoint
+    source: str = ""
+    dtype: str = ""
+    digests: tuple[str, ...] = ()
+
+
+class Origin(NamedTuple):
+    """The checkpoint that a hosted module is part of. The module has it as its attribute `origin`."""
+
+    model: str = ""  # the checkpoint's fingerprint
+    source: str = ""  # its name or folder, for people to read
+    dtype: str = ""  # that it is served in
+    digests: tuple[str, ...] = ()  # of an expert's weights, for a client that has them in memory
+
+
+def origin_of(module: object) -> Origin:
+    origin = getattr(module, "origin", None)
+    return origin if isinstance(origin, Origin) else Origin()
 
 
 def prefix_of(uid: str) -> str:

@@ -149,6 +149,10 @@ class Directory:
             pools.update(_by_uid(self._merge(keys[key], {}, entries)))
         return {uid: pools[uid] for uid in sorted(pools, key=lambda uid: (prefix_of(uid), len(uid), uid))}
 
+    def listed(self) -> list[ReplicaRecord]:
+        """What the last lookup found under every watched prefix."""
+        return [record for own in self._known.values() for one in own.values() for record in one.records]
+
     def p2p_of(self, server_id: str) -> tuple[str, ...]:
         """The libp2p addresses of a server that has a replica in a watched pool."""
         listings = (own.get(server_id) for own in self._known.values())

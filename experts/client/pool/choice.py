@@ -1,0 +1,66 @@
+"""Which checkpoint, in which dtype, all the pools of one model use."""
+
+from collections.abc import Iterable
+
+from experts.errors import few
+from experts.swarm.records import ReplicaRecord
+
+
+class ModelChoice:
+    """Shared by the pools of `uids`. It is made once, when a replica that fits is first listed.
+
+    A replica fits if it is of the checkpoint `model`, and has its uid's digest, as far as these are given.
+    `dtype` breaks a tie. `trained` says whether trained weights are wanted; None takes the pools as they are.
+    """
+
+    def __init__(
+        self,
+        uids: Iterable[str],
+        model: str = "",
+        digests: dict[str, str] | None = None,
+        dtype: str = "",
+        trained: bool | None = None,
+    ) -> None:
+        self.uids, self.model, self.trained = frozenset(uids), model, trained
+        self._digests, self._dtype = digests or {}, dtype
+        self.chosen: tuple[str, str] | None = None  # a model and its dtype
+
+    def offers(self, records: Iterable[ReplicaRecord]) -> dict[tuple[str, str], set[str]]:
+        """The uids that each model and dtype could serve, those of the oldest server first."""
+        found: dict[tuple[str, str], set[str]] = {}
+        for record in sorted(records, key=lambda record: record.started):
+            if record.model and record.uid in self.uids and not self.misfit(record):
+                found.setdefault((record.model, record.dtype), set()).add(record.uid)
+        return found
+
+    def choose(self, records: Iterable[ReplicaRecord]) -> None:
+        """Takes the offer that covers the most."""
+        if offers := self.offers(records):
+            best = max(offers, key=lambda kind: (len(offers[kind]), kind[1] == self._dtype))
+            self.chosen = self.chosen or best
+
+    def objection(self, record: ReplicaRecord) -> str | None:
+        if (why := self.misfit(record)) or not record.model or (record.model, record.dtype) == self.chosen:
+            return why
+        return f"it serves {_label(record)}, and this model uses {' in '.join(self.chosen or ('another',))}"
+
+    def misfit(self, record: ReplicaRecord) -> str | None:
+        if self.model and record.model != self.model:
+            return f"it serves {_label(record)}, and not {self.model}"
+        if self._digests and self._digests.get(record.uid) not in record.digests:
+            return f"it serves {_label(record)}, whose expert is not the one in this model"
+        return None
+
+    def preferred(self, records: list[ReplicaRecord]) -> list[ReplicaRecord]:
+        """Of a pool that has both frozen replicas and ones that train."""
+        return [record for record in records if (record.train != "frozen") == self.trained] or records
+
+
+def served_models(records: Iterable[ReplicaRecord]) -> str:
+    """A sentence for an error, or nothing if no checkpoint is served."""
+    labels = sorted({_label(record) for record in records if record.model})
+    return f" The swarm serves {few(labels)}." if labels else ""
+
+
+def _label(record: ReplicaRecord) -> str:
+    return f"{record.source} ({record.model} in {record.dtype})" if record.model else "a module of its own"

@@ -1,0 +1,91 @@
+"""Finds a named model in the swarm, and has the client's layers follow the dtype that it is served in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from experts.client.expert import BalancedRemoteExpert
+from experts.client.pool.choice import ModelChoice, served_models
+from experts.errors import NoReplicaError, SwarmError
+from experts.swarm.dial import reach
+from experts.swarm.dial.hosting import ask_hosted
+from experts.swarm.records import ReplicaRecord
+from experts.swarm.records.discover import Directory
+from experts.swarm.upstream import DHT
+
+_ANSWER_S = 2.0  # for a ping, which waits for no computation
+
+
+def find_served(dht: DHT, choice: ModelChoice, model_type: str, named: str) -> None:
+    """Makes the choice, if the model has a server yet.
+
+    Raises NoReplicaError if it has none, and the swarm serves a model that could be taken for it.
+    """
+    try:
+        records = [record for pool in Directory.of(dht).pools().values() for record in pool]
+    except SwarmError:  # calls will wait for the swarm, and say so
+        return
+    alike = [one for one in records if one.uid in choice.uids or one.model.startswith(f"{model_type}@")]
+    if len(choice.offers(alike)) != 1:
+        alike = _answering(dht, alike)
+    choice.choose(alike)
+    own = [record for record in alike if record.uid in choice.uids]
+    if not choice.chosen and alike and (own or all(record.model != choice.model for record in alike)):
+        why = (
+            f"{own[0].uid} has a server, but {choice.misfit(own[0])}"
+            if own
+            else "its weights or config differ"
+        )
+        advice = "" if choice.model or own else " If only its routers have changed, give prefix=."
+        raise NoReplicaError(f"no server has {named}: {why}.{served_models(records)}{advice}")
+    if (
+        choice.trained
+        and choice.chosen
+        and all(one.train == "frozen" or choice.objection(one) for one in own)
+    ):
+        raise NoReplicaError(
+            f"the trained weights of {named} were asked for, but none of its servers has --train"
+        )
+
+
+def _answering(dht: DHT, records: list[ReplicaRecord]) -> list[ReplicaRecord]:
+    """A killed server stays listed for some seconds, and may have been restarted with other flags."""
+    servers = {record.id: record for record in records}.values()
+    answers, _ = ask_hosted([reach(dht, one.id, one.address, one.p2p) for one in servers], _ANSWER_S)
+    return [record for record in records if record.id in answers]
+
+
+def require(module: nn.Module, choice: ModelChoice) -> None:
+    for part in module.modules():
+        if isinstance(part, BalancedRemoteExpert):
+            part._pool.membership.require(choice)
+
+
+def follow_dtype(model: Any, choice: ModelChoice, await_choice: Callable[[], object]) -> None:
+    """For a model that was loaded before it had a server: its first call casts its own weights."""
+    hook = _FollowDtype(
+        [weight for weight in model.parameters() if weight.dtype == model.dtype],
+        model.dtype,
+        lambda: choice.chosen or (await_choice() and choice.chosen) or None,
+    )
+    for first in (model, model.get_input_embeddings()):  # either may be called without the other
+        first.register_forward_pre_hook(hook)
+
+
+class _FollowDtype:
+    """An object and not a closure, so that a copy of the model casts its own weights."""
+
+    def __init__(
+        self, weights: list[nn.Parameter], dtype: torch.dtype, chosen: Callable[[], tuple[str, str] | None]
+    ) -> None:
+        self._weights, self._loaded_in, self._chosen = weights, dtype, chosen
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if self._weights and (chosen := self._chosen()):
+            with torch.inference_mode(False):
+                for weight in self._weights:
+                    if weight.dtype == self._loaded_in:  # else the user has cast it since
+                        weight.data = weight.data.to(getattr(torch, chosen[1]))
+            self._weights = []
