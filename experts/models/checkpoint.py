@@ -159,7 +159,7 @@ class Checkpoint:
                 raise
             found = ""
         if not fingerprint.is_sha256(found) and not self.where.get("local_files_only"):
-            with suppress(Exception if found else ()):  # a file that is here can be hashed instead
+            with suppress(*[Exception] if found else []):  # a file that is here can be hashed instead
                 found = huggingface_hub.get_hf_file_metadata(url, token=self.where.get("token")).etag or ""
         if not fingerprint.is_sha256(found):  # a file small enough to be kept in git
             found = fingerprint.hash_file(self._path(name))

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -187,7 +188,7 @@ def test_trained_weights_go_only_to_trainers_and_to_those_who_ask(swarm, tmp_pat
     swarm.serve(base, train=train, **{"target_rows": 1} if train == "async" else {})
     assert_runs_as(reader := swarm.load(base), local := tiny.load(base))
     first = step(swarm.load(base))
-    for call in reader, reader.generate, swarm.load(base):
+    for call in reader, partial(reader.generate, max_new_tokens=1), swarm.load(base):
         with pytest.raises(ExpertsError, match=r"no longer has the weights of .* step 1\. .*trained=True"):
             call(IDS)
     resumed = step(swarm.load(base))
@@ -235,7 +236,7 @@ def test_a_folder_that_lacks_a_shard_needs_its_hash(tmp_path):
     line = f"{fingerprint.hash_file(shard)}  {shard.name}\n"
     shard.unlink()
     with pytest.raises(UsageError, match=f"lacks {shard.name}.*SHA256SUMS"):
-        parts(str(shard.parent))
+        parts(str(shard.parent), prefix="m")
     (shard.parent / "SHA256SUMS").write_text(line)
     assert Checkpoint(str(shard.parent)).fingerprint == whole
 

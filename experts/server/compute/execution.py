@@ -276,9 +276,9 @@ def check_weights(program: Program) -> None:
             training.check_call(part.floor, part.version)
             if part.untrained and (now := training.version)._replace(attempt=0) != Version():
                 raise WeightsChanged(
-                    f"{part.replica.uid} no longer has the weights of {part.replica.origin.source}: a trainer "
-                    f"has brought it to step {now.step}. To use those weights, give trained=True or --trained. "
-                    "For the checkpoint's own, serve it without --train"
+                    f"{part.replica.uid} no longer has the weights of {part.replica.origin.source}: "
+                    f"a trainer has brought it to step {now.step}. To use those weights, give trained=True "
+                    "or --trained. For the checkpoint's own, serve it without --train"
                 )
 
 
