@@ -29,6 +29,8 @@ HEALTHY_CALLS = 2000
 class Expert(nn.Module):
     """Leaves its pid in `folder`, and obeys the order that it finds there for a stage."""
 
+    identity_ignores = ("folder",)
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Dropout(0.1), nn.Linear(1024, 256))

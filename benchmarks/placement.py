@@ -193,6 +193,8 @@ def report_simulation(seeds: range, skew: float) -> None:
 class Sleeper(nn.Module):
     """Its server's speed is not part of its identity."""
 
+    identity_ignores = ("rows_per_s",)
+
     def __init__(self, index: int, rows_per_s: float) -> None:
         super().__init__()
         self.scale, self.rows_per_s = nn.Parameter(torch.full((DIM,), 1.0 + index)), rows_per_s

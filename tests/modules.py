@@ -64,6 +64,8 @@ class Wrapper(nn.Module):
 class Paced(Wrapper):
     """`pace`, if it names a file that exists, holds a rate that overrides `rows_per_s`."""
 
+    identity_ignores = ("rows_per_s", "pace")
+
     def __init__(self, inner, rows_per_s, pace=None):
         super().__init__(inner)
         self.rows_per_s, self.pace = rows_per_s, pace
@@ -78,6 +80,8 @@ class Paced(Wrapper):
 
 class Trapped(Wrapper):
     """The first replica to reach an armed stage signals its own server, or sleeps."""
+
+    identity_ignores = ("folder",)
 
     def __init__(self, inner, folder):
         super().__init__(inner)

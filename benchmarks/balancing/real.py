@@ -58,6 +58,8 @@ def run_all(seed: int, hedge: bool) -> tuple[Overhead, list[list[list[Served]]]]
     """The overhead, and the calls of each repeat of each of `RUNS`. Repeats count up from `seed`."""
 
     class Paced(nn.Module):  # local, so that it travels by value
+        identity_ignores = ("at", "pace")
+
         def __init__(self, at: int, pace: Path) -> None:
             super().__init__()
             self.at, self.pace = at, pace

@@ -82,6 +82,7 @@ class Block(nn.Module):
 
     script = uid = None
     row_s = 0.0
+    identity_ignores = ("script", "uid")
 
     def __init__(self):
         super().__init__()

@@ -15,11 +15,12 @@ class Link(nn.Module):
     """Mixes each token with the mean of those before it, so that a wrong cache gives a wrong number."""
 
     token_bytes = DIM * 8
+    identity_ignores = ("pause_s", "dies_on")
 
     def __init__(self, dropout=0.0):
         super().__init__()
         self.linear, self.dropout = nn.Linear(DIM, DIM).double(), nn.Dropout(dropout)
-        self.pause_s = 0.0  # for each token; not part of its identity
+        self.pause_s = 0.0  # for each token
         self.dies_on = None  # the number of tokens in a step that kills its server
 
     def forward(self, x, shift=None):

@@ -114,11 +114,6 @@ def test_another_path_other_comments_and_another_process_change_nothing(tmp_path
     assert printed.decode().strip() == of_spec(spec)
 
 
-def test_plain_attributes_and_globals_change_nothing(tmp_path, spec):
-    faster = write(tmp_path / "second" / "own_model.py", lambda text: text.replace("= 1.0", "= 2.0"))
-    assert of_spec(faster) == of_spec(spec)
-
-
 @pytest.mark.parametrize("place", [*PLACES, "layer"])
 def test_another_activation_is_another_expert_wherever_it_is_named(tmp_path, spec, place):
     other = write(tmp_path / "second" / "own_model.py", **{place: "Tanh" if place == "layer" else "tanh"})

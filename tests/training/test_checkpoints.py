@@ -23,6 +23,7 @@ from tests.cli.processes import EXPERTS, Process
 from tests.helpers import assert_same, eventually, remote
 from tests.modules import DIM, Ffn, seeded
 from tests.training.jobs import EXPERT, LR, assert_alike, batch, local_job, remote_job, train
+from tests.training.scaled import Scaled
 
 UID, FILE = "team/ffn.0", "team%2Fffn.0.safetensors"
 
@@ -108,6 +109,17 @@ def test_edited_code_needs_to_adopt_a_checkpoint_only_once(serve, saved):
     for adopt in (True, False):
         with serve(factory="edited", adopt_checkpoint=adopt) as training:
             assert_same(training.train_state.moments(), saved["moments"])
+
+
+def test_a_checkpoint_of_0_1_0_opens_with_no_flag_and_from_then_on_knows_the_attributes(serve, tmp_path):
+    (tmp_path / FILE).write_bytes(Path(__file__).with_name("scaled_0.1.0.safetensors").read_bytes())
+    with pytest.raises(ExpertsError, match="--adopt-checkpoint"), serve(Scaled(2.0), "new", optimizer="sgd"):
+        pass
+    for _ in range(2):
+        with serve(Scaled(2.0), optimizer="sgd") as training:
+            assert_same(training.snapshot()["weights"], {"weight": torch.tensor([0.5, 0.5])})
+    with pytest.raises(ExpertsError, match="attributes"), serve(Scaled(3.0), optimizer="sgd"):
+        pass
 
 
 def test_an_older_state_never_replaces_a_newer_one_in_a_shared_folder(serve, tmp_path):

@@ -67,6 +67,8 @@ def char_transformer(alphabet_size: int, first_ffn: nn.Module) -> nn.Module:
 class Paced(nn.Module):
     """Stands in for a slower machine: `module`'s numbers, at no more than `rows_per_s` each way."""
 
+    identity_ignores = ("rows_per_s",)
+
     def __init__(self, module: nn.Module, rows_per_s: float) -> None:
         super().__init__()
         self.module = module

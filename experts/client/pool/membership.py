@@ -258,7 +258,7 @@ class Membership:
         if record.identity != self.identity:
             return (
                 f"its identity is {record.identity} and this client uses {self.identity}: "
-                "their weights, code or arguments differ"
+                "their weights, code, arguments or attributes differ, and 'experts doctor' says which"
             )
         return None
 

@@ -9,6 +9,7 @@ from torch import nn
 from experts.errors import Busy, ExpertsError, ReplicaFault, UsageError
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.hosting import identity, trials
+from experts.server.hosting.attributes import Memo
 from experts.server.hosting.left_out import LeftOut
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
@@ -32,7 +33,8 @@ class HostedExperts:
         self._modules, fixed = modules if options.auto else {}, {} if options.auto else modules
         self._factory, self._device, self._rowwise = factory, device, options.rowwise
         self._graphs, self._worker = graphs, worker
-        self.replicas = {uid: HostedReplica(uid, module, device, factory) for uid, module in fixed.items()}
+        memo: Memo = {}  # so that a large table that they share is read once
+        self.replicas = {uid: HostedReplica(uid, one, device, factory, memo) for uid, one in fixed.items()}
         self.closing = False  # no new work is taken, and no other server may count on any of them
         self.leaving: frozenset[str] = frozenset()  # no other server may count on these
         self.unlisted: frozenset[str] = frozenset()  # about to go

@@ -12,6 +12,7 @@ from torch import nn
 from experts.kv_cache import Step
 from experts.server.compute.device import Clock, Generators
 from experts.server.hosting import identity
+from experts.server.hosting.attributes import Memo
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
 from experts.swarm.records import origin_of
@@ -46,13 +47,13 @@ def set_mode(module: nn.Module, mode: TrainingMode) -> None:
 class HostedReplica:
     """Only the thread whose turn it is on the device may run it."""
 
-    def __init__(self, uid: str, module: nn.Module, device: torch.device, factory: str = "") -> None:
+    def __init__(
+        self, uid: str, module: nn.Module, device: torch.device, factory: str = "", memo: Memo | None = None
+    ) -> None:
         self.uid, self.origin = uid, origin_of(module)
-        if stands_for := getattr(module, "stands_for", None):
-            self.architecture, self.identity = stands_for
-        else:
-            self.architecture = identity.architecture(module, factory)
-            self.identity = identity.identify(module, self.architecture)
+        stands_for: identity.Identified | None = getattr(module, "stands_for", None)
+        found = stands_for or identity.examine(module, factory, memo=memo)
+        self.architecture, self.identity, self.former_identity, self.aspects = found
         self.module = module.to(device)
         self.switch_to(INITIAL)
         self.device = device

@@ -74,6 +74,8 @@ class RequestHandler:
             if len(replicas := self._replicas_in(request.header)) != 1:
                 raise FrameError(f"this request names one expert, not {len(replicas)}")
             return _ok(request, replicas[0].info())
+        if request.op is Op.PING and request.header.get("aspects"):
+            return _ok(request, {"aspects": [one.aspects for one in self._replicas_in(request.header)[:1]]})
         if request.op is Op.PING and request.header.get("hosted"):
             return _ok(request, self._hosted.describe())
         if request.op is Op.PING:

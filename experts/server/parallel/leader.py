@@ -177,7 +177,9 @@ def _start(stack: ExitStack) -> tuple["subprocess.Popen[bytes]", Connection]:
 class Sharded(nn.Module):
     """`stands_for` is the whole module's architecture and identity, so that it joins that module's pool."""
 
-    def __init__(self, uid: str, shard: nn.Module, ranks: RankProcesses, stands_for: tuple[str, str]) -> None:
+    def __init__(
+        self, uid: str, shard: nn.Module, ranks: RankProcesses, stands_for: identity.Identified
+    ) -> None:
         super().__init__()
         self.uid, self.shard, self.ranks, self.stands_for = uid, shard, ranks, stands_for
         self.training, self._generators = shard.training, Generators(ranks.device)
@@ -266,13 +268,11 @@ def shard_all(modules: Mapping[str, nn.Module], factory: str, ranks: RankProcess
     checks: dict[str, tuple[str, Any, torch.Tensor]] = {}  # one for each architecture
     for uid in modules:
         module, read = open_whole(modules, uid)
-        architecture, weights = identity.architecture(module, factory), identity.weights(module)
+        weights = identity.weights(module)
         whole = not any(weight.is_meta for weight in weights.values())
-        if whole:
-            stands_for = architecture, identity.identify(module, architecture)
-        else:
-            values = (read(name, ()) if weight.is_meta else weight for name, weight in weights.items())
-            stands_for = architecture, identity.checksum(values, architecture)
+        values = (read(name, ()) if weight.is_meta else weight for name, weight in weights.items())
+        stands_for = identity.examine(module, factory, None if whole else values)
+        architecture = stands_for.architecture
         if whole and architecture not in checks and not hasattr(module, "prepare_shard"):
             checks[architecture] = (uid, *_try_whole(uid, module))
         if (plan := make_shard(uid, module, read, 0, ranks.size, ranks.device)).cuts:

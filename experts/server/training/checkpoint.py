@@ -266,6 +266,7 @@ class _Saver:
         train_state = self._training.train_state
         owner = Owner(replica.uid, replica.identity, type(train_state.optimizer).__name__)
         self.file = CheckpointFile(folder, owner)
+        self._former = owner._replace(identity=replica.former_identity)  # as release 0.1.0 wrote it
         self._saved = Version()
         # An attention mask holds -inf from the start.
         self._masks = set(_not_finite(replica.module.state_dict()))
@@ -290,11 +291,12 @@ class _Saver:
                 f"{named} does not fit {own.uid} ({misfit}): check --module and --arg, "
                 "or choose another --checkpoint-dir"
             )
-        if owner != own and not adopt:
+        if owner not in (own, self._former) and not adopt:
             raise CheckpointError(
                 f"{named} is of {owner.uid} with identity {owner.identity}, and this is {own.uid} with "
-                f"{own.identity}: the module's code, --arg, --seed, --weights or --train has changed. Add "
-                "--adopt-checkpoint to resume from it all the same, or choose another --checkpoint-dir"
+                f"{own.identity}: the module's code, attributes or globals, --arg, --seed, --weights or "
+                "--train has changed. Add --adopt-checkpoint to resume from it all the same, or choose "
+                "another --checkpoint-dir"
             )
         try:
             self._training.restore(state)

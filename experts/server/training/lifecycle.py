@@ -56,8 +56,10 @@ class ServerTraining:
         for uid, replica in replicas.items():
             state, changed = TrainState(replica.module, make_optimizer), partial(on_change, uid)
             # Replicas that would part ways at the first step are not the same expert.
-            trained_as = f"{replica.identity} {options.train} {type(state.optimizer).__name__}"
-            replica.identity = identity.checksum((), trained_as)
+            trained_as = f"{options.train} {type(state.optimizer).__name__}"
+            replica.identity = identity.checksum((), f"{replica.identity} {trained_as}")
+            replica.former_identity = identity.checksum((), f"{replica.former_identity} {trained_as}")
+            replica.aspects["--train or --optimizer"] = trained_as
             if options.train == "sync":
                 replica.training = self._sync[uid] = SyncReplica(
                     uid, orders, state, changed, connected, time.monotonic
