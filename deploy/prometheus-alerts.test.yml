@@ -25,6 +25,25 @@ tests:
           - exp_labels: {expert: thin.0, severity: warning}
             exp_annotations: {summary: "thin.0 is down to one replica."}
 
+  - name: bad replicas
+    interval: 1m
+    input_series:
+      - {series: 'experts_swarm_hung{server="a"}', values: "0x3 1x6"}
+      - {series: 'experts_swarm_hung{server="interrupted"}', values: "0x7 1 0"}
+      - {series: 'experts_swarm_left_out{expert="ffn.0", server="a"}', values: "0x10"}
+      - {series: 'experts_swarm_left_out{expert="ffn.0", server="b"}', values: "0x7 1x2"}
+    alert_rule_test:
+      - alertname: ExpertsServerHung
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {server: a, severity: critical}
+            exp_annotations: {summary: "The device of server a hangs: restart the server."}
+      - alertname: ExpertReplicaLeftOut
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {expert: ffn.0, server: b, severity: warning}
+            exp_annotations: {summary: "ffn.0 gave NaN or inf on server b, and not on another."}
+
   - name: scraping
     interval: 1m
     input_series:

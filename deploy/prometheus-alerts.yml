@@ -29,6 +29,19 @@ groups:
         annotations:
           summary: "Server {{ $labels.server }} on {{ $labels.host }} is listed, but cannot be scraped."
 
+      - alert: ExpertsServerHung
+        expr: experts_swarm_hung == 1
+        for: 1m # a long call whose client was interrupted may still end
+        labels: {severity: critical}
+        annotations:
+          summary: "The device of server {{ $labels.server }} hangs: restart the server."
+
+      - alert: ExpertReplicaLeftOut
+        expr: experts_swarm_left_out == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.expert }} gave NaN or inf on server {{ $labels.server }}, and not on another."
+
       - alert: ExpertsServerStuck
         expr: |
           rate(experts_server_busy_seconds_total[2m]) > 0.9

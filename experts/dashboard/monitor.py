@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from experts.dashboard.snapshot import History, Listing, Snapshot, servers_of, union
+from experts.dashboard.snapshot import Hang, History, Listing, Snapshot, servers_of, union
 from experts.errors import ExpertsError, Refusal, SwarmError
 from experts.swarm.dial import reach
 from experts.swarm.records import ReplicaRecord
@@ -15,6 +15,7 @@ from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire.frames import Op
 from experts.wire.link import Link
+from experts.wire.messages import optional
 
 PERIOD_S = 1.0  # between lookups, and between pings: half of what servers take to refresh
 QUICK_S = 0.25  # a slower answer to a ping is shown in the next round
@@ -92,7 +93,7 @@ class Prober:
         self._faults: dict[str, str] = {}
 
     def probe(self, servers: Mapping[str, ReplicaRecord], wait_s: float) -> dict[str, str]:
-        """By server id, why its last ping failed, or "". A server whose first is still out is left out."""
+        """By server id, what its last ping found wrong, or "". One whose first is still out is left out."""
         self._collect()
         for server_id in self._links.keys() - servers.keys():
             del self._links[server_id]
@@ -119,7 +120,8 @@ class Prober:
 def _ping(link: Link) -> str:
     deadline = time.monotonic() + PING_S
     try:
-        link.request(Op.PING, {}, (), deadline)
+        if hung_s := optional(link.request(Op.PING, {}, (), deadline).header, "hung_s", float):
+            return Hang(f"its device has not finished work that was due {hung_s:,.0f} s ago")
     except Refusal:
         pass  # it is there, and busy
     except ExpertsError as error:

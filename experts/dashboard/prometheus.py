@@ -6,9 +6,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from experts.dashboard.snapshot import GONE, SERVING, Snapshot
+from experts.dashboard.snapshot import GONE, HUNG, SERVING, Snapshot
 from experts.hosts import with_port
 from experts.metrics import gauge
+from experts.swarm.records import LEFT_OUT
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,11 +38,18 @@ class _Swarm(Collector):
 
     def collect(self) -> Iterator[Metric]:
         replicas = {uid: sum(one.state == SERVING for one in pool) for uid, pool in self._pools.items()}
-        records = [one.record for pool in self._pools.values() for one in pool if one.state != GONE]
+        statuses = [one for pool in self._pools.values() for one in pool if one.state != GONE]
+        records = [one.record for one in statuses]
         capacity = {(r.uid, r.id): r.capacity for r in records if r.capacity is not None}
         demand, loads = {(r.uid, r.id): r.demand for r in records}, {r.id: r.load for r in records}
         yield gauge(
             "experts_swarm_replicas", "Replicas that serve, and answer the dashboard.", replicas, "expert"
+        )
+        hung = {one.record.id: one.state == HUNG for one in statuses}
+        left_out = {(one.record.uid, one.record.id): one.state == LEFT_OUT for one in statuses}
+        yield gauge("experts_swarm_hung", "Whether the server's device hangs.", hung, "server")
+        yield gauge(
+            "experts_swarm_left_out", "Whether it is out for giving NaN or inf.", left_out, "expert", "server"
         )
         yield gauge(
             "experts_swarm_capacity_rows_per_second",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from experts.swarm.records import ReplicaRecord
 
-SERVING, UNREACHABLE, GONE = "serving", "unreachable", "gone"
+SERVING, HUNG, UNREACHABLE, GONE = "serving", "hung", "unreachable", "gone"
 
 LEFTOVER_S = 15.0  # a dead server's records show for 12 s: one that is still listed after this lives
 GONE_S = 60.0  # how long a replica that left stays in sight
@@ -17,6 +17,10 @@ HISTORY = 150  # samples of load: five minutes
 DEMAND_SAMPLES = 4  # one sample holds too few calls for a steady share
 
 Listing = Mapping[str, Sequence[ReplicaRecord]]
+
+
+class Hang(str):
+    """What is wrong with a server that answers pings, but whose device finishes nothing."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,12 @@ class History:
         self._sample_at = 0.0
 
     def update(self, listing: Listing, faults: Mapping[str, str], now: float, error: str = "") -> Snapshot:
-        """`faults` has, by server id, why its last ping failed, or "" if it answered."""
+        """`faults` has, by server id, why its last ping failed, or a Hang, or "" if all is well."""
         if sample := now >= self._sample_at:
             self._sample_at = (now // SAMPLE_S + 1) * SAMPLE_S
         servers = servers_of(listing)
         self._answered_at = {key: at for key, at in self._answered_at.items() if key in servers}
-        self._answered_at.update((key, now) for key, fault in faults.items() if not fault)
+        self._answered_at.update((key, now) for key, fault in faults.items() if not _is_silent(fault))
 
         present = {
             (record.uid, record.id): self._status_of(record, faults.get(record.id, ""), now, sample)
@@ -92,15 +96,14 @@ class History:
 
     def _status_of(self, record: ReplicaRecord, fault: str, now: float, sample: bool) -> ReplicaStatus:
         answered_at = self._answered_at.get(record.id)
-        if fault and answered_at is not None and now - answered_at < LEFTOVER_S:
+        if _is_silent(fault) and answered_at is not None and now - answered_at < LEFTOVER_S:
             return ReplicaStatus(record, GONE, f"it stopped answering: {fault}", (0.0,), now)
         old = self._statuses.get((record.uid, record.id))
         demands = old.demands if old else ()
         if sample or not demands:
             demands = (*demands, record.demand)[-DEMAND_SAMPLES:]
-        return ReplicaStatus(
-            record, UNREACHABLE if fault else record.state, fault or record.note, demands, now
-        )
+        state = UNREACHABLE if _is_silent(fault) else HUNG if fault else record.state
+        return ReplicaStatus(record, state, fault or record.note, demands, now)
 
     def _track_loads(self, sample: bool) -> None:
         loads: dict[str, float | None] = {server_id: None for _, server_id in self._statuses}
@@ -109,3 +112,7 @@ class History:
         for key, history in self._loads.items():
             if sample or not history:
                 history.append(loads[key])
+
+
+def _is_silent(fault: str) -> bool:
+    return bool(fault) and not isinstance(fault, Hang)

@@ -8,15 +8,16 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from experts.dashboard.snapshot import GONE, SERVING, UNREACHABLE
+from experts.dashboard.snapshot import GONE, HUNG, SERVING, UNREACHABLE
 from experts.dashboard.view import Group, PoolView, ReplicaView, Strip, View
 from experts.errors import few
+from experts.swarm.records import LEFT_OUT
 
 _ROOMY = 130  # columns that bars, the load's history and the lesser facts need
 _BAR = 8  # characters of a share's bar, and of the load's history
 _MAX_TEXT = 400  # characters of anything that a server wrote
 _LEVELS = "▁▂▃▄▅▆▇█"
-_STYLES = {SERVING: "green", UNREACHABLE: "bold red", GONE: "red"}
+_STYLES = {SERVING: "green", HUNG: "bold red", LEFT_OUT: "bold red", UNREACHABLE: "bold red", GONE: "red"}
 
 
 def render(view: View, width: int, plain: bool = False) -> RenderableType:

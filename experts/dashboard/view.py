@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from experts.dashboard.snapshot import GONE, SAMPLE_S, SERVING, UNREACHABLE, ReplicaStatus, Snapshot
+from experts.dashboard.snapshot import GONE, HUNG, SAMPLE_S, SERVING, UNREACHABLE, ReplicaStatus, Snapshot
 from experts.hosts import with_port
 from experts.swarm.records import natural, prefix_of
 
@@ -83,7 +83,7 @@ class Group:
 @dataclass(frozen=True)
 class View:
     groups: list[Group]
-    servers: dict[str, int]  # how many are "up", unreachable and gone
+    servers: dict[str, int]  # how many are "up", hung, unreachable and gone
     loads: dict[str, list[int | None]]  # by server: percent, oldest first
     sample_s: float
     error: str
@@ -97,10 +97,10 @@ def view_of(snapshot: Snapshot) -> View:
     states: dict[str, set[str]] = {}
     for status in (status for pool in snapshot.pools.values() for status in pool):
         states.setdefault(status.record.id, set()).add(status.state)
-    worst = [GONE if of == {GONE} else UNREACHABLE if UNREACHABLE in of else "up" for of in states.values()]
+    worst = [GONE if of == {GONE} else min(of & {HUNG, UNREACHABLE}, default="up") for of in states.values()]
     return View(
         groups=[_group(family, by_prefix) for family, by_prefix in families.items()],
-        servers={state: worst.count(state) for state in ("up", UNREACHABLE, GONE)},
+        servers={state: worst.count(state) for state in ("up", HUNG, UNREACHABLE, GONE)},
         loads={
             server_id: [None if load is None else _percent(load) for load in loads]
             for server_id, loads in snapshot.loads.items()

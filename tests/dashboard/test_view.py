@@ -8,7 +8,7 @@ from rich.console import Console
 
 from experts.dashboard import prometheus
 from experts.dashboard import snapshot as snapshots
-from experts.dashboard.snapshot import History, union
+from experts.dashboard.snapshot import Hang, History, union
 from experts.dashboard.terminal import render
 from experts.dashboard.view import view_of
 from tests.swarm.helpers import record
@@ -59,6 +59,25 @@ def test_a_server_that_stops_answering_is_gone_unless_it_stays_listed():
     assert states(seen.update(pools, {"a": "refused"}, 1)) == ["gone"]
     assert states(seen.update(pools, {"a": "refused"}, snapshots.LEFTOVER_S + 1)) == ["unreachable"]
     assert states(seen.update(pools, {"a": ""}, snapshots.LEFTOVER_S + 2)) == ["serving"]
+
+
+def test_a_hung_server_and_a_replica_that_is_left_out_do_not_count_as_serving():
+    seen, pools = History(), listing(record(id="a"), record(id="b", state="left out", note="it gave NaN"))
+    seen.update(pools, {"a": "", "b": ""}, 0)
+    snapshot = seen.update(pools, {"a": Hang("it is 9 s late"), "b": ""}, 1)
+    assert text(view_of(snapshot)).splitlines()[:4] == [
+        "Servers: 1 up, 1 hung. Experts served: 0 of 1.",
+        "Nobody serves ffn.0",
+        "a is hung: it is 9 s late",
+        "b is left out: it gave NaN",
+    ]
+    assert set(prometheus.metrics(snapshot).decode().splitlines()) >= {
+        'experts_swarm_replicas{expert="ffn.0"} 0.0',
+        'experts_swarm_hung{server="a"} 1.0',
+        'experts_swarm_hung{server="b"} 0.0',
+        'experts_swarm_left_out{expert="ffn.0",server="a"} 0.0',
+        'experts_swarm_left_out{expert="ffn.0",server="b"} 1.0',
+    }
 
 
 def test_a_pool_that_vanished_is_missed_long_after_its_replica_is_forgotten():

@@ -7,7 +7,7 @@ const FIRST_SPANS = 6; // of a group, until the reader asks for all
 const FIRST_NAMES = 12; // of those that nobody serves
 const NUMBERED_CELLS = 128; // a longer strip has no room for indices
 const MIN_SAMPLES = 15; // across a chart, so that its first seconds are not stretched
-const STATES = new Set(["serving", "unreachable", "gone"]); // any other is on its way in or out
+const STATES = new Set(["serving", "hung", "left out", "unreachable", "gone"]); // any other is on its way in or out
 
 const main = document.querySelector("main");
 const expanded = new Set();
@@ -54,7 +54,7 @@ function tiles() {
   const served = sum(view.groups.map((group) => group.served));
   const spans = view.groups.flatMap((group) => group.spans);
   const alone = sum(spans.map((span) => (span.serving === 1 ? span.pools.length : 0)));
-  const down = ["unreachable", "gone"].filter((state) => view.servers[state]);
+  const down = ["hung", "unreachable", "gone"].filter((state) => view.servers[state]);
   const histories = Object.values(view.loads);
   const length = most(histories.map((loads) => loads.length));
   const mean = Array.from({ length }, (_, i) => {
@@ -172,7 +172,7 @@ function replicaRow(replica, span) {
     );
   const facts = [replica.server, replica.device, replica.train !== "frozen" && replica.train];
   return h(
-    `div.replica.${STATES.has(replica.state) ? replica.state : "waiting"}`,
+    `div.replica.${STATES.has(replica.state) ? replica.state.replace(" ", "-") : "waiting"}`,
     { "data-server": replica.server },
     h(
       "div.who",
