@@ -30,6 +30,7 @@ class Expert(nn.Module):
     """Leaves its pid in `folder`, and obeys the order that it finds there for a stage."""
 
     identity_ignores = ("folder",)
+    recheck = False  # a recheck could take an order that is meant for a call
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

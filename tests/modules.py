@@ -24,6 +24,8 @@ class Ffn(nn.Sequential):
 
 
 class Apply(nn.Module):
+    recheck = False  # the function may do anything
+
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -82,6 +84,7 @@ class Trapped(Wrapper):
     """The first replica to reach an armed stage signals its own server, or sleeps."""
 
     identity_ignores = ("folder",)
+    recheck = False  # a recheck could take an order that is meant for a call
 
     def __init__(self, inner, folder):
         super().__init__(inner)

@@ -27,23 +27,23 @@ class _Collector(Collector):
         self._server = server
 
     def collect(self) -> Iterator[Metric]:
-        rows, capacity, serving, steps = {}, {}, {}, {}
-        for uid, replica in dict(self._server.hosted.replicas).items():
+        rows, capacity, serving, left_out, steps = {}, {}, {}, {}, {}
+        hosted, hung_s = self._server.hosted, self._server.worker.hung_s()
+        for uid, replica in dict(hosted.replicas).items():
             rows[uid, "forward"], rows[uid, "backward"] = replica.rows, replica.backward_rows
             for op, meter in [("forward", replica.speed.forward), ("backward", replica.speed.backward)]:
                 if rows_per_s := meter.rows_per_s:
                     capacity[uid, op] = rows_per_s
-            training = replica.training
-            serving[uid] = not self._server.hosted.closing and (
-                not training or training.standing()[0] == "serving"
-            )
-            if training:
-                steps[uid] = training.version.step
+            serving[uid] = not (hosted.closing or hung_s) and hosted.standing(replica)[0] == "serving"
+            left_out[uid] = bool(hosted.left_out.why(uid))
+            if replica.training:
+                steps[uid] = replica.training.version.step
         yield counter("experts_server_rows", "Rows computed.", rows, "expert", "op")
         yield gauge(
             "experts_server_capacity_rows_per_second", "Rows per busy second.", capacity, "expert", "op"
         )
         yield gauge("experts_server_serving", "Whether the replica takes new calls.", serving, "expert")
+        yield gauge("experts_server_left_out", "Whether it is out for giving NaN or inf.", left_out, "expert")
         yield gauge("experts_server_step", "The optimizer step of a trained replica.", steps, "expert")
 
         server, traffic = self._server, self._server.traffic
@@ -61,6 +61,7 @@ class _Collector(Collector):
         yield gauge(
             "experts_server_backlog_seconds", "Predicted time of unfinished work.", worker.backlog_s()
         )
+        yield gauge("experts_server_hung_seconds", "For how long a hung device is overdue.", hung_s)
         yield gauge("experts_server_queue_requests", "Requests taken and not yet answered.", room.calls)
         yield gauge("experts_server_queue_budget_requests", "--max-queue.", room.max_calls)
 

@@ -96,15 +96,16 @@ class Server(Closing):
             self._load.end_trials()
 
             self._announcer, clients = Announcer(dht, self.records), Clients(graphs, sessions)
-            hosted.left_out.on_change = lambda uids: self._announcer.nudge()
+            hosted.left_out.on_change = self._on_left_out
             self._placer = Placer(dht, options.id, hosted, self._announcer.nudge) if options.auto else None
             self._training = None
             if make_optimizer:
                 hooks = graphs.drop_of, clients.__contains__, self._announcer.nudge
                 self._training = ServerTraining(dht, options, self.replicas, make_optimizer, worker, *hooks)
-                last.callback(self._training.checkpoints.save_last)
+                last.callback(self._save_last)
                 stack.callback(self._training.close)
                 self._training.start()
+            hosted.rechecks.start()
 
             queue_bytes = _or(options.queue_bytes, HOST_MEMORY_BYTES // 8)
             self._room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
@@ -129,6 +130,9 @@ class Server(Closing):
         """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""
         self.sessions.drop_idle()
         allocator.give_back()
+        self._hosted.rechecks.tend()
+        if fault := self._hosted.rechecks.failure:
+            raise ExpertsError(f"the server has stopped, since {fault}")
         if self._ranks:
             self._ranks.send(None)
             if failure := self._ranks.failure:
@@ -143,6 +147,9 @@ class Server(Closing):
         with self._stack:
             start, timeout_s, training = time.monotonic(), self.options.drain_timeout_s, self._training
             self._hosted.closing = True
+            if self._hosted.rechecks.failure:  # it must finish no call, and overwrite no checkpoint
+                self._worker.stop(0)
+                return
             # On its own thread, so that a slow DHT does not hold up the save.
             withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)
             withdrawal.start()
@@ -162,6 +169,14 @@ class Server(Closing):
     def unsaved(self) -> list[str]:
         """The experts that have changed since their checkpoint. Any thread may ask."""
         return self._training.checkpoints.unsaved() if self._training else []
+
+    def _save_last(self) -> None:
+        if self._training and not self._hosted.rechecks.failure:
+            self._training.checkpoints.save_last()
+
+    def _on_left_out(self, uids: list[str]) -> None:
+        self._announcer.nudge()
+        self._hosted.rechecks.hurry(uids)
 
     def _drain(self, until: float) -> None:
         quiet_at = time.monotonic() + _BACKWARD_GRACE_S

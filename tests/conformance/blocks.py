@@ -80,6 +80,7 @@ def _hang_while(order):
 class Block(nn.Module):
     """Treats each token by itself. A server's copy is given a `script`, a `uid` and perhaps a pace."""
 
+    recheck = False  # a recheck would show in the log, and could take an order
     script = uid = None
     row_s = 0.0
     identity_ignores = ("script", "uid")

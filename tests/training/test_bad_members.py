@@ -31,6 +31,8 @@ def hang_if_told(folder, fault):
 
 
 class Faulty(nn.Linear):
+    recheck = False  # a recheck could take an order that is meant for a call
+
     def __init__(self, folder):
         super().__init__(4, 4, dtype=torch.float64)
         self.folder = str(folder)

@@ -171,7 +171,7 @@ class _NonLeaves(torch.autograd.Function):
         return grads
 
 
-def forward(program: Program, inputs: Inputs) -> Outputs:
+def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
     """Raises a Refusal, WeightsChanged, FrameError, or whatever a module does."""
     check_weights(program)
     replicas = [part.replica for part in program.parts]
@@ -208,7 +208,8 @@ def forward(program: Program, inputs: Inputs) -> Outputs:
         batch = count_rows(tensors)
         first.schemas = (_guess_schema(inputs.tree, tensors, batch), _guess_schema(tree, sent, batch))
     compute_s = first.clock.stop(started)
-    count_forward(program, rows, compute_s)
+    if counted:
+        count_forward(program, rows, compute_s)
     return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
 
 

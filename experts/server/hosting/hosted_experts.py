@@ -8,9 +8,10 @@ from torch import nn
 
 from experts.errors import Busy, ExpertsError, ReplicaFault, UsageError
 from experts.server.compute.graphs import HeldGraphs
+from experts.server.health.left_out import LeftOut
+from experts.server.health.rechecks import Rechecks
 from experts.server.hosting import identity, trials
 from experts.server.hosting.attributes import Memo
-from experts.server.hosting.left_out import LeftOut
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Worker
@@ -39,6 +40,7 @@ class HostedExperts:
         self.leaving: frozenset[str] = frozenset()  # no other server may count on these
         self.unlisted: frozenset[str] = frozenset()  # about to go
         self.left_out = LeftOut()
+        self.rechecks = Rechecks(device, options.train == "frozen", worker)
         self.placing: Header = {}  # what other `--auto` servers need to plan with this one
         self.budget_bytes = options.memory or 0
         self.origin = origin_of(self._modules)  # of the candidates
@@ -55,6 +57,7 @@ class HostedExperts:
                 trials.run_all(replica, self._rowwise)
             else:
                 replica.learn_from(first)
+            self.rechecks.add(replica)
 
     def why_not(self, uid: str) -> ExpertsError:
         """The answer to a request for an expert that is not here."""
@@ -100,6 +103,7 @@ class HostedExperts:
             replica.learn_from(twin)
         else:
             self._worker.call(lambda: trials.run_all(replica, self._rowwise))
+        self._worker.call(lambda: self.rechecks.add(replica))
         self.replicas[uid] = replica
         return True
 
@@ -108,6 +112,7 @@ class HostedExperts:
             for uid in uids:
                 del self.replicas[uid]
                 self._graphs.drop_of(uid)
+                self.rechecks.remove(uid)
 
         self._worker.call(remove)  # so that no forward is about to hold a graph of theirs
 

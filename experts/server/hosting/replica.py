@@ -66,6 +66,7 @@ class HostedReplica:
         self.schemas_from_examples = False  # and not guessed from a call
         self.random_modes: set[TrainingMode] = set()  # those in which it has drawn
         self.rowwise = False
+        self.calls_to_sample = 0  # that may yet be looked at for one that rechecks can repeat
         self.training: TrainedReplica | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
         # A block of a language model has these two. docs/pipeline.md says what they must do.

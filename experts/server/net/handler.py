@@ -113,10 +113,13 @@ class RequestHandler:
 
         def run() -> Frame:
             try:
+                known = self._hosted.rechecks.sample(program, inputs) if first.calls_to_sample else None
                 in_pieces = partial(out_of_memory.forward_in_pieces, program, inputs)
                 outputs = self._compute(inputs.tensors, upload, whole, in_pieces)
             except BaseException as error:
                 raise blame(program.name, error, self._graphs) from None
+            if known:
+                self._hosted.rechecks.keep(known, outputs)
             held = False
             # A graph would keep the weights of an expert that was dropped while this call waited.
             if outputs.graph and all(uid in self._hosted.replicas for uid in outputs.graph.uids):
