@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from experts.server.training.sync.commits import Commits, accept_claims
+from experts.server.training.sync.commits import Commits
 from experts.server.training.sync.order_book import OrderBook
 from experts.server.training.sync.replica import SyncReplica
 
@@ -78,7 +78,7 @@ class Server:
     def accept(self, common, commands, client):
         asked = {uid: (self.replicas[uid], command) for uid, command in commands.items()}
         common = {**common, "audit": False}  # a thread's work
-        accept_claims(common, asked, client)
+        self._commits.accept_claims(common, asked, client)
         return common, asked
 
     def handle(self, op, common, commands, client):

@@ -46,6 +46,9 @@ class Trainer:
     def replicas(self, uid):
         return self.world.records[uid]
 
+    def servers(self, uid, suspects=True):
+        return [key for key, record in self.replicas(uid).items() if record.reachable]
+
     def now(self):
         return self.world.now
 

@@ -8,6 +8,7 @@ import pytest
 from experts.client.training import takeover
 from experts.server.training.state import TrainedReplica
 from experts.server.training.sync.replica import SyncReplica
+from experts.wire.orders import digest
 from tests.training.simulation import World
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "2500"))
@@ -37,7 +38,7 @@ def test_a_seed_always_plays_the_same_schedule():
 def skip_the_id_check(monkeypatch):
     seal = SyncReplica.seal
     monkeypatch.setattr(
-        SyncReplica, "seal", lambda self, command: seal(self, {**command, "ids": list(self._ids)})
+        SyncReplica, "seal", lambda self, command: seal(self, {**command, "ids": digest(self._ids)})
     )
 
 

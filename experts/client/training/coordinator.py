@@ -22,6 +22,7 @@ from experts.client.training.membership import (
 from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged, few
 from experts.wire.frames import Header, Op
 from experts.wire.messages import Version
+from experts.wire.orders import digest
 
 logger = logging.getLogger(__name__)
 
@@ -82,13 +83,16 @@ class Coordinator:
         return takeover.load(self.pools, states)
 
     def heartbeat(self) -> tuple[Header, dict[Key, Header]]:
-        """A STATUS that renews the lease and tells laggards to copy. Any thread may build it."""
-        commands = {
-            (uid, key): self.pools.pool_state_for(uid, key)
-            for uid in self.pools
-            for key in self.pools.reachable(uid)
-        }
-        return self.pools.claim, commands
+        """A STATUS that renews each server's lease, and tells laggards to copy. Any thread may build it."""
+        commands: dict[Key, Header] = {}
+        member_of: dict[str, str] = {}  # one of a server's experts is enough for a renewal
+        for uid, pool in self.pools.items():
+            for key in self.pools.swarm.servers(uid):
+                if key in pool.members:
+                    member_of[key] = uid
+                else:
+                    commands[uid, key] = self.pools.pool_state_for(uid, key)
+        return self.pools.claim, commands | {(uid, key): {} for key, uid in member_of.items()}
 
     def _sum(self, todo: list[str], norms: bool, held: Held | None) -> Reduced:
         result, doubted = Reduced([], []), dict[str, list[str]]()
@@ -181,8 +185,8 @@ class ReduceAttempt:
             (uid, key): {
                 "current": self._pools[uid].version,
                 "next": self._next[uid],
-                "ids": [name for holder, name, _ in held[uid] if holder == key],
-                "assignment": list(assignments[uid]),
+                "ids": digest(name for holder, name, _ in held[uid] if holder == key),
+                "assignment": assignments[uid],
                 "alone": len(members) == 1,
                 "norms": self._norms,
             }
@@ -201,6 +205,7 @@ class ReduceAttempt:
 
     def reduce(self) -> None:
         commands: dict[Key, Header] = {}
+        rosters: dict[Any, Any] = {}  # equal ones travel once if they are one object
         for uid, members in self._members.items():
             if not (shares := self._of_all(self._sealed, uid)):
                 continue
@@ -210,10 +215,8 @@ class ReduceAttempt:
             published = self._pools.swarm.replicas(uid)
             self._pools[uid].members &= published.keys()
             if all(key in published for key in members):
-                command = {
-                    "next": self._next[uid],
-                    "members": [(key, published[key].address) for key in members],
-                }
+                roster = tuple((key, published[key].address) for key in members)
+                command = {"next": self._next[uid], "members": rosters.setdefault(roster, roster)}
                 commands |= {
                     (uid, key): {**command, "norms": self._norms and key == members[0]} for key in members
                 }

@@ -39,9 +39,9 @@ def plan_groups(
             names = few([f"{uid}.{name}" for name in description["names"]])
             raise UsageError(f"the group {some} gets no remote parameter; their names are like: {names}")
     order = sorted(found, key=lambda place: place[0])
-    return [found[place] for place in order], {
-        uid: [order.index(p) for p in own] for uid, own in places.items()
-    }
+    # Equal assignments are one object, which travels once.
+    shared = {tuple(own): [order.index(place) for place in own] for own in places.values()}
+    return [found[place] for place in order], {uid: shared[tuple(own)] for uid, own in places.items()}
 
 
 def _patterns(group: Settings) -> list[str]:

@@ -31,13 +31,15 @@ class Published(NamedTuple):
     version: Version
     rate: float  # rows per second of forward and backward together; 0 if unknown
     reachable: bool
-    suspect: bool = False  # it has hung, or given wrong results
 
 
 class Swarm(Protocol):
     """How replicas are reached. A simulation can stand in for it."""
 
     def replicas(self, uid: str) -> Mapping[str, Published]: ...
+
+    def servers(self, uid: str, suspects: bool = True) -> Collection[str]:
+        """The ids of those that are reachable. A *suspect* has hung, or has given wrong results."""
 
     def ask(self, op: Op, common: Header, commands: Mapping[Key, Header]) -> Answers:
         """Asks all at once. A replica that failed, and may or may not have acted, has no answer."""
@@ -114,6 +116,8 @@ class PoolState:
 
     def drifted(self) -> set[str]:
         """Members whose checksum differs from most others', once all have audited the same version."""
+        if len(self.members) < 2:
+            return set()
         audits = {key: self.reports.get(key, {}).get("audit") for key in sorted(self.members)}
         versions = {audit[0] if audit else None for audit in audits.values()}
         if len(versions) != 1 or versions <= {None, self.audited}:
@@ -179,9 +183,8 @@ class ClaimedPools(dict[str, PoolState]):
 
     def usable(self, uid: str) -> set[str]:
         """Those that are reachable, less any suspects if a member is not one."""
-        reachable = self.reachable(uid)
-        sound = {key for key, replica in reachable.items() if not replica.suspect}
-        return sound if sound & self[uid].members else set(reachable)
+        sound = set(self.swarm.servers(uid, suspects=False))
+        return sound if sound & self[uid].members else set(self.swarm.servers(uid))
 
     def deadline(self) -> float:
         return self.swarm.now() + self._wait_s
@@ -210,7 +213,7 @@ class ClaimedPools(dict[str, PoolState]):
             logger.info("repairing %s on %s, whose weights have drifted", uid, ", ".join(sorted(drifted)))
             pool.must_copy |= drifted
             pool.members -= drifted
-        if rows:
+        if rows and (pool.standby or len(published) > MIN_MEMBERS):
             pool.choose_standbys({key: one.rate for key, one in published.items() if one.reachable}, rows)
 
     def admit(self, uids: Collection[str]) -> None:

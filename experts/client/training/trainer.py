@@ -136,11 +136,10 @@ class Trainer:
         for ledger in self._ledgers.values():
             _owners.pop(ledger, None)
         if self._ranks.rank == 0:
-            common, orders = self._coordinator.heartbeat()
+            everyone = [(uid, key) for uid in self.by_uid for key in self._transport.servers(uid)]
+            common = {**self._coordinator.pools.claim, "resign": True}
             with suppress(ExpertsError):
-                self._transport.ask(
-                    Op.STATUS, {**common, "resign": True}, {key: {} for key in orders}, _RESIGN_S
-                )
+                self._transport.ask(Op.STATUS, common, {key: {} for key in everyone}, _RESIGN_S)
         for pool in self._pools:
             if pool.ledger is self._ledgers[pool.uid]:
                 pool.ledger = None

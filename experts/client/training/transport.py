@@ -32,6 +32,13 @@ class Transport:
     def replicas(self, uid: str) -> dict[str, Published]:
         return {key: _published(replica) for key, replica in self._pools[uid].membership.published.items()}
 
+    def servers(self, uid: str, suspects: bool = True) -> list[str]:
+        return [
+            key
+            for key, one in self._pools[uid].membership.published.items()
+            if not one.link.down and (suspects or not (key in stuck or one.record.state == LEFT_OUT))
+        ]
+
     def ask(
         self, op: Op, common: Header, orders: Mapping[Key, Header], timeout_s: float = CEILING_S
     ) -> dict[Key, dict[str, Any]]:
@@ -101,5 +108,4 @@ def _published(replica: Replica) -> Published:
     record = replica.record
     speeds = [speed for speed in (record.capacity, record.backward_capacity) if speed]
     rate = 1 / sum(1 / speed for speed in speeds) if speeds else 0.0
-    suspect = replica.id in stuck or record.state == LEFT_OUT
-    return Published(record.address, Version(*record.version), rate, not replica.link.down, suspect)
+    return Published(record.address, Version(*record.version), rate, not replica.link.down)

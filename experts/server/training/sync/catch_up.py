@@ -18,6 +18,7 @@ from experts.wire.messages import Version, flatten
 logger = logging.getLogger(__name__)
 
 _LOOK_S = 0.25  # between looks at whether anything lags; a trainer's command wakes us at once
+_LOOK_REPLICA_S = 3e-4  # more for each replica, so that looking takes about 1% of a core at most
 _STANDBY_REFRESH_S = 60.0  # bounds how stale a standby's copy, and the measure of its link, can be
 _ADMISSION_S = 15.0  # a killed peer's record lasts 12 s; a trainer sees a newcomer within about 3
 
@@ -48,7 +49,7 @@ class CatchUp:
             before, states = states, [replica.standing()[0] for replica in self._replicas.values()]
             if states != before:
                 self._announce()
-            self.wake.wait(_LOOK_S)
+            self.wake.wait(_LOOK_S + _LOOK_REPLICA_S * len(states))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -70,6 +71,8 @@ class CatchUp:
 
     def _catch_up(self) -> None:
         for uid, replica in self._replicas.items():
+            if not replica.lags:
+                continue
             published = [(record.id, record.address) for record in self._peers.of(uid)]
             sources = sources_for(replica, published)
             if sources and replica.has_trainer and replica.standby and self._is_fresh(uid):
@@ -109,7 +112,7 @@ class CatchUp:
 
 def sources_for(replica: SyncReplica, published: list[Source]) -> list[Source]:
     """Whom it should copy from, in order: nobody if it is up to date."""
-    if not (replica.must_copy or replica.version < replica.goal):
+    if not replica.lags:
         return []
     if not replica.has_trainer:
         return published

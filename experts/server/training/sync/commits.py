@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from experts.errors import ExpertsError, ReplicaFault
 from experts.limits import CEILING_S
@@ -13,7 +14,7 @@ from experts.server.training.peers import PoolPeers
 from experts.server.training.state import Sums, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
 from experts.server.training.sync.order_book import send_orders_once
-from experts.server.training.sync.replica import Claim, SyncReplica
+from experts.server.training.sync.replica import Claim, Lease, SyncReplica
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.manifest import as_of
@@ -33,6 +34,8 @@ class Commits:
         self._peers, self._worker, self._wake_catch_up = peers, worker, wake_catch_up
         self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
         self._op_byte_s: dict[Op, float] = {}  # the last time; a turn that takes far longer counts as stuck
+        self._leases: WeakValueDictionary[Claim, Lease] = WeakValueDictionary()
+        self._lock = threading.Lock()
         self._auditor: threading.Thread | None = None
 
     def plan(self, request: Frame, replicas: Mapping[str, SyncReplica]) -> Task:
@@ -43,7 +46,7 @@ class Commits:
         def run() -> Frame:
             try:
                 started = time.monotonic()
-                accept_claims(common, asked, request.header["client"])
+                self.accept_claims(common, asked, request.header["client"])
                 reply = write_reply(request, self.carry_out(request.op, common, asked))
                 self._op_byte_s[request.op] = (time.monotonic() - started) / nbytes
                 return reply
@@ -54,6 +57,15 @@ class Commits:
 
         byte_s = self._op_byte_s.get(request.op, _FIRST_BYTE_S + _FIRST_S / nbytes)
         return Task(run, byte_s * nbytes, on_device=request.op in _ON_DEVICE)
+
+    def accept_claims(self, common: Header, asked: Commands, client: str) -> None:
+        """Raises TrainerConflict if the request claims these experts for a trainer that may not have them."""
+        if "claim" in common:
+            claim = common["claim"] = Claim(int(common["claim"][0]), str(common["claim"][1]), client)
+            with self._lock:
+                lease = self._leases.setdefault(claim, Lease(claim))
+            for replica, _ in asked.values():
+                replica.accept_claim(lease)
 
     def carry_out(self, op: Op, common: Header, asked: Commands) -> list[Any]:
         """Each expert's answer. Call `accept_claims` first."""
@@ -80,11 +92,11 @@ class Commits:
                 replica.resign(common["claim"])
             elif "current" in command:
                 replica.hear_pool_state(command)
-        self._wake_catch_up()
-        answers, started = [], time.monotonic()
-        for replica, command in asked.values():
-            # Copies run one after another, so their waits add up.
-            replica.await_joined(min(command.get("wait_s", 0.0), started + CEILING_S - time.monotonic()))
+        if any(command for _, command in asked.values()):  # not for a mere renewal
+            self._wake_catch_up()
+        _await_copies(asked)
+        answers = []
+        for replica, _ in asked.values():
             with replica.changed:  # the last APPLY must be that of the version
                 answers.append(replica.status())
                 if common.get("describe"):
@@ -133,12 +145,14 @@ class Commits:
         return answers
 
 
-def accept_claims(common: Header, asked: Commands, client: str) -> None:
-    """Raises TrainerConflict if the request claims these experts for a trainer that may not have them."""
-    if "claim" in common:
-        common["claim"] = Claim(int(common["claim"][0]), str(common["claim"][1]), client)
-        for replica, _ in asked.values():
-            replica.accept_claim(common["claim"])
+def _await_copies(asked: Commands) -> None:
+    """Copies run one after another, so it waits for as long as they keep ending."""
+    joining = [(replica, command["wait_s"]) for replica, command in asked.values() if command.get("wait_s")]
+    deadline = time.monotonic() + CEILING_S
+    while joining and time.monotonic() < deadline:
+        joining[-1][0].await_joined(min(joining[-1][1], CEILING_S))  # or the scan would follow each copy
+        left = [one for one in joining if one[0].standing()[0] == "joining"]
+        joining = left if len(left) < len(joining) else []
 
 
 def _read_state(replica: SyncReplica, command: Header) -> dict[str, Any]:

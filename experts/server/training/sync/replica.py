@@ -14,6 +14,7 @@ from experts.server.training.state import State, Sums, TrainedReplica, TrainStat
 from experts.server.training.sync.order_book import OrderBook
 from experts.wire.frames import Header
 from experts.wire.messages import Version, field
+from experts.wire.orders import digest
 from experts.wire.tcp import Address
 
 LEASE_S = 10.0  # ten missed heartbeats: a trainer whose host vanished can then be replaced
@@ -25,6 +26,14 @@ class Claim(NamedTuple):
     epoch: int
     job: str
     client: str
+
+
+@dataclass
+class Lease:
+    """One for all of a server's replicas that a trainer has claimed, so that any request renews them all."""
+
+    claim: Claim
+    heard_at: float | None = None
 
 
 @dataclass
@@ -74,7 +83,7 @@ class SyncReplica(TrainedReplica):
         self.ahead = False  # it holds training that the trainer never saw
         self._connected, self._clock = connected, clock
         self._claim = Claim(0, "", "")
-        self._heard_at: float | None = None
+        self._lease = Lease(self._claim)
         self._sums: Sums = {}
         self._ids: set[str] = set()
         self._generation = 0
@@ -95,7 +104,7 @@ class SyncReplica(TrainedReplica):
     @property
     def has_trainer(self) -> bool:
         """Whether a live trainer has claimed it."""
-        heard_at = self._heard_at
+        heard_at = self._lease.heard_at
         return (
             heard_at is not None
             and self._clock() < heard_at + LEASE_S
@@ -107,13 +116,17 @@ class SyncReplica(TrainedReplica):
         """The oldest weights that it may serve."""
         return self.current if self.has_trainer else max(self.current, self.published)
 
+    @property
+    def lags(self) -> bool:
+        return self.must_copy or self.version < self.goal
+
     def standing(self) -> tuple[str, str]:
         if self.ahead and self.has_trainer:
             return "standby", f"it is at step {self.version.step}, ahead of what its trainer started from"
         if self.standby and self.has_trainer:
             return "standby", self.standby
-        if self.version < (goal := self.goal) or self.must_copy:
-            return "joining", f"it is at step {self.version.step}, and its pool at step {goal.step}"
+        if self.lags:
+            return "joining", f"it is at step {self.version.step}, and its pool at step {self.goal.step}"
         return "serving", ""
 
     def check_call(self, floor: Version | None, exactly: Version | None) -> None:
@@ -155,7 +168,7 @@ class SyncReplica(TrainedReplica):
                 "version": self.version,
                 "epoch": self._claim.epoch,
                 "job": self._claim.job if self.has_trainer else None,
-                "heard_at": self._heard_at,
+                "heard_at": self._lease.heard_at,
                 "pending": self._pending.version if self._pending else None,
                 "in_step": not self.must_copy,
                 "ahead": self.ahead,
@@ -163,13 +176,14 @@ class SyncReplica(TrainedReplica):
                 "copy_s": self.copy_s,
             }
 
-    def accept_claim(self, claim: Claim) -> None:
+    def accept_claim(self, lease: Lease) -> None:
         """Renews or transfers the lease. A new trainer drops its predecessor's uncommitted sum.
 
         The higher epoch always wins, since a trainer claims only after it has seen the pool vacant. Otherwise
         a replaced trainer that thawed could keep its successor out of a restarted replica.
         """
         with self.changed:
+            claim = lease.claim
             self._check_epoch(claim.epoch)
             if claim != self._claim:
                 if claim.epoch == self._claim.epoch:
@@ -177,12 +191,12 @@ class SyncReplica(TrainedReplica):
                 self._claim, self._generation = claim, 0
                 self.current, self.standby, self.ahead, self._stray = Version(), "", False, False
                 self._discard()
-            self._heard_at = self._clock()
+            self._lease, lease.heard_at = lease, self._clock()
 
     def resign(self, claim: Claim) -> None:
         with self.changed:
             if claim == self._claim:
-                self._heard_at = None
+                self._lease.heard_at = None
                 self._discard()
 
     def hear_pool_state(self, command: Header) -> None:
@@ -218,7 +232,7 @@ class SyncReplica(TrainedReplica):
             if unfit or not self.begin(version):
                 return {"sealed": False, "in_step": False}
             self.must_copy = False
-            if self._ids != set(command["ids"]):
+            if digest(self._ids) != command["ids"]:
                 self._discard()  # a sum cannot be undone
                 if command["ids"]:
                     return {"sealed": False, "in_step": True}
