@@ -1,6 +1,5 @@
 """A `sync` job of many layers of 128 tiny experts on two servers: its steps, its idling, and its restart."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +14,7 @@ from experts import RemoteMoE, RemoteOptimizer, local_swarm
 
 LAYOUTS = ("halves", "replicas")  # each server has half of every layer, or both have everything
 EXPERTS, WIDTH, TOKENS, TOP_K = 128, 4, 256, 8  # 16 tokens for each expert, so that nearly all are stepped
-STEPS = 3  # after one of warm-up
-IDLE_S = 8.0  # four rounds of announcements, from the moment that the last step returns
+SETTLE_S, IDLE_S = 5.0, 6.0  # for the last step's versions and loads to be announced; then three more rounds
 
 
 class Cost(NamedTuple):
@@ -59,14 +57,15 @@ def measure(layers: int, layout: str) -> list[str]:
             optimizers.pop().close()
             optimizers.append(RemoteOptimizer(model))
 
-        steps = [(cost_of(forward_and_backward), cost_of(optimizers[0].step)) for _ in range(1 + STEPS)]
-        passes, commits = map(median, zip(*steps[1:], strict=True))
+        def step() -> tuple[Cost, Cost]:
+            return cost_of(forward_and_backward), cost_of(optimizers[0].step)
+
+        step()  # a warm-up
+        steps = [step(), step()]
+        time.sleep(SETTLE_S)
         idle, restarting = cost_of(lambda: time.sleep(IDLE_S)), cost_of(restart)
-        forward_and_backward()
-        optimizers[0].step()
+        passes, commits = map(median, zip(*steps, step(), strict=True))
         optimizers[0].close()
-    if os.environ.get("ALL_PROCESSES"):
-        print([round(100 * cpu_s / idle.wall_s, 1) for cpu_s in idle.cpu_s])
     ratio = f"{commits.wall_s / passes.wall_s:.2f} ({commits.cpu_s[0] / passes.cpu_s[0]:.2f})"
     shares_of_a_core = [f"{cpu_s / idle.wall_s:.1%}" for cpu_s in (idle.cpu_s[0], max(idle.cpu_s[1:]))]
     return [str(passes), str(commits), ratio, str(restarting), *shares_of_a_core]

@@ -28,8 +28,8 @@ def as_weights(values):
 class ExactState:
     parameters = ("w",)
 
-    def __init__(self):
-        self.state = START
+    def __init__(self, gradient_bytes):
+        self.state, self.gradient_bytes = START, gradient_bytes
         self.module = SimpleNamespace(state_dict=self.weights)
 
     def step(self, sums, scale, groups, assignment):
@@ -91,7 +91,7 @@ class Server:
         replica = SyncReplica(
             uid,
             self._orders,
-            ExactState(),
+            ExactState(2**30 if uid != "e1" or len(world.keys) > 3 else 8),  # sliced, or pulled whole
             lambda: world.witness(uid, replica),
             world.connected,
             lambda: world.now,

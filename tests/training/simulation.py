@@ -140,7 +140,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.now, self.stats = 1.0, Counter()
         self.uids = [f"e{index}" for index in range(rng.randint(1, 3))]
-        keys = [f"s{index}" for index in range(rng.randint(1, 4))]
+        self.keys = keys = [f"s{index}" for index in range(rng.randint(1, 4))]
         homes = {uid: rng.sample(keys, rng.randint(max(1, len(keys) - 1), len(keys))) for uid in self.uids}
         self.servers = {key: Server(self, key, [uid for uid in homes if key in homes[uid]]) for key in keys}
         self.truth = dict.fromkeys(self.uids, START)  # what an unbroken local run would hold

@@ -27,6 +27,7 @@ from experts.wire.orders import digest
 logger = logging.getLogger(__name__)
 
 _AUDIT_S = 10.0  # between checksums: 28 ms per 10M weights is then under 1% up to 30M, and off the device
+_AUDIT_EXPERT_S = 0.02  # likewise, since even the smallest expert's takes 0.2 ms
 
 
 class Reduced(NamedTuple):
@@ -150,7 +151,7 @@ class Coordinator:
             commands |= {(uid, key): {"next": version} for key in self.pools[uid].members}
         now = self.pools.swarm.now()
         if audit := now >= self._audit_at and len(commands) > len(summed):
-            self._audit_at = now + _AUDIT_S
+            self._audit_at = now + max(_AUDIT_S, _AUDIT_EXPERT_S * len(summed))
         answers = self.pools.ask(
             Op.APPLY, commands, order={**step, **self.pools.manifest(summed)}, audit=audit
         )

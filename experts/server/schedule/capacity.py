@@ -122,7 +122,8 @@ class Load:
         (then, cpu_then_s, busy_then_s), now, cpu_s = self._mark, time.monotonic(), time.process_time()
         if now - then >= _PERIOD_S:
             self._mark = (now, cpu_s, busy_s)
-            self.ratio = min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then)))
+            # Rounded, or every chore would have all watchers read all of the server's records again.
+            self.ratio = round(min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then))), 2)
             if self.ratio >= _TELLING:
                 self._note_cpu(cpu_s - cpu_then_s, busy_s - busy_then_s)
 

@@ -1,5 +1,6 @@
 """A replica's training state: its module and optimizer, and what its calls need of a training mode."""
 
+import cmath
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -148,7 +149,7 @@ def add(total: Sums, more: Sums) -> Sums:
 
 def is_finite(sums: Sums) -> bool:
     # A sum is the cheapest pass that spreads a NaN, but it can also overflow by itself.
-    return all(part.sum().isfinite() or part.isfinite().all() for part in sums.values())
+    return all(cmath.isfinite(part.sum().item()) or part.isfinite().all() for part in sums.values())
 
 
 def copy_to_host(value: T) -> T:

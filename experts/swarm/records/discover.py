@@ -186,7 +186,8 @@ class Directory:
         watches: list[Watch] = []  # outlives the lock: dropping a watch may run its owner's finalizer
         with self._lock:
             watches += _alive(self._watches)
-            self._watches = [weakref.ref(watch) for watch in watches]
+            if len(watches) < len(self._watches):
+                self._watches = [weakref.ref(watch) for watch in watches]
             if watches and (self._unserved or not self._channel.ended):
                 return min(MAX_PERIOD_S, *(watch.period_s for watch in watches))
             self._thread = None

@@ -10,6 +10,8 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgpack
@@ -33,14 +35,12 @@ def index_key(namespace: str) -> bytes:
 
 def encode(records: Sequence[ReplicaRecord]) -> bytes:
     """One server's replicas under one prefix. With none, it is a tombstone."""
-    shared, columns = {}, {"uid": [record.uid for record in records]}
-    for name in _CHECKS:
-        if records and name not in ("uid", "id"):  # the id is the subkey
-            values = [getattr(record, name) for record in records]
-            if all(value == values[0] for value in values):
-                shared[name] = values[0]
-            else:
-                columns[name] = values
+    shared, columns = {}, dict[str, Sequence[Any]](uid=())
+    for name, values in zip(_CHECKS, zip(*map(_FIELDS, records), strict=True), strict=False):
+        if name == "uid" or values.count(values[0]) < len(values):
+            columns[name] = values
+        elif name != "id":  # the id is the subkey
+            shared[name] = values[0]
     return bytes(msgpack.packb([VERSION, shared, columns]))
 
 
@@ -55,35 +55,36 @@ def decode(value: bytes, prefix: str, server_id: str) -> tuple[list[ReplicaRecor
         shared, columns = ({name: item for name, item in part.items() if name in _CHECKS} for part in body)
         if version != VERSION or "uid" not in columns or any(type(c) is not tuple for c in columns.values()):
             raise ValueError
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        (count,) = {len(column) for column in columns.values()}
     except (ValueError, TypeError, AttributeError, msgpack.UnpackException):
         return [], "it is malformed"
-    if rows and (fault := _bad_field(shared)):
-        return [], fault
-    records, first_fault = {}, None
-    for row in rows:
-        fields = {**shared, **row, "id": server_id}
-        if fault := _bad_field(row) or _bad_record(fields, prefix):
-            first_fault = first_fault or fault
-        else:
-            records[fields["uid"]] = ReplicaRecord(**fields)
-    return list(records.values()), first_fault
+    if not count:
+        return [], None
+    for name, item in shared.items():
+        if fault := _fault(name, item, prefix):
+            return [], fault
+    if missing := _CHECKS.keys() - {"id", *_DEFAULTS, *shared, *columns}:
+        return [], f"it has no {min(missing)}"
+    faults = {
+        at: fault
+        for name, column in columns.items()
+        for at, item in enumerate(column)
+        if (fault := _fault(name, item, prefix))
+    }
+    table = {name: repeat(item) for name, item in (_DEFAULTS | shared).items()} | columns
+    table["id"] = repeat(server_id)
+    made = enumerate(map(ReplicaRecord, *(table[name] for name in _CHECKS)))
+    records = {record.uid: record for at, record in made if at not in faults}
+    return list(records.values()), faults[min(faults)] if faults else None
 
 
-def _bad_field(fields: dict[str, Any]) -> str | None:
-    for name, value in fields.items():
-        if not _CHECKS[name](value):
-            return f"its {name} is {reprlib.repr(value)}"
-        if name == "address" and value != ("", 0) and not (is_host(value[0]) and 0 < value[1] < 65536):
-            return f"its address {reprlib.repr(value)} is not a host and a port"
-    return None
-
-
-def _bad_record(fields: dict[str, Any], prefix: str) -> str | None:
-    if missing := _REQUIRED - fields.keys():
-        return f"it has no {min(missing)}"
-    if prefix_of(fields["uid"]) != prefix:
-        return f"its uid {reprlib.repr(fields['uid'])} belongs under another prefix"
+def _fault(name: str, value: Any, prefix: str) -> str | None:
+    if not _CHECKS[name](value):
+        return f"its {name} is {reprlib.repr(value)}"
+    if name == "uid" and prefix_of(value) != prefix:
+        return f"its uid {reprlib.repr(value)} belongs under another prefix"
+    if name == "address" and value != ("", 0) and not (is_host(value[0]) and 0 < value[1] < 65536):
+        return f"its address {reprlib.repr(value)} is not a host and a port"
     return None
 
 
@@ -109,6 +110,9 @@ def _check_for(hint: Any) -> Callable[[Any], bool]:
 
 
 _CHECKS = {name: _check_for(hint) for name, hint in typing.get_type_hints(ReplicaRecord).items()}
-_REQUIRED = {
-    field.name for field in dataclasses.fields(ReplicaRecord) if field.default is dataclasses.MISSING
+_FIELDS = attrgetter(*_CHECKS)
+_DEFAULTS: dict[str, Any] = {
+    field.name: field.default
+    for field in dataclasses.fields(ReplicaRecord)
+    if field.default is not dataclasses.MISSING
 }

@@ -2,10 +2,11 @@
 
 Each member pulls one slice of every other's sum and adds them up, then pulls the others' finished slices.
 Of n members each moves 2(n-1)/n of the gradient in, and as much out. Pulls to one server share a request.
+A small gradient is not worth slicing: each member pulls the others whole, and adds them in the same order.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,9 @@ from experts.wire.frames import Header
 from experts.wire.messages import Version
 from experts.wire.tcp import SILENCE_S
 
+_WHOLE_BYTES = 32 << 10  # moving these takes less time than slicing and joining a tensor
+_PULL_EXPERTS = 512  # in a request, which keeps it far below a frame's limits
+
 Commands = dict[str, tuple[SyncReplica, Header]]  # by uid: each replica, and what is asked of it
 Pull = Callable[[str, dict[str, Header]], dict[str, Sums]]  # a server, and what is asked of each expert
 
@@ -29,6 +33,13 @@ class _ExpertShards:
     round: ReduceRound
     members: list[str]
     pieces: dict[str, Sums] = field(default_factory=dict)
+
+    @property
+    def slices(self) -> int:
+        return 1 if self.replica.train_state.gradient_bytes <= _WHOLE_BYTES else len(self.members)
+
+    def position(self, member: str) -> int:
+        return self.members.index(member) % self.slices
 
 
 class AllReduce:
@@ -48,8 +59,7 @@ class AllReduce:
 
     def scatter(self) -> None:
         for share in self._shares.values():
-            position = share.members.index(self._own_id)
-            share.pieces = {self._own_id: _slice(share.round.own, position, len(share.members))}
+            share.pieces = {self._own_id: _slice(share.round.own, share.position(self._own_id), share.slices)}
         if self._pull_all("own"):
             for share in self._shares.values():
                 shard: Sums = {}
@@ -67,8 +77,11 @@ class AllReduce:
             uid: {"reduced": False, "unreachable": self._unreachable} for uid in self._commands
         }
         for uid, share in self._shares.items():
-            slots = sorted(share.pieces[self._own_id])
-            total = {slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in slots}
+            total = dict(sorted(share.pieces[self._own_id].items()))
+            if share.slices > 1:
+                total = {
+                    slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in total
+                }
             if (finite := is_finite(total)) and not share.replica.prepare(share.round, total):
                 continue
             norms = share.replica.norms(total) if self._commands[uid][1]["norms"] else None
@@ -83,17 +96,7 @@ class AllReduce:
         self._shares = {}
 
     def _pull_all(self, what: str) -> bool:
-        for peer in self._peers():
-            asks = {
-                uid: {
-                    "next": share.round.version,
-                    "what": what,
-                    "position": share.members.index(self._own_id),
-                    "of": len(share.members),
-                }
-                for uid, share in self._shares.items()
-                if peer in share.members
-            }
+        for peer, asks in self._requests(what):
             started = time.monotonic()
             try:
                 pulled = self._pull(peer, asks)
@@ -108,6 +111,16 @@ class AllReduce:
             for uid in asks:
                 self._shares[uid].pieces[peer] = pulled[uid]
         return bool(self._shares)
+
+    def _requests(self, what: str) -> Iterator[tuple[str, dict[str, Header]]]:
+        for peer in self._peers():
+            asks = [
+                (uid, {"next": one.round.version, "position": one.position(self._own_id), "of": one.slices})
+                for uid, one in self._shares.items()
+                if peer in one.members and (what == "own" or one.slices > 1)
+            ]
+            for start in range(0, len(asks), _PULL_EXPERTS):
+                yield peer, {uid: {**ask, "what": what} for uid, ask in asks[start : start + _PULL_EXPERTS]}
 
     def _peers(self) -> list[str]:
         """Starting after ourselves, so that everyone pulls from a different server at a time."""
@@ -132,6 +145,8 @@ def serve_pull(replica: SyncReplica, ask: Header, wait: bool = True) -> Sums:
 
 def _slice(sums: Sums, position: int, count: int) -> Sums:
     """Of each tensor, the elements that member `position` of `count` adds up."""
+    if count == 1:
+        return {slot: part.cpu() for slot, part in sums.items()}
     return {
         slot: part.view(-1)[part.numel() * position // count : part.numel() * (position + 1) // count].cpu()
         for slot, part in sums.items()
