@@ -14,6 +14,7 @@ from experts import RemoteMoE, RemoteOptimizer, local_swarm
 
 LAYOUTS = ("halves", "replicas")  # each server has half of every layer, or both have everything
 EXPERTS, WIDTH, TOKENS, TOP_K = 128, 4, 256, 8  # 16 tokens for each expert, so that nearly all are stepped
+START_S = 600.0
 SETTLE_S, IDLE_S = 5.0, 6.0  # for the last step's versions and loads to be announced; then three more rounds
 
 
@@ -45,7 +46,7 @@ def measure(layers: int, layout: str) -> list[str]:
     x = torch.randn(TOKENS, WIDTH)
     with local_swarm({}, replicas=0, train="sync") as swarm:
         for server in [swarm.add_server(share, wait=False) for share in shares]:
-            server.wait_ready()
+            server.wait_ready(START_S)
         options = {"dht": swarm.dht, "in_features": WIDTH, "num_experts": EXPERTS, "top_k": TOP_K}
         model = [RemoteMoE(uid_prefix=prefix, **options) for prefix in prefixes]
         optimizers = [RemoteOptimizer(model)]

@@ -189,6 +189,7 @@ class Server(Closing):
 
     def records(self) -> list[ReplicaRecord]:
         unlisted, replicas = self._hosted.unlisted, self.replicas.copy()
+        hostname = socket.gethostname()
         self._load.update(self._worker.busy_s())
         demand = self._demand.rates({uid: replica.rows for uid, replica in replicas.items()})
         return [
@@ -197,7 +198,7 @@ class Server(Closing):
                 id=self.options.id,
                 address=self._listener.address,
                 p2p=self._p2p,
-                hostname=socket.gethostname(),
+                hostname=hostname,
                 metrics_port=self.metrics.port if self.metrics else 0,
                 identity=replica.identity,
                 protocol=frames.VERSION,

@@ -27,6 +27,7 @@ _MAX_RELEASES = 1 << 16  # past this the server's graph budget does the freeing
 _TEND_S = 0.1  # how long a freed graph outlives its client's when no request carries the news
 _PROBE_S = (0.1, 2.0)  # first and longest pause between pings of a server that is down
 _STALLED_S = (1.5, 0.5)  # of silence, which is three missed heartbeats, and of a device being overdue
+_PAUSE_EXPERT_S = 5e-4  # more for each expert: collecting garbage among thousands stops a server for a second
 
 Dial = Callable[[float, bool], Channel]  # from a deadline, and whether it is only for a ping
 
@@ -72,9 +73,10 @@ class Exchange:
         self.lane.check_time(self._heard, self._deadline)
         return None
 
-    def stalled(self, on_device: bool) -> bool:
+    def stalled(self, on_device: bool, experts: int) -> bool:
         """Right after a `poll`: whether the server seems frozen, or the device that this waits for hung."""
-        return time.monotonic() - self._heard > _STALLED_S[0] or (on_device and self.stuck_s > _STALLED_S[1])
+        silent_s, stuck_s = (limit_s + experts * _PAUSE_EXPERT_S for limit_s in _STALLED_S)
+        return time.monotonic() - self._heard > silent_s or (on_device and self.stuck_s > stuck_s)
 
 
 class Link:
@@ -107,13 +109,13 @@ class Link:
         return self._free_lanes.empty()
 
     def request(
-        self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float, patient: bool = True
+        self, op: Op, header: Header, tensors: Sequence[torch.Tensor], deadline: float, watch: int = 0
     ) -> Frame:
-        """Unless `patient`, raises Overtaken as soon as the server seems frozen or hung."""
+        """If it is to `watch` a server of so many experts, raises Overtaken once that has `stalled`."""
         exchange = self.send(op, header, tensors, deadline)
         try:
-            while not (reply := exchange.poll(SILENCE_S if patient else _TEND_S)):
-                if not patient and exchange.stalled(on_device=op is not Op.PULL):
+            while not (reply := exchange.poll(_TEND_S if watch else SILENCE_S)):
+                if watch and exchange.stalled(op is not Op.PULL, watch):
                     raise Overtaken("it seems to be frozen or hung")
         except BaseException as error:
             exchange.end(error)

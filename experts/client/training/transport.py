@@ -82,7 +82,9 @@ class Transport:
         while waiting := {server: one for server, one in attempts.items() if not one.done}:
             for server, attempt in waiting.items():
                 attempt.poll(0.0)  # its heartbeat may have come while another's reply was being read
-                if not (exchange := attempt.pending) or not exchange.stalled(on_device=op is not Op.REDUCE):
+                if not (exchange := attempt.pending) or not exchange.stalled(
+                    op is not Op.REDUCE, len(self._pools)
+                ):
                     continue
                 uids = {uid for uid, _ in asked[server]}
                 needed = uids - {u for a in attempts.values() if a.done and not a.failure for u, _ in a.value}

@@ -62,7 +62,8 @@ class PoolPeers:
         """The answer about each expert, and the seconds that the peer spent before sending it."""
         parts = [{"uid": uid, "identity": self.identities[uid]} for uid in asks]
         header, tensors = orders.write_request(parts, {}, list(asks.values()))
-        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + CEILING_S, patient)
+        watch = 0 if patient else len(self.identities)
+        reply = self._link_to(server).request(op, header, tensors, time.monotonic() + CEILING_S, watch)
         spent_s = float(reply.header.get("compute_s", 0.0))
         return dict(zip(asks, orders.read_reply(reply, len(asks)), strict=True)), spent_s
 
