@@ -91,7 +91,7 @@ class Coordinator:
             for key in self.pools.swarm.servers(uid):
                 if key in pool.members:
                     member_of[key] = uid
-                else:
+                elif key in self.pools.usable(uid):  # on a hung server, these would only pile up
                     commands[uid, key] = self.pools.pool_state_for(uid, key)
         return self.pools.claim, commands | {(uid, key): {} for key, uid in member_of.items()}
 

@@ -26,6 +26,7 @@ OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.
 _LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
 _ON_DEVICE = (Op.SEAL, Op.APPLY, Op.LOAD)  # the others wait for peers, which must not hold up the device
 _FIRST_S, _FIRST_BYTE_S = 2.0, 1e-8  # expected until measured: more than a slow host needs
+_MAX_SURPRISE = 8.0  # or after one hang had ended, the next would be waited for as long
 _EXPERT_BYTES = 200_000  # stepping these takes as long as stepping an expert with none
 
 
@@ -42,20 +43,22 @@ class Commits:
         common, each = read_request(request, len(replicas))
         asked = dict(zip(replicas, zip(replicas.values(), each, strict=True), strict=True))
         nbytes = max(1, sum(_EXPERT_BYTES + one.train_state.gradient_bytes for one in replicas.values()))
+        first_byte_s = _FIRST_BYTE_S + _FIRST_S / nbytes
+        byte_s = self._op_byte_s.get(request.op, first_byte_s)
+        most_byte_s = max(first_byte_s, _MAX_SURPRISE * byte_s)
 
         def run() -> Frame:
             try:
                 started = time.monotonic()
                 self.accept_claims(common, asked, request.header["client"])
                 reply = write_reply(request, self.carry_out(request.op, common, asked))
-                self._op_byte_s[request.op] = (time.monotonic() - started) / nbytes
+                self._op_byte_s[request.op] = min((time.monotonic() - started) / nbytes, most_byte_s)
                 return reply
             except ExpertsError:
                 raise
             except Exception as error:
                 raise ReplicaFault(f"it cannot carry out {request.op.name}: {error!r:.300}") from None
 
-        byte_s = self._op_byte_s.get(request.op, _FIRST_BYTE_S + _FIRST_S / nbytes)
         return Task(run, byte_s * nbytes, on_device=request.op in _ON_DEVICE)
 
     def accept_claims(self, common: Header, asked: Commands, client: str) -> None:
