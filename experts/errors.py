@@ -112,9 +112,17 @@ class OutOfStepError(NoReplicaError):
     def behind(cls, uid: str, pool_step: int, trainer_step: int) -> "OutOfStepError":
         which = "step" if pool_step < trainer_step else "a later state of step"
         return cls(
-            f"{uid} is behind: its replicas are at step {pool_step}, and this client has seen {which} "
+            f"{uid} is behind: its replicas are at step {pool_step}, and this client knows of {which} "
             f"{trainer_step}. Bring back a server or --checkpoint-dir that has that step, or resume the job "
-            "from your own checkpoint with the model's and the RemoteOptimizer's load_state_dict"
+            "from your own checkpoint with the model's and the RemoteOptimizer's load_state_dict. To go back "
+            "to the servers' checkpoints, restart all of them and then the trainer"
+        )
+
+    @classmethod
+    def spoiled(cls, uid: str, cause: str) -> "OutOfStepError":
+        return cls(
+            f"the step of {uid} failed midway on every replica ({cause}), and cannot be repeated on what it "
+            "left: resume the job from your own checkpoint with load_state_dict, or restart its servers"
         )
 
     @classmethod

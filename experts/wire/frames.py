@@ -59,6 +59,7 @@ class Op(IntEnum):
     STATE = 12
     LOAD = 13
     STEP = 14
+    SAVE = 15
 
 
 # Array types by the bits of a length, since making one for each length would cost more than a small call.

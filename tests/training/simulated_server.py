@@ -26,7 +26,7 @@ def as_weights(values):
 
 
 class ExactState:
-    parameters = ("w",)
+    parameters, spoiled = ("w",), False
 
     def __init__(self, gradient_bytes):
         self.state, self.gradient_bytes = START, gradient_bytes
@@ -59,7 +59,8 @@ class Server:
         self.key, self.uids, self._world = key, uids, world
         self.left_at, self.back_at, self.frozen = 0.0, 0.0, False  # until `back_at` it is dead, or frozen
         self.checkpoint, self.restarted = {}, False
-        self._commits = Commits(None, SimpleNamespace(call=lambda run: run()), lambda: None)
+        no_folder = SimpleNamespace(describe=lambda uid: {})
+        self._commits = Commits(None, SimpleNamespace(call=lambda run: run()), no_folder, lambda: None)
         self.boot({})
 
     @property

@@ -19,6 +19,7 @@ from experts.client.training.membership import (
     Ledgers,
     Swarm,
 )
+from experts.client.training.save_points import SavePoints
 from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged, few
 from experts.wire.frames import Header, Op
 from experts.wire.messages import Version
@@ -41,6 +42,7 @@ class Coordinator:
         self._assignments: Mapping[str, Sequence[int]] = {}
         self._steps: dict[str, int] = {}  # the pools in the open commit, and the step that it takes each to
         self._audit_at = 0.0
+        self._save_points = SavePoints(self.pools)
 
     @property
     def epoch(self) -> int:
@@ -76,6 +78,7 @@ class Coordinator:
             if bad := self._sum(self._open(), False, None).not_finite:
                 raise OutOfStepError(f"the replayed gradient of {bad[0]} is not finite: load a saved state")
             if not self._open():
+                self._save_points.after_commit()
                 return
         raise NoReplicaError(f"the commit of {', '.join(self._open())} failed {MAX_ROUNDS} times")
 
@@ -161,6 +164,11 @@ class Coordinator:
                 pool.move_to(version, applied)
             else:
                 pool.members = set()
+        causes = {key: answer["spoiled"] for key, answer in answers.items() if "spoiled" in answer}
+        spared = {uid for uid, key in commands if (uid, key) not in causes}
+        for (uid, _), cause in causes.items():
+            if uid not in spared:
+                raise OutOfStepError.spoiled(uid, cause)
 
     def _open(self) -> list[str]:
         return [uid for uid, pool in self.pools.items() if pool.summed]

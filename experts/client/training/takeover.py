@@ -1,13 +1,18 @@
 """Where a trainer's pools start from: the state that the last trainer left, or a saved one."""
 
+import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from experts.client.training.membership import MAX_ROUNDS, Answers, ClaimedPools, Key
-from experts.errors import NoReplicaError, TrainerConflict
+from experts.client.training.save_points import ask_saved, latest_whole
+from experts.errors import NoReplicaError, TrainerConflict, few
 from experts.wire.frames import Header, Op
 from experts.wire.manifest import as_of, read_manifest
 from experts.wire.messages import Version
+
+logger = logging.getLogger(__name__)
 
 Newest = dict[str, tuple[Version, set[str]]]  # each pool's newest version, and who has it
 
@@ -46,7 +51,29 @@ def take_over(
         # A pool that lacks a commit is left with no member: using it is an error, until a load puts it right.
         pool.move_to(*((due, set()) if newest[uid][0][:2] < due[:2] else newest[uid]))
         pool.base = pool.version
+    checkpointed = {uid: missed[uid][0] if uid in missed else newest[uid][0] for uid in pools}
+    if missed and all(known[uid][:2] <= checkpointed[uid][:2] for uid in pools):
+        _go_back(pools, newest)
     return {uid: status for (uid, _), status in found.items()}
+
+
+def _go_back(pools: ClaimedPools, newest: Newest) -> None:
+    """To the latest whole save point, if every server has restarted from a checkpoint. They do not agree."""
+    holders = [(uid, key) for uid, (_, keys) in newest.items() for key in keys]
+    saving = ask_saved(pools, holders)
+    if not all(one["restarted"] for one in saving.values()) or not (whole := latest_whole(pools, saving)):
+        return
+    logger.warning(
+        "the servers' latest checkpoints are of different commits, so the job goes back to the last one that "
+        "all of them saved: %s",
+        few([f"{uid} from step {pool.version.step} to {whole[uid].step}" for uid, pool in pools.items()]),
+    )
+    pools.commit += 1
+    for uid, pool in pools.items():  # one whose load fails is behind
+        pool.move_to(Version(pools.epoch, pools.commit, 0, whole[uid].step), set())
+    nothing = {"weights": None, "moments": None}
+    with suppress(NoReplicaError):
+        load(pools, {uid: {**nothing, "point": point, "step": point.step} for uid, point in whole.items()})
 
 
 def _survey(

@@ -71,11 +71,12 @@ class ServerTraining:
         self._upkeep: CatchUp | Averaging  # keeps the replicas up with their pools
         if options.train == "sync":
             self._upkeep = CatchUp(self._sync, self._peers, worker, announce)
-            self._commits = Commits(self._peers, worker, self._upkeep.wake.set)
         else:
             self._upkeep = Averaging(asynchronous, self._peers, worker, announce, options.average_every_s)
         self._thread = threading.Thread(target=self._upkeep.run, name="experts-training", daemon=True)
         self.checkpoints = Checkpoints(replicas, worker, options)
+        if isinstance(self._upkeep, CatchUp):
+            self._commits = Commits(self._peers, worker, self.checkpoints, self._upkeep.wake.set)
 
     def start(self) -> None:
         """Call it before the server takes calls. It copies the newest state that peers have."""

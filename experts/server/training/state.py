@@ -11,6 +11,7 @@ from torch import nn
 
 from experts.errors import ReplicaFault, UsageError
 from experts.server.hosting import identity
+from experts.stepping import StepWatch
 from experts.wire.frames import Header
 from experts.wire.messages import Version, flatten, unflatten
 
@@ -22,6 +23,8 @@ Sums = dict[int, torch.Tensor]
 State = dict[str, Any]  # "version", "weights" and "moments"
 Settings = dict[str, Any]  # of a parameter group
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+SPOILED = Version(-1)  # of weights that a failed step has left: older than any that may be served or saved
 
 
 class TrainState:
@@ -41,6 +44,7 @@ class TrainState:
         self._home = {
             id(weight): index for index, group in enumerate(self._groups) for weight in group["params"]
         }
+        self.spoiled = False  # a step or a load failed midway
         self._changing = threading.Lock()
 
     def describe(self) -> dict[str, Any]:
@@ -66,10 +70,15 @@ class TrainState:
     ) -> None:
         """One optimizer step on `sums * scale`. `assignment` gives each parameter one of `groups`."""
         with self._changing, torch.no_grad():
-            self._set_gradients(sums, scale)
+            watch = None
             try:
+                self._set_gradients(sums, scale)
                 self.optimizer.param_groups = self._regroup(groups, assignment) if groups else self._groups
+                watch, self.spoiled = StepWatch(self.optimizer), True
                 self.optimizer.step()
+            except BaseException:
+                self.spoiled = bool(watch and not watch.undo())
+                raise
             finally:
                 self.optimizer.param_groups = self._groups
                 for weight in self.parameters:
@@ -79,6 +88,7 @@ class TrainState:
                     buffer = self.module.get_buffer(name)
                     moved = buffer.cpu().double() + (total[:-1] / total[-1]).view(buffer.shape)
                     buffer.copy_(moved if buffer.is_floating_point() else moved.round())
+            self.spoiled = False
 
     def weights(self) -> dict[str, Any]:
         """A copy on the CPU of the module's `state_dict`."""
@@ -103,6 +113,7 @@ class TrainState:
         if unknown := sorted(set(moments or ()) - set(by_name)):
             raise ValueError(f"the optimizer state is for {unknown[0]}, which the expert does not train")
         with self._changing:
+            self.spoiled = True
             if moments is not None:
                 position = {
                     id(w): i for i, w in enumerate(w for group in self._groups for w in group["params"])
@@ -112,6 +123,7 @@ class TrainState:
                 self._groups = self.optimizer.param_groups
             if weights is not None:
                 self.module.load_state_dict(weights, strict=False)
+            self.spoiled = False
 
     def checksum(self) -> str:
         """Of the weights. Any thread may ask; a step waits for it."""
@@ -181,7 +193,13 @@ class TrainedReplica(ABC):
         self.train_state = train_state
         self.version = Version()
         self.changed = threading.Condition()  # held while the weights change
+        self.before_change: Callable[[], None] = lambda: None  # lets a checkpoint copy what it still needs
         self._on_change = on_change
+
+    @property
+    def order(self) -> Header | None:
+        """Of its job's latest commit, if it has commits."""
+        return None
 
     def standing(self) -> tuple[str, str]:
         """The state to publish, and why. Any thread may ask."""
@@ -208,6 +226,7 @@ class TrainedReplica(ABC):
     def restore(self, state: State) -> None:
         """Raises ValueError, with nothing changed, if the state does not fit."""
         version = Version.read(state["version"])
+        self.before_change()
         self.train_state.restore(state["weights"], state["moments"])
         self._moved_to(version)
 

@@ -97,9 +97,11 @@ class AsyncReplica(TrainedReplica):
         sums, backwards, rows = self._sums, self._backwards, self._rows
         self._sums, self._backwards, self._rows = {}, 0, 0
         with self.changed:
-            self.train_state.step(sums, 1 / backwards)
-            self._fresh_rows += rows
-            self._moved_to(_after(self.version, 1))
+            try:
+                self.train_state.step(sums, 1 / backwards)
+            finally:  # one that failed is not repeated, and may have changed weights under a held graph
+                self._fresh_rows += rows
+                self._moved_to(_after(self.version, 1))
 
     def _buffers(self) -> Sequence[torch.Tensor]:
         buffers = map(self.train_state.module.get_buffer, self.train_state.buffer_names)

@@ -91,7 +91,7 @@ class CatchUp:
     def _copy(self, uid: str, replica: SyncReplica, source: Source, is_last: bool) -> bool:
         before, started = replica.version, time.monotonic()
         ask = {"floor": replica.goal, "weights": True, "moments": True, "sign": True}
-        ask["order_as_of"] = as_of(replica.orders.of(uid))
+        ask["order_as_of"] = as_of(replica.order)
         try:
             answers, spent_s = self._peers.ask(source, Op.STATE, {uid: ask}, patient=is_last)
             moved_s = time.monotonic() - started - spent_s

@@ -1,5 +1,6 @@
 """What each `sync` training request means on a server."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -7,11 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from experts.errors import ExpertsError, ReplicaFault
+from experts.errors import ExpertsError, ReplicaFault, one_line
 from experts.limits import CEILING_S
 from experts.server.schedule.worker import Task, Worker
+from experts.server.training.checkpoint import Checkpoints
 from experts.server.training.peers import PoolPeers
-from experts.server.training.state import Sums, fingerprint, sign
+from experts.server.training.state import SPOILED, Sums, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
 from experts.server.training.sync.order_book import send_orders_once
 from experts.server.training.sync.replica import Claim, Lease, SyncReplica
@@ -21,7 +23,9 @@ from experts.wire.manifest import as_of
 from experts.wire.messages import Version
 from experts.wire.orders import read_request, write_reply
 
-OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD})
+logger = logging.getLogger(__name__)
+
+OPS = frozenset({Op.STATUS, Op.SEAL, Op.REDUCE, Op.APPLY, Op.PULL, Op.STATE, Op.LOAD, Op.SAVE})
 
 _LINK_SAMPLES = 3  # the best of a few rounds: one slow pull may be a busy peer
 _ON_DEVICE = (Op.SEAL, Op.APPLY, Op.LOAD)  # the others wait for peers, which must not hold up the device
@@ -31,8 +35,11 @@ _EXPERT_BYTES = 200_000  # stepping these takes as long as stepping an expert wi
 
 
 class Commits:
-    def __init__(self, peers: PoolPeers, worker: Worker, wake_catch_up: Callable[[], None]) -> None:
+    def __init__(
+        self, peers: PoolPeers, worker: Worker, checkpoints: Checkpoints, wake_catch_up: Callable[[], None]
+    ) -> None:
         self._peers, self._worker, self._wake_catch_up = peers, worker, wake_catch_up
+        self._checkpoints = checkpoints
         self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
         self._op_byte_s: dict[Op, float] = {}  # the last time; a turn that takes far longer counts as stuck
         self._leases: WeakValueDictionary[Claim, Lease] = WeakValueDictionary()
@@ -83,11 +90,35 @@ class Commits:
                 return [serve_pull(replica, command) for replica, command in asked.values()]
             case Op.APPLY:
                 return self._apply(common, asked)
+            case Op.SAVE:
+                return self._save(common, asked)
             case Op.STATE:
                 states = self._worker.call(lambda: [_read_state(*pair) for pair in asked.values()])
                 pairs = zip(send_orders_once(states), asked.values(), strict=True)
                 return [sign(state) if command.get("sign") else state for state, (_, command) in pairs]
-        return [_load(uid, *pair, common.get("order")) for uid, pair in asked.items()]
+        return [self._load(uid, *pair, common.get("order")) for uid, pair in asked.items()]
+
+    def _save(self, common: Header, asked: Commands) -> list[Any]:
+        """Begins the save point that it names, or else tells of those that there are."""
+        if point := common.get("point"):
+            self._checkpoints.begin_point(Version.read(point), {uid: one for uid, (_, one) in asked.items()})
+            return [{} for _ in asked]
+        told = [(replica, self._checkpoints.describe(uid)) for uid, (replica, _) in asked.items()]
+        return [saved and {**saved, "restarted": replica.restarted} for replica, saved in told]
+
+    def _load(self, uid: str, replica: SyncReplica, command: Header, order: Header | None) -> dict[str, Any]:
+        """Replaces the weights, the moments or both, on top of the version that the trainer names."""
+        fits, version = replica.version == Version.read(command["current"]), Version.read(command["next"])
+        point = command.get("point")
+        state = self._checkpoints.read_point(uid, Version.read(point)) if point else command
+        loaded = fits and state is not None and replica.begin(version)
+        if state and loaded and not (command["may_keep"] and _has_weights(replica, command["weights"])):
+            try:
+                replica.restore({**state, "version": version, "order": order})
+            except ValueError as error:
+                raise messages.blame_module(f"loading into {uid}", error) from None
+            replica.restarted &= bool(point)
+        return {"loaded": loaded, "version": replica.version, "checksum": replica.train_state.checksum()}
 
     def _status(self, common: Header, asked: Commands) -> list[Any]:
         for replica, command in asked.values():
@@ -107,7 +138,7 @@ class Commits:
                     if replica.heard > replica.version:
                         answers[-1]["heard"] = replica.heard
                 if common.get("orders"):
-                    answers[-1]["order"] = replica.orders.of(replica.uid)
+                    answers[-1]["order"] = replica.order
         return send_orders_once(answers)
 
     def _reduce(self, asked: Commands) -> list[Any]:
@@ -140,7 +171,11 @@ class Commits:
             try:
                 answers.append({"applied": replica.apply(version, common["order"])})
             except Exception as error:
-                raise messages.blame_module(f"the optimizer of {uid}", error) from None
+                if replica.version != SPOILED:
+                    raise messages.blame_module(f"the optimizer of {uid}", error) from None
+                cause = f"{type(error).__name__}: {one_line(error):.300}"
+                logger.error("the step of %s failed midway (%s), so its state is given up", uid, cause)
+                answers.append({"applied": False, "spoiled": cause})
         if common.get("audit") and not (self._auditor and self._auditor.is_alive()):
             audited = [replica for replica, _ in asked.values()]
             self._auditor = threading.Thread(target=_audit, args=[audited], name="experts-audit", daemon=True)
@@ -168,18 +203,6 @@ def _read_state(replica: SyncReplica, command: Header) -> dict[str, Any]:
     if command["weights"]:
         return {"version": replica.version, "weights": state.weights()}
     return {"version": replica.version, "moments": state.moments(), "checksum": state.checksum()}
-
-
-def _load(uid: str, replica: SyncReplica, command: Header, order: Header | None) -> dict[str, Any]:
-    """Replaces the weights, the moments or both, on top of the version that the trainer names."""
-    fits = replica.version == Version.read(command["current"])
-    loaded = fits and replica.begin(Version.read(command["next"]))
-    if loaded and not (command["may_keep"] and _has_weights(replica, command["weights"])):
-        try:
-            replica.restore({**command, "version": command["next"], "order": order})
-        except ValueError as error:
-            raise messages.blame_module(f"loading into {uid}", error) from None
-    return {"loaded": loaded, "version": replica.version, "checksum": replica.train_state.checksum()}
 
 
 def _has_weights(replica: SyncReplica, weights: Mapping[str, Any] | None) -> bool:

@@ -3,14 +3,15 @@
 No I/O here. The trainer's side is experts/client/training/coordinator.py.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from experts.errors import Behind, TrainerConflict, WeightsChanged
-from experts.server.training.state import State, Sums, TrainedReplica, TrainState, add, is_finite
+from experts.server.training.state import SPOILED, State, Sums, TrainedReplica, TrainState, add, is_finite
 from experts.server.training.sync.order_book import OrderBook
 from experts.wire.frames import Header
 from experts.wire.messages import Version, field
@@ -69,7 +70,7 @@ class SyncReplica(TrainedReplica):
         clock: Callable[[], float],
     ) -> None:
         super().__init__(train_state, on_change)
-        self.uid, self.orders = uid, orders
+        self._uid, self._orders = uid, orders
         self.round: ReduceRound | None = None
         self.audit: tuple[Version, str] | None = None  # the latest checksum
         self.link_s = 0.0  # to receive one gradient from a peer
@@ -79,6 +80,7 @@ class SyncReplica(TrainedReplica):
         self.current = Version()  # the pool's, as a trainer last said
         self.sources: list[tuple[str, Address]] = []
         self.standby = ""
+        self.restarted = True  # no trainer has changed it since its server started
         self.must_copy = False  # it has drifted, or applied an attempt that was given up
         self.ahead = False  # it holds training that the trainer never saw
         self._connected, self._clock = connected, clock
@@ -102,6 +104,10 @@ class SyncReplica(TrainedReplica):
             self._published, self.heard = version, max(self.heard, version)
 
     @property
+    def order(self) -> Header | None:
+        return self._orders.of(self._uid)
+
+    @property
     def has_trainer(self) -> bool:
         """Whether a live trainer has claimed it."""
         heard_at = self._lease.heard_at
@@ -121,6 +127,8 @@ class SyncReplica(TrainedReplica):
         return self.must_copy or self.version < self.goal
 
     def standing(self) -> tuple[str, str]:
+        if self.version == SPOILED:
+            return "joining", "a step or a load failed midway, so it needs a peer's state or a saved one"
         if self.ahead and self.has_trainer:
             return "standby", f"it is at step {self.version.step}, ahead of what its trainer started from"
         if self.standby and self.has_trainer:
@@ -273,20 +281,37 @@ class SyncReplica(TrainedReplica):
         """Whether the weights are now at `version`. Repeating it changes nothing."""
         with self.changed:
             if (pending := self._pending) and pending.version == version:
-                self.train_state.step(pending.total, command["scale"], command["groups"], pending.assignment)
-                self.orders.note(command)
+                self.before_change()
+                with self._changing():
+                    self.train_state.step(
+                        pending.total, command["scale"], command["groups"], pending.assignment
+                    )
+                self.restarted = False
+                self._orders.note(command)
                 self._moved_to(version)
             return self.version == version
 
     def snapshot(self) -> State:
-        return {**super().snapshot(), "order": self.orders.of(self.uid)}
+        return {**super().snapshot(), "order": self.order}
 
     def restore(self, state: State) -> None:
-        with self.changed:
+        with self.changed, self._changing():
             super().restore(state)
-            self.orders.note(state.get("order"))
+            self._orders.note(state.get("order"))
             self.audit = None
             self.must_copy = self.ahead = self._stray = False
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Gives up a state that is left half changed, so that nothing is served from it or repeated on it."""
+        try:
+            yield
+        except BaseException:
+            if self.train_state.spoiled:
+                self.train_state.optimizer.state.clear()
+                self.heard = max(self.heard, self.version)
+                self._moved_to(SPOILED)
+            raise
 
     def _moved_to(self, version: Version) -> None:
         self._pending = None
