@@ -1,7 +1,6 @@
 """`BalancedRemoteExpert`: a pool of replicas that looks like one `nn.Module`."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -26,11 +25,9 @@ from experts.client.pool.pool import Booking, Pool
 from experts.client.training import state
 from experts.client.training.trainer import trainer_of
 from experts.closing import Closing
-from experts.errors import NoReplicaError, UsageError
+from experts.errors import ExpertsError, NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
 from experts.wire.messages import INITIAL, TrainingMode, count_rows
-
-logger = logging.getLogger(__name__)
 
 
 class BalancedRemoteExpert(nn.Module, Closing):
@@ -141,12 +138,15 @@ class BalancedRemoteExpert(nn.Module, Closing):
         return ExpertInfo(describe(pool, self._timeouts, fresh=not pool.membership.description.get("inputs")))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A `sync` expert's weights stand under the local module's own keys."""
-        if self._is_sync(wait=False):
+        """A `sync` expert's weights stand under the local module's own keys. It raises if it cannot get them.
+
+        Only a replica can tell whether an expert is `sync`, so it waits for the first as a call does.
+        """
+        if self._is_sync(wait=True):
+            if (trainer := trainer_of(self._pool)) and trainer.unfinished:
+                raise ExpertsError(trainer.unfinished)
             weights = state.fetch(self._pool, self._timeouts, "weights")["weights"]
             destination.update({prefix + key: value for key, value in weights.items()})
-        elif self._pool.membership.train is None:
-            logger.warning("the state_dict has nothing for %s, of which no replica has been seen", self.uid)
 
     def _load_from_state_dict(
         self,
@@ -161,7 +161,7 @@ class BalancedRemoteExpert(nn.Module, Closing):
         given = {
             key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
         }
-        keys = describe(self._pool, self._timeouts)["state_keys"] if self._is_sync(wait=bool(given)) else []
+        keys = state.weight_names(self._pool, self._timeouts) if self._is_sync(wait=bool(given)) else []
         missing_keys += [prefix + key for key in keys if key not in given]
         unexpected_keys += [prefix + key for key in given if key not in keys]
         if weights := {key: given[key] for key in keys if key in given}:

@@ -2,8 +2,11 @@
 
 import logging
 import math
+import signal
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,10 +21,15 @@ from experts.client.training.groups import Settings, plan_groups
 from experts.client.training.trainer import Trainer
 from experts.closing import Closing
 from experts.errors import ExpertsError, UsageError, few
+from experts.stepping import StepWatch
 
 logger = logging.getLogger(__name__)
 
 STATE_FORMAT = 1  # raise it when an older release would misread a state_dict
+_SPOILED = (
+    "the local optimizer's step failed midway, and cannot be repeated on the weights that it left: resume "
+    "from a saved state with the model's and the RemoteOptimizer's load_state_dict"
+)
 
 
 class RemoteOptimizer(torch.optim.Optimizer, Closing):
@@ -53,6 +61,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
         self._trainer = Trainer([expert._pool for expert in experts], job, self._timeouts, process_group)
         weakref.finalize(self, self._trainer.abandon)
         self._order: dict[str, Any] = {}
+        self._spoiled = False  # the step of `local` failed midway
         self.local: torch.optim.Optimizer | None = None
         try:
             planned, assignments = plan_groups(self._trainer.descriptions, groups, settings)
@@ -90,8 +99,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             raise UsageError("remote groups are given as groups=, and local weights need a local= optimizer")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._trainer.unfinished:
-            raise ExpertsError(self._trainer.unfinished)
+        self._check_whole()
         self._trainer.discard()
         if self.local:
             self.local.zero_grad(set_to_none)
@@ -100,8 +108,11 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
         """Commits all experts together, steps `local`, and clears the remote gradients.
 
         Raises NonFiniteGradientError with nothing changed, and the remote gradients dropped. After any other
-        error or an interrupt, call it again: what was applied is not applied twice.
+        error or an interrupt, call it again: what was applied is not applied twice. If a step failed
+        midway and no replica has a whole state, or `local` did, it raises until a saved state is loaded.
         """
+        if self._spoiled:
+            raise ExpertsError(_SPOILED)
         loss = None
         if closure:
             with torch.enable_grad():
@@ -111,9 +122,34 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             self._order = {"scale": self._gradients.scale(), "groups": groups}
         with timed("commit"):
             self._trainer.apply(self._order)
-        if self.local:
-            self.local.step()
+        stepped = False
+        try:
+            with _interrupt_held():
+                if self.local:
+                    self._step_local(self.local)
+                stepped = True
+                self._trainer.finish()
+        except BaseException:
+            if stepped and self.local:  # the caller is told to step again, which must find nothing to do
+                self.local.zero_grad()
+            raise
         return loss
+
+    def _step_local(self, local: torch.optim.Optimizer) -> None:
+        watch, self._spoiled = StepWatch(local), True
+        try:
+            local.step()
+        except BaseException:
+            if watch.undo():
+                self._spoiled = False
+            else:
+                self._trainer.finish(_SPOILED)
+            raise
+        self._spoiled = False
+
+    def _check_whole(self) -> None:
+        if reason := _SPOILED if self._spoiled else self._trainer.unfinished:
+            raise ExpertsError(reason)
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Clips by the 2-norm over remote and local gradients together, and returns that norm."""
@@ -131,8 +167,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
 
     def state_dict(self) -> dict[str, Any]:
         """The pools' moments and steps, the groups, and the state of `local`. Any one rank may ask."""
-        if self._trainer.unfinished:
-            raise ExpertsError(self._trainer.unfinished)
+        self._check_whole()
         remote = {}
         for uid, pool in self._trainer.by_uid.items():
             found = state.fetch(pool, self._timeouts, "moments")
@@ -167,6 +202,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
         if self.local:
             self.local.load_state_dict(state_dict["local"])
         self._trainer.load_moments(state_dict["state"])
+        self._spoiled = False
         for group, settings in zip(self._own_groups, state_dict["param_groups"], strict=True):
             group.update({**settings, "params": group["params"]})
 
@@ -176,6 +212,23 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a RemoteOptimizer cannot be pickled or copied: use its state_dict()")
+
+
+@contextmanager
+def _interrupt_held() -> Iterator[None]:
+    """The first Ctrl-C takes effect when the block ends, and a second at once."""
+    held: list[tuple[Any, ...]] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *told: handler(*held.pop()) if held else held.append(told))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemoteExpert]:

@@ -24,7 +24,7 @@ def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
     try:
         _serve(job, news_fd)
     except Exception as error:
-        known = type(error).__module__ == "experts.errors"
+        known = type(error).__module__.startswith("experts.")
         os.write(news_fd, (str(error) if known else traceback.format_exc()).encode()[-8000:])
         sys.exit(1)
 

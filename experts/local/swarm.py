@@ -38,7 +38,7 @@ class LocalServer:
     ) -> None:
         self.id = options.id
         self._drain_timeout_s = options.drain_timeout_s
-        self._ready = False
+        self._ready, self._saves = False, bool(options.checkpoint_dir)
         news_fd, child_news_fd = os.pipe()
         self._news = open(news_fd, "rb", buffering=0)  # noqa: SIM115
         # A nameless file and not a pipe: writing never blocks, and nothing is left to clean up.
@@ -93,11 +93,28 @@ class LocalServer:
 
     def stop(self) -> None:
         """SIGTERM: it withdraws, finishes its calls and exits."""
+        self._terminate()
+        self._await_exit()
+
+    def _is_ready_now(self) -> bool:
+        with suppress(ExpertsError):
+            self.wait_ready(0.0)
+        return self._ready
+
+    def _terminate(self) -> None:
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
+
+    def _await_exit(self) -> str:
+        """Why it did not end well, if it did not."""
+        news = b""
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(self._drain_timeout_s + _EXIT_S)
+            if self._process.wait(self._drain_timeout_s + _EXIT_S) and not self._news.closed:
+                os.set_blocking(self._news.fileno(), False)
+                news = self._news.read(1 << 16) or b""
         self.kill()
+        status = self._process.returncode
+        return news.decode(errors="replace") or (f"it ended with status {status}" if status else "")
 
 
 class LocalSwarm(Closing):
@@ -112,7 +129,7 @@ class LocalSwarm(Closing):
         self.dht = start_node(namespace=namespace)
         self.peers = addresses(self.dht)
         self.servers: list[LocalServer] = []
-        self._finalizer = weakref.finalize(self, _kill_all, self.servers, os.getpid())
+        self._finalizer = weakref.finalize(self, _end_all, self.servers, os.getpid())
 
     def add_server(
         self, experts: Mapping[str, nn.Module] | None = None, *, wait: bool = True, **options: Any
@@ -126,8 +143,11 @@ class LocalSwarm(Closing):
         return server
 
     def close(self) -> None:
-        self._finalizer()
-        self.dht.shutdown()
+        """Servers with a `checkpoint_dir` save first. Raises ExpertsError, with all ended, if one cannot."""
+        try:
+            self._finalizer()
+        finally:
+            self.dht.shutdown()
 
     def _server_options(self, device: str, overrides: dict[str, Any]) -> ServerOptions:
         # The caller's device and thread count: both can change the last bits of a result.
@@ -188,7 +208,19 @@ class _OwnCopy:
         return pickle.loads, (cloudpickle.dumps(self.module),)
 
 
-def _kill_all(servers: list[LocalServer], owner_pid: int) -> None:
-    if os.getpid() == owner_pid:
+def _end_all(servers: list[LocalServer], owner_pid: int) -> None:
+    if os.getpid() != owner_pid:
+        return
+    # One that was not waited for may be serving by now.
+    saving = [one for one in servers if one._saves and one.alive and (one._ready or one._is_ready_now())]
+    try:
+        for server in saving:
+            server._terminate()
+        failures = [
+            f"server {one.id} may not have saved: {why}" for one in saving if (why := one._await_exit())
+        ]
+    finally:
         for server in servers:
             server.kill()
+    if failures:
+        raise ExpertsError("; ".join(failures))

@@ -1,5 +1,6 @@
 """Lets rank 0 decide, and ask the other ranks of a torch.distributed job what it needs to know."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from experts import errors
-from experts.errors import ExpertsError
+from experts.errors import ExpertsError, UsageError
 from experts.wire.messages import flatten, unflatten
 
 
@@ -24,10 +25,17 @@ class TrainerRanks:
         self.size = dist.get_world_size(group) if distributed else 1
         self._device = "cuda" if distributed and dist.get_backend(group) == "nccl" else "cpu"
 
-    def lead(self, decide: Callable[[], Any]) -> Any:
-        """Every rank calls this. Rank 0 runs `decide`, and all get its result or its error."""
+    def lead(self, task: str, decide: Callable[[], Any]) -> Any:
+        """Once every rank has come for the same `task`, rank 0 runs `decide`. All get its result or error."""
         if self.size == 1:
             return decide()
+        first, *_ = tasks = self._share(task)
+        for rank, other in enumerate(tasks):
+            if other != first:
+                raise UsageError(
+                    f"rank 0 is {first}, but rank {rank} is {other}. The ranks of a RemoteOptimizer do the "
+                    "same together: give those with other experts a process_group of their own"
+                )
         if self.rank:
             while (message := self._share(None)[0])[0] == "ask":
                 self._share(_outcome(lambda: self._answer(message[1])))
@@ -39,6 +47,16 @@ class TrainerRanks:
             raise
         self._share(("result", result))
         return result
+
+    def digest(self, value: Any) -> str:
+        """Tells apart what the ranks were given. With one rank it reads nothing."""
+        if self.size == 1:
+            return ""
+        tree, tensors = flatten(value)
+        crc = zlib.crc32(msgpack.packb(tree))
+        for tensor in tensors:
+            crc = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, crc)
+        return f"{crc:08x}"
 
     def ask(self, question: Any) -> list[Any]:
         """From within `decide`: every rank's answer, ours included."""

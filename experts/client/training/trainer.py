@@ -20,7 +20,7 @@ from experts.client.training.coordinator import Coordinator, Reduced
 from experts.client.training.membership import Held, Key
 from experts.client.training.ranks import TrainerRanks
 from experts.client.training.transport import Transport
-from experts.errors import ExpertsError, OutOfStepError, TrainerConflict
+from experts.errors import ExpertsError, OutOfStepError, TrainerConflict, few
 from experts.wire.frames import Header, Op
 from experts.wire.messages import Version
 from experts.wire.tcp import HEARTBEAT_S, SILENCE_S
@@ -52,7 +52,9 @@ class Trainer:
         self._views: Any = None  # the epoch, and each pool's version and members
         self.owns_moments = False  # it has stepped, or loaded an optimizer state
         self._mismatches: dict[str, str] = {}
-        self.descriptions: dict[str, dict[str, Any]] = self._lead(lambda: self._take_over(alone))
+        uids = sorted(self.by_uid)
+        task = f"training {few(uids)} (checksum {self._ranks.digest(uids)})"
+        self.descriptions: dict[str, dict[str, Any]] = self._lead(task, lambda: self._take_over(alone))
         for pool in pools:
             if previous := trainer_of(pool):
                 previous.close(f"a newer RemoteOptimizer has taken over {pool.uid}")
@@ -76,19 +78,25 @@ class Trainer:
         self.check_open()
         if self._mismatches:
             raise OutOfStepError(next(iter(self._mismatches.values())))
-        return Reduced(*self._lead(lambda: tuple(self._coordinator.reduce(assignments, norms))))
+        return Reduced(
+            *self._lead("summing gradients", lambda: tuple(self._coordinator.reduce(assignments, norms)))
+        )
 
     def apply(self, order: Header) -> None:
+        """The step is `unfinished` until `finish` is called."""
         self.check_open()
         self._refuse(
             "the last step() was cut short: call it again to finish its commit, or load a saved state"
         )
-        self._lead(lambda: self._coordinator.apply(order))
+        self._lead("stepping", lambda: self._coordinator.apply(order))
         self.owns_moments = True
         for pool in self._pools:
             pool.weights_loaded = False
         self.discard()  # first, or an interrupt here would leave committed backwards in the next step
-        self._refuse(None)
+
+    def finish(self, failure: str | None = None) -> None:
+        """The local weights have been stepped too, or never can be."""
+        self._refuse(failure)
 
     @property
     def unfinished(self) -> str | None:
@@ -209,14 +217,16 @@ class Trainer:
 
     def _load(self, states: Mapping[str, Header]) -> dict[str, str]:
         self.check_open()
-        checksums: dict[str, str] = self._lead(lambda: self._coordinator.load(states))
-        self._refuse(None)
+        task = f"loading {few(sorted(states))} (checksum {self._ranks.digest(sorted(states.items()))})"
+        checksums: dict[str, str] = self._lead(task, lambda: self._coordinator.load(states))
+        if self.unfinished:
+            self._refuse(None)
         for uid in states:
             self._ledgers[uid].clear()
         return checksums
 
-    def _lead(self, decide: Callable[[], Any]) -> Any:
-        result, self._views = self._ranks.lead(lambda: (decide(), self._current_views()))
+    def _lead(self, task: str, decide: Callable[[], Any]) -> Any:
+        result, self._views = self._ranks.lead(task, lambda: (decide(), self._current_views()))
         self._show_views(self._views)
         return result
 
