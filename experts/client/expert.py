@@ -88,6 +88,7 @@ class BalancedRemoteExpert(nn.Module, Closing):
         )
         self._background = Background()
         self._train_mode: TrainingMode = INITIAL
+        self._presumed_frozen = False  # by its mixture, until a replica is seen
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return autograd.uncompiled(self._forward)(args, kwargs)
@@ -142,7 +143,7 @@ class BalancedRemoteExpert(nn.Module, Closing):
 
         Only a replica can tell whether an expert is `sync`, so it waits for the first as a call does.
         """
-        if self._is_sync(wait=True):
+        if self._is_sync(wait=not self._presumed_frozen):
             if (trainer := trainer_of(self._pool)) and trainer.unfinished:
                 raise ExpertsError(trainer.unfinished)
             weights = state.fetch(self._pool, self._timeouts, "weights")["weights"]

@@ -64,6 +64,15 @@ class RemoteExperts(nn.Module):
         y: torch.Tensor = autograd.uncompiled(self._forward)(x, chosen, gates)
         return y
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """A frozen layer that does without missing experts is also saved without them."""
+        if self.on_missing == "skip":
+            for expert in self._experts:
+                expert._pool.membership.await_alive()
+            modes = {expert._pool.membership.train for expert in self._experts} - {None}
+            for expert in self._experts:
+                expert._presumed_frozen = modes == {"frozen"}
+
     def close(self) -> None:
         for expert in self._experts:
             expert.close()

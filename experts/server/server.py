@@ -38,6 +38,7 @@ from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.announce import Announcer
 from experts.swarm.upstream import DHT
 from experts.wire import frames
+from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 
@@ -222,7 +223,8 @@ class Server(Closing):
 
     def _standing(self, replica: HostedReplica) -> dict[str, Any]:
         state, note = self._hosted.standing(replica)
-        version = {"version": tuple(replica.training.version)} if replica.training else {}
+        # A record has no negative version, which marks spoiled weights.
+        version = {"version": tuple(max(replica.training.version, Version()))} if replica.training else {}
         return {"state": state, "note": note, **version}
 
     def _prepare_thread(self) -> None:

@@ -5,14 +5,15 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from experts import BalancedRemoteExpert, RemoteOptimizer, connect
+from experts import BalancedRemoteExpert, ExpertsError, RemoteOptimizer, connect
 from experts.client.training.transport import Transport
 from experts.wire.frames import Op
-from tests.training.jobs import LR, around, batch, remote_job, train
+from tests.training.jobs import EXPERT, LR, around, assert_alike, batch, remote_job, train
 
 
 def die():
@@ -54,10 +55,28 @@ def die_in_commit(expert, stage):
     train(model, optimizer, [2])
 
 
+def load_on_every_rank(expert, rank):
+    """One expert is this rank's own, and both load another."""
+    own, shared = expert(1 + rank), expert(3)
+    scaled = [{key: value * factor for key, value in EXPERT.state_dict().items()} for factor in (2, 3, 4)]
+    for module, weights in [(own, scaled[rank]), (shared, scaled[2])]:
+        module.load_state_dict(weights)
+        assert_alike(dict(module.state_dict()), weights)
+    with pytest.raises(ExpertsError, match=r"rank 0 is training ddp\.1 .* rank 1 is training ddp\.2"):
+        RemoteOptimizer(own)
+    with RemoteOptimizer(shared):
+        with pytest.raises(ExpertsError, match=r"rank 1 is loading ddp\.3"):
+            shared.load_state_dict(scaled[rank])
+        shared.load_state_dict(scaled[0])
+        assert_alike(dict(shared.state_dict()), scaled[0])
+        dist.barrier()
+
+
 def data_parallel(expert, folder):
     """Each rank takes its half of the batch. Rank 1 kills a server between a backward and its commit."""
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    load_on_every_rank(expert, rank)
     remote = expert(0)
     model = around(remote)
     wrapped = nn.parallel.DistributedDataParallel(model)

@@ -12,13 +12,14 @@ import pytest
 import torch
 from torch import nn
 
-from experts import ExpertsError, NoReplicaError, RemoteOptimizer, local_swarm
+from experts import ExpertsError, NoReplicaError, RemoteMoE, RemoteOptimizer, local_swarm
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint
 from experts.swarm.node.dht import start_node
 from experts.wire.manifest import read_manifest
-from tests.helpers import eventually, remote
+from tests.helpers import eventually, remote, serving
+from tests.modules import DIM
 from tests.training.jobs import EXPERT, LR, assert_alike, local_job, loss_of, remote_job, train
 
 NEVER_S = 3000.0
@@ -235,8 +236,12 @@ def test_the_local_optimizers_step_is_never_applied_twice(swarm, fault):
 def test_a_state_dict_raises_if_an_expert_was_never_seen_and_leaves_out_a_frozen_one(swarm):
     with pytest.raises(NoReplicaError, match=r"unseen\.0"):
         swarm.client("unseen.", wait_timeout=0.2).state_dict()
-    with swarm.serve("frozen.0", train="frozen"):
+    with swarm.serve("frozen.0", train="frozen", lr=None):
         frozen = swarm.client("frozen.", replicas=1)
+        options = {"in_features": DIM, "num_experts": 2, "top_k": 1, "on_missing": "skip", "wait_timeout": 2}
+        with RemoteMoE(dht=swarm.dht, uid_prefix="frozen.", **options) as layer:
+            eventually(lambda: serving(layer.experts[0]))
+            assert list(layer.state_dict()) == ["router.weight"]
     assert frozen.state_dict() == {}
 
 

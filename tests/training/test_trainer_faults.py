@@ -20,7 +20,8 @@ STAGES = {"SEAL": 2, "REDUCE": 2, "APPLY": 3}  # and the steps that stand after 
 
 @pytest.fixture(scope="module")
 def swarm():
-    names = ["resume.0", "ddp.0", *(f"{stage}.{index}" for stage in STAGES for index in (0, 1))]
+    names = ["resume.0", *(f"ddp.{index}" for index in range(4))]
+    names += [f"{stage}.{index}" for stage in STAGES for index in (0, 1)]
     with local_swarm({name: copy.deepcopy(EXPERT) for name in names}, 2, train="sync", lr=LR) as swarm:
         yield swarm
 
@@ -59,7 +60,7 @@ def test_a_trainer_that_saves_at_100_dies_at_140_and_resumes_ends_as_an_unbroken
     assert_alike(dict(torch.load(tmp_path / "final.pt")), dict(model.state_dict()))
 
 
-def test_two_ddp_ranks_match_one_process_with_the_joint_batch_through_a_kill(swarm, start, tmp_path):
+def test_two_ddp_ranks_load_and_match_one_process_with_the_joint_batch_through_a_kill(swarm, start, tmp_path):
     """Last in this file: it ends a server."""
     env = {f"PID_{server.id}": str(server.pid) for server in swarm.servers}
     env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

@@ -165,7 +165,7 @@ class Commits:
         return [answers[uid] for uid in asked]
 
     def _apply(self, common: Header, asked: Commands) -> list[Any]:
-        answers = []
+        answers: list[Header] = []
         for uid, (replica, command) in asked.items():
             version = Version.read(command["next"])
             try:
