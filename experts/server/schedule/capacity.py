@@ -16,6 +16,7 @@ _STEADY_S = 0.03  # a timing this long is well above timer and scheduler noise
 _LONG_S = 0.25  # past this, start-up time matters more than precision
 
 _PERIOD_S = 1.0  # half the time between announcements, so that each has a new figure
+_IDLE = 0.05  # less counts as 0, or each recheck would have every watcher decode all the records again
 _TELLING = 0.3  # a load below this is mostly the server's own chores
 
 
@@ -122,8 +123,8 @@ class Load:
         (then, cpu_then_s, busy_then_s), now, cpu_s = self._mark, time.monotonic(), time.process_time()
         if now - then >= _PERIOD_S:
             self._mark = (now, cpu_s, busy_s)
-            # Rounded, or every chore would have all watchers read all of the server's records again.
-            self.ratio = round(min(1.0, max(0.0, (busy_s - busy_then_s) / (now - then))), 2)
+            ratio = min(1.0, (busy_s - busy_then_s) / (now - then))
+            self.ratio = round(ratio, 2) if ratio >= _IDLE else 0.0
             if self.ratio >= _TELLING:
                 self._note_cpu(cpu_s - cpu_then_s, busy_s - busy_then_s)
 
