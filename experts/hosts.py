@@ -37,6 +37,8 @@ class Place(NamedTuple):
     ip: str = "127.0.0.1"
     public: str = "127.0.0.1"  # an address or a name; empty if it takes no inbound connection
     exposed: bool = False  # other machines can reach it, if only through its own connections
+    name: str = ""  # that `ip` was looked up under
+    announced: bool = False  # `public` is the operator's word
 
 
 def locate(host: str, announce: str | None, peers: Sequence[str]) -> Place:
@@ -48,10 +50,48 @@ def locate(host: str, announce: str | None, peers: Sequence[str]) -> Place:
             raise UsageError(f"--announce {announce!r} should be one address or name, with no port")
         public = announce
     elif is_wildcard(ip):
-        public = _own_address(ip, distant)
+        public = own_address(ip, distant)
     else:
         public = "" if is_loopback(ip) and distant else ip if is_loopback(host) else host
-    return Place(ip, public, bool(distant) or not is_loopback(ip) or announce is not None)
+    exposed = bool(distant) or not is_loopback(ip) or announce is not None
+    return Place(ip, public, exposed, "" if _as_ip(host) or is_loopback(ip) else host, announce is not None)
+
+
+def relocate(first: Place, last: Place, peers: Sequence[str]) -> Place:
+    """Where a node belongs now. It never listens on a network that its operator did not choose."""
+    if is_loopback(first.ip):
+        return first
+    with suppress(UsageError):  # no network, or no name server, for now
+        if is_wildcard(first.ip):
+            return first if first.announced else first._replace(public=own_address(first.ip, peers))
+        if first.name:
+            ip = resolve(first.name, "--host")
+            return first._replace(ip=ip) if is_own(ip) and not (is_loopback(ip) or is_wildcard(ip)) else last
+        if is_own(first.ip):
+            return first
+        subnet = ipaddress.ip_network((first.ip, 64 if ":" in first.ip else 24), strict=False)
+        if ipaddress.ip_address(ip := own_address("::", [first.ip])) in subnet:
+            return first._replace(ip=ip, public=first.public if first.announced else ip)
+    is_lost = not (first.name or first.announced or is_wildcard(first.ip))
+    return last._replace(public="") if is_lost else last
+
+
+def is_own(ip: str) -> bool:
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.bind(socket.getaddrinfo(ip, 0, family)[0][4])  # with its scope, if it has one
+        return True
+    return False
+
+
+def distant_ips(names: Sequence[str]) -> list[str]:
+    """In their order, and each name's IPv6 addresses first."""
+    ips = []
+    for name in names:
+        with suppress(OSError, ValueError):
+            found = sorted(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM), key=lambda one: -one[0])
+            ips += [str(one[4][0]) for one in found if not is_loopback(name)]
+    return ips
 
 
 def require_consent(what: str, allowed: bool) -> None:
@@ -84,7 +124,7 @@ def resolve(host: str, flag: str) -> str:
         raise UsageError(f"{flag} {host!r} is not an address or a known name ({error})") from None
 
 
-def _own_address(wildcard: str, peers: Sequence[str]) -> str:
+def own_address(wildcard: str, peers: Sequence[str]) -> str:
     """The one that faces the first peer, or else the default route. No packet is sent."""
     family = socket.AF_INET6 if ":" in wildcard else socket.AF_INET
     for toward in (*peers, "2001:db8::1" if ":" in wildcard else "192.0.2.1"):

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from experts import allocator
 from experts.closing import Closing
 from experts.errors import ExpertsError
+from experts.hosts import Place
 from experts.limits import HOST_MEMORY_BYTES
 from experts.server.compute.device import choose_device, memory_bytes
 from experts.server.compute.graphs import HeldGraphs
@@ -34,6 +36,7 @@ from experts.server.schedule.worker import Worker
 from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.optimizers import optimizer_maker
 from experts.swarm.node.dht import p2p_addresses, place_of
+from experts.swarm.node.moving import AddressWatch
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.announce import Announcer
 from experts.swarm.upstream import DHT
@@ -62,7 +65,7 @@ class Server(Closing):
         options: ServerOptions,
     ) -> None:
         self.options = options
-        self._started, self._p2p = time.time(), p2p_addresses(dht)
+        self._started, self._dht = time.time(), dht
         with ExitStack() as stack:
             last = stack.enter_context(ExitStack())
             self._listener = Listener(dht, options.port)
@@ -72,7 +75,7 @@ class Server(Closing):
                 from experts.server.metrics import MetricsPort  # uvicorn, which other servers do without
 
                 self.metrics = MetricsPort(place_of(dht).ip, options.metrics_port)
-                stack.callback(self.metrics.close)
+                stack.callback(lambda: self.metrics and self.metrics.close())
             self.device = choose_device(options.device)
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
             self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
@@ -119,6 +122,7 @@ class Server(Closing):
                 self.metrics.show(context)
             self._listener.start(context)
             stack.callback(self._announcer.close)
+            stack.callback(AddressWatch(dht, partial(self._move, context)).close)
             self._announcer.start()
             if self._training:
                 self._training.await_admission()
@@ -179,6 +183,16 @@ class Server(Closing):
         self._announcer.nudge()
         self._hosted.rechecks.hurry(uids)
 
+    def _move(self, context: ServerContext, place: Place) -> None:
+        self._listener.move(place)
+        rebound = place.ip != self._dht.place.ip
+        self._dht.move(place)
+        self._announcer.nudge()
+        if rebound and (old := self.metrics):
+            self.metrics = type(old)(place.ip, old.port)
+            self.metrics.show(context)
+            old.close()
+
     def _drain(self, until: float) -> None:
         quiet_at = time.monotonic() + _BACKWARD_GRACE_S
         while (now := time.monotonic()) < until:
@@ -191,6 +205,7 @@ class Server(Closing):
     def records(self) -> list[ReplicaRecord]:
         unlisted, replicas = self._hosted.unlisted, self.replicas.copy()
         hostname = socket.gethostname()
+        p2p = p2p_addresses(self._dht)
         self._load.update(self._worker.busy_s())
         demand = self._demand.rates({uid: replica.rows for uid, replica in replicas.items()})
         return [
@@ -198,8 +213,8 @@ class Server(Closing):
                 uid=uid,
                 id=self.options.id,
                 address=self._listener.address,
-                p2p=self._p2p,
                 hostname=hostname,
+                p2p=p2p,
                 metrics_port=self.metrics.port if self.metrics else 0,
                 identity=replica.identity,
                 protocol=frames.VERSION,

@@ -94,6 +94,12 @@ def patch_node(dht: DHT, node: DHTNode) -> None:
         spawn(_keep_in_touch(dht, node))
 
 
+async def hang_up(dht: DHT, node: DHTNode) -> None:
+    """p2pd would go on using connections from an address that is gone, until its keep-alive fails in 40 s."""
+    for peer in await node.p2p.list_peers():
+        await node.p2p._client.disconnect(peer.peer_id)
+
+
 def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     task = asyncio.create_task(work)
     _background.add(task)

@@ -68,6 +68,16 @@ def test_members_that_a_trainer_names_during_an_update_stand(open_pools):
     assert [replica.capacity for replica in pool.membership.published.values()] == [80.0] * 3
 
 
+def test_a_replica_that_was_down_is_used_at_its_new_address(open_pools):
+    (pool,) = open_pools("a")
+    former = pool.membership.members["a"]
+    for _ in range(2):  # a call to the former address may fail before or after the news
+        with pool.membership._lock:
+            pool.membership.set_down(former)
+        pool.membership._on_records(listing("a", address=("127.0.0.1", 4001)))
+        assert list(pool.quotes(WORK, ())[1]) == ["a"]
+
+
 def test_a_pool_that_is_closed_during_an_update_stays_empty(open_pools):
     (pool,) = open_pools("a")
     while_a_newcomer_is_read(pool, pool.close)

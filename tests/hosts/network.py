@@ -45,6 +45,13 @@ class Host:
         for device in ("lo", "eth0"):
             self.ip("link", "set", device, "up")
 
+    def move_to(self, ip4):
+        self.ip("address", "delete", f"{self.ip4}/24", "dev", "eth0")
+        self.ip("address", "add", f"{ip4}/24", "dev", "eth0")
+        # In place, since it is mounted.
+        self._hosts_file.write_text(self._hosts_file.read_text().replace(f"{self.ip4} ", f"{ip4} "))
+        self.ip4 = ip4
+
     def ip(self, *words):
         run("ip", "-n", self.namespace, *words)
 

@@ -117,6 +117,21 @@ def test_a_silent_partition_that_heals_costs_a_pause_and_no_wrong_number(fleet):
     eventually(lambda: fleet.train(5) == 3, 120)
 
 
+def test_servers_whose_addresses_change_are_found_there_and_train_on(fleet):
+    fleet.hosts["four"].move_to("10.77.0.102")
+    fleet.hosts["walled"].move_to("10.77.0.104")
+    fleet.hosts["six"].ip("address", "delete", "fd77::3/64", "dev", "eth0")
+    fleet.hosts["six"].ip("address", "add", "fd77::103/64", "dev", "eth0", "nodad")
+    eventually(lambda: fleet.train(5) == 3, 120)
+    assert fleet.ask("call hidden.") is True
+    status, report = output_of(fleet, "doctor")
+    assert (status, report.count("answers directly"), report.count("answers through libp2p")) == (0, 2, 2), (
+        report
+    )
+    assert "cannot connect to 10.77.0.104:4001: timed out" in report
+    assert "it listens only on its own loopback" in report
+
+
 def test_calls_go_on_while_the_entry_point_is_down_and_servers_are_listed_again_when_it_returns(fleet):
     fleet.entry.popen.kill()
     fleet.entry.finish()

@@ -145,6 +145,8 @@ class Membership:
 
     def set_down(self, replica: Replica) -> None:
         """Needs the lock."""
+        if self.members.get(replica.id, replica) is not replica:
+            return  # that was its former address
         self.down.add(replica)
         self._balancer.set_reachable(replica.id, False)
         if self._chosen is not None:
@@ -221,7 +223,9 @@ class Membership:
         self._offers, self.members = update.offers, update.members
         self.published = update.published  # after those: an update that was read before this is thrown away
         self._newest, self.splittable = update.newest, update.splittable
-        self.down -= {replica for replica in self.down if update.members.get(replica.id) is not replica}
+        for replica in [one for one in self.down if update.members.get(one.id) is not one]:
+            self.down.remove(replica)
+            self._balancer.set_reachable(replica.id, True)  # it may be back at another address
         self._warned &= update.listed
         self._dead &= update.listed
         self._balancer.revise(update.offers, update.news, time.monotonic())

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack
 
 from experts.errors import ConnectionFault
-from experts.hosts import listen, with_port
+from experts.hosts import Place, listen, with_port
 from experts.server.net.connection import CLIENT_SILENCE_S, Connection, ServerContext
 from experts.swarm.dial import open_channel
 from experts.swarm.node import streams
@@ -35,10 +35,10 @@ class Listener:
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
         with ExitStack() as stack:
-            self._socks = [stack.enter_context(listen(place.ip, port))]
-            self.address: Address = (
-                (place.public, self._socks[0].getsockname()[1]) if place.public else ("", 0)
-            )
+            self._socks = [listen(place.ip, port)]
+            stack.callback(lambda: self._socks[0].close())
+            self._ip, self._port = place.ip, self._socks[0].getsockname()[1]
+            self.move(place)
             if place.exposed:
                 # Under /tmp, as p2pd's own is: the path of a socket must be short.
                 path = (
@@ -56,6 +56,15 @@ class Listener:
         self._thread = threading.Thread(target=self._run, args=[server], name="experts-accept", daemon=True)
         self._thread.start()
 
+    def move(self, place: Place) -> None:
+        """Keeps its port and its connections. Raises ExpertsError if it cannot listen there."""
+        if place.ip != self._ip:
+            sock = close_on_fork(listen(place.ip, self._port))
+            sock.setblocking(False)
+            old, self._socks, self._ip = self._socks[0], [sock, *self._socks[1:]], place.ip
+            old.close()
+        self.address: Address = (place.public, self._port) if place.public else ("", 0)
+
     def close(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         self._closed.set()
@@ -69,23 +78,25 @@ class Listener:
             thread.join(max(0.0, deadline - time.monotonic()))
 
     def _run(self, server: ServerContext) -> None:
-        poll, by_fd = select.poll(), {sock.fileno(): sock for sock in self._socks}
-        for fd in by_fd:
-            poll.register(fd, select.POLLIN)
         usual_s = sys.getswitchinterval()
         while not self._closed.is_set():
             sys.setswitchinterval(max(usual_s, _SWITCH_S * len(self._connections)))
             if len(self._connections) >= MAX_CONNECTIONS:
                 self._closed.wait(_POLL_S)
                 continue
+            # Anew each time, since `move` may have closed one.
+            poll, by_fd = select.poll(), {sock.fileno(): sock for sock in self._socks}
+            for fd in by_fd.keys() - {-1}:
+                poll.register(fd, select.POLLIN)
             for fd, _ in poll.poll(_POLL_S * 1000):
                 try:
                     self._accept(by_fd[fd], server)
                 except (BlockingIOError, ConnectionError, ConnectionFault):
                     continue
                 except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
-                    logger.warning("cannot accept a connection: %s", error)
-                    self._closed.wait(1.0)
+                    if by_fd[fd] in self._socks:
+                        logger.warning("cannot accept a connection: %s", error)
+                        self._closed.wait(1.0)
         sys.setswitchinterval(usual_s)
 
     def _accept(self, listening: socket.socket, server: ServerContext) -> None:

@@ -42,8 +42,10 @@ class Neighbours:
                     listed.setdefault(record.id, {})[uid] = record
         self.own = listed.pop(self._me, {})
         for key, records in listed.items():
-            if key not in self.known and any(uid.startswith(self._prefixes) for uid in records):
-                one = next(iter(records.values()))
+            one = next(iter(records.values()))
+            if (known := self.known.get(key)) and known.link.address != one.address:
+                known.link = Link(key, one.address, Dialer(self._dht, one.address, one.p2p))
+            if not known and any(uid.startswith(self._prefixes) for uid in records):
                 self.known[key] = Neighbour(Link(key, one.address, Dialer(self._dht, one.address, one.p2p)))
             if key in self.known:
                 self.known[key].records = records

@@ -101,7 +101,7 @@ def p2p_addresses(dht: DHT) -> tuple[str, ...]:
     """Its own and its relays', if other machines are meant to reach it."""
     if not place_of(dht).exposed:
         return ()
-    return (dht.addresses[0] if dht.place.public else f"/p2p/{dht.own_id}", *dht.initial_peers)
+    return (dht.own_address or f"/p2p/{dht.own_id}", *dht.initial_peers)
 
 
 def _check_port(ip: str, port: int, choose: bool) -> int:

@@ -37,7 +37,9 @@ class OwnedDHT(DHT):  # type: ignore[misc]
         self, peers: Sequence[Peer], namespace: str, secret: Secret | None, place: Place, **options: Any
     ) -> None:
         self.namespace, self.secret, self.place = namespace, secret, place
+        self.first_place, self._port = place, 0  # where p2pd listens, for good
         self.own_id = self.nearby_address = ""  # the second is for processes on this host
+        self.own_address = ""  # empty if it takes no inbound connection
         self.addresses: list[str] = []
         self._owner_pid = os.getpid()
         self._daemon_socket: str | None = None
@@ -72,15 +74,14 @@ class OwnedDHT(DHT):  # type: ignore[misc]
                 break
             if dead or time.monotonic() > deadline:
                 raise SwarmError("its process ended" if dead else f"not ready after {START_TIMEOUT_S:g} s")
-        channel, (ip, public, _) = DhtChannel.of(self), self.place
+        channel, (ip, public, *_) = DhtChannel.of(self), self.place
         self._daemon_socket = channel.daemon_socket()
         self.own_id, port = channel.call(_describe, ANSWER_TIMEOUT_S)
         self.nearby_address = (
             f"{hosts.as_multiaddr('127.0.0.1' if hosts.is_wildcard(ip) else ip, port)}/p2p/{self.own_id}"
         )
-        self.addresses = (
-            [f"{hosts.as_multiaddr(public, port)}/p2p/{self.own_id}"] if public else list(self.initial_peers)
-        )
+        self._port = port
+        self.move(self.place)
         fingerprint = self.secret.fingerprint if self.secret else ""
         if (
             self.initial_peers
@@ -92,6 +93,14 @@ class OwnedDHT(DHT):  # type: ignore[misc]
             channel.call(entry_point.offer_greeting, ANSWER_TIMEOUT_S, fingerprint=fingerprint)
         if self.place.exposed and public:
             channel.call(entry_point.offer_relay, ANSWER_TIMEOUT_S)
+
+    def move(self, place: Place) -> None:
+        listens = place.public and place.ip == self.first_place.ip
+        self.own_address = (
+            f"{hosts.as_multiaddr(place.public, self._port)}/p2p/{self.own_id}" if listens else ""
+        )
+        self.addresses = [self.own_address] if listens else list(self.initial_peers or ())
+        self.place = place
 
     def shutdown(self) -> None:
         """End the node and all that serves it. Safe to repeat; does nothing in a forked child."""

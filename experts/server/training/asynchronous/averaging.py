@@ -59,7 +59,7 @@ class AveragerHelper:
             name: value for name, value in os.environ.items() if not name.startswith("EXPERTS_SECRET")
         }
         inherited |= {"EXPERTS_SECRET": secret.text} if secret else {}
-        self._stopped = stopped
+        self._stopped, self.place = stopped, place
         self._values = _nameless_file()
         fd, main = self._values.fileno(), f"{__package__}.averager"
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -197,6 +197,8 @@ class Averaging:
         return list(groups.values())
 
     def _run_round(self, uids: list[str]) -> None:
+        if self._helper and self._helper.place != place_of(self._peers.dht):
+            self._end_helper()
         if self._helper is None:
             self._helper = AveragerHelper(self._peers.dht, self._stopped)
             self._helper.reply(_START_S)
