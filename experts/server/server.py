@@ -75,7 +75,7 @@ class Server(Closing):
                 from experts.server.metrics import MetricsPort  # uvicorn, which other servers do without
 
                 self.metrics = MetricsPort(place_of(dht).ip, options.metrics_port)
-                stack.callback(lambda: self.metrics and self.metrics.close())
+                stack.callback(lambda: self.metrics.close() if self.metrics else None)
             self.device = choose_device(options.device)
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
             self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
