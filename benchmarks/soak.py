@@ -1,6 +1,6 @@
-"""Eight clients check every result against a local module, while servers are killed, frozen and restarted.
+"""Nine clients check every result against a local module, while servers and whole pools fail.
 
-    python benchmarks/soak.py [--minutes 10] [--seed 0]
+    python benchmarks/soak.py [--minutes 10] [--seed 0] [--faults FAULT ...]
 
 Exits 1 on a wrong result, a failed call, a hang, or memory, threads or descriptors that keep growing.
 """
@@ -19,9 +19,9 @@ from pathlib import Path
 
 from commands import Process, running
 from soaking import usage
-from soaking.fleet import Fleet
+from soaking.fleet import FAULTS, Fleet
 
-CLIENTS = ["frozen"] * 5 + ["chain"] * 2 + ["trainer"]
+CLIENTS = ["frozen"] * 5 + ["chain"] * 2 + ["trainer", "resumer"]
 HANG_S = 90.0  # a call that finds no replica gives up by itself after 60
 START_S = 600.0  # an import of torch on a crowded machine
 SAMPLE_S = 2.0
@@ -57,7 +57,7 @@ def start_clients(fleet: Fleet, seed: int) -> list[Client]:
     script, clients = str(Path(__file__).parent / "soaking" / "client.py"), []
     for n, kind in enumerate(CLIENTS):
         command = [sys.executable, script, kind, str(len(CLIENTS) * seed + n), fleet.peers]
-        process = fleet.enter_context(running(*command, apart=True))
+        process = fleet.enter_context(running(*command, env=fleet.env, apart=True))
         clients.append(Client(kind, f"client {n} ({kind})", process))
     for client in clients:
         client.await_result()
@@ -104,7 +104,7 @@ def report(clients: list[Client], samples: dict[str, list[usage.Usage]]) -> list
     return leaks
 
 
-def main(minutes: float, seed: int) -> None:
+def main(minutes: float, seed: int, faults: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the servers are ended too
     stopped = threading.Event()
     with Fleet() as fleet, ThreadPoolExecutor(1) as thread:
@@ -113,12 +113,12 @@ def main(minutes: float, seed: int) -> None:
         processes = fleet.long_lived() | {client.name: client.process for client in clients}
         print(time.strftime("%X"), "every client works; the faults begin", file=sys.stderr)
         started, cpu_before_s = time.monotonic(), cpu_s()
-        faults = thread.submit(fleet.torment, random.Random(seed), stopped)
+        torment = thread.submit(fleet.torment, faults, random.Random(seed), stopped)
         try:
-            samples, loads = watch(processes, clients, faults, 60 * minutes)
+            samples, loads = watch(processes, clients, torment, 60 * minutes)
         finally:
             stopped.set()
-        faults.result()
+        torment.result()
         for client in clients:  # or a hang that began in the last minute would pass
             client.await_result()
         cores = (cpu_s() - cpu_before_s) / (time.monotonic() - started)
@@ -138,4 +138,5 @@ if __name__ == "__main__":
     )
     parser.add_argument("--minutes", type=float, default=10.0)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT")
     main(**vars(parser.parse_args()))

@@ -3,22 +3,27 @@
 It ends when its standard input closes, and dies of any wrong result or error.
 """
 
+import copy
 import itertools
+import os
 import select
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import hosted
 import torch
 from torch import Tensor, nn
 
-from experts import BalancedRemoteExpert, RemoteOptimizer, RemoteSequential, connect
+from experts import BalancedRemoteExpert, NoReplicaError, RemoteOptimizer, RemoteSequential, connect
 from experts.server.hosting.loading import build
 from experts.swarm.upstream import DHT
 
 BLOCKS = 4
 LR = 0.05
+SAVE_EVERY = 10  # steps
 PAUSE_S = 0.25  # at each `yield`: graphs, caches and sums are held meanwhile, for a fault to strike
 
 Results = Iterator[bool]  # True where a result has been checked
@@ -66,29 +71,70 @@ def chain(dht: DHT, rng: torch.Generator) -> Results:
                 yield True
 
 
-def trainer(dht: DHT, rng: torch.Generator) -> Results:
-    """Each step's outputs equal the local run's. With SGD, under which rounding does not grow."""
-    remote, local = BalancedRemoteExpert(dht=dht, uid_prefix="trained."), twin("trained.0")
-    optimizers = RemoteOptimizer(remote, lr=LR), torch.optim.SGD(local.parameters(), lr=LR, momentum=0.9)
-    for step in itertools.count():
+class Runs:
+    """A remote training run and the local one. With SGD, under which rounding does not grow."""
+
+    def __init__(self, dht: DHT, prefix: str) -> None:
+        remote, local = BalancedRemoteExpert(dht=dht, uid_prefix=prefix), twin(f"{prefix}0")
+        self.modules = remote, local
+        self.optimizers = RemoteOptimizer(remote, lr=LR), torch.optim.SGD(local.parameters(), LR, 0.9)
+
+    def step(self, rng: torch.Generator) -> Results:
         for _ in range(2):  # so that several replicas have a share
             x = sample(rng, 64)
-            outputs = remote(x), local(x)
-            check(*outputs)
+            check(*(outputs := [module(x) for module in self.modules]))
             for y in outputs:
                 (y - x.roll(1, -1).sin()).square().mean().backward()
         yield False
-        for optimizer in optimizers:
+        for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        if step % 50 == 0:
-            check(dict(remote.state_dict()), dict(local.state_dict()))
         yield True
+
+    def save(self) -> list[Any]:
+        states = copy.deepcopy([one.state_dict() for one in (*self.modules, *self.optimizers)])
+        check(dict(states[0]), dict(states[1]))
+        return states
+
+    def load(self, states: list[Any]) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        for one, state in zip((*self.modules, *self.optimizers), copy.deepcopy(states), strict=True):
+            one.load_state_dict(state)
+
+
+def trainer(dht: DHT, rng: torch.Generator) -> Results:
+    """Its pool always has a current replica, so no step may fail."""
+    runs = Runs(dht, "trained.")
+    for step in itertools.count():
+        yield from runs.step(rng)
+        if step % 50 == 0:
+            runs.save()
+
+
+def resumer(dht: DHT, rng: torch.Generator) -> Results:
+    """Goes back to its own last save when told of a loss, which only killing all of its hosts may cause."""
+    runs = Runs(dht, "mortal.")
+    saved, loss = runs.save(), Path(os.environ[hosted.ORDERS], "loss")
+    for step in itertools.count():
+        all_back = loss.exists() and loss.read_text() == "back"
+        try:
+            yield from runs.step(rng)
+            if step % SAVE_EVERY == 0:
+                saved = runs.save()
+        except NoReplicaError as error:
+            if not loss.exists():
+                raise
+            print(time.strftime("%X"), f"resuming after {type(error).__name__}", file=sys.stderr)
+            runs.load(saved)
+        else:
+            if all_back:
+                loss.unlink()
 
 
 def main(kind: str, seed: str, peers: str) -> None:
     torch.set_num_threads(1)
-    work = {"frozen": frozen, "chain": chain, "trainer": trainer}[kind]
+    work = {"frozen": frozen, "chain": chain, "trainer": trainer, "resumer": resumer}[kind]
     results, seconds = work(connect(peers), torch.Generator().manual_seed(int(seed))), 0.0
     while not select.select([sys.stdin], [], [], PAUSE_S)[0]:
         started = time.monotonic()
