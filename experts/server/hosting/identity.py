@@ -38,14 +38,8 @@ def examine(
     values: Iterable[torch.Tensor] | None = None,
     memo: attributes.Memo | None = None,
 ) -> Identified:
-    """`values` stand in for its weights. Modules that are examined together may share a `memo`.
-
-    A submodule whose `extra_repr` has changed since 0.1.0 gives the old text as `former_extra_repr()`.
-    """
-    found = _examine(module, architecture(module, factory), values, memo)
-    if values is None and any(hasattr(type(part), "former_extra_repr") for part in module.modules()):
-        return found._replace(former=checksum(_values(module), architecture(module, factory, former=True)))
-    return found
+    """`values` stand in for its weights. Modules that are examined together may share a `memo`."""
+    return _examine(module, architecture(module, factory), values, memo)
 
 
 def identify(module: nn.Module, architecture_digest: str) -> str:
@@ -66,15 +60,14 @@ def _examine(
     return Identified(architecture_digest, identity, former, aspects)
 
 
-def architecture(module: nn.Module, factory: str = "", former: bool = False) -> str:
+def architecture(module: nn.Module, factory: str = "") -> str:
     """A digest of everything but the values of weights, attributes and globals."""
     if lazy := [name for name, tensor in weights(module).items() if nn.parameter.is_lazy(tensor)]:
         raise UsageError(f"{lazy[0]} is lazy and has no values yet: call the module once before serving it")
     lines = [factory]
     seen: set[object] = set()
     for name, part in module.named_modules(remove_duplicate=False):
-        shown = getattr(part, "former_extra_repr", part.extra_repr) if former else part.extra_repr
-        lines.append(f"{name} {type(part).__name__} {user_code.without_addresses(shown())}")
+        lines.append(f"{name} {type(part).__name__} {user_code.without_addresses(part.extra_repr())}")
         if isinstance(part, _ATTENTION):
             lines.extend(repr(vars(part).get(setting)) for setting in _ATTENTION_SETTINGS)
         for kind in type(part).__mro__:
