@@ -122,6 +122,20 @@ def test_an_expert_that_lost_its_steps_is_noticed_although_the_last_batch_missed
             train(model, RemoteOptimizer(model), [4])
 
 
+def test_a_large_optimizer_state_is_loaded_in_several_requests(swarm, monkeypatch):
+    swarm.serve("large.0", "large.1", "large.2")
+    model = swarm.client("large.", 3, replicas=1)
+    optimizer = RemoteOptimizer(model)
+    train(model, optimizer, range(2))
+    weights, moments = model.state_dict(), optimizer.state_dict()
+    train(model, optimizer, [9])
+    monkeypatch.setattr("experts.client.training.takeover._LOAD_TENSORS", 20)
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    train(model, optimizer, [2])
+    assert_alike(model, trained_locally(3, range(3)))
+
+
 def test_a_checkpoint_of_the_first_release_still_tells_of_the_other_experts():
     order = checkpoint.read(Path(__file__).with_name("format_1_with_steps.safetensors"))[1]["order"]
     assert read_manifest(order) == {"ffn.0": (2, 9, 1, 7), "ffn.1": (2, 9, 1, 5)}

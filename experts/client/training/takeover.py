@@ -1,7 +1,8 @@
 """Where a trainer's pools start from: the state that the last trainer left, or a saved one."""
 
+import itertools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,9 +11,11 @@ from experts.client.training.save_points import ask_saved, latest_whole
 from experts.errors import NoReplicaError, TrainerConflict, few
 from experts.wire.frames import Header, Op
 from experts.wire.manifest import as_of, read_manifest
-from experts.wire.messages import Version
+from experts.wire.messages import Version, flatten
 
 logger = logging.getLogger(__name__)
+
+_LOAD_TENSORS, _LOAD_BYTES = 8192, 1 << 30  # in one round of requests: well within a frame's limits
 
 Newest = dict[str, tuple[Version, set[str]]]  # each pool's newest version, and who has it
 
@@ -178,12 +181,29 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
         # Weights come one expert at a time, and may keep their version.
         is_whole = len(states) == len(pools) and all(states[uid]["weights"] is None for uid in todo)
         order = pools.manifest({uid: one["next"] for (uid, _), one in commands.items()}) if is_whole else None
-        answers = {
-            key: one for key, one in pools.ask(Op.LOAD, commands, order=order).items() if one["loaded"]
-        }
+        answers: Answers = {}
+        for batch in _batches(commands):
+            answers |= {
+                key: one for key, one in pools.ask(Op.LOAD, batch, order=order).items() if one["loaded"]
+            }
         for uid, (version, holders) in _newest(answers).items():
             pool = pools[uid]
             pool.move_to(version, holders)
             pool.base, pool.loaded = None, True
             checksums[uid] = answers[uid, min(holders)]["checksum"]
-    raise NoReplicaError(f"loading into {', '.join(states)} failed {MAX_ROUNDS} times")
+    raise NoReplicaError(f"loading into {few(todo)} failed {MAX_ROUNDS} times")
+
+
+def _batches(commands: Mapping[Key, Header]) -> Iterator[dict[Key, Header]]:
+    """An expert's replicas stay in one, so that a frozen server can be left behind."""
+    batch: dict[Key, Header] = {}
+    count = nbytes = 0
+    for _, keys in itertools.groupby(commands, lambda key: key[0]):
+        theirs = {key: commands[key] for key in keys}
+        tensors = flatten(next(iter(theirs.values())))[1]
+        batch |= theirs
+        count, nbytes = count + len(tensors), nbytes + sum(tensor.nbytes for tensor in tensors)
+        if count >= _LOAD_TENSORS or nbytes >= _LOAD_BYTES:
+            yield batch
+            batch, count, nbytes = {}, 0, 0
+    yield batch

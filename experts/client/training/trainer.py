@@ -40,6 +40,9 @@ class Trainer:
     ) -> None:
         self._pools = list(pools)
         self.by_uid = {pool.uid: pool for pool in pools}
+        self._clients: dict[str, list[Pool]] = {}  # a model may have several of one expert
+        for pool in pools:
+            self._clients.setdefault(pool.uid, []).append(pool)
         # Two optimizers over one module are one job: the second replaces the first.
         previous = next(filter(None, map(trainer_of, pools)), None)
         self.job: str = job or (previous.job if previous else _default_job())
@@ -49,7 +52,7 @@ class Trainer:
         self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, timeouts.wait_s)
         self._stopped, self._pid = threading.Event(), os.getpid()
         self._closed: str | None = None
-        self._views: Any = None  # the epoch, and each pool's version and members
+        self._views: dict[str, Any] = {}  # each pool's version and members
         self.owns_moments = False  # it has stepped, or loaded an optimizer state
         self._mismatches: dict[str, str] = {}
         uids = sorted(self.by_uid)
@@ -60,7 +63,8 @@ class Trainer:
                 previous.close(f"a newer RemoteOptimizer has taken over {pool.uid}")
             pool.ledger = self._ledgers[pool.uid]
         _owners.update(dict.fromkeys(self._ledgers.values(), self))
-        self._show_views(self._views)
+        for pool in pools:  # again, since closing its last trainer has let it go
+            pool.membership.follow(*self._views[pool.uid])
         if self._ranks.rank == 0:
             threading.Thread(
                 target=_beat, args=[weakref.ref(self), self._stopped], name="experts-lease", daemon=True
@@ -122,7 +126,7 @@ class Trainer:
         self._mismatches.pop(uid, None)
 
     def load_moments(self, saved: Mapping[str, Header]) -> None:
-        steps = {uid: self._views[1][uid][0].step for uid in saved}
+        steps = {uid: self._views[uid][0].step for uid in saved}
         states = {
             uid: {"weights": None, "moments": one["moments"], "step": one["step"]}
             for uid, one in saved.items()
@@ -151,7 +155,7 @@ class Trainer:
         for pool in self._pools:
             if pool.ledger is self._ledgers[pool.uid]:
                 pool.ledger = None
-                pool.membership.follow(self._views[1][pool.uid][0], None)
+                pool.membership.follow(self._views[pool.uid][0], None)
 
     def abandon(self) -> None:
         """`close`, for a finalizer: the collector may have stopped this thread inside one of our locks."""
@@ -218,28 +222,30 @@ class Trainer:
     def _load(self, states: Mapping[str, Header]) -> dict[str, str]:
         self.check_open()
         task = f"loading {few(sorted(states))} (checksum {self._ranks.digest(sorted(states.items()))})"
-        checksums: dict[str, str] = self._lead(task, lambda: self._coordinator.load(states))
+        checksums: dict[str, str] = self._lead(task, lambda: self._coordinator.load(states), states)
         if self.unfinished:
             self._refuse(None)
         for uid in states:
             self._ledgers[uid].clear()
         return checksums
 
-    def _lead(self, task: str, decide: Callable[[], Any]) -> Any:
-        result, self._views = self._ranks.lead(task, lambda: (decide(), self._current_views()))
-        self._show_views(self._views)
+    def _lead(self, task: str, decide: Callable[[], Any], uids: Collection[str] = ()) -> Any:
+        """`uids` are the pools that it can move, if not all: a model is loaded one expert at a time."""
+        result, views = self._ranks.lead(task, lambda: (decide(), self._current_views(uids)))
+        self._show_views(views)
         return result
 
-    def _current_views(self) -> Any:
-        states = self._coordinator.pools
-        return self._coordinator.epoch, {uid: (r.version, sorted(r.members)) for uid, r in states.items()}
+    def _current_views(self, uids: Collection[str] = ()) -> Any:
+        pools = self._coordinator.pools
+        return pools.epoch, {uid: (pools[uid].version, sorted(pools[uid].members)) for uid in uids or pools}
 
     def _show_views(self, views: Any) -> None:
         epoch, states = views
-        for ledger in self._ledgers.values():
-            ledger.epoch = epoch
-        for pool in self._pools:
-            pool.membership.follow(*states[pool.uid])
+        self._views |= states
+        for uid, view in states.items():
+            self._ledgers[uid].epoch = epoch
+            for pool in self._clients[uid]:
+                pool.membership.follow(*view)
 
     def _answer(self, question: Any) -> Any:
         if question is None:

@@ -14,8 +14,8 @@ from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Task, Worker
 from experts.server.training.asynchronous.averaging import Averaging
 from experts.server.training.asynchronous.replica import AsyncReplica
-from experts.server.training.checkpoint import Checkpoints
 from experts.server.training.peers import PoolPeers
+from experts.server.training.saving import Checkpoints
 from experts.server.training.state import MakeOptimizer, TrainedReplica, TrainState
 from experts.server.training.sync.catch_up import CatchUp
 from experts.server.training.sync.commits import Commits

@@ -11,11 +11,10 @@ from weakref import WeakValueDictionary
 from experts.errors import ExpertsError, ReplicaFault, one_line
 from experts.limits import CEILING_S
 from experts.server.schedule.worker import Task, Worker
-from experts.server.training.checkpoint import Checkpoints
 from experts.server.training.peers import PoolPeers
+from experts.server.training.saving import Checkpoints
 from experts.server.training.state import SPOILED, Sums, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
-from experts.server.training.sync.order_book import send_orders_once
 from experts.server.training.sync.replica import Claim, Lease, SyncReplica
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
@@ -94,7 +93,7 @@ class Commits:
                 return self._save(common, asked)
             case Op.STATE:
                 states = self._worker.call(lambda: [_read_state(*pair) for pair in asked.values()])
-                pairs = zip(send_orders_once(states), asked.values(), strict=True)
+                pairs = zip(states, asked.values(), strict=True)
                 return [sign(state) if command.get("sign") else state for state, (_, command) in pairs]
         return [self._load(uid, *pair, common.get("order")) for uid, pair in asked.items()]
 
@@ -139,7 +138,7 @@ class Commits:
                         answers[-1]["heard"] = replica.heard
                 if common.get("orders"):
                     answers[-1]["order"] = replica.order
-        return send_orders_once(answers)
+        return answers
 
     def _reduce(self, asked: Commands) -> list[Any]:
         addresses = {

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 from experts.wire.frames import Header
 from experts.wire.manifest import as_of, read_manifest
@@ -27,13 +26,3 @@ class OrderBook:
                 for uid in read_manifest(order):
                     if uid in self._orders and as_of(self._orders[uid]) < version:
                         self._orders[uid] = order
-
-
-def send_orders_once(answers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Leaves each order in the first answer that has it."""
-    sent = {id(None)}
-    for answer in answers:
-        if id(answer.get("order")) in sent:
-            answer.pop("order", None)
-        sent.add(id(answer.get("order")))
-    return answers
