@@ -4,8 +4,10 @@ import copy
 import json
 import os
 import shutil
+import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,6 +34,7 @@ from experts.models.expert_loading import CheckpointExperts
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import start_node
+from experts.swarm.records.announce import Announcer
 from tests.helpers import assert_same
 from tests.models import tiny
 
@@ -138,6 +141,27 @@ def test_hosts_that_differ_form_no_chain_even_by_a_bare_name(swarm, tmp_path, di
         swarm.load(base, wait_timeout=0, prefix="m")(IDS)
     with pytest.raises(NoReplicaError, match=why):
         RemoteSequential(2, swarm.dht, "m", wait_timeout=0)(torch.zeros(1, 2, 32))
+
+
+def test_a_killed_servers_record_does_not_decide_the_dtype(swarm, tmp_path):
+    base, x = save(tmp_path, "llama"), torch.randn(1, 2, 32)
+    live = swarm.serve(base, prefix="m")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        own = {"id": "dead", "address": unused.getsockname(), "p2p": (), "started": 1.0}
+        left = [replace(one, **own, identity="other", dtype="bfloat16") for one in live.records()]
+        with closing(Announcer(swarm.dht, lambda: left)) as announcer:
+            announcer.start()
+            model = swarm.load(base, prefix="m")
+            assert_runs_as(model, tiny.load(base))
+            assert_same(RemoteSequential(2, swarm.dht, "m", wait_timeout=10).eval()(x), model.blocks(x))
+
+
+def test_two_checkpoints_that_share_a_block_do_not_share_its_training(swarm, tmp_path):
+    base = save(tmp_path / "base", "llama")
+    other = resave(tuned(base, "layers.0."), tmp_path / "tuned")
+    one, two = (swarm.serve(folder, [1], train="sync").records()[0] for folder in (base, other))
+    assert (one.uid == two.uid, one.identity == two.identity) == (True, False)
 
 
 def test_offloading_needs_the_served_experts_and_leaves_the_rest_to_the_user(swarm, tmp_path):

@@ -1,6 +1,8 @@
 """Which checkpoint, in which dtype, all the pools of one model use."""
 
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
 from experts.errors import few
 from experts.swarm.records import ReplicaRecord
@@ -24,6 +26,7 @@ class ModelChoice:
         self.uids, self.model, self.trained = frozenset(uids), model, trained
         self._digests, self._dtype = digests or {}, dtype
         self.chosen: tuple[str, str] | None = None  # a model and its dtype
+        self.memberships: weakref.WeakSet[Any] = weakref.WeakSet()  # under the lock that they share
 
     def offers(self, records: Iterable[ReplicaRecord]) -> dict[tuple[str, str], set[str]]:
         """The uids that each model and dtype could serve, those of the oldest server first."""
@@ -33,11 +36,11 @@ class ModelChoice:
                 found.setdefault((record.model, record.dtype), set()).add(record.uid)
         return found
 
-    def choose(self, records: Iterable[ReplicaRecord]) -> None:
+    def choose(self, records: Iterable[ReplicaRecord], anew: bool = False) -> None:
         """Takes the offer that covers the most."""
         if offers := self.offers(records):
             best = max(offers, key=lambda kind: (len(offers[kind]), kind[1] == self._dtype))
-            self.chosen = self.chosen or best
+            self.chosen = best if anew else self.chosen or best
 
     def objection(self, record: ReplicaRecord) -> str | None:
         if (why := self.misfit(record)) or not record.model or (record.model, record.dtype) == self.chosen:

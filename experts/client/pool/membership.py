@@ -76,12 +76,15 @@ class Membership:
         with self._lock:
             self.identity, self.settled, self._seen = other.identity, other.settled, other._seen
             self.choice, self.untrained = other.choice, other.untrained
+            if self.choice:
+                self.choice.memberships.add(self)
             self._admit()
 
     def require(self, choice: ModelChoice) -> None:
         """Before the first call."""
         with self._lock:
             self.choice, self.untrained, self.train = choice, choice.trained is False, None
+            choice.memberships.add(self)
             self._admit()
 
     def close(self) -> None:
@@ -158,7 +161,20 @@ class Membership:
             self.down.remove(replica)
             self._balancer.set_reachable(replica.id, True)
         if not self.settled:
+            self._choose_again()
             self._admit()
+
+    def _choose_again(self) -> None:
+        """Until its first call, a chain on a bare name is not bound to the model of a server that is dead."""
+        if not (choice := self.choice) or choice.trained is not None or not (before := choice.chosen):
+            return
+        if any(one.settled or one.in_flight for one in choice.memberships):
+            return
+        dead = {key for one in choice.memberships for key in (*one._dead, *(down.id for down in one.down))}
+        choice.choose([record for record in self.directory.listed() if record.id not in dead], anew=True)
+        for one in choice.memberships if choice.chosen != before else ():
+            one._dead |= dead
+            one._admit()
 
     def _on_records(self, records: list[ReplicaRecord]) -> None:
         """Reads them before it takes the lock, for which all of the process's calls would wait."""

@@ -35,8 +35,7 @@ def await_pools(
                 raise NoReplicaError(f"gave up waiting: {few(missing, '; ')}{_models(dht) if choice else ''}")
             time.sleep(min(_LOOK_S, left_s))
             if choice:  # a new client would choose anew
-                choice.chosen = None
-                choice.choose(Directory.of(dht).listed())
+                choice.choose(Directory.of(dht).listed(), anew=True)
                 for pool in pools:
                     if pool.uid in choice.uids:
                         pool.membership.require(choice)

@@ -57,7 +57,8 @@ class ServerTraining:
             state, changed = TrainState(replica.module, make_optimizer), partial(on_change, uid)
             # Replicas that would part ways at the first step are not the same expert.
             trained_as = f"{options.train} {type(state.optimizer).__name__}"
-            replica.identity = identity.checksum((), f"{replica.identity} {trained_as}")
+            model = replica.origin.model  # two checkpoints may share a block, but not its training
+            replica.identity = identity.checksum((), f"{replica.identity}{model} {trained_as}")
             replica.former_identity = identity.checksum((), f"{replica.former_identity} {trained_as}")
             replica.aspects["--train or --optimizer"] = trained_as
             if options.train == "sync":
