@@ -31,6 +31,7 @@ from experts.models import fingerprint
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
+from experts.server.hosting import identity
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import start_node
@@ -220,6 +221,20 @@ def test_trained_weights_go_only_to_trainers_and_to_those_who_ask(swarm, tmp_pat
     swarm.serve(base)
     assert_runs_as(swarm.load(base), local)
     assert_same(swarm.load(base, trained=True)(IDS).logits, resumed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "uid", "former"),
+    [
+        ("llama", "llama-2f4c75a5.0", "ef3c7e6f354b0864"),
+        ("mixtral", "mixtral-21bf0a95.0.0", "3377e78d9a913a99"),
+    ],
+)
+def test_names_and_identities_are_those_in_the_first_releases_server_checkpoints(tmp_path, kind, uid, former):
+    model = tiny.load(save(tmp_path / "random", kind))
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()).view_as(weight) % 7 - 3) / 8
+    assert identity.examine(parts(resave(model, tmp_path / "fixed"))[uid]).former == former
 
 
 def test_the_fingerprint_follows_every_tensor_and_setting_but_not_the_folder(tmp_path):
