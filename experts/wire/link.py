@@ -73,10 +73,10 @@ class Exchange:
         self.lane.check_time(self._heard, self._deadline)
         return None
 
-    def stalled(self, on_device: bool, experts: int) -> bool:
-        """Right after a `poll`: whether the server seems frozen, or the device that this waits for hung."""
+    def stalled(self, experts: int) -> bool:
+        """Right after a `poll`: whether the server seems frozen, or its device hung."""
         silent_s, stuck_s = (limit_s + experts * _PAUSE_EXPERT_S for limit_s in _STALLED_S)
-        return time.monotonic() - self._heard > silent_s or (on_device and self.stuck_s > stuck_s)
+        return time.monotonic() - self._heard > silent_s or self.stuck_s > stuck_s
 
 
 class Link:
@@ -115,7 +115,7 @@ class Link:
         exchange = self.send(op, header, tensors, deadline)
         try:
             while not (reply := exchange.poll(_TEND_S if watch else SILENCE_S)):
-                if watch and exchange.stalled(op is not Op.PULL, watch):
+                if watch and exchange.stalled(watch):
                     raise Overtaken("it seems to be frozen or hung")
         except BaseException as error:
             exchange.end(error)

@@ -82,9 +82,7 @@ class Transport:
         while waiting := {server: one for server, one in attempts.items() if not one.done}:
             for server, attempt in waiting.items():
                 attempt.poll(0.0)  # its heartbeat may have come while another's reply was being read
-                if not (exchange := attempt.pending) or not exchange.stalled(
-                    op is not Op.REDUCE, len(self._pools)
-                ):
+                if not (exchange := attempt.pending) or not exchange.stalled(len(self._pools)):
                     continue
                 uids = {uid for uid, _ in asked[server]}
                 needed = uids - {u for a in attempts.values() if a.done and not a.failure for u, _ in a.value}
