@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from experts.client.call.retry import Timeouts
@@ -21,6 +21,7 @@ from experts.wire.messages import Version
 logger = logging.getLogger(__name__)
 
 _PAUSE_S = 0.1  # between looks for a replica that is not there yet
+_SLOWER = 3.0  # times as long as the quickest server took, before another is given up on
 
 
 class Transport:
@@ -79,13 +80,18 @@ class Transport:
         self, op: Op, attempts: Mapping[str, Attempt[Any]], asked: Mapping[str, Collection[Key]]
     ) -> Steps[None]:
         """Gives up on a frozen or hung server once others have answered for all of its pools."""
+        began, leave_at = time.monotonic(), 0.0
         while waiting := {server: one for server, one in attempts.items() if not one.done}:
-            for server, attempt in waiting.items():
+            answered = _answered(attempts.values())
+            # What slows them all is not one's fault. In a REDUCE the others have waited for it already.
+            if answered and not leave_at and op is not Op.REDUCE:
+                leave_at = began + _SLOWER * (time.monotonic() - began)
+            for server, attempt in waiting.items() if time.monotonic() >= leave_at else ():
                 attempt.poll(0.0)  # its heartbeat may have come while another's reply was being read
                 if not (exchange := attempt.pending) or not exchange.stalled(len(self._pools)):
                     continue
                 uids = {uid for uid, _ in asked[server]}
-                needed = uids - {u for a in attempts.values() if a.done and not a.failure for u, _ in a.value}
+                needed = uids - answered
                 if op is Op.STATUS:  # members are not asked
                     needed = {uid for uid in needed if not self._has_member_outside(uid, asked)}
                 if not needed:
@@ -102,6 +108,10 @@ class Transport:
     def _has_member_outside(self, uid: str, servers: Collection[str]) -> bool:
         members = self._pools[uid].membership.members
         return any(not (key in servers or key in stuck or one.link.down) for key, one in members.items())
+
+
+def _answered(attempts: Iterable[Attempt[Any]]) -> set[str]:
+    return {uid for one in attempts if one.done and not one.failure for uid, _ in one.value}
 
 
 def _published(replica: Replica) -> Published:
