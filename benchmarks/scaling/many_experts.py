@@ -15,7 +15,7 @@ from experts import RemoteMoE, RemoteOptimizer, local_swarm
 LAYOUTS = ("halves", "replicas")  # each server has half of every layer, or both have everything
 EXPERTS, WIDTH, TOKENS, TOP_K = 128, 4, 256, 8  # 16 tokens for each expert, so that nearly all are stepped
 START_S = 600.0
-SETTLE_S, IDLE_S = 5.0, 6.0  # for the last step's versions and loads to be announced; then three more rounds
+IDLE_S = 6.0  # three rounds of announcements
 
 
 class Cost(NamedTuple):
@@ -63,7 +63,9 @@ def measure(layers: int, layout: str) -> list[str]:
 
         step()  # a warm-up
         steps = [step(), step()]
-        time.sleep(SETTLE_S)
+        time.sleep(
+            4 + layers / 5
+        )  # until the last step's versions, and then a load of 0, have been announced
         idle, restarting = cost_of(lambda: time.sleep(IDLE_S)), cost_of(restart)
         passes, commits = map(median, zip(*steps, step(), strict=True))
         optimizers[0].close()

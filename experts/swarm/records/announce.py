@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from experts.errors import SwarmError
 from experts.swarm.node import lookup
@@ -18,6 +18,7 @@ TTL_S = 10.0  # how long a killed server stays listed; well above the 3 s by whi
 PUBLISH_TIMEOUT_S = 8.0  # a search and a store that each wait out one of hivemind's 3 s timeouts
 WITHDRAW_TIMEOUT_S = 2.0  # leaving must be quick, and the records expire anyway
 NUDGE_GAP_S = 0.1  # a burst of changes costs ten rounds a second at most
+REUSE_S = 0.0009  # for each record, unless nudged: making and reading thousands then takes a few percent
 TICK_S = 0.001  # a store wins only with a later expiry
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Announcer:
         """Publish once, then refresh in the background. Raises SwarmError if the first round fails."""
         if self._thread is not None or self._stopped.is_set():
             return
-        self._publish(self._records(), PUBLISH_TIMEOUT_S)
+        self._publish(_encode(self._records()), PUBLISH_TIMEOUT_S)
         thread = threading.Thread(target=self._refresh, name="experts-announcer", daemon=True)
         thread.start()
         self._thread = thread
@@ -58,7 +59,7 @@ class Announcer:
         self._stopped.set()
         self.nudge()
         with contextlib.suppress(SwarmError):
-            self._publish((), WITHDRAW_TIMEOUT_S)
+            self._publish({}, WITHDRAW_TIMEOUT_S)
         self._listed = {}
         self.stop_thread()
 
@@ -70,14 +71,19 @@ class Announcer:
 
     def _refresh(self) -> None:
         failing, began = False, time.monotonic()
+        values, reuse_until = dict[tuple[str, str], bytes](), 0.0
         while not self._stopped.wait(NUDGE_GAP_S):
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=max(0.0, began + REFRESH_S - time.monotonic()))
+                reuse_until = 0.0
             if self._stopped.is_set() or self._channel.ended:
                 break
             began = time.monotonic()
             try:
-                self._publish(self._records(), PUBLISH_TIMEOUT_S)
+                if began >= reuse_until:
+                    records = self._records()
+                    values, reuse_until = _encode(records), began + REUSE_S * len(records)
+                self._publish(values, PUBLISH_TIMEOUT_S)
                 failing = False
             except Exception as error:  # one bad round must not unlist a server for good
                 if not failing and not self._stopped.is_set():
@@ -86,10 +92,7 @@ class Announcer:
         if not self._stopped.is_set():
             logger.warning("the DHT has ended, so new clients will not find this server")
 
-    def _publish(self, records: Sequence[ReplicaRecord], timeout_s: float) -> None:
-        groups: dict[tuple[str, str], list[ReplicaRecord]] = {}
-        for record in records:
-            groups.setdefault((prefix_of(record.uid), record.id), []).append(record)
+    def _publish(self, groups: Mapping[tuple[str, str], bytes], timeout_s: float) -> None:
         with self._lock:
             if groups and self._stopped.is_set():
                 return  # this round lost a race with close(), and would outlive the tombstones
@@ -104,7 +107,7 @@ class Announcer:
             lookup.Write(
                 layout.prefix_key(namespace, prefix),
                 server_id,
-                layout.encode(groups.get((prefix, server_id), ())),
+                groups.get((prefix, server_id)) or layout.encode(()),
                 expires,
             )
             for prefix, server_id in slots
@@ -123,3 +126,11 @@ class Announcer:
                     raise SwarmError(
                         f"no DHT node took the records of {prefix}*: check that the peers are up"
                     )
+
+
+def _encode(records: Sequence[ReplicaRecord]) -> dict[tuple[str, str], bytes]:
+    """By prefix and server id."""
+    groups: dict[tuple[str, str], list[ReplicaRecord]] = {}
+    for record in records:
+        groups.setdefault((prefix_of(record.uid), record.id), []).append(record)
+    return {slot: layout.encode(own) for slot, own in groups.items()}
