@@ -5,8 +5,9 @@ import os
 import random
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -306,3 +307,32 @@ def test_a_server_that_alone_gives_nan_is_rechecked_at_once_and_exits(tmp_path):
 
         eventually(has_ended, 60)
         assert (bad._process.returncode, good.alive) == (1, True)
+
+
+def test_nan_gets_a_second_opinion_even_if_its_replica_was_left_out_while_it_computed(dht):
+    class Spoilt(nn.Module):
+        identity_ignores = ("factor",)
+
+        def forward(self, x):
+            return x * self.factor()
+
+    def members():
+        return {stats.id for stats in expert.expert_balancer.stats()}
+
+    def leave_and_spoil():
+        bad._hosted.left_out.add(["late.0"])
+        servers.enter_context(good := start(lambda: 1.0))
+        eventually(lambda: members() == {good.options.id}, 30)
+        return torch.nan
+
+    def start(factor):
+        module = Spoilt()
+        module.factor = Mock(side_effect=factor)  # whose code is no part of the identity
+        return Server(dht, lambda: ({"late.0": module}, ""), ServerOptions(device="cpu"))
+
+    with (
+        ExitStack() as servers,
+        BalancedRemoteExpert(dht=dht, uid_prefix="late.", update_period=0.5) as expert,
+    ):
+        bad = servers.enter_context(start(leave_and_spoil))
+        assert_same(expert(X), X)

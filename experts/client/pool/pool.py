@@ -246,8 +246,11 @@ class Booking:
                 pool._cancelled.append(ticket)
 
     def has_spares(self) -> bool:
-        """Whether other replicas could do all of its work."""
-        return all(len(reservation.pool.membership.members) > 1 for reservation in self.reservations)
+        """Whether other replicas could do all of its work. Its own may have left their pools meanwhile."""
+        for pool, replica, _, _ in self.reservations:
+            if len(members := pool.membership.members) <= (replica.id in members):
+                return False
+        return True
 
     def overdue_after_s(self) -> float:
         """How long after it was sent the request is far later than predicted."""
