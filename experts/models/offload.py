@@ -45,7 +45,8 @@ def offload_experts(
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     if any(weight.is_meta for block in blocks.values() for weight in block.experts.parameters()):
         # They were left on the disk, and so are still the checkpoint's.
-        choice = ModelChoice(uids, Checkpoint(config.name_or_path).fingerprint, None, dtype, trained)
+        checkpoint = Checkpoint(config.name_or_path, revision=getattr(config, "_commit_hash", None))
+        choice = ModelChoice(uids, checkpoint.fingerprint, None, dtype, trained)
     else:
         with ThreadPoolExecutor(torch.get_num_threads(), "experts-hash") as threads:
             digests = dict(zip(uids, threads.map(lambda place: _digest(*place), uids.values()), strict=True))

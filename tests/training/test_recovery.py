@@ -122,6 +122,43 @@ def test_an_expert_that_lost_its_steps_is_noticed_although_the_last_batch_missed
             train(model, RemoteOptimizer(model), [4])
 
 
+def test_a_job_never_goes_back_to_a_save_point_of_an_earlier_trainer(disks, tmp_path):
+    shutil.copytree(disks / "6", live := tmp_path / "live")
+    for step in (20, 21):
+        shutil.copytree(live / "b", tmp_path / "b", dirs_exist_ok=True)
+        with hosts() as swarm:
+            model = start_two(swarm, "job.", live)
+            train(model, RemoteOptimizer(model), [step])
+    shutil.copytree(tmp_path / "b", live / "b", dirs_exist_ok=True)  # it died before its last save
+    with hosts() as swarm:
+        model = start_two(swarm, "job.", live)
+        with pytest.raises(ExpertsError, match=r"job\.2 is behind: .* step 7, .* step 8"):
+            train(model, RemoteOptimizer(model), [22])
+
+
+def test_loading_puts_a_job_right_also_where_a_server_came_back_with_those_very_weights(disks, tmp_path):
+    shutil.copytree(disks / "6" / "a", tmp_path / "a")
+    with hosts() as swarm:
+        model = start_two(swarm, "job.", tmp_path)
+        model.load_state_dict(trained_locally(3, []).state_dict())
+        assert not steps_in(tmp_path)
+        train(model, RemoteOptimizer(model), [0, 1])
+        assert_alike(model, trained_locally(3, [0, 1]))
+
+
+@pytest.mark.parametrize(("name", "value"), [("lr", "1e-3"), ("betas", 0.9), ("eps", None)])
+def test_a_setting_of_the_wrong_type_is_refused_with_nothing_lost(swarm, name, value):
+    swarm.serve(f"{name}.0")
+    model = swarm.client(f"{name}.", replicas=1)
+    optimizer = RemoteOptimizer(model)
+    train(model, optimizer, range(2))
+    optimizer.param_groups[0][name] = value
+    with pytest.raises(ExpertsError, match=f"{name} should be like"):
+        train(model, optimizer, [2])
+    optimizer.close()
+    assert_alike(model, trained_locally(1, range(2)))
+
+
 def test_a_large_optimizer_state_is_loaded_in_several_requests(swarm, monkeypatch):
     swarm.serve("large.0", "large.1", "large.2")
     model = swarm.client("large.", 3, replicas=1)

@@ -66,6 +66,9 @@ def _go_back(pools: ClaimedPools, newest: Newest) -> None:
     saving = ask_saved(pools, holders)
     if not all(one["restarted"] for one in saving.values()) or not (whole := latest_whole(pools, saving)):
         return
+    # An earlier trainer's may lie far back, or be of another run.
+    if max(whole.values()).epoch < max(version for version, _ in newest.values()).epoch:
+        return
     logger.warning(
         "the servers' latest checkpoints are of different commits, so the job goes back to the last one that "
         "all of them saved: %s",

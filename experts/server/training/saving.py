@@ -67,6 +67,11 @@ class Checkpoints:
         _begin_round(savers, point, commands)
         self._wake.set()
 
+    def drop_points(self, uid: str) -> None:
+        """After a load, they are of another run."""
+        if saver := self._savers.get(uid):
+            saver.file.drop_points()
+
     def read_point(self, uid: str, point: Version) -> State | None:
         try:
             owner, state = read(self._savers[uid].file.path_of(point))
@@ -90,7 +95,7 @@ class Checkpoints:
 
     def save_last(self) -> None:
         """Call it once no step or reply can follow. Tries every replica, then raises CheckpointError."""
-        if failures := self.save_now(()):
+        if failures := self.save_now(()) + [one.loss for one in self._savers.values() if one.loss]:
             more = f" (and {len(failures) - 1} more experts)" if len(failures) > 1 else ""
             raise CheckpointError(failures[0] + more)
 
@@ -169,6 +174,14 @@ class _Saver:
     @property
     def is_saved(self) -> bool:
         return self.training.version in (self._saved, SPOILED)
+
+    @property
+    def loss(self) -> str:
+        """What a failed step has cost, if nothing has put it right."""
+        if self.training.version != SPOILED:
+            return ""
+        uid, path = self.file.owner.uid, self.file.path
+        return f"a step of {uid} failed midway, so {path} stays at step {self._saved.step}"
 
     def tick(self) -> bool:
         """Whether it has been unsaved for long enough."""

@@ -150,9 +150,25 @@ class TrainState:
         for weight, index in zip(self.parameters, assignment, strict=True):
             if (home := self._home.get(id(weight))) is not None:
                 if (home, index) not in found:
+                    _check_settings(groups[index], self._groups[home])
                     found[home, index] = {**self._groups[home], **groups[index], "params": []}
                 found[home, index]["params"].append(weight)
         return list(found.values())
+
+
+def _check_settings(given: Settings, own: Settings) -> None:
+    """Raises TypeError for one that would make the optimizer fail midway, such as an lr of "1e-3"."""
+
+    def kind(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return list(map(kind, value))
+        return float if isinstance(value, int | float | torch.Tensor) else type(value)
+
+    for key, value in given.items():
+        usual = own.get(key)
+        is_numeric = usual is not None and not isinstance(usual, bool | str) and key != "params"
+        if is_numeric and kind(value) != kind(usual):
+            raise TypeError(f"the setting {key} should be like {usual!r:.80}, not {value!r:.80}")
 
 
 def add(total: Sums, more: Sums) -> Sums:

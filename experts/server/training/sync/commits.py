@@ -111,12 +111,18 @@ class Commits:
         point = command.get("point")
         state = self._checkpoints.read_point(uid, Version.read(point)) if point else command
         loaded = fits and state is not None and replica.begin(version)
-        if state and loaded and not (command["may_keep"] and _has_weights(replica, command["weights"])):
+        is_same = loaded and command["may_keep"] and _has_weights(replica, command["weights"])
+        if is_same:  # after a restart it still takes the new version: a manifest may ask for a later one
+            state = {"weights": None, "moments": None} if replica.restarted else None
+            version = version._replace(step=replica.version.step)
+        if state and loaded:
             try:
                 replica.restore({**state, "version": version, "order": order})
             except ValueError as error:
                 raise messages.blame_module(f"loading into {uid}", error) from None
-            replica.restarted &= bool(point)
+            if not point:
+                replica.restarted = False
+                self._checkpoints.drop_points(uid)
         return {"loaded": loaded, "version": replica.version, "checksum": replica.train_state.checksum()}
 
     def _status(self, common: Header, asked: Commands) -> list[Any]:
