@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -22,7 +23,7 @@ from balancer.calls.measure import Report, Work
 from experts.client.call.retry import Failure, NoSpare, Retries, Spare, Timeouts
 from experts.client.observe import stopwatch
 from experts.client.pool.pool import Booking, Pool
-from experts.errors import Overtaken
+from experts.errors import NoReplicaError, Overtaken
 from experts.wire.codecs import FLOATS
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.link import Exchange, stuck
@@ -271,6 +272,8 @@ def _race(
                     return (end.value,)
                 except NoSpare:
                     attempt.look_at = time.monotonic() + _LOOK_S
+                except RuntimeError:  # its inputs were changed in place, so only the held graph will do
+                    attempt.look_at = overdue_at = math.inf
         while not attempt.done and time.monotonic() < attempt.look_at:
             yield [attempt]
     return None
@@ -286,12 +289,22 @@ def _second_opinion(
     booking, found = attempt.booking, list[str]()
     if _not_finite(attempt.tensors) == "NaN" or not booking.may_repeat(kind, spend=False):
         return None
-    try:
-        avoid = frozenset([attempt.replica.id, *(spare.avoid if spare else ())])
-        value = yield from elsewhere(Retries(timeouts, Spare(avoid, found)))
-    except NoSpare:
-        return None
-    if kind in found or "NaN" in found:
+    # Masks and overflows make inf an ordinary result, which must not wait long for a bad or busy replica.
+    wait_s = timeouts.wait_s if kind == "NaN" else 0.0
+    deadline = time.monotonic() + max(
+        wait_s, booking.overdue_after_s(), 2 * (time.monotonic() - attempt.sent_at)
+    )
+    avoid = frozenset([attempt.replica.id, *list(stuck), *(spare.avoid if spare else ())])
+    value: T | None = None
+    with closing(elsewhere(Retries(replace(timeouts, wait_s=wait_s), Spare(avoid, found)))) as copy:
+        try:
+            while time.monotonic() < deadline:
+                yield next(copy)
+        except StopIteration as end:
+            value = end.value
+        except (NoSpare, NoReplicaError, RuntimeError):
+            return None
+    if value is None or kind in found or "NaN" in found:
         booking.may_repeat(kind, spend=True)
         return None
     booking.blame_not_finite()

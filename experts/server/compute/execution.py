@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experts.errors import FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
+from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
 from experts.server.hosting.replica import HostedReplica
@@ -54,6 +54,7 @@ class Part(NamedTuple):
 class Program(NamedTuple):
     parts: Sequence[Part]
     join: Callable[..., torch.Tensor] | None = None  # `chain` or `mix`
+    abandoned: Callable[[], bool] | None = None  # whether its caller has gone
 
     @classmethod
     def of(cls, replica: HostedReplica) -> "Program":
@@ -256,6 +257,8 @@ def differentiate(
 def backward(program: Program, graph: Graph, given: Sequence[int], grads: Sequence[torch.Tensor]) -> Grads:
     """Differentiates, and counts the weights' gradients."""
     found, weight_grads = differentiate(program, graph, given, grads)
+    if weight_grads and program.abandoned and program.abandoned():  # another replica has counted it
+        raise Busy("the call was cancelled")
     count_backward(weight_grads)
     return found
 

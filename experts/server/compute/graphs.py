@@ -27,7 +27,7 @@ class Graph:
     outputs: Sequence[torch.Tensor]
     nbytes: int
     buffer_changes: list[dict[int, torch.Tensor]]  # each one's, which count if its backward does
-    owner: Hashable = field(default=None)  # the connection that its forward came on
+    owner: object = field(default=None)  # the connection that its forward came on
 
 
 class Weigher(torch.autograd.graph.saved_tensors_hooks):

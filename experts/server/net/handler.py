@@ -26,7 +26,7 @@ from experts.server.compute.sessions import Sessions, StepRequest
 from experts.server.compute.transfer import Transfer, Upload
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
-from experts.server.schedule.worker import Batchable, Task, Worker
+from experts.server.schedule.worker import Batchable, Caller, Task, Worker
 from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.sync import commits
 from experts.wire import messages
@@ -63,10 +63,12 @@ class RequestHandler:
                 raise ReplicaFault(f"its {replica.uid} is left out: {why}")
         return read_program(header, replicas)
 
-    def plan_call(self, request: Frame, program: Program, connection: Hashable) -> Task:
+    def plan_call(self, request: Frame, program: Program, connection: Caller) -> Task:
         if request.op is Op.FORWARD:
             return self._forward(request, program, connection)
-        return self._backward(request, program) if request.op is Op.BACKWARD else self._step(request, program)
+        if request.op is Op.STEP:
+            return self._step(request, program)
+        return self._backward(request, Program(program.parts, program.join, connection.abandoned))
 
     def plan_other(self, request: Frame) -> Frame | Task:
         """Returns the reply itself if the request does not need the device."""
@@ -99,7 +101,7 @@ class RequestHandler:
             "hung_s": self._worker.hung_s(),
         }
 
-    def _forward(self, request: Frame, program: Program, connection: Hashable) -> Task:
+    def _forward(self, request: Frame, program: Program, connection: Caller) -> Task:
         inputs, first = _read_inputs(request.header, request.tensors), program.parts[0].replica
         rows, batchable = first.size_of(inputs.tensors), None
         if first.rowwise and (key := _batch_key(program, inputs)):
