@@ -1,6 +1,8 @@
 """Attributes and globals count in an identity, and nothing that varies between a factory's servers does."""
 
+import enum
 import os
+import runpy
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -130,6 +132,50 @@ def test_a_transformers_config_counts_but_not_its_folder():
     configs[1].name_or_path = "/elsewhere"
     first, moved, other = (of(make(config)) for config in configs)
     assert first == moved != other
+
+
+def test_the_folder_that_a_transformers_model_came_from_does_not_count():
+    transformers = pytest.importorskip("transformers")
+
+    def loaded_from(folder):
+        torch.manual_seed(0)
+        config = transformers.PretrainedConfig(name_or_path=folder)
+        return of(nn.Sequential(transformers.PreTrainedModel(config)))
+
+    assert loaded_from("/here") == loaded_from("/there")
+
+
+def test_how_a_helpers_library_is_installed_does_not_count(tmp_path, monkeypatch):
+    (user := tmp_path / "user.py").write_text("from own_library import act\nstep = lambda x: act(x)")
+    found = set()
+    for folder in (tmp_path / "site-packages", tmp_path / "src"):
+        folder.mkdir()
+        (folder / "own_library.py").write_text("def act(x): return x.relu()")
+        monkeypatch.syspath_prepend(folder)
+        found.add(of(make(runpy.run_path(str(user))["step"])))
+        del sys.modules["own_library"]
+    assert len(found) == 1
+
+
+def test_an_enum_class_counts_by_its_members():
+    kinds = [enum.Enum("Kind", {"A": value}) for value in (1, 1, 2)]
+    kinds[1]._of_another_python_ = []
+    first, same, other = (identity.examine(make(kind)).aspects["attribute value"] for kind in kinds)
+    assert first == same != other
+
+
+def test_scratch_space_that_calls_fill_by_slices_does_not_count():
+    class Scratch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stored, self.added, self.nested = torch.rand(3, 4)
+
+        def forward(self, x):
+            self.stored[: len(x)] = x
+            self.added[: len(x)] += x
+            self.nested[1:][0] = 1
+
+    assert of(Scratch()) == of(Scratch())
 
 
 def test_a_table_that_experts_share_is_read_once():

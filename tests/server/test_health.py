@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -260,6 +261,66 @@ def test_a_healthy_module_whose_results_vary_does_not_end_its_server(dht, often,
             recheck(server)
 
 
+class Centred(Ffn):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(DIM)
+
+    def forward(self, x):
+        if self.training:
+            self.mean.data = self.mean + 1
+        return x - self.mean
+
+
+class Annealed(Ffn):
+    steps = 0
+
+    def forward(self, x):
+        if self.training:
+            Annealed.steps += 1
+        return x * (1 + (Annealed.steps % 4 == 3))
+
+
+class Aliased(Ffn):
+    """Neither its code nor its attributes show its state."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = numpy.ones(100_000)
+
+    def forward(self, x):
+        if self.training and len(x) == len(X):
+            table = self.table
+            table += 1
+        return x * self.table[-1]
+
+
+@pytest.mark.parametrize("make", [Centred, Annealed, Aliased])
+def test_state_that_only_some_calls_change_does_not_end_a_server(dht, often, make):
+    with serve(dht, make().eval()) as (server, expert):
+        for training in (False, False, True, True, True, True):
+            assert expert.train(training)(X).isfinite().all()
+            recheck(server)
+
+
+def test_weights_that_go_bad_amid_the_first_calls_end_a_server(dht, often):
+    with serve(dht, module := seeded(Ffn)) as (server, expert):
+        expert(X)
+        corrupt(module)
+        with pytest.raises(ExpertsError, match="no longer gives its earlier result"):
+            recheck(server)
+
+
+def test_a_busy_module_that_has_been_steady_ends_its_server_with_finite_garbage(dht, often, tmp_path):
+    with serve(dht, Varying(lambda: 1 + os.path.exists(f"{tmp_path}/bad"))) as (server, expert):
+        expert(X)
+        recheck(server)
+        expert(X)
+        (tmp_path / "bad").touch()
+        with pytest.raises(ExpertsError, match="no longer gives its earlier result"):
+            recheck(server)
+
+
 def test_rechecks_take_under_a_hundredth_of_the_devices_time(dht, monkeypatch):
     class Clock:
         """A forward takes 10 ms of it. Unlike a counter in the module, it is hidden from the server."""
@@ -276,7 +337,7 @@ def test_rechecks_take_under_a_hundredth_of_the_devices_time(dht, monkeypatch):
     monkeypatch.setattr(known_result, "time", clock)
     modules = {f"many.{index}": Ffn() for index in range(40)}
     for module in modules.values():
-        module.register_forward_pre_hook(clock)
+        module.register_forward_pre_hook(Mock(side_effect=clock))
     with Server(dht, lambda: (modules, ""), ServerOptions(device="cpu")) as server:
         recheck(server)
         clock.now, clock.busy_s = clock.now + 100, 0.0

@@ -272,6 +272,7 @@ def count_forward(program: Program, rows: int, seconds: float) -> None:
     _observe(program.parts, rows, seconds, _FORWARD_METER)
     for part in program.parts:
         part.replica.rows += part.rows or rows
+        part.replica.rows_at[part.replica.mode] = part.replica.rows
 
 
 def check_weights(program: Program) -> None:

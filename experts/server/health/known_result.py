@@ -21,7 +21,10 @@ _RERUNS, _RERUNS_S = 30, 2.0  # that must all be wrong: as many as fit in that t
 
 
 class KnownResult:
-    """It counts only for the weights that gave it, and is learnt anew when they have been trained."""
+    """It counts only for the weights that gave it, and is learnt anew when they have been trained.
+
+    No search finds every kind of state, so another result is a fault only with evidence against state.
+    """
 
     def __init__(self, program: Program, inputs: Inputs, states: Sequence[ModuleState]) -> None:
         """Keeps `inputs`, which nobody else may change."""
@@ -32,11 +35,15 @@ class KnownResult:
         self._sums = torch.empty(0)
         self._weights: object = None  # which ones gave them
         self._repeated = False  # they have come twice, bit for bit
+        self._weight_sums = ""
+        self._latest, self._calls = self._sums, self._count_calls()  # as of the last run
+        self._harmless: set[object] = set()  # the kinds of call after which the result was the same
 
     def learn(self, outputs: Outputs) -> None:
         self._sums, self._weights, self._repeated = _sums_of(outputs), self._marks(), False
+        self._latest, self._calls, self._weight_sums = self._sums, self._count_calls(), self._sum_weights()
         self.cost_s = outputs.compute_s
-        if any(tensor.is_floating_point() and tensor.float().isnan().any() for tensor in outputs.tensors):
+        if _has_nan(outputs):
             self._weights = None  # nothing to hold it to
 
     def fault(self) -> str:
@@ -44,12 +51,18 @@ class KnownResult:
         self.ran_at = time.monotonic()
         if not (outputs := self._run(self._inputs)):
             return ""
-        sums = _sums_of(outputs)
+        sums, calls = _sums_of(outputs), self._count_calls()
+        since = {kind for kind, _ in calls.items() - self._calls.items()}
         if self._weights != self._marks():
             self.learn(outputs)
-        elif self._gap(sums, outputs):
-            return self._confirm(sums)
-        elif not self._repeated:  # until then, a slow drift may be the module's own
+            return ""
+        if self._gap(sums, outputs):
+            steady = self._repeated and since <= self._harmless
+            self.usable = steady or _has_nan(outputs) or self._sum_weights() != self._weight_sums
+            return self._confirm(sums) if self.usable else ""
+        self._harmless = self._harmless | since if torch.equal(sums, self._latest) else set()
+        self._latest, self._calls = sums, calls
+        if not self._repeated:  # until then, a slow drift may be the module's own
             self._sums, self._repeated = sums, torch.equal(sums, self._sums)
         self.cost_s = outputs.compute_s
         return ""
@@ -103,8 +116,25 @@ class KnownResult:
     def _marks(self) -> object:
         return execution.versions(self.program), sum(map(writes_to, self._tensors()))
 
+    def _count_calls(self) -> dict[object, int]:
+        """For each kind of call, a number that each such call changes."""
+        counts: dict[object, int] = {}
+        for replica in (part.replica for part in self.program.parts):
+            counts |= {(replica.uid, mode): rows for mode, rows in replica.rows_at.items()}
+            counts[replica.uid, "backward"] = replica.backward_rows
+        return counts
+
+    def _sum_weights(self) -> str:
+        """Far cheaper than a checksum, which would be due after each step of training."""
+        plain = [one.detach() for one in self._tensors() if type(one) in (torch.Tensor, torch.nn.Parameter)]
+        return repr([float(one.sum()) for one in plain if one.is_floating_point() and one.element_size() > 1])
+
     def _checksum(self) -> str:
         return identity.checksum(self._tensors())
+
+
+def _has_nan(outputs: Outputs) -> bool:
+    return any(tensor.is_floating_point() and tensor.float().isnan().any() for tensor in outputs.tensors)
 
 
 def _sums_of(outputs: Outputs) -> torch.Tensor:

@@ -4,13 +4,14 @@ import hashlib
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-from experts.server.hosting import identity
+from experts.server.hosting import attributes, identity
 
 _TORCH_OWN = frozenset(vars(nn.Module()))
 _MAX_BYTES = 256 << 10  # that are looked at of each value, which may be a whole data set
@@ -56,7 +57,11 @@ class ModuleState:
         self._first, self._named = self._describe()
 
     def changed(self) -> bool:
-        return self._describe()[0] != self._first
+        return self._may_write or self._describe()[0] != self._first
+
+    @cached_property
+    def _may_write(self) -> bool:
+        return attributes.may_write(self._module)
 
     def _describe(self) -> tuple[bytes, list[object]]:
         describer = _Describer(digest := _Digest())

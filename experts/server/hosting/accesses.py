@@ -88,7 +88,11 @@ def _stored(path: Dotted, after: Sequence[dis.Instruction]) -> Dotted:
         if above == 1 and (augments or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")):
             named = at == 1 and after[0].opname == "LOAD_CONST" and isinstance(after[0].argval, str)
             return (*path, after[0].argval if named else "__setitem__")
+        augments = step.opname == after[at + 1].opname == "COPY" and step.arg == 3
+        if above == 2 and (augments or step.opname == "STORE_SLICE"):  # since Python 3.12
+            return (*path, "__setitem__")
         above += dis.stack_effect(step.opcode, step.arg, jump=False)
-        if above < 0 or (above == 0 and step.opname != "BINARY_SUBSCR"):
+        indexes = step.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]"
+        if above < 0 or (above == 0 and not indexes):
             break
     return ()

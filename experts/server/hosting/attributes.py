@@ -40,6 +40,7 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace, torch.distributions.Distr
 _TORCH_STATE = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_is_hf_initialized", "_hf_hook"})
 _CALLED = frozenset({"forward", "forward_cached", "backward", "setup_context", "train", "_apply"})
 _NEVER_CALLED = re.compile("__(init|post_init|new|repr|str|[gs]etstate|setattr)__|extra_repr|example_inputs")
+_HIDDEN_WRITES = frozenset({"data", "next", "setattr", "globals", "vars", "__dict__"})
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _MAX_DEPTH = 24  # what lies deeper waits its turn, and so takes no stack
 _NONE: frozenset[Any] = frozenset()
@@ -53,6 +54,15 @@ def describe(
     walk.module(module, "", _NONE, _NONE)
     walk.finish()
     return {sys.intern(label): _hash(repr(texts)) for label, texts in walk.found.items()}
+
+
+def may_write(module: nn.Module) -> bool:
+    """Whether any code that its calls reach looks as if it changed something that outlasts the call."""
+    walk = _WriteSearch(lambda held: "", {})
+    for part in module.modules():
+        walk.module(part, "", _NONE, _NONE)
+    walk.finish()
+    return walk.writes
 
 
 class _Methods(NamedTuple):
@@ -82,6 +92,8 @@ class _Traversal:
         self._paths[id(module)] = path
         methods = _methods(kind, names)
         skipped, names = skipped | methods.changed | self._ignored(module), methods.names
+        if any(user_code.package(base) == "transformers" for base in kind.__mro__):
+            skipped |= {("name_or_path",)}  # where it was loaded from
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         for hook in hooks:
             if isinstance(hook, types.FunctionType):
@@ -187,6 +199,8 @@ class _Traversal:
             return owner and owner + text(value.__func__)
         if isinstance(value, types.FunctionType):
             return self._function(value, names)
+        if isinstance(value, enum.EnumMeta):  # what else it holds varies with Python
+            return f"{value.__name__} {self._items(value.__members__.items(), _NONE, names)}"
         if isinstance(value, type):
             methods = _methods(value, names | {"__init__"})
             self._entangled += methods.exist
@@ -239,6 +253,8 @@ class _Traversal:
         if any(base.__module__ == "transformers.configuration_utils" for base in kind.__mro__):
             # These say where it came from, and which release read it.
             skipped |= {("transformers_version",), ("_name_or_path",), ("_commit_hash",)}
+        elif user_code.package(kind) == "peft":
+            skipped |= {("base_model_name_or_path",)}
         elif not isinstance(value, _RECORDS) and (_is_foreign(kind) or _is_resource(kind)):
             return ""
         methods = _methods(kind, names)
@@ -250,6 +266,10 @@ class _Traversal:
 
     def _code(self, functions: Any, names: Names) -> str:
         return " ".join([self._text(function, _NONE, names) for function in functions])
+
+    def _counts_by_name(self, value: Any, caller: types.FunctionType) -> bool:
+        """A function or a class of another package does, however that is installed."""
+        return isinstance(value, type | types.FunctionType) and not user_code.is_near(value, caller)
 
     def _function(self, function: types.FunctionType, names: Names) -> str:
         if not _is_users(function):
@@ -268,7 +288,7 @@ class _Traversal:
                 path, value = _follow(read, cell.cell_contents if cell else function.__globals__[read[0]])
                 if path[-1].startswith("__") or (path[0],) in self._outer_skipped:
                     continue
-                if _is_installed(value) and not user_code.is_near(value, function):
+                if not cell and self._counts_by_name(value, function):
                     value = value.__name__
                 if isinstance(value, types.FunctionType):
                     helpers.append(value)
@@ -280,6 +300,22 @@ class _Traversal:
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
             self._later(f"default of {name}", (name,), value, _NONE, names)
         return f"{_hash(user_code.source(code, code.co_filename))} {self._code(helpers, names)}"
+
+
+class _WriteSearch(_Traversal):
+    writes = False
+
+    def _counts_by_name(self, value: Any, caller: types.FunctionType) -> bool:
+        return False
+
+    def _function(self, function: types.FunctionType, names: Names) -> str:
+        if _is_users(function) and function.__name__ != "__init__":
+            found = accesses(function.__code__)
+            self.writes |= bool(found.own_changed or found.names & _HIDDEN_WRITES)
+            for root, *_ in found.outer_changed:
+                owner = function.__globals__.get(root)  # `torch.add` changes nothing
+                self.writes |= not (isinstance(owner, types.ModuleType) and _is_foreign(owner))
+        return super()._function(function, names)
 
 
 def _follow(read: Dotted, value: Any) -> tuple[Dotted, Any]:
@@ -414,13 +450,6 @@ def _is_users(function: types.FunctionType) -> bool:
     """By its globals, since a decorator's wrapper takes on the module of what it wraps."""
     home = sys.modules.get(function.__globals__.get("__name__") or "")
     return home is None or not _is_foreign(home)
-
-
-def _is_installed(value: Any) -> bool:
-    """Whether it is a function or a class of some other package, whose inner workings are its own."""
-    if not isinstance(value, type | types.FunctionType):
-        return False
-    return "-packages/" in (getattr(sys.modules.get(user_code.home(value)), "__file__", None) or "")
 
 
 def _is_resource(kind: type) -> bool:

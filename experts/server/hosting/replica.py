@@ -62,6 +62,7 @@ class HostedReplica:
         self.clock = Clock(device)
         self.speed = Speed()
         self.rows = self.backward_rows = 0  # of all its forwards and backwards, since its trials
+        self.rows_at: dict[TrainingMode, int] = {}  # `rows` after its last forward in each mode
         self.schemas: tuple[list[Any], list[Any]] | None = None  # of inputs and of outputs
         self.schemas_from_examples = False  # and not guessed from a call
         self.random_modes: set[TrainingMode] = set()  # those in which it has drawn
