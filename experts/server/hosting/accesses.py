@@ -84,11 +84,13 @@ def _stored(path: Dotted, after: Sequence[dis.Instruction]) -> Dotted:
         return (*path, after[1].argval)
     above = 0  # how many values lie on top of it
     for at, step in enumerate(after[:-1]):
-        augments = step.opname == "DUP_TOP_TWO" or step.opname == after[at + 1].opname == "COPY"
+        copied = 2 if step.opname == "DUP_TOP_TWO" else (step.opname == "COPY" and step.arg) or 0
+        augments = copied == above + 1  # `+=` first copies the container and its key or bounds
+        if copied > above + 1:  # so this value is the key or a bound
+            break
         if above == 1 and (augments or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")):
             named = at == 1 and after[0].opname == "LOAD_CONST" and isinstance(after[0].argval, str)
             return (*path, after[0].argval if named else "__setitem__")
-        augments = step.opname == after[at + 1].opname == "COPY" and step.arg == 3
         if above == 2 and (augments or step.opname == "STORE_SLICE"):  # since Python 3.12
             return (*path, "__setitem__")
         above += dis.stack_effect(step.opcode, step.arg, jump=False)
