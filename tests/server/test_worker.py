@@ -3,7 +3,8 @@ from unittest.mock import Mock
 import pytest
 
 from experts.errors import ReplicaFault
-from experts.server.schedule.worker import QueuedTask, Task, Worker
+from experts.server.schedule.queue import QueuedTask, Task
+from experts.server.schedule.worker import Worker
 
 
 @pytest.mark.parametrize("as_guest", [True, False])

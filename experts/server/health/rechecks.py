@@ -17,7 +17,8 @@ from experts.server.health.known_result import KnownResult
 from experts.server.health.module_state import ModuleState
 from experts.server.hosting import trials
 from experts.server.hosting.replica import HostedReplica
-from experts.server.schedule.worker import QueuedTask, Task, Worker
+from experts.server.schedule.queue import QueuedTask, Task
+from experts.server.schedule.worker import Worker
 
 logger = logging.getLogger(__name__)
 

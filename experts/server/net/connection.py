@@ -16,8 +16,8 @@ from experts.server.compute.sessions import Sessions
 from experts.server.compute.transfer import Transfer
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.net.handler import RequestHandler, blame
-from experts.server.schedule.queue import Room
-from experts.server.schedule.worker import QueuedTask, Task, Worker
+from experts.server.schedule.queue import QueuedTask, Room, Task
+from experts.server.schedule.worker import Worker
 from experts.wire import frames, messages
 from experts.wire.frames import Encoded, Frame, Head, Header, Op, decoded
 from experts.wire.messages import field, optional

@@ -26,7 +26,8 @@ from experts.server.compute.sessions import Sessions, StepRequest
 from experts.server.compute.transfer import Transfer, Upload
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
-from experts.server.schedule.worker import Batchable, Caller, Task, Worker
+from experts.server.schedule.queue import Batchable, Caller, Task
+from experts.server.schedule.worker import Worker
 from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.sync import commits
 from experts.wire import messages

@@ -1,20 +1,16 @@
-"""The order in which waiting work gets the device, and how much may wait. No clocks here."""
-
-from __future__ import annotations
+"""Work that waits for the device: the order in which it gets it, and how much may wait."""
 
 import bisect
 import itertools
 import math
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple, Protocol
 
 from experts.errors import Busy
-
-if TYPE_CHECKING:
-    from experts.server.schedule.worker import QueuedTask
 
 _AGEING = 64  # a call lets smaller ones pass for this many times its own cost: a client's whole queue
 _MIN_COST_S = 1e-4  # what any call costs, also when nothing has been measured yet
@@ -23,6 +19,72 @@ _MAX_MISFITS = 64  # calls too large for what is left of a batch that are looked
 
 
 _Place = tuple[float, int, str]  # a client's device time after its next call, its line's serial, and its id
+
+
+class Caller(Protocol):
+    def abandoned(self) -> bool:
+        """Any thread may ask."""
+
+    def beat(self) -> None:
+        """Tells the client that its request is still being worked on. Never blocks or raises."""
+
+
+class Batchable(NamedTuple):
+    key: Hashable
+    rows: int
+    extra_s: float  # what it adds to a batch's time
+    item: Any
+    run_all: Callable[[list[Any]], list[Any] | None]  # from the items; None if they must run one by one
+
+
+class Task(NamedTuple):
+    """Work for the device."""
+
+    run: Callable[[], Any]  # a request's returns its reply
+    cost_s: float  # predicted
+    batchable: Batchable | None = None
+    on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
+
+
+class QueuedTask:
+    """One request's turn."""
+
+    def __init__(self, task: Task, client: str, caller: Caller | None) -> None:
+        self.task = task
+        self.client = client
+        self.caller = caller
+        self.cost_s = task.cost_s  # predicted
+        self.batch_key = task.batchable.key if task.batchable else None  # equal keys may run as one
+        self.extra_s = task.batchable.extra_s if task.batchable else 0.0
+        self.queued_at = self.started_at = self.finished_at = time.monotonic()
+        self.share = 1.0  # of its batch's rows
+        self.reply: Any = None
+        self.error: BaseException | None = None
+        self._pending = threading.Lock()  # a bare lock wakes its waiter sooner than an Event does
+        self._pending.acquire()
+
+    def wait(self, timeout_s: float) -> bool:
+        return self._pending.acquire(timeout=timeout_s)
+
+    def result(self) -> Any:
+        """Raises what the task did."""
+        if self.error is None:
+            return self.reply
+        try:
+            raise self.error
+        finally:
+            self.error = None  # its traceback leads back here, and holds tensors
+
+    def run(self) -> None:
+        self.started_at = time.monotonic()
+        try:
+            self.reply = self.task.run()
+        except BaseException as error:  # even SystemExit from a module must not end the thread
+            self.error = error
+        self.finished_at = time.monotonic()
+
+    def finish(self) -> None:
+        self._pending.release()
 
 
 @dataclass

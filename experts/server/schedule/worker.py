@@ -7,12 +7,12 @@ idle runs on the thread that brought it, which saves two hand-offs; the worker's
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from experts.errors import Busy, ReplicaFault
 from experts.limits import CEILING_S
-from experts.server.schedule.queue import FairQueue
+from experts.server.schedule.queue import Caller, FairQueue, QueuedTask, Task
 
 T = TypeVar("T")
 
@@ -20,72 +20,6 @@ _MAX_GUESTS = 4  # each thread that computes keeps an OpenMP team and CUDA works
 _PULSE_S = 0.5  # how often a guest's client is told that we are alive
 _OVERDUE = (2.0, 0.5)  # times a turn's predicted time, plus a floor above the pauses of a busy host
 _HUNG_S = 300.0  # overdue: a first call that compiles its kernels has no prediction, and takes minutes
-
-
-class Caller(Protocol):
-    def abandoned(self) -> bool:
-        """Any thread may ask."""
-
-    def beat(self) -> None:
-        """Tells the client that its request is still being worked on. Never blocks or raises."""
-
-
-class Batchable(NamedTuple):
-    key: Hashable
-    rows: int
-    extra_s: float  # what it adds to a batch's time
-    item: Any
-    run_all: Callable[[list[Any]], list[Any] | None]  # from the items; None if they must run one by one
-
-
-class Task(NamedTuple):
-    """Work for the device."""
-
-    run: Callable[[], Any]  # a request's returns its reply
-    cost_s: float  # predicted
-    batchable: Batchable | None = None
-    on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
-
-
-class QueuedTask:
-    """One request's turn."""
-
-    def __init__(self, task: Task, client: str, caller: Caller | None) -> None:
-        self.task = task
-        self.client = client
-        self.caller = caller
-        self.cost_s = task.cost_s  # predicted
-        self.batch_key = task.batchable.key if task.batchable else None  # equal keys may run as one
-        self.extra_s = task.batchable.extra_s if task.batchable else 0.0
-        self.queued_at = self.started_at = self.finished_at = time.monotonic()
-        self.share = 1.0  # of its batch's rows
-        self.reply: Any = None
-        self.error: BaseException | None = None
-        self._pending = threading.Lock()  # a bare lock wakes its waiter sooner than an Event does
-        self._pending.acquire()
-
-    def wait(self, timeout_s: float) -> bool:
-        return self._pending.acquire(timeout=timeout_s)
-
-    def result(self) -> Any:
-        """Raises what the task did."""
-        if self.error is None:
-            return self.reply
-        try:
-            raise self.error
-        finally:
-            self.error = None  # its traceback leads back here, and holds tensors
-
-    def run(self) -> None:
-        self.started_at = time.monotonic()
-        try:
-            self.reply = self.task.run()
-        except BaseException as error:  # even SystemExit from a module must not end the thread
-            self.error = error
-        self.finished_at = time.monotonic()
-
-    def finish(self) -> None:
-        self._pending.release()
 
 
 class _Turn(NamedTuple):

@@ -11,7 +11,8 @@ from experts.errors import ReplicaFault, SwarmError, few
 from experts.server.hosting import identity
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
-from experts.server.schedule.worker import Task, Worker
+from experts.server.schedule.queue import Task
+from experts.server.schedule.worker import Worker
 from experts.server.training.asynchronous.averaging import Averaging
 from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.peers import PoolPeers

@@ -19,7 +19,8 @@ from typing import IO, Any
 import torch
 
 from experts.errors import Busy, ExpertsError, SwarmError
-from experts.server.schedule.worker import Task, Worker
+from experts.server.schedule.queue import Task
+from experts.server.schedule.worker import Worker
 from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.peers import PoolPeers
 from experts.server.training.state import sign, verify

@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 
 from experts.errors import ExpertsError, ReplicaFault, one_line
 from experts.limits import CEILING_S
-from experts.server.schedule.worker import Task, Worker
+from experts.server.schedule.queue import Task
+from experts.server.schedule.worker import Worker
 from experts.server.training.peers import PoolPeers
 from experts.server.training.saving import Checkpoints
 from experts.server.training.state import SPOILED, Sums, fingerprint, sign
