@@ -83,6 +83,7 @@ def serve(
         with redirect_stdout(sys.stderr):  # whatever the module prints, the ready line comes first
             server = Server(dht, lambda: source(dht), options)
         with server:
+            server.freeze_garbage_collection()
             run_until_signal(addresses(dht), server.metrics.url if server.metrics else None, server.check)
             exit_within(options.drain_timeout_s, server.unsaved)
     finally:

@@ -40,6 +40,7 @@ def _serve(job: bytes, news_fd: int) -> None:
     dht = start_node(peers, namespace=namespace)
     try:
         with Server(dht, lambda: (pickle.loads(pickled_modules), ""), options) as server:
+            server.freeze_garbage_collection()
             stop: list[int] = []
             signal.signal(signal.SIGTERM, lambda number, frame: stop.append(number))
             os.write(news_fd, b"\0")

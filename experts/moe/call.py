@@ -166,7 +166,9 @@ class MixCall:
                 served.extend(instead or [(share, made.value)])
                 return
             for part in share.parts:
-                retries.setdefault(part, Retries(timeouts)).note([part.pool], made.replica.id, made.failure)
+                retries.setdefault(part, Retries(timeouts)).note(
+                    [part.pool], made.replica.id, made.failure, made.crashed
+                )
                 failed.append(part)
 
         while parts:

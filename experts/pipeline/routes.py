@@ -83,7 +83,7 @@ class RouteFinder:
         assert attempt.failure
         self._planned, self._retries = None, self._retries or Retries(self._timeouts)
         pools = [reservation.pool for reservation in attempt.booking.reservations]
-        self._retries.note(pools, attempt.replica.id, attempt.failure)
+        self._retries.note(pools, attempt.replica.id, attempt.failure, attempt.crashed)
 
     def note_progress(self) -> None:
         """The blocks that were in trouble have been passed, and the next ones start afresh."""

@@ -1,5 +1,6 @@
 """Puts a server together: replicas, the worker, the data port and the announcements."""
 
+import gc
 import logging
 import socket
 import threading
@@ -130,6 +131,12 @@ class Server(Closing):
                 stack.callback(self._placer.close)
                 self._placer.start()
             self._stack = stack.pop_all()
+
+    def freeze_garbage_collection(self) -> None:
+        """For a process that only serves. Searching thousands of experts for garbage slows each commit."""
+        if not self.options.auto:  # whose experts come and go
+            gc.collect()
+            gc.freeze()
 
     def check(self) -> None:
         """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""

@@ -116,7 +116,9 @@ def test_a_server_that_fails_is_left_out_of_the_new_plan_but_not_out_of_later_on
     search.next_span(0, 3, WORK)
     failed = pools[0].membership.members["a"]
     booking = Booking([pools[0].reserve(failed, WORK)])
-    search.note_failure(SimpleNamespace(booking=booking, replica=failed, failure=TimedOut("late")))
+    search.note_failure(
+        SimpleNamespace(booking=booking, replica=failed, failure=TimedOut("late"), crashed=set())
+    )
     assert search.next_span(0, 3, WORK).replicas[0].id == "b"
     search.note_progress()
     assert [search.next_span(block, 3, WORK).replicas[0].id for block in (1, 2)] == ["c", "a"]

@@ -59,7 +59,7 @@ class Server:
         self.key, self.uids, self._world = key, uids, world
         self.left_at, self.back_at, self.frozen = 0.0, 0.0, False  # until `back_at` it is dead, or frozen
         self.checkpoint, self.restarted = {}, False
-        no_folder = SimpleNamespace(describe=lambda uid: {})
+        no_folder = SimpleNamespace(describe=lambda uid: {}, drop_points=lambda uid: None)
         self._commits = Commits(None, SimpleNamespace(call=lambda run: run()), no_folder, lambda: None)
         self.boot({})
 

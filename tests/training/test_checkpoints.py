@@ -224,6 +224,7 @@ def test_kill_9_during_a_write_leaves_the_last_checkpoint_and_the_next_save_clea
         eventually(frozen_in_a_write, 60)
         swarm.servers[0].kill()
         optimizer.close()
+        eventually(lambda: not expert.expert_balancer.stats(), 30)  # or its record would tell of lost steps
         expert.close()
         last = saved_step(path)
         swarm.add_server()

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -77,11 +77,13 @@ class Retries:
     def __init__(self, timeouts: Timeouts, spare: Spare | None = None) -> None:
         self._timeouts, self.spare = timeouts, spare
         self._attempts = Attempts(timeouts.wait_s, time.monotonic(), timeouts.max_crashes)
+        self.crashed = self._attempts.crashed
         self._not_before = 0.0  # the budget's pause
         self.failures: dict[str, Failure] = {}  # the latest of each server
 
-    def note(self, pools: Sequence[Pool], server: str, failure: Failure) -> None:
-        """A request for these experts has failed there."""
+    def note(self, pools: Sequence[Pool], server: str, failure: Failure, crashed: Set[str]) -> None:
+        """A request for these experts has failed there. Copies of it were on the servers that `crashed`."""
+        self.crashed |= crashed
         for pool in pools:
             pool.tally.retries += 1
             pool.tally.failovers += isinstance(failure, ReplicaFault)
@@ -104,6 +106,8 @@ class Retries:
         Raises NoReplicaError.
         """
         attempts, taken = self._attempts, self.spare.avoid if self.spare else set()
+        if taken and self.crashed and len(self.crashed | taken) >= self._timeouts.max_crashes:
+            raise NoSpare  # those that have it already may be dying of it too
         if attempts.lethal:
             died = len(attempts.crashed)
             raise self._give_up(pools, f"{died} servers died on this call, so it is not sent to more")

@@ -11,7 +11,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence, Set
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -63,6 +63,7 @@ class Attempt(Generic[T]):
     failure: Failure | None = None
     done = False
     sent_at, look_at = 0.0, math.inf  # its plan is resumed then, even if it has not ended
+    crashed: Set[str] = frozenset()  # the servers that died under copies of it
     received: Sequence[torch.Tensor] = ()
     _exchange: Exchange | None = None
     _lap: stopwatch.Lap | None = None  # while a profile is open
@@ -238,7 +239,7 @@ def until_served(
         if instead is not None or not attempt.failure:
             return attempt.value if instead is None else instead
         booking, retries = None, retries or Retries(timeouts)
-        retries.note([pool], attempt.replica.id, attempt.failure)
+        retries.note([pool], attempt.replica.id, attempt.failure, attempt.crashed)
 
 
 def _race(
@@ -257,16 +258,20 @@ def _race(
         due = overdue = now >= overdue_at or (server in stuck and overdue_at < math.inf)
         if not due and now >= hedge_at:
             due, hedge_at = booking.may_repeat("late", spend=True), math.inf
-        attempt.look_at = now + _LOOK_S if due else min(now + _LOOK_S, overdue_at, hedge_at)
+        attempt.look_at = min(now + _LOOK_S, overdue_at, hedge_at)
         if due:
             retries = retries or Retries(timeouts, spare._replace(avoid=spare.avoid | {server}))
+            attempt.crashed, attempt.look_at = retries.crashed, math.inf
             with closing(elsewhere(retries)) as copy:
                 try:
                     while not attempt.done:
-                        attempt.look_at = math.inf
                         yield [attempt, *next(copy)]
+                    while attempt.failure:
+                        yield next(copy)
                 except StopIteration as end:
-                    if overdue or time.monotonic() >= overdue_at:
+                    if attempt.failure:
+                        _overtake(attempt, str(attempt.failure))
+                    elif overdue or time.monotonic() >= overdue_at:
                         attempt.replica.link.mark_stuck()
                         _overtake(attempt, f"it had not answered after {now - attempt.sent_at:.2g} s")
                     return (end.value,)
