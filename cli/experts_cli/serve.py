@@ -46,7 +46,7 @@ def serve(
     swarm: SwarmFlags,
     settings: ServerSettings,
 ) -> None:
-    """Host experts, and publish their capacity. Without --peers, start a new swarm."""
+    """Host experts, and publish their capacity. Without --peers or EXPERTS_PEERS, start a new swarm."""
     exit_on_signal()
     require_consent(swarm.host, swarm.secret_file, swarm.open_to_all)
     if settings.auto and (parts.blocks or parts.ends):

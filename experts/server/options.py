@@ -42,7 +42,7 @@ class ServerSettings:
     )
     # What a crash of the whole pool can cost.
     checkpoint_every_s: float = _flag(60.0, "Between saves; one more is made on shutdown.", "SECONDS")
-    adopt_checkpoint: bool = _flag(False, "Resume although the module's code has changed.")
+    adopt_checkpoint: bool = _flag(False, "Resume although the expert's identity has changed.")
     # Under the 30 s that Kubernetes and Slurm allow before SIGKILL.
     drain_timeout_s: float = _flag(25.0, "From SIGTERM to the exit, saving and draining included.", "SECONDS")
     rowwise: bool = _flag(False, "Rows are independent: calls may be split and batched.")

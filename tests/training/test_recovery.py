@@ -106,6 +106,7 @@ def test_a_job_resumes_whole_after_losing_every_host_even_in_a_save(
         model = start_two(swarm, "job.", tmp_path)
         train(model, RemoteOptimizer(model), [20, 21])
         assert_alike(model, trained_locally(3, [*range(step), 20, 21]))
+    assert f"resuming from {tmp_path / 'b'}, at step {second}" in caplog.text
     assert (f"to {step}, job.1 from step" in caplog.text) == (first != second)
 
 

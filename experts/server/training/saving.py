@@ -45,6 +45,10 @@ class Checkpoints:
             saver.resume(options.adopt_checkpoint)
             if options.train == "sync":
                 saver.training.before_change = saver.before_change
+        if steps := sorted({saver.training.version.step for saver in self._savers.values()} - {0}):
+            # Shown by default: after a crash, it may be the only sign of the steps that were not saved.
+            which = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+            logger.warning("resuming from %s, at %s", folder, which)
         self._worker, self._every_s = worker, options.checkpoint_every_s
         self._stopped, self._wake = False, threading.Event()
         self._thread = threading.Thread(target=self._run, name="experts-checkpoints", daemon=True)

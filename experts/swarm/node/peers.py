@@ -68,7 +68,10 @@ def answering(peers: Sequence[Peer]) -> list[Peer]:
     if live := [peer for peer, fault in faults.items() if fault is None]:
         return live
     tried = ", ".join(f"{peer.address} ({fault})" for peer, fault in faults.items())
-    raise SwarmError(f"cannot reach {tried}: check that it is running, and copy its 'ready peers=' address")
+    raise SwarmError(
+        f"cannot reach {tried}: check that it is running, and copy its 'ready peers=' address. "
+        "To start a new swarm, give no peers and unset EXPERTS_PEERS"
+    )
 
 
 def _probe(peer: Peer, results: "queue.SimpleQueue[tuple[Peer, str | None]]") -> None:
