@@ -4,11 +4,12 @@ A call's arguments and outputs travel as a *tree* and a flat list of tensors. In
 for themselves, and everything else is a list that starts with a tag.
 """
 
+import cmath
 import math
 import sys
 import traceback
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple, TypeVar
 
@@ -26,7 +27,7 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
-from experts.wire.codecs import CODECS, RAW
+from experts.wire.codecs import CODECS, FLOATS, RAW
 from experts.wire.frames import DTYPE_NAMES, DTYPES, Header
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ _TENSOR, _TUPLE, _LIST, _DICT, _NAMED, _SIZE, _DTYPE, _BIG_INT = range(8)
 ONE_TENSOR: Tree = [_TENSOR, 0]
 ONE_ARGUMENT: Tree = [_TUPLE, [_TUPLE, ONE_TENSOR], [_DICT]]  # of (args, kwargs)
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
+_SUMMABLE = frozenset([*FLOATS, torch.complex64, torch.complex128])
 
 MAX_ERROR_CHARS = 20_000  # a deep traceback is about 5,000
 
@@ -91,6 +93,27 @@ def count_rows(tensors: Sequence[torch.Tensor]) -> int:
 def count_tokens(tensors: Sequence[torch.Tensor]) -> int:
     """The size of a call on a block of a language model, whose first tensor is [rows, tokens, ...]."""
     return tensors[0].shape[:2].numel() if tensors else 1
+
+
+def not_finite(tensors: Iterable[torch.Tensor]) -> str | None:
+    """The word NaN if any of them holds one, or else inf if any holds that."""
+    found = None
+    for tensor in tensors:
+        if tensor.layout is not torch.strided:
+            tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+        if tensor.dtype not in _SUMMABLE:
+            if tensor.is_complex():
+                tensor = tensor.to(torch.complex64)
+            elif str(tensor.dtype).startswith("torch.float8"):
+                tensor = tensor.bfloat16()  # which has the range of them all
+            else:
+                continue
+        # A sum is the quickest way to rule them out, but it can also overflow by itself.
+        if not cmath.isfinite(tensor.sum().item()):
+            if tensor.isnan().any():
+                return "NaN"
+            found = "inf" if found or tensor.isinf().any() else None
+    return found
 
 
 def field(header: Any, name: str, kind: type[T]) -> T:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from experts.errors import FrameError
 from experts.wire import messages, schema
+from experts.wire.messages import not_finite
 from experts.wire.schema import TensorSchema
 
 Pair = namedtuple("Pair", "first second")
@@ -141,3 +142,23 @@ def test_a_schema_marks_tensors_as_per_row_or_shared():
 def test_a_malformed_schema_is_a_frame_error(bad):
     with pytest.raises(FrameError):
         schema.read_schema(bad)
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental)")
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.Tensor.half,
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda x: x.to(torch.float8_e5m2),
+        lambda x: torch.complex(torch.zeros_like(x), x).conj(),
+        lambda x: x.to(torch.complex32),
+    ],
+    ids=["half", "coo", "csr", "float8", "complex", "complex32"],
+)
+def test_nan_and_inf_are_found_in_any_tensor_and_an_overflowing_sum_is_neither(make):
+    large, inf, nan = (make(torch.tensor([[5e4, 5e4, x]])) for x in (0, -torch.inf, torch.nan))
+    assert not_finite([large, make(torch.empty(0, 3)), torch.arange(3), torch.tensor(True)]) is None
+    assert not_finite([inf, large]) == "inf"
+    assert not_finite([inf, nan]) == "NaN"

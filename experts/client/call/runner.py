@@ -4,7 +4,6 @@ A *plan* is a generator. It yields the attempts that it is waiting for, and is r
 wants a look at the clock. Plans are built from `send`, `together` and each other.
 """
 
-import cmath
 import logging
 import math
 import select
@@ -24,10 +23,9 @@ from experts.client.call.retry import Failure, NoSpare, Retries, Spare, Timeouts
 from experts.client.observe import stopwatch
 from experts.client.pool.pool import Booking, Pool
 from experts.errors import NoReplicaError, Overtaken
-from experts.wire.codecs import FLOATS
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.link import Exchange, stuck
-from experts.wire.messages import amounts
+from experts.wire.messages import amounts, not_finite
 from experts.wire.tcp import SILENCE_S
 
 logger = logging.getLogger(__name__)
@@ -37,7 +35,6 @@ T = TypeVar("T")
 Steps = Generator[list["Attempt[Any]"], None, T]  # a plan that returns a T
 Elsewhere = Callable[[Retries], Steps[T]]  # plans an attempt's work again, on the terms of these retries
 
-_CHECKED = frozenset([*FLOATS, torch.complex64, torch.complex128])
 _CHECK_S = 0.05  # how often a request with nothing to read is held against its deadline
 _FIRST_LOOK_S = 0.005  # a quicker request is never asked whether it is late
 _LOOK_S = 0.25  # after that, how often a slow one looks for a spare
@@ -207,7 +204,7 @@ def send(
         spare = retries.spare if retries else None
         if not attempt.done and (found := (yield from _race(attempt, timeouts, elsewhere, spare, hedge))):
             return found[0]
-        if kind := _not_finite(attempt.received):
+        if kind := not_finite(attempt.received):
             return (yield from _second_opinion(attempt, timeouts, elsewhere, spare, kind))
         return None
     finally:
@@ -292,7 +289,7 @@ def _second_opinion(
         spare.not_finite.append(kind)
         return None
     booking, found = attempt.booking, list[str]()
-    if _not_finite(attempt.tensors) == "NaN" or not booking.may_repeat(kind, spend=False):
+    if not_finite(attempt.tensors) == "NaN" or not booking.may_repeat(kind, spend=False):
         return None
     # Masks and overflows make inf an ordinary result, which must not wait long for a bad or busy replica.
     wait_s = timeouts.wait_s if kind == "NaN" else 0.0
@@ -323,18 +320,6 @@ def _overtake(attempt: Attempt[Any], why: str, level: int = logging.INFO) -> Non
     for reservation in attempt.booking.reservations:
         reservation.pool.tally.retries += 1
         reservation.pool.tally.failovers += 1
-
-
-def _not_finite(tensors: Sequence[torch.Tensor]) -> str | None:
-    """The word NaN if any of them holds one, or else inf if any holds that."""
-    found = None
-    for tensor in tensors:
-        # A sum is the quickest way to rule them out. torch has none for floats of one byte.
-        if tensor.dtype in _CHECKED and not cmath.isfinite(tensor.sum().item()):
-            if tensor.isnan().any():
-                return "NaN"
-            found = "inf" if found or tensor.isinf().any() else None
-    return found
 
 
 def _poll_any(attempts: Sequence[Attempt[Any]]) -> None:

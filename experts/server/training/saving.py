@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from experts.errors import Busy
 from experts.limits import HOST_MEMORY_BYTES
 from experts.server.hosting.replica import HostedReplica
@@ -20,7 +18,7 @@ from experts.server.training.checkpoint import CheckpointError, CheckpointFile, 
 from experts.server.training.state import SPOILED, State, TrainedReplica, copy_to_host
 from experts.wire.frames import Header
 from experts.wire.manifest import as_of
-from experts.wire.messages import Version, flatten
+from experts.wire.messages import Version, flatten, not_finite
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +170,7 @@ class _Saver:
         self.failure = ""  # of the last save
         self._saved, self._ticks = Version(), 0
         # An attention mask holds -inf from the start.
-        self._masks = set(_not_finite(replica.module.state_dict()))
+        self._masks = set(_keys_not_finite(replica.module.state_dict()))
         self._buffers = dict(replica.module.named_buffers(remove_duplicate=False))
 
     @property
@@ -267,8 +265,8 @@ class _Saver:
                 due.copied = True
 
     def _write(self, due: _DueSave, state: State) -> None:
-        bad = [key for key in _not_finite(state["weights"]) if key not in self._masks]
-        bad += [f"the optimizer's state for {key}" for key in _not_finite(state["moments"])]
+        bad = [key for key in _keys_not_finite(state["weights"]) if key not in self._masks]
+        bad += [f"the optimizer's state for {key}" for key in _keys_not_finite(state["moments"])]
         if bad:
             raise CheckpointError(f"{bad[0]} is not finite, so the last good checkpoint is kept")
         if due.point:
@@ -279,11 +277,8 @@ class _Saver:
             self.file.add_point(due.point, {**state, "order": None})
 
 
-def _not_finite(values: Mapping[str, Any]) -> list[str]:
-    def finite(tensor: torch.Tensor) -> bool:
-        return tensor.element_size() == 1 or bool(tensor.isfinite().all())  # float8 has no isfinite
-
-    return [key for key, value in values.items() if not all(map(finite, flatten(value)[1]))]
+def _keys_not_finite(values: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in values.items() if not_finite(flatten(value)[1])]
 
 
 def _misfit(stored: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:

@@ -1,6 +1,5 @@
 """A replica's training state: its module and optimizer, and what its calls need of a training mode."""
 
-import cmath
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -173,11 +172,6 @@ def _check_settings(given: Settings, own: Settings) -> None:
 
 def add(total: Sums, more: Sums) -> Sums:
     return {**total, **{slot: total[slot] + part if slot in total else part for slot, part in more.items()}}
-
-
-def is_finite(sums: Sums) -> bool:
-    # A sum is the cheapest pass that spreads a NaN, but it can also overflow by itself.
-    return all(cmath.isfinite(part.sum().item()) or part.isfinite().all() for part in sums.values())
 
 
 def copy_to_host(value: T) -> T:

@@ -30,7 +30,7 @@ from experts.swarm.records import ReplicaRecord
 from experts.swarm.upstream import DHT
 from experts.wire import orders
 from experts.wire.frames import Frame, Op
-from experts.wire.messages import Version
+from experts.wire.messages import Version, not_finite
 
 logger = logging.getLogger(__name__)
 
@@ -235,7 +235,7 @@ class Averaging:
             weight = contribution.fresh_rows or _IDLE_WEIGHT
             parts.append(torch.cat([contribution.values * weight, contribution.values.new_full([1], weight)]))
         mean, gathered = helper.exchange(torch.cat(parts))
-        if not mean.isfinite().all():
+        if not_finite([mean]):
             raise Busy("the average is not finite")
 
         def apply() -> None:

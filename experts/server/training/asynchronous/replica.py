@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from experts.server.training.state import State, Sums, TrainedReplica, TrainState, add, is_finite
+from experts.server.training.state import State, Sums, TrainedReplica, TrainState, add
 from experts.wire.frames import Header
-from experts.wire.messages import Version, field
+from experts.wire.messages import Version, field, not_finite
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,8 @@ class AsyncReplica(TrainedReplica):
         self._ids[_id_of(backward_id)] = None
         if len(self._ids) > _MAX_IDS:
             self._ids.popitem(last=False)
-        if not is_finite(total := add(self._sums, sums)):
+        total = add(self._sums, sums)
+        if not_finite(total.values()):
             self._dropped += 1
             if self._dropped.bit_count() == 1:  # a trainer that has diverged must not flood the log
                 logger.warning(
@@ -64,7 +65,7 @@ class AsyncReplica(TrainedReplica):
     def contribute(self, told: Version) -> Contribution:
         """`told` is the version that its group was told. Raises ValueError for non-finite weights."""
         weights = [weight.detach() for weight in self.train_state.parameters]
-        if not is_finite(dict(enumerate(weights))):
+        if not_finite(weights):
             raise ValueError(f"the weights of {self._uid} are not finite")
         parts = weights + [buffer.nan_to_num(0, 0, 0) for buffer in self._buffers()]  # a mask holds -inf
         dtype = torch.float64 if any(part.dtype is torch.float64 for part in parts) else torch.float32

@@ -14,10 +14,10 @@ import torch
 
 from experts.errors import Busy, ExpertsError
 from experts.limits import CEILING_S
-from experts.server.training.state import Sums, add, is_finite
+from experts.server.training.state import Sums, add
 from experts.server.training.sync.replica import ReduceRound, SyncReplica
 from experts.wire.frames import Header
-from experts.wire.messages import Version
+from experts.wire.messages import Version, not_finite
 from experts.wire.tcp import SILENCE_S
 
 _WHOLE_BYTES = 32 << 10  # moving these takes less time than slicing and joining a tensor
@@ -82,7 +82,7 @@ class AllReduce:
                 total = {
                     slot: torch.cat([share.pieces[key][slot] for key in share.members]) for slot in total
                 }
-            if (finite := is_finite(total)) and not share.replica.prepare(share.round, total):
+            if (finite := not not_finite(total.values())) and not share.replica.prepare(share.round, total):
                 continue
             norms = share.replica.norms(total) if self._commands[uid][1]["norms"] else None
             replies[uid] = {"reduced": True, "finite": finite, "norms": norms}

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import Behind, TrainerConflict, WeightsChanged
-from experts.server.training.state import SPOILED, State, Sums, TrainedReplica, TrainState, add, is_finite
+from experts.server.training.state import SPOILED, State, Sums, TrainedReplica, TrainState, add
 from experts.server.training.sync.order_book import OrderBook
 from experts.wire.frames import Header
-from experts.wire.messages import Version, field
+from experts.wire.messages import Version, field, not_finite
 from experts.wire.orders import digest
 from experts.wire.tcp import Address
 
@@ -245,7 +245,11 @@ class SyncReplica(TrainedReplica):
                 if command["ids"]:
                     return {"sealed": False, "in_step": True}
             self.round = ReduceRound(version, self._sums, command["assignment"])
-            reply: dict[str, Any] = {"sealed": True, "finite": is_finite(self._sums), "audit": self.audit}
+            reply: dict[str, Any] = {
+                "sealed": True,
+                "finite": not not_finite(self._sums.values()),
+                "audit": self.audit,
+            }
             if command["alone"] and reply["finite"]:
                 self.prepare(self.round, self._sums)
                 reply["norms"] = self.norms(self._sums) if command["norms"] else None
