@@ -160,7 +160,6 @@ class Server(Closing):
             start, timeout_s, training = time.monotonic(), self.options.drain_timeout_s, self._training
             self._hosted.closing = True
             if self._hosted.rechecks.failure:  # it must finish no call, and overwrite no checkpoint
-                self._worker.stop(0)
                 return
             # On its own thread, so that a slow DHT does not hold up the save.
             withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)

@@ -147,6 +147,28 @@ def test_a_server_ends_when_it_no_longer_gives_its_own_results(dht, often, make,
             recheck(server)
 
 
+def test_a_call_that_waits_behind_a_failed_recheck_is_not_run_and_counts_a_crash(dht, often, monkeypatch):
+    checking, go_on = threading.Event(), threading.Event()
+
+    def miscalculate(a, b):
+        checking.set()
+        return torch.mm(a, b) + go_on.wait(60)
+
+    with (
+        serve(dht, seeded(Ffn)) as (server, _),
+        BalancedRemoteExpert(dht=dht, uid_prefix=server.records()[0].uid[:-1], max_crashes=1) as expert,
+    ):
+        expert(X)
+        monkeypatch.setattr(torch.Tensor, "__matmul__", miscalculate)
+        eventually(lambda: server.check() or checking.is_set())
+        future = expert.submit(X)
+        eventually(lambda: server._worker._queue)
+        go_on.set()
+        with pytest.raises(NoReplicaError, match="died on this call"):
+            future.result()
+        assert [replica.rows for replica in server.replicas.values()] == [len(X)]
+
+
 def test_a_server_whose_device_miscalculates_ends_and_keeps_its_last_good_checkpoint(
     dht, often, tmp_path, monkeypatch
 ):

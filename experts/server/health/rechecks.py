@@ -135,6 +135,8 @@ class Rechecks:
                     self._recheck(known)
         finally:
             self._give_up_at, self._turn_at = math.inf, began + _REST * (time.monotonic() - began)
+            if self.failure:  # within the turn, so that nothing is computed after it
+                self._worker.stop(0)
 
     def _is_due(self, known: KnownResult) -> bool:
         return time.monotonic() >= known.ran_at + max(_REST * known.cost_s, ROUND_S / 2)

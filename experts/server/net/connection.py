@@ -10,7 +10,15 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from experts import allocator
-from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, ReplicaFault, TimedOut
+from experts.errors import (
+    Busy,
+    ConnectionFault,
+    ConnectionLost,
+    ExpertsError,
+    FrameError,
+    ReplicaFault,
+    TimedOut,
+)
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.compute.sessions import Sessions
 from experts.server.compute.transfer import Transfer
@@ -166,6 +174,8 @@ class Connection:
                 reply = self._compute(work, client, head.op) if isinstance(work, Task) else work
                 if transfer:
                     reply = self._fetch(reply, transfer)
+                if fault := server.hosted.rechecks.failure:
+                    raise ReplicaFault(fault)
                 self.channel.send(encoded := _encode(reply, head.header))
                 server.traffic.sent_bytes += encoded.payload_bytes
                 server.traffic.count(head.op, None, time.monotonic() - began)
@@ -175,6 +185,8 @@ class Connection:
             server.traffic.count(head.op, InterruptedError(), 0.0)  # the client's doing
             raise
         except ExpertsError as error:
+            if fault := server.hosted.rechecks.failure:  # its client must count this as a crash
+                raise ConnectionLost(fault) from None
             malformed = isinstance(error, FrameError)
             server.traffic.count(head.op, InterruptedError() if malformed else error, 0.0)
             if unread:  # or the client would meet a reset, and never read the reason

@@ -101,7 +101,8 @@ class Worker:
         with self._lock:
             self._stopped = True
             self._changed.notify()
-        self._thread.join(timeout_s)
+        if timeout_s:  # with none, a job may call this
+            self._thread.join(timeout_s)
 
     def _serve(self) -> None:
         prepared = False
