@@ -97,6 +97,10 @@ class WeightsChanged(ExpertsError, RuntimeError):
     """A backward came after a commit had changed the weights that its forward used."""
 
 
+class InputsChanged(ExpertsError, RuntimeError):
+    """A backward had to be replayed, but its forward's inputs were changed in place or freed since."""
+
+
 class TrainerConflict(ExpertsError):
     """Another trainer has the expert."""
 

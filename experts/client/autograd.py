@@ -17,7 +17,7 @@ import torch
 from experts.client.call.call import Call
 from experts.client.call.share import Grads, Result, Tensors
 from experts.client.observe.stopwatch import timed
-from experts.errors import ExpertsError
+from experts.errors import ExpertsError, InputsChanged
 from experts.wire.messages import unflatten
 
 _CPU = torch.device("cpu")
@@ -101,7 +101,7 @@ class _FrozenNode(torch.autograd.Function):
 
         def inputs() -> Tensors:
             if not unpacked:  # and it allows that only once
-                unpacked.append(ctx.saved_tensors)
+                unpacked.append(_saved_inputs(ctx))
             return unpacked[0]
 
         return None, *ctx.state.backward(grads, inputs, False)
@@ -157,6 +157,16 @@ class _FirstOrderOnly(torch.autograd.Function):
         raise DoubleBackwardError(
             "double backward through a remote expert is not supported: its gradients cannot be differentiated"
         )
+
+
+def _saved_inputs(ctx: Any) -> Tensors:
+    try:
+        saved: Tensors = ctx.saved_tensors
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:  # from a checkpointed region, which this reruns
+            raise
+        raise InputsChanged(f"a remote backward cannot be replayed: {error}") from error
+    return saved
 
 
 def _beside_inputs(result: Result, inputs: Tensors) -> Tensors:

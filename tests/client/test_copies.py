@@ -3,10 +3,12 @@
 import time
 from contextlib import ExitStack, contextmanager
 
+import pytest
 import torch
 from torch import nn
 
 from experts import BalancedRemoteExpert
+from experts.errors import InputsChanged
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from tests.helpers import eventually, serving
@@ -63,6 +65,14 @@ def test_a_slow_backward_that_cannot_be_replayed_is_waited_for(dht):
         pauses["backward"] = [2.0]
         hidden.sum().backward()
         assert x.grad == 2
+
+
+def test_a_lost_graph_whose_inputs_were_changed_in_place_is_an_error_that_says_so(dht):
+    with pool(dht, "changed.", {}, graph_bytes=0) as (expert, _):
+        hidden = torch.ones(1, requires_grad=True).clone()
+        hidden += expert(hidden)
+        with pytest.raises(InputsChanged, match=r"cannot be replayed.*inplace"):
+            hidden.sum().backward()
 
 
 def test_an_infinite_result_does_not_wait_for_a_hung_replicas_opinion(dht):

@@ -84,9 +84,7 @@ class Retries:
     def note(self, pools: Sequence[Pool], server: str, failure: Failure, crashed: Set[str]) -> None:
         """A request for these experts has failed there. Copies of it were on the servers that `crashed`."""
         self.crashed |= crashed
-        for pool in pools:
-            pool.tally.retries += 1
-            pool.tally.failovers += isinstance(failure, ReplicaFault)
+        count_retry(pools, failure)
         known, self.failures[server] = server in self.failures, failure
         if isinstance(failure, ReplicaFault) and not known:
             logger.info("replica %s of %s failed (%s); trying another", server, pools[0].uid, failure)
@@ -156,6 +154,13 @@ class Retries:
         if stories := {**down, **self.failures, **membership.left_out()}:
             message += f" Replicas: {few([f'{key}: {story}' for key, story in stories.items()], '; ')}."
         return NoReplicaError(message + ("" if membership.alive else _other_pools(membership)))
+
+
+def count_retry(pools: Sequence[Pool], cause: Failure | None) -> None:
+    """For the metrics: other replicas do the work of a request to these experts."""
+    for pool in pools:
+        pool.tally.retries += 1
+        pool.tally.failovers += isinstance(cause, ReplicaFault)
 
 
 def train_modes(pools: Sequence[Pool], timeouts: Timeouts) -> list[str]:

@@ -4,31 +4,27 @@ A *plan* is a generator. It yields the attempts that it is waiting for, and is r
 wants a look at the clock. Plans are built from `send`, `together` and each other.
 """
 
-import logging
 import math
 import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence, Set
-from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from balancer.calls.measure import Report, Work
-from experts.client.call.retry import Failure, NoSpare, Retries, Spare, Timeouts
+from experts.client.call.copies import LOOK_S, race, second_opinion
+from experts.client.call.retry import Failure, Retries, Timeouts
 from experts.client.observe import stopwatch
 from experts.client.pool.pool import Booking, Pool
-from experts.errors import NoReplicaError, Overtaken
+from experts.errors import Overtaken
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.link import Exchange, stuck
+from experts.wire.link import Exchange
 from experts.wire.messages import amounts, not_finite
 from experts.wire.tcp import SILENCE_S
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -37,9 +33,6 @@ Elsewhere = Callable[[Retries], Steps[T]]  # plans an attempt's work again, on t
 
 _CHECK_S = 0.05  # how often a request with nothing to read is held against its deadline
 _FIRST_LOOK_S = 0.005  # a quicker request is never asked whether it is late
-_LOOK_S = 0.25  # after that, how often a slow one looks for a spare
-_MAX_COPIES = 2  # of one request: it may be what hangs its servers
-_LATER = 4.0  # a copy must be this many times as late as the request before it, to be copied in turn
 
 
 class _ThisThread(threading.local):
@@ -199,13 +192,13 @@ def send(
         while not (elsewhere and attempt.booking.has_spares()):
             if attempt.done:
                 return None
-            attempt.look_at = time.monotonic() + _LOOK_S
+            attempt.look_at = time.monotonic() + LOOK_S
             yield [attempt]
         spare = retries.spare if retries else None
-        if not attempt.done and (found := (yield from _race(attempt, timeouts, elsewhere, spare, hedge))):
+        if not attempt.done and (found := (yield from race(attempt, timeouts, elsewhere, spare, hedge))):
             return found[0]
         if kind := not_finite(attempt.received):
-            return (yield from _second_opinion(attempt, timeouts, elsewhere, spare, kind))
+            return (yield from second_opinion(attempt, timeouts, elsewhere, spare, kind))
         return None
     finally:
         attempt.cancel()
@@ -237,89 +230,6 @@ def until_served(
             return attempt.value if instead is None else instead
         booking, retries = None, retries or Retries(timeouts)
         retries.note([pool], attempt.replica.id, attempt.failure, attempt.crashed)
-
-
-def _race(
-    attempt: Attempt[Any], timeouts: Timeouts, elsewhere: Elsewhere[T], spare: Spare | None, hedge: bool
-) -> Steps[tuple[T] | None]:
-    """Waits for a slow attempt. If a copy of its work finishes first, returns what that gave."""
-    booking, server = attempt.booking, attempt.replica.id
-    spare = spare or Spare(frozenset())
-    overdue_at = attempt.sent_at + booking.overdue_after_s() * _LATER ** len(spare.avoid)
-    if len(spare.avoid) >= _MAX_COPIES:
-        overdue_at = math.inf
-    hedge_at = attempt.sent_at + booking.hedge_after_s() if hedge else math.inf
-    retries = None
-    while not attempt.done:
-        now = time.monotonic()
-        due = overdue = now >= overdue_at or (server in stuck and overdue_at < math.inf)
-        if not due and now >= hedge_at:
-            due, hedge_at = booking.may_repeat("late", spend=True), math.inf
-        attempt.look_at = min(now + _LOOK_S, overdue_at, hedge_at)
-        if due:
-            retries = retries or Retries(timeouts, spare._replace(avoid=spare.avoid | {server}))
-            attempt.crashed, attempt.look_at = retries.crashed, math.inf
-            with closing(elsewhere(retries)) as copy:
-                try:
-                    while not attempt.done:
-                        yield [attempt, *next(copy)]
-                    while attempt.failure:
-                        yield next(copy)
-                except StopIteration as end:
-                    if attempt.failure:
-                        _overtake(attempt, str(attempt.failure))
-                    elif overdue or time.monotonic() >= overdue_at:
-                        attempt.replica.link.mark_stuck()
-                        _overtake(attempt, f"it had not answered after {now - attempt.sent_at:.2g} s")
-                    return (end.value,)
-                except NoSpare:
-                    attempt.look_at = time.monotonic() + _LOOK_S
-                except RuntimeError:  # its inputs were changed in place, so only the held graph will do
-                    attempt.look_at = overdue_at = math.inf
-        while not attempt.done and time.monotonic() < attempt.look_at:
-            yield [attempt]
-    return None
-
-
-def _second_opinion(
-    attempt: Attempt[Any], timeouts: Timeouts, elsewhere: Elsewhere[T], spare: Spare | None, kind: str
-) -> Steps[T | None]:
-    """What other replicas make of the work, if that is finite where the attempt's reply was not."""
-    if spare and spare.not_finite is not None:  # this is the second opinion
-        spare.not_finite.append(kind)
-        return None
-    booking, found = attempt.booking, list[str]()
-    if not_finite(attempt.tensors) == "NaN" or not booking.may_repeat(kind, spend=False):
-        return None
-    # Masks and overflows make inf an ordinary result, which must not wait long for a bad or busy replica.
-    wait_s = timeouts.wait_s if kind == "NaN" else 0.0
-    deadline = time.monotonic() + max(
-        wait_s, booking.overdue_after_s(), 2 * (time.monotonic() - attempt.sent_at)
-    )
-    avoid = frozenset([attempt.replica.id, *list(stuck), *(spare.avoid if spare else ())])
-    value: T | None = None
-    with closing(elsewhere(Retries(replace(timeouts, wait_s=wait_s), Spare(avoid, found)))) as copy:
-        try:
-            while time.monotonic() < deadline:
-                yield next(copy)
-        except StopIteration as end:
-            value = end.value
-        except (NoSpare, NoReplicaError, RuntimeError):
-            return None
-    if value is None or kind in found or "NaN" in found:
-        booking.may_repeat(kind, spend=True)
-        return None
-    booking.blame_not_finite()
-    _overtake(attempt, f"it gave {kind} where another replica did not", logging.WARNING)
-    return value
-
-
-def _overtake(attempt: Attempt[Any], why: str, level: int = logging.INFO) -> None:
-    logger.log(level, "replica %s of %s is set aside: %s", attempt.replica.id, attempt.replica.uid, why)
-    attempt.overtake(why)
-    for reservation in attempt.booking.reservations:
-        reservation.pool.tally.retries += 1
-        reservation.pool.tally.failovers += 1
 
 
 def _poll_any(attempts: Sequence[Attempt[Any]]) -> None:
