@@ -93,6 +93,10 @@ class Behind(Busy):
     """The replica's weights are older than its pool's."""
 
 
+class AlreadyTrained(Busy):
+    """The server failed to finish a backward that has trained an `async` replica there."""
+
+
 class WeightsChanged(ExpertsError, RuntimeError):
     """A backward came after a commit had changed the weights that its forward used."""
 

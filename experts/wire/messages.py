@@ -16,6 +16,7 @@ from typing import Any, Final, Literal, NamedTuple, TypeVar
 import torch
 
 from experts.errors import (
+    AlreadyTrained,
     Behind,
     Busy,
     ExpertsError,
@@ -47,6 +48,7 @@ _SUMMABLE = frozenset([*FLOATS, torch.complex64, torch.complex128])
 MAX_ERROR_CHARS = 20_000  # a deep traceback is about 5,000
 
 _KINDS: dict[str, type[ExpertsError]] = {
+    "trained": AlreadyTrained,
     "behind": Behind,
     "busy": Busy,
     "changed": WeightsChanged,

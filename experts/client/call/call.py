@@ -25,7 +25,7 @@ from experts.errors import NeedsRandomness
 from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
 from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, flatten
 
-_FROZEN = BackwardPass({}, {})  # with no ids, nothing is written to it
+_FROZEN = BackwardPass({}, {}, {})  # with no ids, nothing is written to it
 
 _lent = threading.Lock()  # the process's generator
 
@@ -96,7 +96,11 @@ class Call:
         if not train:
             return run(planner.backward(grads, inputs, _FROZEN))
         ids = {part: one for part in planner.parts if (one := _new_backward_id(part.pool))}
-        found = run(planner.backward(grads, inputs, backward := BackwardPass(ids, {})))
+        backward = BackwardPass(ids, {}, {})
+        try:
+            found = run(planner.backward(grads, inputs, backward))
+        finally:
+            backward.sent.clear()  # they lead back to it, and hold tensors
         if counted := [(p, p.pool.ledger) for p in ids if p in backward.holders and p.pool.ledger]:
             first = counted[0][0]
             with timed("copy", (first.pool.uid, backward.holders[first]) if len(ids) == 1 else CLIENT):
@@ -168,7 +172,7 @@ def _replay(
     ids: list[str],
 ) -> list[str]:
     """For a commit. Returns the servers that now hold these parts' backwards."""
-    backward = BackwardPass(dict(by_id[one] for one in ids), {}, for_commit=True)
+    backward = BackwardPass(dict(by_id[one] for one in ids), {}, {}, for_commit=True)
     run(planner.backward(grads, lambda: inputs, backward))
     return [backward.holders[part] for part in backward.ids]
 

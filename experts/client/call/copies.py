@@ -98,8 +98,8 @@ def _first_of(attempt: Attempt[Any], copy: Steps[T], overdue_at: float) -> Steps
         try:
             while not attempt.done:
                 yield [attempt, *next(copy)]
-            if not attempt.failure:
-                return None
+            if not attempt.failure or (attempt.trains_alone and attempt.had_no_effect):
+                return None  # in the second case to be retried, since the copy trains nothing
             value = yield from copy
         except StopIteration as end:
             value = end.value

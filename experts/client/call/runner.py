@@ -20,7 +20,7 @@ from experts.client.call.copies import LOOK_S, race, second_opinion
 from experts.client.call.retry import Failure, Retries, Timeouts
 from experts.client.observe import stopwatch
 from experts.client.pool.pool import Booking, Pool
-from experts.errors import Overtaken
+from experts.errors import AlreadyTrained, Overtaken, Refusal, ReplicaFault
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.link import Exchange
 from experts.wire.messages import amounts, not_finite
@@ -52,6 +52,7 @@ class Attempt(Generic[T]):
     value: T
     failure: Failure | None = None
     done = False
+    trains_alone = False  # it trains an async replica, which copies of it then must not
     sent_at, look_at = 0.0, math.inf  # its plan is resumed then, even if it has not ended
     crashed: Set[str] = frozenset()  # the servers that died under copies of it
     received: Sequence[torch.Tensor] = ()
@@ -104,6 +105,14 @@ class Attempt(Generic[T]):
     def overtake(self, why: str) -> None:
         """Another replica has done its work, through this one's fault."""
         self._fail(Overtaken(why))
+
+    @property
+    def had_no_effect(self) -> bool:
+        """Whether it is known that it never reached its server, or was turned down there."""
+        if isinstance(self.failure, Refusal):
+            return not isinstance(self.failure, AlreadyTrained)
+        # The subclasses are what goes wrong on the way, and the class itself is a server's own word.
+        return self.done and (not self._exchange or type(self.failure) is ReplicaFault)
 
     @property
     def pending(self) -> Exchange | None:

@@ -73,10 +73,20 @@ class BackwardPass(NamedTuple):
 
     ids: Mapping[CallPart, Header]  # of the parts that it trains: each counts once under its id
     holders: dict[CallPart, str]  # filled in with the server that ran each part
+    sent: dict[CallPart, list[Attempt[Grads]]]  # filled in with the attempts that train each async part
     for_commit: bool = False  # just the parts in `ids` are to be done again, and no gradients are wanted
 
     def needs(self, part: CallPart) -> bool:
         return not self.for_commit or part in self.ids
+
+    def ids_for(self, parts: Sequence[CallPart], server: str) -> dict[CallPart, Header]:
+        """Those under which it trains there. Nothing undoes an async step, so only one server may take it."""
+        return {
+            part: self.ids[part]
+            for part in parts
+            if part in self.ids
+            and all(one.replica.id == server or one.had_no_effect for one in self.sent.get(part, ()))
+        }
 
 
 class _HeldGraph:
@@ -145,7 +155,13 @@ class Share:
             header = {**self._inputs_header(), "given": given}
             tensors += inputs()
         read = partial(self._read_backward, held, backward)
-        return self._attempt(booking, Op.BACKWARD, header, tensors, backward.ids, read)
+        ids = backward.ids and backward.ids_for(self.parts, booking.replicas[0].id)
+        attempt = self._attempt(booking, Op.BACKWARD, header, tensors, ids, read)
+        for part in ids:
+            if part.pool.membership.train == "async":
+                backward.sent.setdefault(part, []).append(attempt)
+                attempt.trains_alone = True
+        return attempt
 
     def _inputs_header(self) -> Header:
         request = self.request

@@ -16,6 +16,7 @@ from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.capacity import Meter
+from experts.server.training.asynchronous.replica import AsyncReplica
 from experts.server.training.state import Sums, TrainedReplica
 from experts.wire import messages
 from experts.wire.frames import DTYPES, Header
@@ -261,6 +262,20 @@ def backward(program: Program, graph: Graph, given: Sequence[int], grads: Sequen
         raise Busy("the call was cancelled")
     count_backward(weight_grads)
     return found
+
+
+def async_ids(program: Program) -> list[tuple[AsyncReplica, Header]]:
+    """The async replicas that a backward is to train, each with its id."""
+    return [
+        (part.replica.training, part.backward_id)
+        for part in program.parts
+        if part.backward_id and isinstance(part.replica.training, AsyncReplica)
+    ]
+
+
+def has_trained(program: Program) -> bool:
+    """Whether an async replica has counted this backward. Needs no turn."""
+    return not all(training.counts(backward_id) for training, backward_id in async_ids(program))
 
 
 def count_backward(weight_grads: Sequence[WeightGrads]) -> None:

@@ -11,14 +11,17 @@ from contextlib import suppress
 
 from experts import allocator
 from experts.errors import (
+    AlreadyTrained,
     Busy,
     ConnectionFault,
     ConnectionLost,
     ExpertsError,
     FrameError,
+    Refusal,
     ReplicaFault,
     TimedOut,
 )
+from experts.server.compute.execution import has_trained
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.compute.sessions import Sessions
 from experts.server.compute.transfer import Transfer
@@ -153,7 +156,7 @@ class Connection:
     def _serve_one(self, head: Head, nbytes: int) -> None:
         """One request, from its header to its reply."""
         self._request_id, self._spoke_at = head.request_id, time.monotonic()
-        server, began, unread = self._server, self._spoke_at, True
+        server, began, unread, program = self._server, self._spoke_at, True, None
         deadline = began + CLIENT_SILENCE_S + head.payload_bytes / _SLOWEST_BYTES_PER_S
         server.traffic.received_bytes += head.payload_bytes
         try:
@@ -193,7 +196,9 @@ class Connection:
                 self.channel.skip_body(head, deadline, self.beat)
             if malformed:
                 raise
-            self.channel.send(self._error(error))
+            # Such as for want of memory in its step. A plain refusal would have it trained elsewhere too.
+            late = isinstance(error, Refusal | ReplicaFault) and program and has_trained(program)
+            self.channel.send(self._error(AlreadyTrained(*error.args) if late else error))
 
     def _identify(self, header: Header) -> str:
         """Acts on what every request carries. Returns the client's id."""

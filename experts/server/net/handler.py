@@ -69,6 +69,8 @@ class RequestHandler:
             return self._forward(request, program, connection)
         if request.op is Op.STEP:
             return self._step(request, program)
+        if self._training and execution.async_ids(program):  # its caller lets no other server train on it
+            return self._backward(request, program)._replace(cancellable=False)
         return self._backward(request, Program(program.parts, program.join, connection.abandoned))
 
     def plan_other(self, request: Frame) -> Frame | Task:

@@ -44,6 +44,7 @@ class Task(NamedTuple):
     cost_s: float  # predicted
     batchable: Batchable | None = None
     on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
+    cancellable: bool = True  # it is not run if its caller has gone
 
 
 class QueuedTask:

@@ -138,7 +138,8 @@ class Worker:
         # Asking costs a system call and the GIL, which only a call that has waited long is worth.
         stale_before = time.monotonic() - _PULSE_S / 10
         for job in jobs:
-            if self._stopped or (job.queued_at < stale_before and job.caller and job.caller.abandoned()):
+            stale = job.queued_at < stale_before and job.task.cancellable
+            if self._stopped or (stale and job.caller and job.caller.abandoned()):
                 job.error = Busy("the call was cancelled")
         live = [job for job in jobs if not job.error]
         if len(live) < 2 or not _run_together(live):
