@@ -1,18 +1,24 @@
+import copy
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import torch
 
 from experts import BalancedRemoteExpert, MetricsCollector
 from experts.errors import ConnectionFault
+from experts.server.options import ServerOptions
+from experts.server.server import Server
+from experts.swarm.node.dht import addresses, start_node
 from experts.wire.frames import Op
 
 
-def eventually(condition, timeout_s=15.0):
+def eventually(condition, timeout_s=15.0, pause_s=0.02):
+    """A condition that trains or calls deserves a longer pause: it takes the cores from what it waits for."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return value
 
 
@@ -22,6 +28,23 @@ def start(swarm, *servers, **options):
     for server in started:
         server.wait_ready()
     return started
+
+
+@contextmanager
+def swarm_in_this_process(*servers, **options):
+    """A server for each dict of experts. Cheap, but they share our generators and cannot be killed."""
+    with ExitStack() as stack:
+        dht = start_node()
+        stack.callback(dht.shutdown)
+
+        def add_server(experts, **changes):
+            copies = {uid: copy.deepcopy(module) for uid, module in experts.items()}
+            own = ServerOptions(**{"device": "cpu", **options, **changes})
+            return stack.enter_context(Server(dht, lambda: (copies, ""), own))
+
+        for experts in servers:
+            add_server(experts)
+        yield SimpleNamespace(dht=dht, peers=addresses(dht), add_server=add_server)
 
 
 def remote(swarm, prefix="ffn.", replicas=0, **options):

@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,7 @@ def resumable(expert, folder):
         optimizer.load_state_dict(saved["optimizer"])
         train(model, optimizer, range(100, 200))
         torch.save(model.state_dict(), folder / "final.pt")
+        optimizer.close()
         return
     train(model, optimizer, range(100))
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
@@ -37,22 +40,26 @@ def resumable(expert, folder):
     die()
 
 
-def die_in_commit(expert, stage):
-    """Trains two experts for two steps, and dies in the third commit."""
-    model = nn.Sequential(expert(0), expert(1))
-    optimizer = RemoteOptimizer(model)
-    train(model, optimizer, range(2))
-    ask = Transport.ask
+def die_in_commits(dht, stages):
+    """For each stage a job trains two experts for two steps, and stops there in its third commit."""
+    ask, jobs = Transport.ask, []
+    stopped = threading.Barrier(len(stages), die, timeout=60)
+    for stage in stages:
+        experts = [BalancedRemoteExpert(dht=dht, uid_prefix=f"{stage}.", index=index) for index in (0, 1)]
+        model = nn.Sequential(*experts)
+        jobs.append((model, RemoteOptimizer(model)))
+        train(*jobs[-1], range(2))
 
-    def ask_then_die(self, op, common, orders, *rest):
-        if op is not Op[stage] or not orders:
+    def ask_then_stop(self, op, common, orders, *rest):
+        if not any(uid.startswith(f"{op.name}.") for uid, _ in orders):
             return ask(self, op, common, orders, *rest)
         # Only one replica of one expert hears of the APPLY.
         ask(self, op, common, dict([min(orders.items())]) if op is Op.APPLY else orders)
-        die()
+        stopped.wait()
 
-    Transport.ask = ask_then_die
-    train(model, optimizer, [2])
+    Transport.ask = ask_then_stop
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        list(threads.map(lambda job: train(*job, [2]), jobs))
 
 
 def load_on_every_rank(expert, rank):
@@ -105,7 +112,7 @@ if __name__ == "__main__":
     def expert(index):
         return BalancedRemoteExpert(dht=dht, uid_prefix=prefix, index=index)
 
-    if action in Op.__members__:
-        die_in_commit(expert, action)
+    if action == "die_in_commits":
+        die_in_commits(dht, prefix.split(","))
     else:
         {"resumable": resumable, "data_parallel": data_parallel}[action](expert, Path(folder))

@@ -13,7 +13,7 @@ from experts import ExpertsError, RemoteOptimizer, local_swarm
 from experts.client.training.transport import Transport
 from experts.wire.frames import Op
 from experts.wire.tcp import SILENCE_S
-from tests.helpers import assert_same, eventually, remote
+from tests.helpers import assert_same, eventually, remote, start
 from tests.modules import Paced
 from tests.training.jobs import (
     EXPERT,
@@ -54,21 +54,21 @@ class Job:
 
     def settle(self):
         """Trains until every live server is a member, and checks their weights."""
-        eventually(lambda: self.step() or members(self.optimizer) == {s.id for s in self.living()}, 90)
+        eventually(lambda: self.step() or members(self.optimizer) == {s.id for s in self.living()}, 90, 0.25)
         assert_alike(self.model, self.local[0])
         first, *others = (state_on(self.swarm, server, "ffn.0") for server in self.living())
         assert_same(others, [first] * len(others))
 
 
-def sync_swarm(rates):
-    swarm = local_swarm({}, replicas=0, train="sync", lr=LR, rowwise=True)
-    for server in [swarm.add_server({"ffn.0": Paced(EXPERT, rate)}, wait=False) for rate in rates]:
-        server.wait_ready()
-    return swarm
+@pytest.fixture(scope="module")
+def job_of_three():
+    with local_swarm({}, replicas=0, train="sync", lr=LR, rowwise=True) as swarm:
+        start(swarm, *({"ffn.0": Paced(EXPERT, rate)} for rate in RATES))
+        yield Job(swarm)
 
 
 @pytest.mark.timeout(400)
-def test_200_steps_through_kills_freezes_and_restarts_give_the_local_run():
+def test_200_steps_through_kills_freezes_and_restarts_give_the_local_run(job_of_three):
     rng, faults = random.Random(0), []
 
     def signal_at_a_random_moment(server, number, thaw_after_s=None):
@@ -83,30 +83,32 @@ def test_200_steps_through_kills_freezes_and_restarts_give_the_local_run():
             faults.append(threading.Timer(delay_s + thaw_after_s, send, [signal.SIGCONT]))
             faults[-1].start()
 
-    with sync_swarm(RATES) as swarm:
-        job = Job(swarm)
-        for freeze_s in (None, 1.0, None, SILENCE_S + 1, None):
-            victim = rng.choice(job.living())
-            if freeze_s:
-                signal_at_a_random_moment(victim, signal.SIGSTOP, freeze_s)
-            else:
-                signal_at_a_random_moment(victim, signal.SIGKILL)
-                swarm.add_server({"ffn.0": Paced(EXPERT, rng.choice(RATES))}, wait=False)
-            for _ in range(40):
-                job.step()
-            for fault in faults:
-                fault.join()
-            job.settle()
-        assert (job.steps >= 200, len(job.living()), len(swarm.servers)) == (True, 3, 6)
+    job, swarm = job_of_three, job_of_three.swarm
+    for freeze_s in (None, 1.0, None, SILENCE_S + 1, None):
+        victim = rng.choice(job.living())
+        if freeze_s:
+            signal_at_a_random_moment(victim, signal.SIGSTOP, freeze_s)
+        else:
+            signal_at_a_random_moment(victim, signal.SIGKILL)
+            swarm.add_server({"ffn.0": Paced(EXPERT, rng.choice(RATES))}, wait=False)
+        for _ in range(40):
+            job.step()
+        for fault in faults:
+            fault.join()
+        job.settle()
+    assert (job.steps >= 200, len(job.living()), len(swarm.servers)) == (True, 3, 6)
 
 
 MOMENTS = ["before SEAL", "after SEAL", "during REDUCE", "after REDUCE", "after APPLY"]
 
 
 @pytest.fixture(scope="module")
-def job():
-    with sync_swarm([4000] * (len(MOMENTS) + 1)) as swarm:
-        yield Job(swarm)
+def job(job_of_three):
+    """The same job, on enough servers to lose one at each moment."""
+    missing = len(MOMENTS) + 1 - len(job_of_three.living())
+    start(job_of_three.swarm, *[{"ffn.0": Paced(EXPERT, 4000)}] * missing)
+    job_of_three.settle()
+    return job_of_three
 
 
 def test_a_replica_whose_weights_drift_is_repaired_from_the_others(job, monkeypatch):

@@ -13,6 +13,7 @@ from torch import nn
 
 from experts import RemoteOptimizer, local_swarm
 from tests.helpers import remote
+from tests.training import script
 from tests.training.jobs import EXPERT, LR, assert_alike, local_job, loss_of, train
 
 STAGES = {"SEAL": 2, "REDUCE": 2, "APPLY": 3}  # and the steps that stand after a death there
@@ -42,8 +43,7 @@ def start(swarm, tmp_path):
 
 
 def test_a_commit_cut_short_by_the_trainers_death_is_finished_everywhere_or_nowhere(swarm, start):
-    trainers = [start(f"{stage}.", stage) for stage in STAGES]
-    assert [trainer.wait(120) for trainer in trainers] == [-signal.SIGKILL] * len(STAGES)
+    assert start(",".join(STAGES), "die_in_commits").wait(120) == -signal.SIGKILL
     for stage, steps in STAGES.items():
         model = nn.Sequential(*(remote(swarm, f"{stage}.", index=index) for index in (0, 1)))
         local = nn.Sequential(copy.deepcopy(EXPERT), copy.deepcopy(EXPERT))
@@ -52,9 +52,9 @@ def test_a_commit_cut_short_by_the_trainers_death_is_finished_everywhere_or_nowh
         assert_alike(model, local)
 
 
-def test_a_trainer_that_saves_at_100_dies_at_140_and_resumes_ends_as_an_unbroken_one(start, tmp_path):
+def test_a_trainer_that_saves_at_100_dies_at_140_and_resumes_ends_as_an_unbroken_one(swarm, start, tmp_path):
     assert start("resume.", "resumable").wait(120) == -signal.SIGKILL
-    assert start("resume.", "resumable").wait(120) == 0
+    script.resumable(lambda index: remote(swarm, "resume.", index=index), tmp_path)
     model, optimizer = local_job()
     train(model, optimizer, range(200))
     assert_alike(dict(torch.load(tmp_path / "final.pt")), dict(model.state_dict()))
