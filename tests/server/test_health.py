@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import sys
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -333,12 +334,45 @@ def test_weights_that_go_bad_amid_the_first_calls_end_a_server(dht, often):
             recheck(server)
 
 
-def test_a_busy_module_that_has_been_steady_ends_its_server_with_finite_garbage(dht, often, tmp_path):
-    with serve(dht, Varying(lambda: 1 + os.path.exists(f"{tmp_path}/bad"))) as (server, expert):
+def test_a_busy_module_that_has_been_steady_ends_its_server_with_finite_garbage(dht, often, monkeypatch):
+    with serve(dht, Varying(lambda: 2)) as (server, expert):
         expert(X)
         recheck(server)
         expert(X)
-        (tmp_path / "bad").touch()
+        monkeypatch.setattr(nn.functional, "gelu", lambda x, approximate: -x)  # a kernel that has gone wrong
+        with pytest.raises(ExpertsError, match="no longer gives its earlier result"):
+            recheck(server)
+
+
+def by_a_local_import():
+    import time
+
+    return 1 + time.time() // 1e10
+
+
+@pytest.mark.parametrize("source", ["clock", "import", "file", "variable", "library"])
+def test_outside_state_ends_no_server_but_bad_weights_still_do(dht, often, tmp_path, monkeypatch, source):
+    flag, now = tmp_path / "flag", time.time
+    factor = {
+        "clock": lambda: 1 + time.time() // 1e10,
+        "import": by_a_local_import,
+        "file": lambda: 1 + flag.exists(),
+        "variable": lambda: 1 + len(os.environ.get("PHASE", "")),
+        "library": (mock := Mock(return_value=1)),
+    }[source]
+    with serve(dht, module := Varying(factor)) as (server, expert):
+        before = expert(X)
+        recheck(server)
+        flag.touch()
+        monkeypatch.setenv("PHASE", "2")
+        mock.return_value = 2
+        if source in ("clock", "import"):
+            monkeypatch.setattr(
+                time, "time", lambda: now() + 1e10 * (sys._getframe(1).f_globals is globals())
+            )
+        recheck(server)
+        assert_same(expert(X), 2 * before)
+        corrupt(module)
         with pytest.raises(ExpertsError, match="no longer gives its earlier result"):
             recheck(server)
 

@@ -1,5 +1,7 @@
 """Replicas share an identity exactly when they would give the same numbers."""
 
+import dataclasses
+import enum
 import os
 import subprocess
 import sys
@@ -161,3 +163,42 @@ def test_quantized_weights_count():
 def test_a_lazy_module_is_refused_with_the_fix():
     with pytest.raises(UsageError, match="call the module once"):
         of_module(nn.LazyLinear(3))
+
+
+PYTHONS_OWN = """
+import dataclasses, enum, typing
+from torch import nn
+
+class Kind(enum.Enum):
+    A = 1
+
+    def gain(self):
+        return {gain}
+
+@dataclasses.dataclass
+class Config:
+    size: int = 1
+
+class Pair(typing.NamedTuple):
+    left: int
+
+class Expert(nn.Module):
+    def forward(self, x):
+        return x * Kind.A.gain() * Config().size * Pair(1).left
+"""
+
+
+def test_what_python_adds_to_an_enum_or_a_record_counts_only_for_older_checkpoints(tmp_path):
+    def examine(name, gain=2, other_python=False):
+        (file := tmp_path / f"{name}.py").write_text(PYTHONS_OWN.format(gain=gain))
+        expert = loading.find_callable(f"{file}:Expert", "--module")
+        if other_python:
+            source = sys.modules[name]
+            source.Kind._new_hook_ = staticmethod(enum.unique)
+            source.Config.__replace__ = dataclasses.replace
+            del source.Pair._asdict
+        return identity.examine(expert(), identity.describe_factory(expert, {}))
+
+    first, later = examine("on_this_python"), examine("on_another_python", other_python=True)
+    assert first.identity == later.identity != examine("with_another_gain", gain=3).identity
+    assert first.former != later.former

@@ -124,6 +124,8 @@ class Share:
 
         def read(booking: Booking, reply: Frame) -> Result:
             _check_one_tensor(reply, shape)
+            if "files" in reply.header:
+                self._compare_files(reply)
             return Result(ONE_TENSOR, reply.tensors, [], optional(reply.header, "random_state", bytes))
 
         header = {**fields, "mode": self.request.mode, "random_state": self.request.random_state}
@@ -217,6 +219,8 @@ class Share:
         differentiable = indices(header, "differentiable", len(reply.tensors))
         result = Result(tree, reply.tensors, differentiable, optional(header, "random_state", bytes))
         held = field(header, "held", bool)
+        if "files" in header:
+            self._compare_files(reply)
         for part, version in zip(self.parts, messages.versions(header, len(self.parts)), strict=True):
             if version:
                 part.version = version
@@ -232,6 +236,8 @@ class Share:
     ) -> Grads:
         if held:
             held.request_id = None
+        if "files" in reply.header:
+            self._compare_files(reply)
         found: list[torch.Tensor | None] = [None] * len(self.request.wanted)
         present = indices(reply.header, "present", len(found))
         if len(present) != len(reply.tensors):
@@ -241,6 +247,13 @@ class Share:
         if backward.ids:
             backward.holders.update(dict.fromkeys(self.parts, booking.replicas[0].id))
         return found
+
+    def _compare_files(self, reply: Frame) -> None:
+        found = field(reply.header, "files", list)
+        if len(found) != len(self.parts) or not all(type(one) is dict for one in found):
+            raise FrameError(f"the reply should name the files of {len(self.parts)} experts")
+        for part, digests in zip(self.parts, found, strict=True):
+            part.pool.membership.saw_files(digests)
 
 
 def _check_one_tensor(reply: Frame, shape: Sequence[int]) -> None:

@@ -12,7 +12,7 @@ from balancer.calls.choose import Balancer
 from balancer.calls.measure import Offer
 from experts.client.pool.choice import ModelChoice
 from experts.client.pool.replica import Replica
-from experts.errors import ExpertsError
+from experts.errors import ExpertsError, ReplicaFault
 from experts.swarm.dial import reach
 from experts.swarm.records import LEFT_OUT, ReplicaRecord
 from experts.swarm.records.discover import FIRST_LOOKUP_S, Directory
@@ -22,6 +22,8 @@ from experts.wire.link import Link
 from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
+
+_MAX_FILES = 8192  # names of files that are remembered for one expert
 
 
 class _Update(NamedTuple):
@@ -53,6 +55,7 @@ class Membership:
         self.description: frames.Header = {}  # a replica's reply to INFO
         self.closed = self._looked_up = False
         self._seen = self._newest = Version()  # in replies, and in the records
+        self._files: dict[str, object] = {}  # the digests of those that its replicas have read, by name
         self._chosen: set[str] | None = None  # the members that the trainer named
         self._records: list[ReplicaRecord] = []
         self._offers: dict[str, Offer] = {}
@@ -75,10 +78,23 @@ class Membership:
         """A copy of a client stays with the same expert, and never goes back to older weights."""
         with self._lock:
             self.identity, self.settled, self._seen = other.identity, other.settled, other._seen
-            self.choice, self.untrained = other.choice, other.untrained
+            self.choice, self.untrained, self._files = other.choice, other.untrained, dict(other._files)
             if self.choice:
                 self.choice.memberships.add(self)
             self._admit()
+
+    def saw_files(self, digests: frames.Header) -> None:
+        """Raises ReplicaFault unless a reply's files are as in the earlier replies."""
+        with self._lock:
+            for name, digest in digests.items():
+                if self._files.get(name, digest) != digest:
+                    raise ReplicaFault(
+                        f"its file {str(name).rpartition(' ')[0]:.200} differs from the one that earlier "
+                        f"calls of {self.uid} read: give all hosts the same, or name it in identity_ignores"
+                    )
+            self._files |= digests
+            if len(self._files) > _MAX_FILES:
+                self._files = dict(list(self._files.items())[-_MAX_FILES // 2 :])
 
     def require(self, choice: ModelChoice) -> None:
         """Before the first call."""

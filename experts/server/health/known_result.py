@@ -57,9 +57,13 @@ class KnownResult:
             self.learn(outputs)
             return ""
         if self._gap(sums, outputs):
-            steady = self._repeated and since <= self._harmless
-            self.usable = steady or _has_nan(outputs) or self._sum_weights() != self._weight_sums
-            return self._confirm(sums) if self.usable else ""
+            broken = _has_nan(outputs) or self._sum_weights() != self._weight_sums
+            outside = any(part.replica.files for part in self.program.parts)
+            if outside and not broken:
+                self.learn(outputs)  # a clock or a file may explain it, and its weights are still watched
+                return ""
+            self.usable = broken or (self._repeated and since <= self._harmless)
+            return self._confirm(sums, outside) if self.usable else ""
         self._harmless = self._harmless | since if torch.equal(sums, self._latest) else set()
         self._latest, self._calls = sums, calls
         if not self._repeated:  # until then, a slow drift may be the module's own
@@ -67,7 +71,7 @@ class KnownResult:
         self.cost_s = outputs.compute_s
         return ""
 
-    def _confirm(self, first: torch.Tensor) -> str:
+    def _confirm(self, first: torch.Tensor, outside: bool) -> str:
         checksum, until, gap = self._checksum(), time.monotonic() + _RERUNS_S, 0.0
         for count in range(_RERUNS):
             if count >= 2 and time.monotonic() > until:
@@ -75,7 +79,9 @@ class KnownResult:
             if not (outputs := self._run(self._inputs)):
                 return ""
             sums = _sums_of(outputs)
-            if not (gap := self._gap(sums, outputs)) or not (self._repeated or torch.equal(sums, first)):
+            if not (gap := self._gap(sums, outputs)) or not (
+                self._repeated or outside or torch.equal(sums, first)
+            ):
                 self.usable = self._repeated  # or it draws on something that we cannot see
                 return ""
         # Some write to their weights' `.data` in training mode, as a quantizer does to its codebook.

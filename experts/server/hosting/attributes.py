@@ -6,10 +6,12 @@ What its own calls change is state and not a setting, so counters and caches are
 import argparse
 import array
 import datetime
+import dis
 import enum
 import hashlib
 import inspect
 import numbers
+import os
 import re
 import sys
 import types
@@ -41,6 +43,15 @@ _TORCH_STATE = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_is_hf_ini
 _CALLED = frozenset({"forward", "forward_cached", "backward", "setup_context", "train", "_apply"})
 _NEVER_CALLED = re.compile("__(init|post_init|new|repr|str|[gs]etstate|setattr)__|extra_repr|example_inputs")
 _HIDDEN_WRITES = frozenset({"data", "next", "setattr", "globals", "vars", "__dict__"})
+# Code that uses only these packages, and none of these names, depends on nothing outside the module.
+_CLOSED = user_code.LIBRARIES.union(
+    ("numpy", "math", "operator", "_operator", "functools", "itertools", "collections", "contextlib"),
+    ("dataclasses", "enum", "types", "argparse", "copy", "re", "logging", "warnings"),
+)
+_OPENING = re.compile(
+    "open|load.*|read_.*|.*from_?(file|txt|pretrained)|memmap|eval|exec|__import__|distributed|datetime64|mem_get_info"
+)
+_UNAUDITED = frozenset({"safe_open", "load_file", "from_file", "h5py"})  # compiled code opens their files
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _MAX_DEPTH = 24  # what lies deeper waits its turn, and so takes no stack
 _NONE: frozenset[Any] = frozenset()
@@ -63,6 +74,28 @@ def may_write(module: nn.Module) -> bool:
         walk.module(part, "", _NONE, _NONE)
     walk.finish()
     return walk.writes
+
+
+class Outside(NamedTuple):
+    """What a module's code names outside itself."""
+
+    variables: list[str]  # of the environment
+    paths: list[str]  # that it may open without Python's knowledge
+    ignored: set[str]  # the names in `identity_ignores`, and the text and paths that they hold
+
+
+def outside(module: nn.Module) -> Outside | None:
+    """None if its calls reach no file, clock or other state outside the module."""
+    walk = _OutsideSearch()
+    for part in module.modules():
+        walk.module(part, "", _NONE, _NONE)
+    walk.finish()
+    texts = walk.texts - walk.ignored
+    named = texts & os.environ.keys() if walk.names & {"environ", "getenv"} else ()
+    # Of a path, what is read there counts.
+    variables = [name for name in named if not (os.sep in (at := os.environ[name]) and os.path.exists(at))]
+    paths = list(texts) if walk.names & _UNAUDITED else []
+    return Outside(variables, paths, walk.ignored) if walk.reaches else None
 
 
 class _Methods(NamedTuple):
@@ -318,6 +351,59 @@ class _WriteSearch(_Traversal):
         return super()._function(function, names)
 
 
+class _OutsideSearch(_WriteSearch):
+    def __init__(self) -> None:
+        super().__init__(lambda held: "", {})
+        self.reaches, self.ignored = False, set[str]()
+        self.texts, self.names = set[str](), set[str]()  # in the module's own code and values
+        self._first: types.FunctionType | None = None
+
+    def _ignored(self, owner: Any) -> Skipped:
+        ignored = super()._ignored(owner)
+        scope = getattr(getattr(owner, "forward", None), "__globals__", {})
+        for root, *rest in ignored:
+            self.reaches = True  # it may hold anything
+            held = getattr(owner, root, scope.get(root))
+            for name in rest:
+                held = held.get(name) if isinstance(held, dict) else getattr(held, name, None)
+            self.ignored |= {".".join([root, *rest]), str(held) if isinstance(held, str | PurePath) else ""}
+        return ignored
+
+    def _text(self, value: Any, skipped: Skipped, names: Names) -> str:
+        if isinstance(value, str | PurePath):
+            self.texts.add(str(value))
+        try:
+            self.reaches |= _lies_outside(value)
+        except Exception:  # a proxy or a lazy value
+            self.reaches = True
+        return super()._text(value, skipped, names)
+
+    def _function(self, function: types.FunctionType, names: Names) -> str:
+        if _is_users(function):
+            self._first = self._first or function
+            near, codes = user_code.is_near(function, self._first), [function.__code__]
+            for code in codes:
+                codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+                imports = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+                self.reaches |= bool(imports - _CLOSED) or any(map(_OPENING.fullmatch, code.co_names))
+                if near:
+                    self.texts.update(const for const in code.co_consts if isinstance(const, str))
+                    self.names.update(code.co_names)
+        return super()._function(function, names)
+
+
+def _lies_outside(value: Any) -> bool:
+    """Whether it is code that the search cannot read and does not know, or memory that others may write."""
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and value.layout is torch.strided and value.is_shared()
+    if inspect.isbuiltin(value) and value.__module__ is None:  # a method, such as `datetime.now`
+        value = value.__self__
+    if not (isinstance(value, types.ModuleType | type) or inspect.isroutine(value)):
+        value = type(value)
+    unread = _is_foreign(value) or not isinstance(value, type | types.FunctionType)
+    return (unread and user_code.package(value) not in _CLOSED) or bool(_OPENING.fullmatch(value.__name__))
+
+
 def _follow(read: Dotted, value: Any) -> tuple[Dotted, Any]:
     """Of `args.scale`, the scale counts and not the other arguments. Of `torch.x`, nothing does."""
     for at, name in enumerate(read[1:], 1):
@@ -373,7 +459,7 @@ def _functions(member: Any) -> list[Any]:
     if not inspect.isroutine(member) or not isinstance(inner := inspect.unwrap(member), types.FunctionType):
         return []
     # What `dataclass` writes for a class varies with Python.
-    generated = inner.__code__.co_filename == "<string>" and inner.__name__[:2] == "__"
+    generated = user_code.is_generated(inner) and (inner.__name__[:2] == "__" or not _is_users(inner))
     return [] if generated and inner.__name__ != "__call__" else [member]
 
 
@@ -439,7 +525,11 @@ def _below(skipped: Skipped, name: str) -> Skipped:
 
 
 def _is_foreign(thing: Any) -> bool:
-    package = user_code.package(thing)
+    return is_library(user_code.home(thing))
+
+
+def is_library(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
     if package in sys.stdlib_module_names:  # unless a file of the user's has that name
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))

@@ -10,8 +10,9 @@ from experts.errors import Busy, ExpertsError, ReplicaFault, UsageError
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.health.left_out import LeftOut
 from experts.server.health.rechecks import Rechecks
-from experts.server.hosting import identity, trials
+from experts.server.hosting import attributes, identity, trials
 from experts.server.hosting.attributes import Memo
+from experts.server.hosting.files import FilesRead
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
 from experts.server.schedule.worker import Worker
@@ -53,11 +54,8 @@ class HostedExperts:
         """At start-up. Times one replica of each architecture; its twins share the result."""
         measured: dict[str, HostedReplica] = {}
         for replica in self.replicas.values():
-            if (first := measured.setdefault(replica.architecture, replica)) is replica:
-                trials.run_all(replica, self._rowwise)
-            else:
-                replica.learn_from(first)
-            self.rechecks.add(replica)
+            self._prepare(replica, measured.get(replica.architecture))
+            measured.setdefault(replica.architecture, replica)
 
     def why_not(self, uid: str) -> ExpertsError:
         """The answer to a request for an expert that is not here."""
@@ -99,11 +97,8 @@ class HostedExperts:
         if isinstance(self._modules, dict) and self._device.type != "cpu":
             module = copy.deepcopy(module)  # or the dict would keep it on the device after a drop
         replica = HostedReplica(uid, module, self._device, self._factory)
-        if twin := next((r for r in self.replicas.values() if r.architecture == replica.architecture), None):
-            replica.learn_from(twin)
-        else:
-            self._worker.call(lambda: trials.run_all(replica, self._rowwise))
-        self._worker.call(lambda: self.rechecks.add(replica))
+        twin = next((r for r in self.replicas.values() if r.architecture == replica.architecture), None)
+        self._worker.call(lambda: self._prepare(replica, twin))
         self.replicas[uid] = replica
         return True
 
@@ -115,6 +110,21 @@ class HostedExperts:
                 self.rechecks.remove(uid)
 
         self._worker.call(remove)  # so that no forward is about to hold a graph of theirs
+
+    def _prepare(self, replica: HostedReplica, twin: HostedReplica | None) -> None:
+        """Runs its trials, after which its identity is complete."""
+        if (not twin or twin.files) and (outside := attributes.outside(replica.module)):
+            replica.files = FilesRead(replica.module, outside, twin.files if twin else None)
+        if not twin:
+            trials.run_all(replica, self._rowwise)
+        else:
+            replica.learn_from(twin)
+            if replica.files and replica.files.digests():  # it may have files of its own
+                trials.run_briefly(replica, self._rowwise)
+        if replica.files and (found := replica.files.aspects()):
+            replica.aspects = replica.aspects | found
+            replica.identity = identity.checksum((), f"{replica.identity} {sorted(found.items())}")
+        self.rechecks.add(replica)
 
     def _check_budget(self) -> None:
         if (first := next(iter(self._modules), None)) is None:

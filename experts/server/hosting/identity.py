@@ -39,7 +39,9 @@ def examine(
     memo: attributes.Memo | None = None,
 ) -> Identified:
     """`values` stand in for its weights. Modules that are examined together may share a `memo`."""
-    return _examine(module, architecture(module, factory), values, memo)
+    current, former = _architectures(module, factory)
+    found = _examine(module, current, values, memo)
+    return found if current == former else found._replace(former=checksum(_values(module), former))
 
 
 def identify(module: nn.Module, architecture_digest: str) -> str:
@@ -62,6 +64,10 @@ def _examine(
 
 def architecture(module: nn.Module, factory: str = "") -> str:
     """A digest of everything but the values of weights, attributes and globals."""
+    return _architectures(module, factory)[0]
+
+
+def _architectures(module: nn.Module, factory: str) -> list[str]:
     if lazy := [name for name, tensor in weights(module).items() if nn.parameter.is_lazy(tensor)]:
         raise UsageError(f"{lazy[0]} is lazy and has no values yet: call the module once before serving it")
     lines = [factory]
@@ -76,7 +82,8 @@ def architecture(module: nn.Module, factory: str = "") -> str:
             for function in user_code.callables(value):
                 lines.extend([attribute, *user_code.describe(function, seen)])
     lines.extend(f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in weights(module).items())
-    return hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
+    texts = user_code.current_and_former("\n".join(lines))
+    return [hashlib.sha256(text.encode(errors="replace")).hexdigest() for text in texts]
 
 
 def _values(module: nn.Module) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ from experts.kv_cache import Step
 from experts.server.compute.device import Clock, Generators
 from experts.server.hosting import identity
 from experts.server.hosting.attributes import Memo
+from experts.server.hosting.files import FilesRead
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
 from experts.swarm.records import origin_of
@@ -67,6 +68,7 @@ class HostedReplica:
         self.schemas_from_examples = False  # and not guessed from a call
         self.random_modes: set[TrainingMode] = set()  # those in which it has drawn
         self.rowwise = False
+        self.files: FilesRead | None = None  # if its calls may reach anything outside the module
         self.calls_to_sample = 0  # that may yet be looked at for one that rechecks can repeat
         self.training: TrainedReplica | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)

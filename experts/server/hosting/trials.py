@@ -34,6 +34,15 @@ def run_all(replica: HostedReplica, rowwise: bool) -> None:
     replica.rows = replica.backward_rows = 0  # nobody asked for these
 
 
+def run_briefly(replica: HostedReplica, rowwise: bool) -> None:
+    """For one whose twin has been measured."""
+    if rowwise:
+        guess_example_inputs(replica)
+    for mode in (False, INITIAL, True) if replica.example_inputs else ():
+        with suppress(Exception):
+            forward(Program.of(replica), example(replica, 2, mode), counted=False)
+
+
 def example(replica: HostedReplica, rows: int, training: TrainingMode = False) -> Inputs:
     assert replica.example_inputs
     made = replica.example_inputs(rows)

@@ -1,6 +1,8 @@
 """The user's code as text that is the same on every host. Checkpoints depend on its exact form."""
 
 import ast
+import dataclasses
+import enum
 import inspect
 import os
 import re
@@ -14,7 +16,9 @@ from torch import nn
 
 # Their layers count by name, so that upgrading a library host by host does not split a pool.
 LIBRARIES = frozenset({"torch", "transformers", "experts", "builtins", "typing", "abc"})
+_GENERATORS = ("enum", "collections", "dataclasses", "typing")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_FORMER = re.compile("\n\0[^\1]*\1")  # lines that only the identity of release 0.1.0 covers
 
 
 def describe(thing: Any, seen: set[object]) -> Iterator[str]:
@@ -37,7 +41,11 @@ def describe(thing: Any, seen: set[object]) -> Iterator[str]:
                 member = member.fget if isinstance(member, property) else member.__func__
             if name != "example_inputs":
                 for function in callables(member):
-                    yield from describe(function, seen)
+                    lines = describe(function, seen)
+                    if _is_pythons(thing, name, function):
+                        yield "\0" + current_and_former("\n".join(lines))[1] + "\1"
+                    else:
+                        yield from lines
     elif isinstance(thing, types.FunctionType):
         yield source(thing.__code__, thing.__code__.co_filename)
         for helper in _helpers(thing):
@@ -45,6 +53,28 @@ def describe(thing: Any, seen: set[object]) -> Iterator[str]:
                 yield from describe(helper, seen)
             else:
                 yield getattr(helper, "__name__", type(helper).__name__)
+
+
+def current_and_former(text: str) -> tuple[str, str]:
+    """Lines from `describe` as they count now, and as they did in release 0.1.0."""
+    return _FORMER.sub("", text), _FORMER.sub(lambda found: f"\n{found[0][2:-1]}", text)
+
+
+def _is_pythons(kind: type, name: str, member: Any) -> bool:
+    """What Python adds to an enum, a dataclass or a named tuple varies with its version."""
+    made = isinstance(kind, enum.EnumMeta) or dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
+    if not made or not name.startswith("_") or name == "__call__":
+        return False
+    function = inspect.unwrap(getattr(member, "__func__", member))
+    if not isinstance(function, types.FunctionType):
+        return True
+    return is_generated(function)
+
+
+def is_generated(function: types.FunctionType) -> bool:
+    """Whether a method may be one that Python has written for its class."""
+    file = function.__code__.co_filename
+    return file == "<string>" or function.__globals__.get("__name__") in _GENERATORS
 
 
 def callables(value: Any) -> list[Any]:

@@ -24,6 +24,7 @@ from experts.server.compute.execution import Grads, Inputs, Outputs, Program, re
 from experts.server.compute.graphs import Graph, HeldGraphs
 from experts.server.compute.sessions import Sessions, StepRequest
 from experts.server.compute.transfer import Transfer, Upload
+from experts.server.hosting import files
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.queue import Batchable, Caller, Task
@@ -156,7 +157,8 @@ class RequestHandler:
                 raise blame(f"the backward of {program.name}", error, self._graphs) from None
             present = [index for index, grad in enumerate(found) if grad is not None]
             sent = [grad for grad in found if grad is not None]
-            return Frame(Op.OK, request.request_id, {"present": present}, sent)
+            read = _files_read(program) if files.any_read else {}
+            return Frame(Op.OK, request.request_id, {"present": present, **read}, sent)
 
         return Task(run, execution.predict_s(program, rows, request_id is None, True))
 
@@ -200,7 +202,8 @@ class RequestHandler:
             except BaseException as error:
                 self._sessions.drop(step.handle)  # its client starts afresh after any failure
                 raise blame(program.name, error, self._graphs) from None
-            return Frame(Op.OK, request.request_id, {"random_state": state}, [hidden])
+            read = _files_read(program) if files.any_read else {}
+            return Frame(Op.OK, request.request_id, {"random_state": state, **read}, [hidden])
 
         return Task(run, execution.predict_s(program, program.size_of([step.hidden]), True, False))
 
@@ -295,7 +298,13 @@ def _forward_reply(request: Frame, program: Program, outputs: Outputs, held: boo
         "versions": execution.versions(program),
         "random_state": outputs.random_state,
     }
+    if files.any_read:
+        header |= _files_read(program)
     return Frame(Op.OK, request.request_id, header, outputs.tensors)
+
+
+def _files_read(program: Program) -> Header:
+    return files.report(part.replica.files for part in program.parts)
 
 
 def _read_inputs(header: Header, tensors: Tensors) -> Inputs:

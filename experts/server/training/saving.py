@@ -209,9 +209,9 @@ class _Saver:
         if owner not in (own, self._former) and not adopt:
             raise CheckpointError(
                 f"{named} is of {owner.uid} with identity {owner.identity}, and this is {own.uid} with "
-                f"{own.identity}: the module's code, attributes or globals, --arg, --seed, --weights or "
-                "--train has changed. Add --adopt-checkpoint to resume from it all the same, or choose "
-                "another --checkpoint-dir"
+                f"{own.identity}: the module's code, attributes, globals or files, --arg, --seed, "
+                "--weights or --train has changed. Add --adopt-checkpoint to resume from it all the same, or "
+                "choose another --checkpoint-dir"
             )
         try:
             self.training.restore(state)
