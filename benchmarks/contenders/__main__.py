@@ -1,5 +1,6 @@
 """One side of a contender: `measure NAME[,NAME] SECONDS SIZE...` or `serve NAME ARGUMENT...`."""
 
+import gc
 import importlib
 import json
 import sys
@@ -33,3 +34,4 @@ def main(role: str, names: str, *arguments: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    gc.freeze()  # or the interpreter's exit spends most of a second searching torch for garbage

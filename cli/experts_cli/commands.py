@@ -9,6 +9,7 @@ import typer
 
 from experts.errors import ExpertsError, UsageError
 from experts.hosts import is_loopback
+from experts.importing import importing
 from experts_cli.running import (
     Announce,
     Host,
@@ -31,7 +32,8 @@ def demo(
     steps: Annotated[int | None, typer.Option(min=1, help="Training steps. Default: 300.")] = None,
 ) -> None:
     """Train a small language model through three replicas, and kill one on the way."""
-    from experts_cli.demo.run import run_demo
+    with importing():
+        from experts_cli.demo.run import run_demo
 
     run_demo(text, steps)
 
@@ -51,7 +53,8 @@ def dht(
     """Run a long-lived entry point to a swarm, and a relay for servers that take no inbound connection."""
     exit_on_signal()
     require_consent(host, secret_file, open_to_all)
-    from experts.swarm.node.dht import addresses, start_node
+    with importing():
+        from experts.swarm.node.dht import addresses, start_node
 
     node = start_node(
         peers or (),
@@ -89,8 +92,9 @@ def secret(
 def doctor(swarm: JoinFlags) -> None:
     """Say why a peer cannot be reached from this machine. Exits 1 if one cannot."""
     addresses = swarm.require_peers()
-    from experts.swarm.dial.doctor import examine
-    from experts.swarm.node.peers import parse_peers
+    with importing():
+        from experts.swarm.dial.doctor import examine
+        from experts.swarm.node.peers import parse_peers
 
     failures = 0
     for level, text in examine(parse_peers(addresses), swarm.joined()):
@@ -112,9 +116,10 @@ def dashboard(
         raise UsageError(f"--host {host} can be reached from other machines, and has no login: add --open")
     addresses = swarm.require_peers()
 
-    from experts.dashboard.app import make_app
-    from experts.dashboard.monitor import Monitor
-    from experts.http import HttpServer
+    with importing():
+        from experts.dashboard.app import make_app
+        from experts.dashboard.monitor import Monitor
+        from experts.http import HttpServer
 
     with HttpServer(host, port) as http, swarm.joined() as dht, closing(Monitor(dht)) as monitor:
         monitor.start()

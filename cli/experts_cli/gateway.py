@@ -8,6 +8,7 @@ import typer
 from experts.errors import ExpertsError, UsageError
 from experts.gateway.limits import Limits
 from experts.hosts import is_loopback
+from experts.importing import importing
 from experts_cli import sources
 from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained, exit_on_signal, run_until_signal
 
@@ -49,8 +50,9 @@ def gateway(
         raise UsageError("--local starts a swarm of its own: leave out --peers and EXPERTS_PEERS, or --local")
     addresses = [] if local else swarm.require_peers()
 
-    from experts.http import HttpServer
-    from experts.local.swarm import LocalServer, LocalSwarm
+    with importing():
+        from experts.http import HttpServer
+        from experts.local.swarm import LocalServer, LocalSwarm
 
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))
@@ -62,7 +64,8 @@ def gateway(
             new.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
             dht = stack.enter_context(swarm.joined())
-        from experts.gateway.app import open_gateway
+        with importing():
+            from experts.gateway.app import open_gateway
 
         loading = {
             "dht": dht,

@@ -8,6 +8,7 @@ import typer
 
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
+from experts.importing import importing
 from experts.textfile import decode_text
 from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained
 
@@ -58,10 +59,11 @@ def generate(
         raise UsageError("the prompt is empty: give it as an argument, or on standard input")
 
     with swarm.joined() as dht:
-        import torch
+        with importing():
+            import torch
 
-        from experts.models.auto import RemoteModelForCausalLM
-        from experts.models.tokenizer import Detokenizer, encode_chat, load_tokenizer
+            from experts.models.auto import RemoteModelForCausalLM
+            from experts.models.tokenizer import Detokenizer, encode_chat, load_tokenizer
 
         remote = {"wait_timeout": wait_timeout}
         lm = RemoteModelForCausalLM.from_pretrained(

@@ -1,6 +1,5 @@
 """What the commands share: flags and their groups, joining, the ready line, and stopping on a signal."""
 
-import gc
 import inspect
 import logging
 import os
@@ -145,17 +144,6 @@ def require_consent(host: str, secret_file: str | None, open_to_all: bool) -> No
     hosts.require_consent(
         f"--host {host}", hosts.is_loopback(host.strip("[]")) or open_to_all or secret is not None
     )
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Searching torch and transformers for garbage as they load would add a tenth to the start."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def exit_on_signal() -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from experts.errors import UsageError
+from experts.importing import importing
 from experts.server.options import ServerOptions, ServerSettings
 from experts_cli import sources
 from experts_cli.running import (
@@ -17,7 +18,6 @@ from experts_cli.running import (
     Open,
     exit_on_signal,
     exit_within,
-    importing,
     require_consent,
     run_until_signal,
 )

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from experts.errors import UsageError
+from experts.importing import importing
 from experts.server.hosting import loading
-from experts_cli.running import Prefix, importing
+from experts_cli.running import Prefix
 
 if TYPE_CHECKING:
     from torch import nn

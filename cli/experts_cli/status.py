@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from experts.importing import importing
 from experts_cli.running import JoinFlags, exit_on_signal
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ def status(
     swarm.require_peers()
     if watch:
         exit_on_signal()
-    from experts.dashboard.monitor import Monitor
+    with importing():
+        from experts.dashboard.monitor import Monitor
 
     with swarm.joined() as dht, closing(Monitor(dht)) as monitor, ExitStack() as stack:
         if watch:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from experts.errors import SwarmError, UsageError, few
+from experts.importing import importing
 from experts.server.hosting.loading import expand_names
 from experts_cli import sources
 from experts_cli.running import JoinFlags, Prefix
@@ -35,8 +36,9 @@ def wait(
     deadline, uids = time.monotonic() + timeout, expand_names(names or [])
     flags = sources.ModelFlags(prefix=prefix)
     source = None if model is None else sources.from_model(model, flags, None)
-    from experts.client.pool.choice import ModelChoice
-    from experts.client.pool.readiness import await_pools
+    with importing():
+        from experts.client.pool.choice import ModelChoice
+        from experts.client.pool.readiness import await_pools
 
     with ExitStack() as stack:
         try:

@@ -1,6 +1,5 @@
 """The main program of a `local_swarm` server. Arguments: two descriptors from its owner, and its pid."""
 
-import gc
 import logging
 import os
 import pickle
@@ -30,13 +29,13 @@ def main(orders_fd: int, news_fd: int, owner_pid: int) -> None:
 
 
 def _serve(job: bytes, news_fd: int) -> None:
-    gc.disable()  # importing torch makes objects that last, and searching them takes a tenth of the time
-    from experts.server.server import Server
-    from experts.swarm.node.dht import start_node
+    from experts.importing import importing
 
-    peers, namespace, options, pickled_modules = pickle.loads(job)
-    gc.freeze()
-    gc.enable()
+    with importing():
+        from experts.server.server import Server
+        from experts.swarm.node.dht import start_node
+
+        peers, namespace, options, pickled_modules = pickle.loads(job)
     dht = start_node(peers, namespace=namespace)
     try:
         with Server(dht, lambda: (pickle.loads(pickled_modules), ""), options) as server:

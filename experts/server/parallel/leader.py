@@ -50,7 +50,9 @@ _FOLLOWER = """import os, sys
 sys.path[:] = sys.argv[3:]
 from experts.owner import watch_owner
 watch_owner(int(sys.argv[1]), lambda: os._exit(1))
-from experts.server.parallel.follower import main
+from experts.importing import importing
+with importing():
+    from experts.server.parallel.follower import main
 main(int(sys.argv[2]))"""
 
 _sessions: "weakref.WeakKeyDictionary[KVCache, int]" = weakref.WeakKeyDictionary()  # and their handles
