@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from experts.importing import importing
 from tests.helpers import eventually
 
 # Several servers share the cores, and results are compared bit for bit with this process's.
@@ -21,39 +22,61 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or its client calls the Hub before it calls a local gateway
 
-# Workers take whole files, the longest first so that they finish together. Other files follow.
-LONGEST = [
-    "hosts/test_hosts.py",
-    "test_examples.py",
+# Workers take whole files: the longest first so that they finish together, and from these two lists in turn
+# so that one computes while another waits. Short files follow.
+COMPUTING = [
     "conformance/test_failover.py",
+    "test_examples.py",
     "gateway/test_smollm.py",
-    "conformance/test_calls.py",
-    "training/test_replica_faults.py",
     "training/test_async.py",
     "conformance/test_training.py",
     "cli/test_demo.py",
-    "training/test_trainer_faults.py",
-    "training/test_checkpoints.py",
-    "client/test_failover.py",
+    "training/test_replica_faults.py",
+    "conformance/test_calls.py",
     "server/test_parallel.py",
+    "training/test_trainer_faults.py",
     "gateway/test_http.py",
-    "client/test_stock.py",
-    "hosts/test_trust.py",
-    "dashboard/test_live.py",
-    "client/test_resources.py",
     "training/test_simulation.py",
-    "server/test_placement.py",
-    "cli/test_endings.py",
-    "swarm/test_discover.py",
-    "monitoring/test_swarm.py",
     "test_benchmarks.py",
-    "moe/test_layer.py",
-    "swarm/test_lifetime.py",
-    "training/test_optimizer.py",
+    "monitoring/test_swarm.py",
+    "dashboard/test_live.py",
     "cli/test_serve.py",
     "models/test_block_models.py",
-    "pipeline/test_sequential.py",
+    "moe/test_layer.py",
+    "training/test_optimizer.py",
+    "cli/test_endings.py",
+    "swarm/test_lifetime.py",
     "docs/test_snippets.py",
+    "pipeline/test_failover.py",
+    "docs/test_first_steps.py",
+    "models/test_named_weights.py",
+    "cli/test_mistakes.py",
+    "client/test_drop_in.py",
+    "models/test_moe_models.py",
+    "test_local.py",
+    "test_allocator.py",
+]
+WAITING = [
+    "hosts/test_hosts.py",
+    "server/test_health.py",
+    "training/test_checkpoints.py",
+    "training/test_recovery.py",
+    "client/test_failover.py",
+    "client/test_stock.py",
+    "hosts/test_trust.py",
+    "training/test_shutdown.py",
+    "training/test_bad_members.py",
+    "client/test_resources.py",
+    "server/test_placement.py",
+    "swarm/test_discover.py",
+    "client/test_rowwise.py",
+    "client/test_load_balancer.py",
+    "swarm/test_dht.py",
+    "server/test_server.py",
+    "client/test_copies.py",
+    "server/test_modes.py",
+    "swarm/test_lookup.py",
+    "cli/test_wait.py",
 ]
 
 _reported = set()  # leaks, so that only the file that left one fails
@@ -74,22 +97,27 @@ def pytest_configure(config):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """One more than the cores, since tests often wait. Each keeps up to 3 GB of servers."""
+    """Two for each core, since tests wait for about half of their time. Each keeps up to 3 GB of servers."""
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores + 1, psutil.virtual_memory().total // (3 << 30), 8))
+    return max(1, min(2 * cores, psutil.virtual_memory().total // (3 << 30), 8))
 
 
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
-        rank = {config.rootpath / "tests" / name: index for index, name in enumerate(LONGEST)}
-        items.sort(key=lambda item: rank.get(item.path, len(rank)))
+        rank = {
+            config.rootpath / "tests" / name: index / len(names)
+            for names in (COMPUTING, WAITING)
+            for index, name in enumerate(names)
+        }
+        items.sort(key=lambda item: (rank.get(item.path, 1), item.path))
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # or each later collection searches all of torch and transformers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
 
 
 @pytest.fixture(autouse=True, scope="module")
