@@ -5,7 +5,6 @@ import random
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +24,7 @@ from experts_cli.demo.fleet import Fleet, PacedReplica, Period, WorkShare
 from experts_cli.demo.model import DIM, Paced, feed_forward
 from experts_cli.demo.text import MAX_BYTES, read_text
 from experts_cli.demo.training import Corpus, TrainingRun, largest_difference
+from tests.cli.processes import EXPERTS
 
 PROSE = "\n".join(["The café said “no” to [/bold] type."] * 40)
 
@@ -37,8 +37,7 @@ def saved(tmp_path: Path, data: bytes) -> Path:
 
 @contextmanager
 def demo_process(steps: int) -> Iterator[psutil.Popen]:
-    script = f"from experts_cli.demo.run import run_demo; run_demo(steps={steps})"
-    with psutil.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as process:
+    with psutil.Popen([EXPERTS, "demo", "--steps", str(steps)], stdout=subprocess.PIPE, text=True) as process:
         deadline = Timer(300, process.kill)
         deadline.start()
         try:

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from contextlib import ExitStack
 
 import pytest
 
@@ -11,13 +10,9 @@ from tests.cli.processes import EXPERTS, Process
 
 SCRIPT = """
 import select, sys, torch, experts
-if sys.argv[1:]:
-    dht = experts.connect(sys.argv[1])
-else:
-    swarm = experts.local_swarm({"ffn.0": torch.nn.Linear(4, 4)})
-    dht = swarm.dht
-ffn = experts.BalancedRemoteExpert(dht=dht, uid_prefix="ffn.")
-y = ffn(torch.ones(2, 4, requires_grad=True))
+joined, own = experts.connect(sys.argv[1]), experts.local_swarm({"ffn.0": torch.nn.Linear(4, 4)})
+ffns = [experts.BalancedRemoteExpert(dht=dht, uid_prefix="ffn.") for dht in (joined, own.dht)]
+ys = [ffn(torch.ones(2, 4, requires_grad=True)) for ffn in ffns]
 print("called", flush=True)
 while not select.select([sys.stdin], [], [], 0.1)[0]:  # a read would miss a signal that came just before it
     pass
@@ -32,19 +27,15 @@ def server():
 
 @pytest.mark.parametrize("number", [None, signal.SIGINT, signal.SIGKILL], ids=["exit", "ctrl-c", "kill-9"])
 def test_a_script_that_closes_nothing_leaves_no_process(server, number):
-    with ExitStack() as stack:
-        scripts = [
-            stack.enter_context(Process(sys.executable, "-c", SCRIPT, *argv)) for argv in ([server[1]], [])
-        ]
-        for script in scripts:
-            assert script.line() == "called\n", script.stderr
-            assert script.descendants()
-            if number:
-                script.signal(number)
-            else:
-                script.popen.stdin.close()
-            assert script.finish() == (-number if number else 0)
-            assert script.stderr.count("Traceback") == (number == signal.SIGINT), script.stderr
+    with Process(sys.executable, "-c", SCRIPT, server[1]) as script:
+        assert script.line() == "called\n", script.stderr
+        assert script.descendants()
+        if number:
+            script.signal(number)
+        else:
+            script.popen.stdin.close()
+        assert script.finish() == (-number if number else 0)
+        assert script.stderr.count("Traceback") == (number == signal.SIGINT), script.stderr
 
 
 def test_a_killed_server_leaves_no_process(server):

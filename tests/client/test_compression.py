@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 
-from experts import BalancedRemoteExpert, local_swarm
+from experts import BalancedRemoteExpert
 from experts.errors import UsageError
-from tests.helpers import assert_same, client_metric, output_and_grad
+from tests.helpers import assert_same, client_metric, output_and_grad, swarm_in_this_process
 from tests.modules import DIM, Apply
 
 X, Y, GRAD = torch.randn(3, 64, 1, DIM, generator=torch.Generator().manual_seed(0))
@@ -16,7 +16,7 @@ X, Y, GRAD = torch.randn(3, 64, 1, DIM, generator=torch.Generator().manual_seed(
 @pytest.fixture(scope="module")
 def dht():
     hosted = {"neg.0": Apply(torch.neg), "both.0": Apply(lambda ids, x, y: (ids + 1, -x, -y))}
-    with local_swarm(hosted) as swarm:
+    with swarm_in_this_process(hosted) as swarm:
         yield swarm.dht
 
 

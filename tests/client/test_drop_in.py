@@ -94,13 +94,16 @@ def test_a_call_during_which_another_thread_drew_is_not_followed_by_the_same_num
 
 def test_a_forked_child_never_takes_one_of_its_own_graphs_for_its_parents(pair, x):
     square, _ = pair("square")
+    first = new_id()
     y = square(leaf := x.clone().requires_grad_())
 
     def collate(_):
+        while new_id() < first:  # if ids began again, this skips those of all the tests before
+            pass
         own = [square(torch.full_like(x, 5.0).requires_grad_()) for _ in range(count)]
         return torch.autograd.grad(y.sum(), leaf)[0], len(own)
 
-    count = new_id()  # enough to reach the id of its graph, if ids began again
+    count = new_id() - first  # enough to reach the id of its graph, if ids began again
     ((grad, _),) = DataLoader([0], num_workers=1, collate_fn=collate, timeout=120)
     assert_same(grad, 2 * x)
 

@@ -1,7 +1,8 @@
 """A server is killed, frozen or hung at each stage of every kind of call, and no number changes.
 
 Servers are slow to start, so one fault hits all the calls at once. Until they have all reached their
-stage, the victim is the only server of its blocks, so none of them can avoid it.
+stage, the victim is the only server of its blocks, so none of them can avoid it. The servers that outlive
+one fault take part in the next.
 """
 
 import math
@@ -82,11 +83,11 @@ LAYOUTS = [*EXPOSED, (DOOMED_SPLIT, 0)]
 CASES = [case for kind, side in LAYOUTS for case in cases_of(kind, side)]
 CASES = [case for case in CASES if case.kind is not SPLIT or case.stage in (BEFORE, BETWEEN, SECOND)]
 UNREPEATABLE = [Case(SESSION, side, BETWEEN, Noisy) for side in (0, 1)]
-# One call in each fault does have the stream while it waits.
+# One call in each fault does have the stream while it waits. The kill is last, since it leaves the fewest.
 DRAWING = {
-    "killed": Case(CHAIN, 1, FIRST, Noisy),
-    "frozen": Case(EXPERT, 0, FIRST, Noisy),
     "hung": Case(CHAIN, 0, FIRST, Noisy),
+    "frozen": Case(EXPERT, 0, FIRST, Noisy),
+    "killed": Case(CHAIN, 1, FIRST, Noisy),
 }
 LETHAL = [Case(kind, side, FIRST, max_crashes=1) for kind, side in LAYOUTS if kind is not SPLIT]
 
@@ -100,24 +101,40 @@ def hosted(script, choose, layouts=LAYOUTS):
     return found
 
 
+class Fleet:
+    def __init__(self, swarm, script):
+        self.swarm, self.script, self.roles = swarm, script, {}
+
+    def only(self, **roles):
+        """Leaves one running server for each role, and no other. A role's value is what it hosts."""
+        for server in self.swarm.servers:
+            if server not in self.roles.values():
+                server.stop()
+            elif server.alive:
+                os.kill(server.pid, signal.SIGCONT)
+        vacant = [role for role in roles if role not in self.roles or not self.roles[role].alive]
+        self.roles |= zip(vacant, start(self.swarm, *map(roles.get, vacant)), strict=True)
+        return [self.roles[role] for role in roles]
+
+
 class Disaster:
     """Brings each case to its stage, strikes, and keeps how each ended and what it should have given."""
 
-    def __init__(self, swarm, script, cases):
-        self.swarm, self.script, self.cases = swarm, script, cases
+    def __init__(self, fleet, cases):
+        self.fleet, self.swarm, self.script, self.cases = fleet, fleet.swarm, fleet.script, cases
         self.clients, self.calls, self.ends, self.expected = {}, {}, {}, {}
         self.escaped = set()  # calls that ended before the fault, or only once the hang was over
 
     def strike(self, fault):
         swarm, script = self.swarm, self.script
         exposed = hosted(script, lambda kind, side: kind.sides[side])
-        others = [
+        others, twins = (
             hosted(script, lambda kind, side: kind.sides[1 - side], own) for own in (EXPOSED, LAYOUTS[-1:])
-        ]
-        forerunner, _, twin = start(swarm, exposed, *others)
+        )
+        forerunner, _, twin = self.fleet.only(exposed=exposed, others=others, twins=twins)
         self._begin(RECOVERY)
         forerunner.kill()
-        (victim,) = start(swarm, exposed)
+        victim, _, _ = self.fleet.only(exposed=exposed, others=others, twins=twins)
         await_servers(self.clients.values(), {victim: exposed})
         self._begin(BEFORE, FIRST, BETWEEN, SECOND)
         with script.order("hang", victim.pid), script.order("hang", twin.pid):
@@ -169,11 +186,17 @@ class Disaster:
             self.ends[case] = (attempt if case.draws_at_the_end else in_thread)(list, call)
 
 
-def disaster(folder, fault, cases):
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with local_swarm({}, replicas=0, rowwise=True) as swarm:
+        yield Fleet(swarm, Script(tmp_path_factory.mktemp("script")))
+
+
+def disaster(fleet, fault, cases):
     # Calls are brought to their stage by a hang, which they must not get past before the signal comes.
     patient = patch.object(Budget, "overdue_after_s", lambda *_: math.inf) if fault else nullcontext()
-    with local_swarm({}, replicas=0, rowwise=True) as swarm, patient:
-        struck = Disaster(swarm, Script(folder), cases)
+    with patient:
+        struck = Disaster(fleet, cases)
         try:
             struck.strike(fault)
         finally:
@@ -183,20 +206,18 @@ def disaster(folder, fault, cases):
 
 
 @pytest.fixture(scope="module")
-def killed(tmp_path_factory):
-    return disaster(
-        tmp_path_factory.mktemp("script"), signal.SIGKILL, [*CASES, DRAWING["killed"], *LETHAL, *UNREPEATABLE]
-    )
+def killed(fleet):
+    return disaster(fleet, signal.SIGKILL, [*CASES, DRAWING["killed"], *LETHAL, *UNREPEATABLE])
 
 
 @pytest.fixture(scope="module")
-def frozen(tmp_path_factory):
-    return disaster(tmp_path_factory.mktemp("script"), signal.SIGSTOP, [*CASES, DRAWING["frozen"]])
+def frozen(fleet):
+    return disaster(fleet, signal.SIGSTOP, [*CASES, DRAWING["frozen"]])
 
 
 @pytest.fixture(scope="module")
-def hung(tmp_path_factory):
-    return disaster(tmp_path_factory.mktemp("script"), None, [*CASES, DRAWING["hung"]])
+def hung(fleet):
+    return disaster(fleet, None, [*CASES, DRAWING["hung"]])
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def output_of(fleet, *words, **variables):
 
 
 def test_training_runs_across_three_hosts_and_gives_the_local_losses(fleet):
-    eventually(lambda: fleet.train(5) == 3, 90)
+    eventually(lambda: fleet.train(5) == 3, 90, 1)
 
 
 @pytest.mark.parametrize("prefix", ["walled.", "hidden."])
@@ -114,7 +114,7 @@ def test_the_doctor_says_how_each_server_is_reached(fleet):
 def test_a_silent_partition_that_heals_costs_a_pause_and_no_wrong_number(fleet):
     with fleet.hosts["six"].cut_off():
         assert fleet.train(10) == 2
-    eventually(lambda: fleet.train(5) == 3, 120)
+    eventually(lambda: fleet.train(5) == 3, 120, 1)
 
 
 def test_servers_whose_addresses_change_are_found_there_and_train_on(fleet):
@@ -122,7 +122,7 @@ def test_servers_whose_addresses_change_are_found_there_and_train_on(fleet):
     fleet.hosts["walled"].move_to("10.77.0.104")
     fleet.hosts["six"].ip("address", "delete", "fd77::3/64", "dev", "eth0")
     fleet.hosts["six"].ip("address", "add", "fd77::103/64", "dev", "eth0", "nodad")
-    eventually(lambda: fleet.train(5) == 3, 120)
+    eventually(lambda: fleet.train(5) == 3, 120, 1)
     assert fleet.ask("call hidden.") is True
     status, report = output_of(fleet, "doctor")
     assert (status, report.count("answers directly"), report.count("answers through libp2p")) == (0, 2, 2), (
@@ -137,7 +137,7 @@ def test_calls_go_on_while_the_entry_point_is_down_and_servers_are_listed_again_
     fleet.entry.finish()
     assert fleet.train(10) >= 2
     fleet.start_entry().ready(host="/dns/entry.test")
-    eventually(lambda: fleet.train(5) == 3, 120)
+    eventually(lambda: fleet.train(5) == 3, 120, 1)
     assert fleet.ask("call hidden.") is True
     status, report = output_of(fleet, "status", "--json")
     assert (status, len(json.loads(report)["pools"]["ffn.0"])) == (0, 3)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from experts import NoReplicaError, RemoteExpertError, RemoteMoE, RemoteOptimizer, local_swarm
-from tests.helpers import client_metric, eventually, held_graphs, serving
+from tests.helpers import client_metric, eventually, held_graphs, serving, swarm_in_this_process
 from tests.modules import DIM, Ffn, Paced, seeded
 from tests.moe.reference import LocalMoE
 from tests.training.jobs import LR, assert_alike
@@ -187,7 +187,7 @@ def test_loaded_weights_train_as_the_local_ones_also_in_steps_in_which_some_get_
             losses.append(loss.item())
         return losses
 
-    with local_swarm(named("moe.", EXPERTS), replicas=2, train="sync", lr=LR) as swarm:
+    with swarm_in_this_process(*[named("moe.", EXPERTS)] * 2, train="sync", lr=LR) as swarm:
         moe, local = layers(swarm, replicas=2)
         local.experts = nn.ModuleList(reversed(local.experts))
         moe.load_state_dict(local.state_dict())  # before there is an optimizer
@@ -197,12 +197,9 @@ def test_loaded_weights_train_as_the_local_ones_also_in_steps_in_which_some_get_
 
 
 def test_an_async_expert_beside_a_frozen_one_meets_its_tokens_as_one_batch():
-    with local_swarm({}, replicas=0) as swarm:
-        swarm.add_server({"mixed.0": EXPERTS[0]}, wait=False)
+    with swarm_in_this_process({"mixed.0": EXPERTS[0]}) as swarm:
         for _ in range(2):  # slow enough that a split would pay
-            swarm.add_server({"mixed.1": Paced(EXPERTS[1], 1000)}, wait=False, train="async")
-        for server in swarm.servers:
-            server.wait_ready()
+            swarm.add_server({"mixed.1": Paced(EXPERTS[1], 1000)}, train="async")
         with RemoteMoE(dht=swarm.dht, uid_prefix="mixed.", in_features=DIM, num_experts=2) as moe:
             eventually(lambda: len(serving(moe.experts[1])) == 2)
             moe.double()(X.repeat(5, 1, 1))

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from experts import NoReplicaError, RemoteExpertError, RemoteSequential, local_swarm
+from experts import NoReplicaError, RemoteExpertError, RemoteSequential
 from experts.errors import UsageError
 from tests.cli.processes import Process
-from tests.helpers import eventually, start, usage
+from tests.helpers import eventually, swarm_in_this_process, usage
 from tests.modules import Apply
 from tests.pipeline.links import DIM, hosted, links, locally, sample
 
@@ -31,12 +31,11 @@ def stamp(x):
 
 @pytest.fixture(scope="module")
 def swarm():
-    with local_swarm({}, replicas=0, cache_bytes=CACHE_BYTES) as swarm:
-        servers = [
-            hosted("b", BLOCKS, span) | {f"stamp.{at}": Apply(stamp)}
-            for at, span in enumerate([range(2), range(2, 3), range(3, 5)])
-        ]
-        start(swarm, *servers)
+    servers = [
+        hosted("b", BLOCKS, span) | {f"stamp.{at}": Apply(stamp)}
+        for at, span in enumerate([range(2), range(2, 3), range(3, 5)])
+    ]
+    with swarm_in_this_process(*servers, cache_bytes=CACHE_BYTES) as swarm:
         yield swarm
 
 

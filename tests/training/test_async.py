@@ -125,7 +125,7 @@ def test_an_idle_replica_follows_a_busy_one_without_holding_it_back(swarm):
     for module in (expert, local):
         module(batch(0)[0]).square().sum().backward()
     torch.optim.AdamW(local.parameters(), LEARNING_RATE, BETAS).step()
-    eventually(lambda: together(swarm, "ffn.0"), 90)
+    eventually(lambda: together(swarm, "ffn.0"), 90, 0.25)
     assert torch.allclose(weights_on(swarm, swarm.servers[0], "ffn.0"), flat(local.state_dict()), atol=1e-5)
 
 
@@ -155,7 +155,7 @@ def test_two_trainers_that_share_nothing_come_within_5_percent_of_the_sync_loss(
     experts = [remote(swarm, "text.", replicas=2) for _ in range(2)]
     with ThreadPoolExecutor(2) as trainers:
         list(trainers.map(learn, experts, streams([0, 1])))
-    eventually(lambda: together(swarm, "text.0"), 60)
+    eventually(lambda: together(swarm, "text.0"), 60, 0.25)
     with torch.no_grad():
         expected, loss = (loss_of(model, held_out, streams(range(2, 18))) for model in (local, experts[0]))
     print(f"held-out loss: sync {expected:.3f}, async {loss:.3f}")
@@ -165,12 +165,12 @@ def test_two_trainers_that_share_nothing_come_within_5_percent_of_the_sync_loss(
 def test_a_newcomer_with_other_experts_starts_from_a_peers_weights_and_joins_the_rounds(swarm):
     expert = remote(swarm, replicas=2, index=1)
     expert(batch(0)[0]).square().sum().backward()
-    eventually(lambda: together(swarm, "ffn.1"), 90)
+    eventually(lambda: together(swarm, "ffn.1"), 90, 0.25)
     trained = weights_on(swarm, swarm.servers[0], "ffn.1")
     newcomer = swarm.add_server({"ffn.1": EXPERT})
     assert torch.allclose(weights_on(swarm, newcomer, "ffn.1"), trained, atol=1e-5)
     expert(batch(1)[0]).square().sum().backward()
-    eventually(lambda: together(swarm, "ffn.1"), 90)
+    eventually(lambda: together(swarm, "ffn.1"), 90, 0.25)
     assert not torch.allclose(weights_on(swarm, newcomer, "ffn.1"), trained, atol=1e-3)
 
 
