@@ -131,6 +131,9 @@ class Disaster:
         others, twins = (
             hosted(script, lambda kind, side: kind.sides[1 - side], own) for own in (EXPOSED, LAYOUTS[-1:])
         )
+        # Each heir has one of the victim's blocks, so a span is rerouted onto other boundaries.
+        # They are made now, since that seeds the generator which a call in a thread will borrow.
+        shares = [hosted(script, lambda kind, side, at=at: kind.sides[side][at : at + 1]) for at in (0, 1)]
         forerunner, _, twin = self.fleet.only(exposed=exposed, others=others, twins=twins)
         self._begin(RECOVERY)
         forerunner.kill()
@@ -139,10 +142,6 @@ class Disaster:
         self._begin(BEFORE, FIRST, BETWEEN, SECOND)
         with script.order("hang", victim.pid), script.order("hang", twin.pid):
             self._finish(FIRST, SECOND, RECOVERY)
-            # Each heir has one of the victim's blocks, so a span is rerouted onto other boundaries.
-            shares = [
-                hosted(script, lambda kind, side, at=at: kind.sides[side][at : at + 1]) for at in (0, 1)
-            ]
             await_servers(self.clients.values(), dict(zip(start(swarm, *shares), shares, strict=True)))
             if fault:
                 self.escaped = {case for case, end in self.ends.items() if end.done()}
