@@ -106,7 +106,15 @@ class InputsChanged(ExpertsError, RuntimeError):
 
 
 class TrainerConflict(ExpertsError):
-    """Another trainer has the expert."""
+    """Another trainer has the expert, or has trained it."""
+
+    @classmethod
+    def other_run(cls, uid: str, job: str) -> "TrainerConflict":
+        return cls(
+            f"{uid} has been trained by another job, {job!r}. To start from its first weights, call "
+            "reset_parameters() on it. To carry on, load a saved state or its own state_dict(), or give both "
+            "jobs the same job= name"
+        )
 
 
 class NonFiniteGradientError(ExpertsError):
@@ -122,7 +130,7 @@ class OutOfStepError(NoReplicaError):
         return cls(
             f"{uid} is behind: its replicas are at step {pool_step}, and this client knows of {which} "
             f"{trainer_step}. Bring back a server or --checkpoint-dir that has that step, or resume the job "
-            "from your own checkpoint with the model's and the RemoteOptimizer's load_state_dict. To go back "
+            "from your own checkpoint with the model's and the optimizer's load_state_dict. To go back "
             "to the servers' checkpoints, restart all of them and then the trainer"
         )
 

@@ -1,8 +1,15 @@
-"""Tells whether an optimizer's step that failed has changed anything, and so may not be repeated."""
+"""What trainers and servers both know of optimizers: which are torch's, and what a failed step changed."""
 
 from typing import Any
 
 import torch
+
+OPTIMIZERS = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
+}
+KIND = "optimizer"  # in a group's settings and in a weight's moments: which of those they are for
 
 
 class StepWatch:

@@ -2,12 +2,13 @@
 
 A call on frozen experts is one node. On trained ones, `y.backward()` must train the remote weights and
 `autograd.grad(y, x)` must not, and one node cannot tell which of them is running it. So there are three.
-`_OutputsNode` only notes the gradients. `_WeightsNode` leads to a stand-in for the weights, and so runs only
+`_OutputsNode` only notes the gradients. `_WeightsNode` leads to the weights' handles, and so runs only
 if they are to be trained. `_InputsNode` runs after it, being older, and asks only if `_WeightsNode` has not.
 """
 
 from __future__ import annotations  # or those of inner functions would be built on every call
 
+import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -32,7 +33,10 @@ def apply(call: Call, tensors: Tensors) -> Any:
     state = _NodeState(call, tensors)
     if call.request.trains:
         to_inputs = _applier(_InputsNode)(state, *tensors)
-        to_weights = _applier(_WeightsNode)(state, torch.empty(0, device="cpu", requires_grad=True))
+        # The last stands for weights that have no handle.
+        to_weights = _applier(_WeightsNode)(
+            state, *call.weights, torch.empty(0, device="cpu", requires_grad=True)
+        )
         outputs = _applier(_OutputsNode)(state, to_weights, to_inputs, tensors)
     else:
         outputs = _applier(_FrozenNode)(state, *tensors)
@@ -54,6 +58,7 @@ class _NodeState:
     tree: Any
     pending: tuple[Grads, Tensors] = ((), ())  # the outputs' gradients, and the inputs
     found: Grads | None = None  # the inputs' gradients
+    returned: Grads = ()  # and the carried weights'
 
     def __init__(self, call: Call, tensors: Tensors) -> None:
         self._call = call
@@ -78,11 +83,20 @@ class _NodeState:
         dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
         if any(grad is not None for grad in dense):
             with torch.no_grad() if recording else _AS_IT_IS:
-                for at, grad in zip(wanted, self._call.backward(dense, inputs, train), strict=True):
+                came = self._call.backward(dense, inputs, train)
+                self.returned = came[len(wanted) :]
+                for at, grad in zip(wanted, came[: len(wanted)], strict=True):
                     found[at] = grad if grad is None or devices[at] == _CPU else _move(grad, devices[at])
+        if recording and self.returned:
+            self.returned = _applier(_FirstOrderOnly)(self.returned, *self._call.weights)
         if recording and wanted:
             return list(_applier(_FirstOrderOnly)(found, *inputs(), *grads))
         return found
+
+    def weight_grads(self) -> Grads:
+        returned, self.returned = self.returned, ()
+        pairs = itertools.zip_longest(returned, self._call.weights)
+        return [None if grad is None else grad.to(weight.device) for grad, weight in pairs]
 
     def backward_pending(self, train: bool) -> Grads:
         (grads, inputs), self.pending = self.pending, ((), ())
@@ -121,14 +135,14 @@ class _InputsNode(torch.autograd.Function):
 
 class _WeightsNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: _NodeState, anchor: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, state: _NodeState, *weights: torch.Tensor) -> torch.Tensor:
         ctx.state = state
         return torch.empty(0, device="cpu")
 
     @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ctx.state.found = ctx.state.backward_pending(train=True)
-        return None, None
+        return None, *ctx.state.weight_grads(), None
 
 
 class _OutputsNode(torch.autograd.Function):

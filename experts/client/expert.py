@@ -1,12 +1,14 @@
 """`BalancedRemoteExpert`: a pool of replicas that looks like one `nn.Module`."""
 
+import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from balancer.calls.measure import Work
@@ -22,12 +24,18 @@ from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Re
 from experts.client.call.split import SplitCall, per_row_tensors, slices
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool.pool import Booking, Pool
-from experts.client.training import state
 from experts.client.training.trainer import trainer_of
+from experts.client.weights import skeleton
+from experts.client.weights.ddp import watch_ddp
+from experts.client.weights.optimizers import watch_optimizers
+from experts.client.weights.remote import RemoteWeights
 from experts.closing import Closing
-from experts.errors import ExpertsError, NoReplicaError, UsageError
+from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
 from experts.wire.messages import INITIAL, TrainingMode, count_rows
+
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_MAX_CONVERSIONS = 8  # later ones override the earlier
 
 
 class BalancedRemoteExpert(nn.Module, Closing):
@@ -40,10 +48,16 @@ class BalancedRemoteExpert(nn.Module, Closing):
     `forward_timeout` and `backward_timeout` limit one attempt on one replica; None means an hour.
     `max_crashes` is how many servers may die under one call before it is given up as their killer.
 
+    A `sync` expert's `parameters()` are handles, which any optimizer of torch.optim trains. `job` names that
+    run: a pool that another has trained is refused. A deep copy is a snapshot.
+
     `compression` trades exactness for bytes: "fp16", "bf16" or "int8", or a dict of them by direction.
     `hivemind_servers` also uses stock hivemind experts named `{uid_prefix}{index}.N`. Nothing checks their
     weights, and each backward steps one of them, so a retry may train twice: see docs/hivemind.md.
     """
+
+    _served: skeleton.Submodule | None = None  # stands for a `sync` expert's module, once it is known
+    _is_known = True  # whether it is `sync`. torch's own constructor must not wait to find out
 
     def __init__(
         self,
@@ -60,6 +74,7 @@ class BalancedRemoteExpert(nn.Module, Closing):
         max_crashes: int = MAX_CRASHES,
         compression: Setting = None,
         hivemind_servers: bool = False,
+        job: str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(uid_prefix, str) or not uid_prefix:
@@ -88,7 +103,10 @@ class BalancedRemoteExpert(nn.Module, Closing):
         )
         self._background = Background()
         self._train_mode: TrainingMode = INITIAL
-        self._presumed_frozen = False  # by its mixture, until a replica is seen
+        self._siblings: list[Pool] = []  # if all that are seen are frozen, so it is taken to be
+        self._conversions: list[Any] = []  # by `to` and the like, until it is known
+        self._shared_mode = [True]
+        self._pool.job, self._is_known = job, False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return autograd.uncompiled(self._forward)(args, kwargs)
@@ -118,8 +136,19 @@ class BalancedRemoteExpert(nn.Module, Closing):
 
     def train(self, mode: bool = True) -> "BalancedRemoteExpert":
         """Sets all of the remote module's submodules. Until then they are as their factory left them."""
-        self._train_mode = True
-        return super().train(mode)
+        if not isinstance(mode, bool):
+            raise UsageError(f"train() takes True or False, not {mode!r}")
+        self._train_mode, self.training, self._shared_mode[0] = True, mode, mode
+        if self._served is not None:
+            self._served.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "BalancedRemoteExpert":
+        """`fn` also meets stand-ins for a `sync` expert's modules, and may write their weights."""
+        if (served := self._learn(wait=True)) is not None:
+            served.apply(fn)
+        fn(self)
+        return self
 
     @property
     def _mode(self) -> TrainingMode:
@@ -138,43 +167,101 @@ class BalancedRemoteExpert(nn.Module, Closing):
         pool = self._pool
         return ExpertInfo(describe(pool, self._timeouts, fresh=not pool.membership.description.get("inputs")))
 
+    @property
+    def _weights(self) -> RemoteWeights | None:
+        """Of a `sync` expert."""
+        return None if (served := self._learn(wait=True)) is None else served._weights
+
+    def _learn(self, wait: bool) -> skeleton.Submodule | None:
+        """Only a replica can tell whether an expert is `sync`. It may `wait` for one, as a call does."""
+        if self._is_known:
+            return self._served
+        membership = self._pool.membership
+        if membership.train is None and not membership.closed:
+            membership.await_alive()
+            if wait and not _are_frozen(self._siblings):
+                train_modes([self._pool], self._timeouts)
+        if membership.train == "sync":
+            watch_optimizers()
+            watch_ddp()
+            self._shared_mode[0] = self.training
+            served = skeleton.build(
+                RemoteWeights(self._pool, self._timeouts), torch.device("cpu"), self._shared_mode
+            )
+            for conversion in self._conversions:
+                skeleton.convert(served, conversion)
+            vars(self).update({name: vars(served)[name] for name in _MEMBERS}, _served=served)
+        if membership.train:
+            self._is_known, self._conversions = True, []
+        return self._served
+
+    # torch reads these three of every module. A list of parameters that lacked the handles would be wrong.
+
+    @property
+    def _parameters(self) -> Any:
+        if (served := self._learn(wait=True)) is not None:
+            served._weights.ledger.asked = True
+        return vars(self)["_parameters"]
+
+    @_parameters.setter
+    def _parameters(self, members: Any) -> None:
+        vars(self)["_parameters"] = members
+
+    @property
+    def _buffers(self) -> Any:
+        self._learn(wait=False)
+        return vars(self)["_buffers"]
+
+    @_buffers.setter
+    def _buffers(self, members: Any) -> None:
+        vars(self)["_buffers"] = members
+
+    @property
+    def _modules(self) -> Any:
+        self._learn(wait=False)
+        return vars(self)["_modules"]
+
+    @_modules.setter
+    def _modules(self, members: Any) -> None:
+        vars(self)["_modules"] = members
+
+    def __getattr__(self, name: str) -> Any:
+        """The served module's weights, submodules and plain attributes."""
+        if name[0] != "_" and (served := self._learn(wait=False)) is not None and name in served._settings:
+            return served._settings[name]
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._served is not None and name[0] != "_" and self._served.has(name):
+            setattr(self._served, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BalancedRemoteExpert":
+        self._learn(wait=True)
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "BalancedRemoteExpert":
+        if self._served is not None:
+            skeleton.convert(self._served, fn)
+        elif not self._is_known:
+            self._conversions = [*self._conversions[-_MAX_CONVERSIONS:], fn]
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A `sync` expert's weights stand under the local module's own keys. It raises if it cannot get them.
+        """A `sync` expert's weights stand under the local module's own keys. Raises if they are gone."""
+        if (served := self._learn(wait=True)) is not None:
+            served._save_to_state_dict(destination, prefix, keep_vars)
 
-        Only a replica can tell whether an expert is `sync`, so it waits for the first as a call does.
-        """
-        if self._is_sync(wait=not self._presumed_frozen):
-            if (trainer := trainer_of(self._pool)) and trainer.unfinished:
-                raise ExpertsError(trainer.unfinished)
-            weights = state.fetch(self._pool, self._timeouts, "weights")["weights"]
-            destination.update({prefix + key: value for key, value in weights.items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        given = {
-            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
-        }
-        keys = state.weight_names(self._pool, self._timeouts) if self._is_sync(wait=bool(given)) else []
-        missing_keys += [prefix + key for key in keys if key not in given]
-        unexpected_keys += [prefix + key for key in given if key not in keys]
-        if weights := {key: given[key] for key in keys if key in given}:
-            state.load_weights(self._pool, self._timeouts, weights)
-
-    def _is_sync(self, wait: bool) -> bool:
-        """Unless told to `wait`, a pool in which no replica was ever seen counts as having no state."""
-        if wait:
-            return train_modes([self._pool], self._timeouts) == ["sync"]
-        if self._pool.membership.train is None:
-            self._pool.membership.await_alive()
-        return self._pool.membership.train == "sync"
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        given = [key for key in state_dict if key.startswith(prefix)]
+        if (served := self._learn(wait=bool(given))) is not None:
+            served._load_from_state_dict(state_dict, prefix, *others)
+        else:
+            _, _, _, unexpected_keys, _ = others
+            unexpected_keys += given
 
     def close(self) -> None:
         """Stops watching the pool and drops its connections. Forgetting the module does the same."""
@@ -185,6 +272,15 @@ class BalancedRemoteExpert(nn.Module, Closing):
 
     def extra_repr(self) -> str:
         return self.uid
+
+
+def experts_in(module: nn.Module) -> Iterator[BalancedRemoteExpert]:
+    """Without waiting for any, as `modules()` may."""
+    if isinstance(module, BalancedRemoteExpert):
+        yield module
+    else:
+        for child in module.children():
+            yield from experts_in(child)
 
 
 class _ExpertCall:
@@ -210,6 +306,12 @@ class _ExpertCall:
                 self._pool, share.request.timeouts, replay, attempt_on, share.book_holder()
             )
         )
+
+
+def _are_frozen(pools: list[Pool]) -> bool:
+    for pool in pools:
+        pool.membership.await_alive()
+    return {pool.membership.train for pool in pools} - {None} == {"frozen"}
 
 
 def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:

@@ -1,5 +1,6 @@
 """`LoadBalancer`: the public face of a pool."""
 
+import copy
 import math
 import re
 from collections.abc import Iterator
@@ -81,7 +82,7 @@ class LoadBalancer(Closing):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LoadBalancer":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _pool=self._pool.copy())
+        vars(twin).update(vars(self), _pool=copy.deepcopy(self._pool, memo))
         return twin
 
     def __reduce__(self) -> NoReturn:

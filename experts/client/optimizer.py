@@ -1,29 +1,27 @@
 """`RemoteOptimizer`: a `torch.optim.Optimizer` whose weights live on `sync` replicas."""
 
-import logging
 import math
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from experts.client.call.retry import train_modes
-from experts.client.expert import BalancedRemoteExpert
-from experts.client.observe.stopwatch import timed
-from experts.client.training import state
-from experts.client.training.gradients import RemoteGradients
-from experts.client.training.groups import Settings, plan_groups
-from experts.client.training.trainer import Trainer
+from experts.client.expert import experts_in
+from experts.client.training.groups import Followed, Settings, plan_groups
+from experts.client.training.state import fetch
+from experts.client.weights import optimizers
+from experts.client.weights.jobs import take_over
+from experts.client.weights.step import Stepped, prepare
+from experts.client.weights.weight import WeightHandle
 from experts.closing import Closing
 from experts.errors import ExpertsError, UsageError, few
 from experts.stepping import StepWatch
-
-logger = logging.getLogger(__name__)
 
 STATE_FORMAT = 1  # raise it when an older release would misread a state_dict
 _SPOILED = (
@@ -33,7 +31,7 @@ _SPOILED = (
 
 
 class RemoteOptimizer(torch.optim.Optimizer, Closing):
-    """Trains the `sync` experts in a model, with the optimizer that their servers were given.
+    """Trains a model's `sync` experts with the optimizer that their servers were given, or else as `local`.
 
     Each backward since the last step counts exactly once, whichever replicas die. With `local`, the
     optimizer of the local weights, every method covers both. `groups` are like torch's, with name patterns
@@ -56,29 +54,51 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
     ) -> None:
         if local is not None and not isinstance(local, torch.optim.Optimizer):
             raise UsageError(f"local should be the local weights' optimizer, not a {type(local).__name__}")
-        experts = _sync_experts(model_or_experts)
-        self._timeouts = max((expert._timeouts for expert in experts), key=lambda timeouts: timeouts.wait_s)
-        self._trainer = Trainer([expert._pool for expert in experts], job, self._timeouts, process_group)
+        found = _handles_of(model_or_experts)
+        pools = list(dict.fromkeys(weights.pool for handle in found for weights, _ in handle.places))
+        self._trainer = take_over(pools, job, process_group, explicit=True)
         weakref.finalize(self, self._trainer.abandon)
-        self._order: dict[str, Any] = {}
+        optimizers.steps_handles_itself.add(self)
         self._spoiled = False  # the step of `local` failed midway
         self.local: torch.optim.Optimizer | None = None
+        # Several clients of one expert share the first one's gradient.
+        first = set(self._trainer.by_uid.values())
+        self._handles = [handle for handle in found if handle.places[0].weights.pool in first]
+        self._plan_with = partial(plan_groups, self._trainer.descriptions, groups, settings)
+        self._followed = _followed(local)
         try:
-            planned, assignments = plan_groups(self._trainer.descriptions, groups, settings)
-        except UsageError:
+            planned = self._plan(self._followed)
+            self._trainer.load_carried()
+        except BaseException:
             self.close()
             raise
-        self._gradients = RemoteGradients(self._trainer, assignments)
-        weights = [
-            self._gradients.stand_in(),
-            *(nn.Parameter(torch.zeros((), device="cpu")) for _ in planned[1:]),
-        ]
         self._own_groups: list[Settings] = []
-        super().__init__(
-            [{"params": [one], **group} for one, group in zip(weights, planned, strict=True)], {}
-        )
-        self.defaults, self.local = dict(planned[-1]), local
+        super().__init__(planned, {})
+        self.defaults, self.local = {key: one for key, one in planned[-1].items() if key != "params"}, local
+        if local:
+            _hand_over(local, found)
         self._ready = True
+
+    def _plan(self, followed: Followed | None) -> list[Settings]:
+        self._planned, self._assignments = self._plan_with(followed)
+        self._follows = followed is not None
+        self._last = [dict(group.settings) for group in self._planned]  # of the settings that are followed
+        groups: list[Settings] = [{"params": [], **group.settings} for group in self._planned]
+        for handle in self._handles:
+            weights, spec = handle.places[0]
+            assert spec.slot is not None
+            groups[self._assignments[weights.pool.uid][spec.slot]]["params"].append(handle)
+        return groups
+
+    def _follow_local(self) -> None:
+        """A scheduler that was given `local` moves the remote groups too."""
+        for group, planned, last in zip(self._own_groups, self._planned, self._last, strict=True):
+            if self.local and planned.followed:
+                theirs = optimizers.settings_of(self.local, self.local.param_groups[planned.source])
+                for key in planned.followed:
+                    if group[key] == last[key]:
+                        group[key] = theirs[key]
+                    last[key] = theirs[key]
 
     @property
     def param_groups(self) -> list[Settings]:
@@ -117,11 +137,23 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
         if closure:
             with torch.enable_grad():
                 loss = closure()
-        if not self._trainer.unfinished:
+        if self._trainer.unfinished:
+            self._trainer.resume()
+        else:
+            self._trainer.check_open()
+            self._follow_local()
             groups = [{k: v for k, v in group.items() if k != "params"} for group in self._own_groups]
-            self._order = {"scale": self._gradients.scale(), "groups": groups}
-        with timed("commit"):
-            self._trainer.apply(self._order)
+            wanted = [
+                Stepped(weights.pool.uid, spec.slot, self._assignments[weights.pool.uid][spec.slot])
+                for handle in self._handles
+                if handle.grad is not None
+                for weights, spec in handle.places
+                if spec.slot is not None
+            ]
+            order, plans = prepare(self._trainer, wanted, groups, keep=False)
+            for uid in plans:
+                self._trainer.ledgers[uid].owners.clear()
+            self._trainer.apply(order, plans)
         stepped = False
         try:
             with _interrupt_held():
@@ -153,24 +185,20 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Clips by the 2-norm over remote and local gradients together, and returns that norm."""
-        remote = self._gradients.norm()
-        groups = self.local.param_groups if self.local else []
-        weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
-        local = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
-        dtype = local.dtype if weights and local.element_size() >= 4 else torch.float64
-        total = torch.tensor(math.hypot(remote, local), dtype=dtype, device=local.device)
-        torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total)
-        factor = (max_norm / (total + 1e-6)).clamp(max=1.0).item()  # torch's own formula
-        # An infinite norm gives 0, which would pass for a good step.
-        self._gradients.multiply(factor if math.isfinite(local) else math.nan)
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        total = torch.nn.utils.clip_grad_norm_(weights, max_norm)
+        if not math.isfinite(total):  # an infinite norm scales by 0, which would pass for a good step
+            torch.nn.utils.clip_grads_with_norm_(self._handles, max_norm, total.new_full((), math.nan))
         return total
 
     def state_dict(self) -> dict[str, Any]:
         """The pools' moments and steps, the groups, and the state of `local`. Any one rank may ask."""
         self._check_whole()
+        if self._trainer.hold.ranks == 1:
+            self._trainer.load_carried()
         remote = {}
         for uid, pool in self._trainer.by_uid.items():
-            found = state.fetch(pool, self._timeouts, "moments")
+            found = fetch(pool, self._trainer.timeouts, moments=True)
             remote[uid] = {
                 "step": found["version"].step,
                 "checksum": found["checksum"],
@@ -180,6 +208,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             "format": STATE_FORMAT,
             "state": remote,
             "param_groups": [{**group, "params": [index]} for index, group in enumerate(self._own_groups)],
+            "follows": self._follows,
             "local": self.local.state_dict() if self.local else None,
         }
 
@@ -189,22 +218,28 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             raise UsageError(
                 f"not a RemoteOptimizer state of format {STATE_FORMAT}: it says {state_dict.get('format')}"
             )
+        # Release 0.1.0 never followed `local`, and its runs go on with the optimizer that they had.
+        followed = self._followed if state_dict.get("follows") else None
         saved = (
             sorted(state_dict["state"]),
             len(state_dict["param_groups"]),
             state_dict["local"] is not None,
         )
-        own = (sorted(self._trainer.by_uid), len(self._own_groups), self.local is not None)
+        own = (sorted(self._trainer.by_uid), len(self._plan_with(followed)[0]), self.local is not None)
         if saved != own:
             raise UsageError(
                 f"the saved (experts, groups, local optimizer) are {saved}, but this one has {own}"
             )
         if self.local:
             self.local.load_state_dict(state_dict["local"])
-        self._trainer.load_moments(state_dict["state"])
+        self._trainer.load_saved(state_dict["state"])
         self._spoiled = False
+        self._own_groups = self._plan(followed)
         for group, settings in zip(self._own_groups, state_dict["param_groups"], strict=True):
             group.update({**settings, "params": group["params"]})
+        for planned, last in zip(self._planned, self._last, strict=True):
+            if self.local and planned.followed:
+                last.update(optimizers.settings_of(self.local, self.local.param_groups[planned.source]))
 
     def close(self) -> None:
         """Lets another trainer have the experts. Forgetting the optimizer, or exiting, does the same."""
@@ -231,25 +266,55 @@ def _interrupt_held() -> Iterator[None]:
             handler(*held[0])
 
 
-def _sync_experts(given: nn.Module | Iterable[nn.Module]) -> list[BalancedRemoteExpert]:
+def _handles_of(given: nn.Module | Iterable[nn.Module]) -> list[WeightHandle]:
+    """Those that servers can train."""
     modules = [given] if isinstance(given, nn.Module) else list(given)
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise UsageError("a RemoteOptimizer takes a model or its remote experts, and not parameters")
-    found = {id(m): m for module in modules for m in module.modules() if isinstance(m, BalancedRemoteExpert)}
-    experts = [
-        expert for expert in found.values() if train_modes([expert._pool], expert._timeouts) == ["sync"]
+    weights = nn.ModuleList(modules).parameters()
+    handles: list[WeightHandle] = [
+        one for one in weights if isinstance(one, WeightHandle) and one.places[0].spec.slot is not None
     ]
-    if not experts:
-        modes = few([f"{expert.uid} is {expert._pool.membership.train}" for expert in found.values()])
+    if snapshots := [handle for handle in handles if not handle.in_pool]:
+        raise UsageError(
+            f"{snapshots[0].label} is a deep copy, which the client holds: step it with an ordinary optimizer"
+        )
+    if not handles:
+        modes = few([f"{one.uid} is {one._pool.membership.train}" for m in modules for one in experts_in(m)])
         raise UsageError(
             f"no expert here is served with --train sync ({modes or 'there is no remote expert'})"
         )
-    pools = {expert.uid: expert._pool for expert in experts}
-    for expert in experts:
-        if expert._pool.membership.identity != pools[expert.uid].membership.identity:
-            raise UsageError(
-                f"two different experts are named {expert.uid}: give each its own RemoteOptimizer"
-            )
-    if late := [expert.uid for expert in experts if expert._pool.missed_backward]:
-        logger.warning("a backward through %s came before its RemoteOptimizer, and does not count", late[0])
-    return experts
+    identities: dict[str, str | None] = {}
+    for pool in (weights.pool for handle in handles for weights, _ in handle.places):
+        if identities.setdefault(pool.uid, pool.membership.identity) != pool.membership.identity:
+            raise UsageError(f"two different experts are named {pool.uid}: give each its own RemoteOptimizer")
+    return handles
+
+
+def _followed(local: torch.optim.Optimizer | None) -> Followed | None:
+    if not local or not (kind := optimizers.kind_of(local)):
+        return None
+    homes = {
+        (weights.pool.uid, spec.slot): at
+        for at, handle in optimizers.handles_in(local)
+        for weights, spec in handle.places
+        if spec.slot is not None
+    }
+    return Followed(kind, [optimizers.settings_of(local, group) for group in local.param_groups], homes)
+
+
+def _hand_over(local: torch.optim.Optimizer, handles: Sequence[WeightHandle]) -> None:
+    """Takes the experts' handles out of `local`, whose `zero_grad` still reaches them."""
+    own = {handle.places[0].weights for handle in handles}
+    taken = [handle for _, handle in optimizers.handles_in(local) if handle.places[0].weights in own]
+    optimizers.remove_handles(local, lambda handle: handle.places[0].weights in own)
+    reference = weakref.ref(local)
+
+    def zero_grad(set_to_none: bool = True) -> None:
+        if optimizer := reference():
+            type(optimizer).zero_grad(optimizer, set_to_none)
+        for handle in taken:
+            handle.grad = None
+
+    if taken:
+        vars(local)["zero_grad"] = zero_grad

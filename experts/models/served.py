@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from experts.client.expert import BalancedRemoteExpert
+from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.client.pool.choice import ModelChoice, served_models
 from experts.errors import NoReplicaError, SwarmError
 from experts.swarm.dial import reach
@@ -58,20 +58,28 @@ def _answering(dht: DHT, records: list[ReplicaRecord]) -> list[ReplicaRecord]:
 
 
 def require(module: nn.Module, choice: ModelChoice) -> None:
-    for part in module.modules():
-        if isinstance(part, BalancedRemoteExpert):
-            part._pool.membership.require(choice)
+    for part in experts_in(module):
+        part._pool.membership.require(choice)
 
 
 def follow_dtype(model: Any, choice: ModelChoice, await_choice: Callable[[], object]) -> None:
     """For a model that was loaded before it had a server: its first call casts its own weights."""
     hook = _FollowDtype(
-        [weight for weight in model.parameters() if weight.dtype == model.dtype],
+        [weight for weight in _local_weights(model) if weight.dtype == model.dtype],
         model.dtype,
         lambda: choice.chosen or (await_choice() and choice.chosen) or None,
     )
     for first in (model, model.get_input_embeddings()):  # either may be called without the other
         first.register_forward_pre_hook(hook)
+
+
+def _local_weights(module: nn.Module) -> list[nn.Parameter]:
+    if isinstance(module, BalancedRemoteExpert):
+        return []
+    return [
+        *module.parameters(recurse=False),
+        *(one for child in module.children() for one in _local_weights(child)),
+    ]
 
 
 class _FollowDtype:

@@ -42,8 +42,11 @@ class RemoteExperts(nn.Module):
             BalancedRemoteExpert(dht=dht, uid_prefix=uid_prefix, index=index, **options)
             for index in range(num_experts)
         ]
+        siblings = [expert._pool for expert in self._experts]
         for index, expert in enumerate(self._experts):
             self.add_module(str(index), expert)
+            if on_missing == "skip":  # a frozen layer that does without missing experts is not kept waiting
+                expert._siblings = siblings
         self._random_modes: set[TrainingMode] = set()  # the modes in which some expert draws
         self._out_features: int | None = None
 
@@ -63,15 +66,6 @@ class RemoteExperts(nn.Module):
         """
         y: torch.Tensor = autograd.uncompiled(self._forward)(x, chosen, gates)
         return y
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A frozen layer that does without missing experts is also saved without them."""
-        if self.on_missing == "skip":
-            for expert in self._experts:
-                expert._pool.membership.await_alive()
-            modes = {expert._pool.membership.train for expert in self._experts} - {None}
-            for expert in self._experts:
-                expert._presumed_frozen = modes == {"frozen"}
 
     def close(self) -> None:
         for expert in self._experts:

@@ -30,8 +30,10 @@ class ServerSettings:
     threads: int | None = _flag(None, "torch's CPU threads.", min=1)
     tensor_parallel: int = _flag(1, "Shard each expert over N local devices.", "N", min=1)
     train: str = _flag("frozen", "How weights change.", "|".join(TRAIN_MODES))
-    optimizer: str | Callable[..., Any] = _flag("adamw", "Any in torch.optim, or module:callable.", "NAME")
-    lr: float | None = _flag(None, "Default: the optimizer's own.", min=0)
+    optimizer: str | Callable[..., Any] | None = _flag(
+        None, "Any in torch.optim, or module:callable. Default: the trainer's, or else adamw.", "NAME"
+    )
+    lr: float | None = _flag(None, "Default: the trainer's, or else the optimizer's own.", min=0)
     optimizer_args: Mapping[str, Any] | None = _flag(None, "Such as weight_decay=0.1.", "NAME=VALUE")
     # By default it steps on every backward, as a local loop does.
     target_rows: int = _flag(1, "async: rows of backwards that a replica sums before it steps.", min=1)
@@ -50,6 +52,7 @@ class ServerSettings:
     max_queue: int = _flag(256, "Calls taken at once; more are told 'busy'.", min=1)
     queue_bytes: int | None = _flag(None, "Their inputs' budget. Default: RAM/8.", "SIZE", min=0)
     graph_bytes: int | None = _flag(None, "Held graphs' budget. Default: memory/4.", "SIZE", min=0)
+    carried_bytes: int | None = _flag(None, "Clients' own weights' budget. Default: memory/8.", "SIZE", min=0)
     cache_bytes: int | None = _flag(None, "Sessions' caches' budget. Default: memory/4.", "SIZE", min=0)
 
 

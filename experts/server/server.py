@@ -23,6 +23,7 @@ from experts.server.compute.graphs import HeldGraphs
 from experts.server.compute.sessions import Sessions
 from experts.server.compute.transfer import transfer_for
 from experts.server.hosting import trials
+from experts.server.hosting.carried import CarriedWeights
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
 from experts.server.net.connection import Clients, ServerContext
@@ -115,7 +116,8 @@ class Server(Closing):
             queue_bytes = _or(options.queue_bytes, HOST_MEMORY_BYTES // 8)
             self._room = Room(options.max_queue, queue_bytes, max(2 * queue_bytes, HOST_MEMORY_BYTES // 2))
             transfer = self._transfer = transfer_for(self.device)
-            handler = RequestHandler(hosted, graphs, sessions, transfer, self._training, worker)
+            carried = CarriedWeights(_or(options.carried_bytes, memory_bytes(self.device) // 8), worker)
+            handler = RequestHandler(hosted, graphs, sessions, carried, transfer, self._training, worker)
             context = ServerContext(
                 options.id, hosted, graphs, sessions, clients, self._room, handler, worker, transfer
             )

@@ -32,16 +32,16 @@ class ExactState:
         self.state, self.gradient_bytes = START, gradient_bytes
         self.module = SimpleNamespace(state_dict=self.weights)
 
-    def step(self, sums, scale, groups, assignment):
+    def step(self, sums, scale, groups, plan):
         self.state = stepped(self.state, sums[0].tolist())
 
-    def weights(self):
+    def weights(self, keys=None):
         return as_weights(self.state[0])
 
     def moments(self):
         return {"m": self.state[1]}
 
-    def restore(self, weights, moments):
+    def restore(self, weights, moments, merge):
         self.state = (
             self.state[0] if weights is None else tuple(weights["w"].tolist()),
             self.state[1] if moments is None else moments.get("m", 0),

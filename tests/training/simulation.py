@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from experts.client.pool.ledger import KeptBackward, Ledger, LedgerEntry, replay
-from experts.client.training.coordinator import Coordinator
+from experts.client.pool.ledger import Hold, KeptBackward, Ledger, replay
+from experts.client.training.coordinator import Beyond, Coordinator
 from experts.client.training.membership import Published
 from experts.errors import Behind, Busy, ConnectionLost, ExpertsError, NoReplicaError, TrainerConflict
 from experts.server.training.sync.all_reduce import AllReduce, serve_pull
@@ -38,7 +38,7 @@ class Trainer:
 
     def __init__(self, world, name):
         self.world, self.name = world, name
-        self.ledgers = {uid: Ledger(uid) for uid in world.uids}
+        self.ledgers = {uid: Ledger(uid, 1) for uid in world.uids}
         self.coordinator = Coordinator(self, self, world.uids, name, WAIT_S)
         self.leading = False
         self.surveyed = {}
@@ -83,7 +83,7 @@ class Trainer:
         self.coordinator.take_over(int(self.world.now * 1000), dict.fromkeys(self.ledgers, Version()))
         self.leading = True
         for ledger in self.ledgers.values():
-            ledger.epoch = self.coordinator.epoch
+            ledger.hold = Hold(self.coordinator.epoch)
 
     def zero_grad(self):
         for ledger in self.ledgers.values():
@@ -100,7 +100,8 @@ class Trainer:
 
         _, (version, state) = self._call(uid, forward)
         assert self is not world.trainer or state == world.truth[uid], "a call ran on stale weights"
-        backward_id, gradient = ledger.new_id(), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
+        entry = ledger.new_entry([0])
+        backward_id, gradient = ledger.id_of(entry), [world.rng.randrange(1, 1000) for _ in range(SIZE)]
         sums = {0: torch.tensor(gradient, dtype=torch.float64)}
 
         def count(replica):
@@ -111,7 +112,8 @@ class Trainer:
         def run():
             return self._call(uid, count)[0]
 
-        ledger.keep(LedgerEntry(backward_id["id"], run(), 1, KeptBackward(0, 1, lambda ids: [run()])))
+        entry.holder, entry.rows, entry.kept = run(), 1, KeptBackward(0, 1, lambda ids: [run()])
+        ledger.keep(entry)
         return gradient
 
     def _call(self, uid, run):
@@ -240,16 +242,16 @@ class World:
         if self.rng.random() < 0.2:
             trainer.backward(self.rng.choice(self.uids))
             if self.rng.random() < 0.5:  # as when GradScaler skips a step
-                trainer.coordinator.reduce(dict.fromkeys(self.uids, ()), False)
+                trainer.coordinator.reduce(dict.fromkeys(self.uids, Beyond()), False)
             trainer.zero_grad()
         for uid in self.uids:
             if gradients := [trainer.backward(uid) for _ in range(self.rng.choice([0, 1, 2, 3]))]:
                 after[uid] = stepped(after[uid], [sum(parts) for parts in zip(*gradients, strict=True)])
-        assert not trainer.coordinator.reduce(dict.fromkeys(self.uids, ()), False).not_finite
+        assert not trainer.coordinator.reduce(dict.fromkeys(self.uids, Beyond()), False).not_finite
         if trainer is self.trainer:
             summed = [pool.summed[:2] for pool in trainer.coordinator.pools.values() if pool.summed]
             self._in_doubt, self._applying = (after, summed[0]) if summed else (None, None)
-        trainer.coordinator.apply(_STEP)
+        trainer.coordinator.apply(_STEP, dict.fromkeys(self.uids, ()))
         self._settle(trainer, after, "commits")
 
     def _load(self):

@@ -50,8 +50,6 @@ def test_the_limit_on_kept_backwards_is_the_whole_processs(dht, monkeypatch):
             for _ in range(2):
                 for expert in experts[:4]:
                     expert(x).sum().backward()
-                with pytest.raises(
-                    ExpertsError, match=r"this process keeps .* call the RemoteOptimizer's step"
-                ):
+                with pytest.raises(ExpertsError, match=r"this process keeps .* call the optimizer's step"):
                     experts[4](x).sum().backward()
                 optimizer.zero_grad()

@@ -220,10 +220,10 @@ def test_an_optimizer_may_be_collected_by_a_thread_that_holds_the_balancers_lock
         del cycle
         gc.collect()
     assert time.monotonic() - started < 20  # a finalizer would swallow the test's own timeout
-    eventually(lambda: not expert._pool.ledger)
+    eventually(lambda: not expert._pool.ledger.hold)
 
 
-def test_a_deep_copy_reads_the_live_weights_and_trains_nothing(jobs):
+def test_a_deep_copy_has_the_same_weights_and_trains_nothing_of_the_original(jobs):
     model = jobs[0][0]
     both(jobs, lambda *job: train(*job, range(2)))
     for _, optimizer in jobs:

@@ -8,24 +8,23 @@ import hashlib
 import os
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 
 from experts.client.call.compression import Compression
+from experts.client.call.info import ledger_of
 from experts.client.call.retry import Timeouts, train_modes
 from experts.client.call.runner import Steps, run
-from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Tensors
+from experts.client.call.share import NO_TRAINING, BackwardPass, CallPart, Grads, Request, Result, Tensors
 from experts.client.observe.stopwatch import CLIENT, timed
-from experts.client.pool.ledger import KeptBackward, LedgerEntry
+from experts.client.pool.ledger import KeptBackward, Ledger, LedgerEntry
 from experts.client.pool.pool import Pool
 from experts.errors import NeedsRandomness
 from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
 from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, flatten
-
-_FROZEN = BackwardPass({}, {}, {})  # with no ids, nothing is written to it
 
 _lent = threading.Lock()  # the process's generator
 
@@ -74,6 +73,7 @@ class Call:
     """
 
     _planner: Planner
+    weights: Tensors = ()  # that it trains: first the carried ones, whose gradients come back
 
     def __init__(
         self,
@@ -84,36 +84,72 @@ class Call:
     ) -> None:
         # Whether they train decides what autograd must record, so it has to be known first.
         if request.mode.grad and [pool for pool in pools if pool.membership.train != "frozen"]:
-            request = request._replace(trains=set(train_modes(pools, request.timeouts)) != {"frozen"})
+            request = request._replace(trains=self._find_weights(pools, request.timeouts))
         self.request, self._random_modes, self._plan = request, random_modes, plan
 
     def forward(self, tensors: Tensors) -> Result:
         return with_randomness(self.request, self._random_modes, partial(self._forward, tensors))
 
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
-        """Each backward that trains has ids of its own, and is kept until the commit."""
+        """The gradients of the wanted inputs, and if it is to `train`, then those of the carried weights."""
         planner = self._planner
         if not train:
-            return run(planner.backward(grads, inputs, _FROZEN))
-        ids = {part: one for part in planner.parts if (one := _new_backward_id(part.pool))}
-        backward = BackwardPass(ids, {}, {})
+            return run(planner.backward(grads, inputs, NO_TRAINING))
+        ids: dict[CallPart, Header] = {}
+        entries: dict[CallPart, tuple[Ledger, LedgerEntry]] = {}
+        for part in planner.parts:
+            if part.pool.membership.train == "async":
+                ids[part] = {"id": secrets.token_hex(8)}
+            elif (slots := self._slots.get(part.pool)) and (ledger := part.pool.ledger):
+                entries[part] = ledger, ledger.new_entry(slots)
+                ids[part] = ledger.id_of(entries[part][1])
+        backward = BackwardPass(ids, {}, {}, False, self._returns, {} if self._returns else None)
         try:
             found = run(planner.backward(grads, inputs, backward))
         finally:
             backward.sent.clear()  # they lead back to it, and hold tensors
-        if counted := [(p, p.pool.ledger) for p in ids if p in backward.holders and p.pool.ledger]:
-            first = counted[0][0]
-            with timed("copy", (first.pool.uid, backward.holders[first]) if len(ids) == 1 else CLIENT):
-                # On the host, and not the caller's own, who may refill its buffers before the commit.
-                kept_grads = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in grads]
-                kept = [tensor.detach().to("cpu", copy=True) for tensor in inputs()]
-            nbytes = sum(tensor.nbytes for tensor in (*kept_grads, *kept) if tensor is not None)
-            nbytes += sum(part.kept_bytes for part in planner.parts)
-            by_id = {ids[part]["id"]: (part, ids[part]) for part, _ in counted}
-            shared = KeptBackward(nbytes, len(counted), partial(_replay, planner, by_id, kept_grads, kept))
-            for part, ledger in counted:
-                ledger.keep(LedgerEntry(ids[part]["id"], backward.holders[part], part.rows, shared))
-        return found
+        if counted := {part: pair for part, pair in entries.items() if part in backward.holders}:
+            self._keep(counted, grads, inputs, backward)
+        return [*found, *_sum_returned(backward)] if self._returns else found
+
+    def _find_weights(self, pools: Sequence[Pool], timeouts: Timeouts) -> bool:
+        """Notes which weights require a gradient now. Returns whether any does."""
+        self._slots: dict[Pool, Collection[int]] = {}
+        self._returns: dict[Pool, Sequence[str]] = {}
+        carried: list[torch.Tensor] = []
+        handles: dict[int, torch.Tensor] = {}
+        modes = dict(zip(pools, train_modes(pools, timeouts), strict=True))
+        for pool, mode in modes.items():
+            if pool.carried and pool.carried.own:
+                if named := pool.carried.trainable():
+                    self._returns[pool] = list(named)
+                    carried += named.values()
+            elif mode == "sync" and (slots := ledger_of(pool, timeouts).trainable()):
+                self._slots[pool] = slots.keys()
+                handles |= {id(one): one for one in slots.values() if one is not None}
+        self.weights = [*carried, *handles.values()]
+        return bool(self._slots or self._returns or "async" in modes.values())
+
+    def _keep(
+        self,
+        counted: dict[CallPart, tuple[Ledger, LedgerEntry]],
+        grads: Grads,
+        inputs: Callable[[], Tensors],
+        backward: BackwardPass,
+    ) -> None:
+        """Until the commit, for which it may have to be replayed."""
+        first = next(iter(counted))
+        with timed("copy", (first.pool.uid, backward.holders[first]) if len(backward.ids) == 1 else CLIENT):
+            # On the host, and not the caller's own, who may refill its buffers before the commit.
+            kept_grads = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in grads]
+            kept = [tensor.detach().to("cpu", copy=True) for tensor in inputs()]
+        nbytes = sum(tensor.nbytes for tensor in (*kept_grads, *kept) if tensor is not None)
+        nbytes += sum(part.kept_bytes for part in self._planner.parts)
+        shared = KeptBackward(nbytes, len(counted), partial(_replay, self._planner, kept_grads, kept))
+        for part, (ledger, entry) in counted.items():
+            entry.part, entry.rows, entry.kept = part, part.rows, shared
+            entry.holder = backward.holders[part] if backward.ids[part] and not part.carried else ""
+            ledger.keep(entry)
 
     def _forward(self, tensors: Tensors, request: Request) -> Result:
         self._planner = self._plan(request, tensors)
@@ -156,25 +192,21 @@ def branch_generator() -> bytes:
     return to_bytes(torch.Generator().manual_seed(seed).get_state())
 
 
-def _new_backward_id(pool: Pool) -> Header | None:
-    """None if the backward has nobody to train for."""
-    if pool.membership.train == "async":
-        return {"id": secrets.token_hex(8)}
-    pool.missed_backward |= pool.membership.train == "sync" and not pool.ledger
-    return pool.ledger.new_id() if pool.ledger else None
+def _sum_returned(backward: BackwardPass) -> Grads:
+    """An expert whose rows were divided has several parts."""
+    totals: dict[tuple[Pool, int], torch.Tensor] = {}
+    for part, grads in (backward.returned or {}).items():
+        for at, grad in enumerate(grads):
+            if grad is not None:
+                totals[part.pool, at] = totals[part.pool, at] + grad if (part.pool, at) in totals else grad
+    return [totals.get((pool, at)) for pool, names in backward.returns.items() for at in range(len(names))]
 
 
-def _replay(
-    planner: Planner,
-    by_id: Mapping[str, tuple[CallPart, Header]],
-    grads: Grads,
-    inputs: Tensors,
-    ids: list[str],
-) -> list[str]:
+def _replay(planner: Planner, grads: Grads, inputs: Tensors, ids: dict[CallPart, Header]) -> list[str]:
     """For a commit. Returns the servers that now hold these parts' backwards."""
-    backward = BackwardPass(dict(by_id[one] for one in ids), {}, {}, for_commit=True)
+    backward = BackwardPass(ids, {}, {}, for_commit=True)
     run(planner.backward(grads, lambda: inputs, backward))
-    return [backward.holders[part] for part in backward.ids]
+    return [backward.holders[part] for part in ids]
 
 
 def _after_fork() -> None:

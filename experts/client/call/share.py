@@ -16,6 +16,7 @@ from experts.client.call.runner import Attempt
 from experts.client.pool.pool import Booking, Pool
 from experts.errors import FrameError
 from experts.wire import messages
+from experts.wire.codecs import RAW
 from experts.wire.frames import Frame, Header, Op
 from experts.wire.messages import (
     ONE_TENSOR,
@@ -24,6 +25,7 @@ from experts.wire.messages import (
     Tree,
     Version,
     field,
+    flatten,
     indices,
     optional,
     unflatten,
@@ -66,6 +68,7 @@ class CallPart:
 
     def __init__(self, pool: Pool, training: TrainingMode, rows: int) -> None:
         self.pool, self.training, self.rows = pool, training, rows
+        self.carried = pool.carried and pool.carried.version()
 
 
 class BackwardPass(NamedTuple):
@@ -75,6 +78,8 @@ class BackwardPass(NamedTuple):
     holders: dict[CallPart, str]  # filled in with the server that ran each part
     sent: dict[CallPart, list[Attempt[Grads]]]  # filled in with the attempts that train each async part
     for_commit: bool = False  # just the parts in `ids` are to be done again, and no gradients are wanted
+    returns: Mapping[Pool, Sequence[str]] = {}  # the carried weights whose gradients are wanted
+    returned: dict[CallPart, Grads] | None = None  # filled in with those
 
     def needs(self, part: CallPart) -> bool:
         return not self.for_commit or part in self.ids
@@ -87,6 +92,9 @@ class BackwardPass(NamedTuple):
             if part in self.ids
             and all(one.replica.id == server or one.had_no_effect for one in self.sent.get(part, ()))
         }
+
+
+NO_TRAINING = BackwardPass({}, {}, {})  # with no ids, nothing is written to it
 
 
 class _HeldGraph:
@@ -128,6 +136,8 @@ class Share:
                 self._compare_files(reply)
             return Result(ONE_TENSOR, reply.tensors, [], optional(reply.header, "random_state", bytes))
 
+        for part in self.parts:
+            part.carried = part.pool.carried and part.pool.carried.version()
         header = {**fields, "mode": self.request.mode, "random_state": self.request.random_state}
         return self._attempt(booking, Op.STEP, header, tensors, {}, read)
 
@@ -158,7 +168,7 @@ class Share:
             tensors += inputs()
         read = partial(self._read_backward, held, backward)
         ids = backward.ids and backward.ids_for(self.parts, booking.replicas[0].id)
-        attempt = self._attempt(booking, Op.BACKWARD, header, tensors, ids, read)
+        attempt = self._attempt(booking, Op.BACKWARD, header, tensors, ids, read, backward)
         for part in ids:
             if part.pool.membership.train == "async":
                 backward.sent.setdefault(part, []).append(attempt)
@@ -183,8 +193,9 @@ class Share:
         tensors: Tensors,
         ids: Mapping[CallPart, Header],
         read: Callable[[Booking, Frame], T],
+        backward: BackwardPass = NO_TRAINING,
     ) -> Attempt[T]:
-        request = self.request
+        request, carries = self.request, False
         header["parts"] = named = []
         for part, replica in zip(self.parts, booking.replicas, strict=True):
             own, membership = replica.part, part.pool.membership
@@ -192,7 +203,14 @@ class Share:
                 own = {**own, "rows": part.rows}
             if part.training != request.mode.training:
                 own = {**own, "training": part.training}
-            if membership.train != "frozen":
+            if (
+                part.pool.renamed
+                and (was := part.carried.name if part.carried else part.version) in part.pool.renamed
+            ):
+                part.version, part.carried = part.pool.renamed[was], None
+            if part.carried:
+                carries = True
+            elif membership.train != "frozen":
                 # An async expert has no optimizer by which to tell its trainers.
                 if membership.train == "async" and request.trains and (part.training or part in ids):
                     membership.untrained = False
@@ -209,7 +227,50 @@ class Share:
         if request.compression:
             header |= request.compression.header(op, header, len(tensors))
         timeout_s = request.timeouts.backward_s if op is Op.BACKWARD else request.timeouts.forward_s
-        return Attempt(booking, op, header, tensors, timeout_s, read)
+        if not carries:
+            return Attempt(booking, op, header, tensors, timeout_s, read)
+        return self._carrying(booking, op, header, tensors, timeout_s, backward, read)
+
+    def _carrying(
+        self,
+        booking: Booking,
+        op: Op,
+        header: Header,
+        tensors: Tensors,
+        timeout_s: float,
+        backward: BackwardPass,
+        read: Callable[[Booking, Frame], T],
+    ) -> Attempt[T]:
+        """Names the client's weights, and brings those that the server is not known to have."""
+        server, versions = booking.replicas[0].id, [part.carried for part in self.parts if part.carried]
+        for version in versions if backward.for_commit else ():
+            version.values()  # which raises: the pool was given other weights than these
+        header["carried"] = [
+            part.carried
+            and {
+                "version": part.carried.name,
+                "own": part.carried.own,
+                "returns": list(backward.returns.get(part.pool, ())),
+            }
+            for part in self.parts
+        ]
+        tree, weights = flatten({one.name: one.values() for one in versions if server not in one.sent})
+        header |= {"carried_tree": tree, "carried_tensors": len(weights)}
+        if "codecs" in header:
+            header["codecs"] += [RAW] * len(weights)
+
+        def read_and_note(booking: Booking, reply: Frame) -> T:
+            for version in versions:
+                version.sent.add(server)
+            return read(booking, reply)
+
+        def forget() -> None:
+            for version in versions:
+                version.sent.discard(server)
+
+        attempt = Attempt(booking, op, header, [*tensors, *weights], timeout_s, read_and_note)
+        attempt.on_failure = forget
+        return attempt
 
     def _read_forward(self, shape: Sequence[int], booking: Booking, reply: Frame) -> Result:
         header, tree = reply.header, reply.header.get("outputs")
@@ -238,7 +299,10 @@ class Share:
             held.request_id = None
         if "files" in reply.header:
             self._compare_files(reply)
-        found: list[torch.Tensor | None] = [None] * len(self.request.wanted)
+        wanted = count = len(self.request.wanted)
+        for part in self.parts if backward.returns else ():
+            count += len(backward.returns.get(part.pool, ()))
+        found: list[torch.Tensor | None] = [None] * count
         present = indices(reply.header, "present", len(found))
         if len(present) != len(reply.tensors):
             raise FrameError(f"{len(present)} gradients are named, but {len(reply.tensors)} came")
@@ -246,7 +310,13 @@ class Share:
             found[index] = grad
         if backward.ids:
             backward.holders.update(dict.fromkeys(self.parts, booking.replicas[0].id))
-        return found
+        if backward.returned is None:
+            return found
+        rest = iter(found[wanted:])
+        backward.returned.update(
+            {part: [next(rest) for _ in backward.returns.get(part.pool, ())] for part in self.parts}
+        )
+        return found[:wanted]
 
     def _compare_files(self, reply: Frame) -> None:
         found = field(reply.header, "files", list)

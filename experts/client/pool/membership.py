@@ -57,6 +57,7 @@ class Membership:
         self._seen = self._newest = Version()  # in replies, and in the records
         self._files: dict[str, object] = {}  # the digests of those that its replicas have read, by name
         self._chosen: set[str] | None = None  # the members that the trainer named
+        self._behind_too = False
         self._records: list[ReplicaRecord] = []
         self._offers: dict[str, Offer] = {}
         self._warned: set[str] = set()
@@ -102,6 +103,13 @@ class Membership:
             self.choice, self.untrained, self.train = choice, choice.trained is False, None
             choice.memberships.add(self)
             self._admit()
+
+    def admit_behind(self, admitted: bool) -> None:
+        """A replica that is behind its pool is as good as any for weights that the client carries."""
+        if admitted != self._behind_too:
+            with self._lock:
+                self._behind_too = admitted
+                self._admit()
 
     def close(self) -> None:
         self._watch.close()
@@ -235,9 +243,8 @@ class Membership:
             key: one for key, one in published.items() if key in chosen and one.record.state != LEFT_OUT
         }
         if all(replica.link.down for replica in members.values()):  # a replica that is behind will say so
-            members |= {
-                key: replica for key, replica in published.items() if replica.record.state == "serving"
-            }
+            states = ("serving", "joining") if self._behind_too else ("serving",)
+            members |= {key: replica for key, replica in published.items() if replica.record.state in states}
         old, offers = self._offers, {key: _offer(replica.record) for key, replica in members.items()}
         return _Update(
             {record.id for record in records},

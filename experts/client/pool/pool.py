@@ -13,13 +13,14 @@ from typing import NamedTuple
 from balancer.calls.choose import Balancer, Ticket
 from balancer.calls.measure import Devices, Outcome, Quote, Report, Work
 from balancer.calls.split import divide_jointly
+from experts.client.pool.carried import Carried
 from experts.client.pool.ledger import Ledger
 from experts.client.pool.membership import Membership
 from experts.client.pool.replica import Replica, expert_tally
 from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
 from experts.swarm.upstream import DHT
 from experts.wire.link import stuck
-from experts.wire.messages import TrainingMode
+from experts.wire.messages import TrainingMode, Version
 
 _DONE = Outcome.DONE  # looking a member up costs as much as the counting
 _STUCK_REST_S = 0.1  # renewed by every choice while the server is stuck
@@ -66,14 +67,21 @@ class Pool:
     def __init__(self, dht: DHT, uid: str, update_period_s: float, backward_factor: float) -> None:
         self.uid, self.tally = uid, expert_tally(uid)
         self.random_modes: set[TrainingMode] = set()  # the modes in which the expert draws
-        self.missed_backward = self.weights_loaded = False  # while it had no ledger; since its last commit
+        self.carried: Carried | None = None  # the weights that calls use, if not the pool's
+        # What carried or earlier weights are called since a load. A replay must ask for that.
+        self.renamed: dict[str | Version, Version] = {}
+        self.job: str | None = None  # that this client was given, or last trained under
         self._settings = (update_period_s, backward_factor)
         self._reset()
         self.membership = self._membership_class(dht, uid, update_period_s, self._balancer, _shared.lock)
         with _shared.lock:
             _pools.add(self)
 
-    def copy(self) -> "Pool":
+    def carry(self, carried: Carried | None) -> None:
+        self.carried = carried
+        self.membership.admit_behind(carried is not None)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Pool":
         twin = type(self)(self.membership.dht, self.uid, *self._settings)
         twin.membership.inherit(self.membership)
         return twin
@@ -197,7 +205,7 @@ class Pool:
 
     def _reset(self) -> None:
         """Makes anew what a forked child cannot inherit."""
-        self.ledger: Ledger | None = None  # while a trainer has this pool
+        self.ledger: Ledger | None = None  # of a `sync` expert
         self._balancer = Balancer(_shared.rng, self._settings[1], _shared.devices)
         self._cancelled: deque[Ticket] = deque()  # as many as there were held graphs
 

@@ -22,6 +22,7 @@ from experts.client.training.membership import (
 from experts.client.training.save_points import SavePoints
 from experts.errors import NoReplicaError, OutOfStepError, WeightsChanged, few
 from experts.wire.frames import Header, Op
+from experts.wire.manifest import Plan, write_plans
 from experts.wire.messages import Version
 from experts.wire.orders import digest
 
@@ -31,15 +32,24 @@ _AUDIT_S = 10.0  # between checksums: 28 ms per 10M weights is then under 1% up 
 _AUDIT_EXPERT_S = 0.02  # likewise, since even the smallest expert's takes 0.2 ms
 
 
+class Beyond(NamedTuple):
+    """What a pool's gradient has beyond its backwards."""
+
+    carry: Any = None  # the version and weights of a step's gradient that replicas have kept
+    zeros: bool = False  # it is to step even if there is nothing to sum
+
+
 class Reduced(NamedTuple):
-    norms: list[float]  # of each parameter's gradient, if they were asked for
-    not_finite: list[str]  # whose gradient was not
+    norms: dict[str, list[float] | None]  # for each pool that has a sum: of its parameters, if asked for
+    not_finite: dict[str, str]  # on which replicas
+    forgotten: list[str]  # whose carry no replica has any more
 
 
 class Coordinator:
     def __init__(self, swarm: Swarm, ledgers: Ledgers, uids: Sequence[str], job: str, wait_s: float) -> None:
         self.pools, self._ledgers = ClaimedPools(swarm, uids, job, wait_s), ledgers
-        self._assignments: Mapping[str, Sequence[int]] = {}
+        self._carries: dict[str, Any] = {}
+        self._forgot: dict[str, set[str]] = {}  # the members that lack their pool's carry
         self._steps: dict[str, int] = {}  # the pools in the open commit, and the step that it takes each to
         self._audit_at = 0.0
         self._save_points = SavePoints(self.pools)
@@ -48,35 +58,41 @@ class Coordinator:
     def epoch(self) -> int:
         return self.pools.epoch
 
-    def take_over(
-        self, least_epoch: int, seen: Mapping[str, Version], to_load: bool = False
-    ) -> dict[str, dict[str, Any]]:
+    def take_over(self, least_epoch: int, seen: Mapping[str, Version]) -> dict[str, dict[str, Any]]:
         """Fences out earlier trainers, and finishes a commit that one applied somewhere.
 
         `seen` are the versions that this client knows to have existed.
         Returns each expert's description. Raises TrainerConflict if another is alive, or NoReplicaError.
         """
-        return takeover.take_over(self.pools, least_epoch, dict(seen), to_load)
+        return takeover.take_over(self.pools, least_epoch, dict(seen))
 
-    def reduce(self, assignments: Mapping[str, Sequence[int]], norms: bool) -> Reduced:
-        """Has every member of each pool with a backward hold the pool's sum. Changes no weights."""
+    def reduce(self, wanted: Mapping[str, Beyond], norms: bool) -> Reduced:
+        """Has every member of each of these pools with a gradient hold the pool's sum. Changes no weights."""
         self.pools.commit += 1
         held = self._ledgers.held()
         for uid, pool in self.pools.items():
             pool.summed, pool.attempts = None, []
             self.pools.review(uid, sum(rows for _, _, rows in held[uid]))
         self.pools.admit(self.pools)
-        self._assignments = assignments
-        self._steps = {uid: pool.version.step + 1 for uid, pool in self.pools.items() if held[uid]}
+        self._carries, self._forgot = {uid: one.carry for uid, one in wanted.items() if one.carry}, {}
+        self._steps = {
+            uid: self.pools[uid].version.step + 1 for uid in wanted if held[uid] or any(wanted[uid])
+        }
         return self._sum(list(self._steps), norms, held)
 
-    def apply(self, step: Header) -> None:
-        """Steps on what `reduce` summed. If it raises, calling it again finishes the commit."""
+    def apply(self, step: Header, plans: Mapping[str, Plan]) -> None:
+        """Steps the pools in `plans` on what `reduce` summed. If it raises, calling it again finishes."""
+        for uid, pool in self.pools.items():
+            pool.summed = pool.summed if uid in plans else None
+        step = step | write_plans(plans)
         for _ in range(MAX_ROUNDS):
             self._apply_once(step)
             # Where nobody answered, one may turn out to have applied it. If not, it is summed again.
-            if bad := self._sum(self._open(), False, None).not_finite:
-                raise OutOfStepError(f"the replayed gradient of {bad[0]} is not finite: load a saved state")
+            again = self._sum(self._open(), False, None)
+            if bad := [*again.not_finite, *again.forgotten]:
+                raise OutOfStepError(
+                    f"the gradient of {bad[0]} could not be summed again: load a saved state"
+                )
             if not self._open():
                 self._save_points.after_commit()
                 return
@@ -99,7 +115,7 @@ class Coordinator:
         return self.pools.claim, commands | {(uid, key): {} for key, uid in member_of.items()}
 
     def _sum(self, todo: list[str], norms: bool, held: Held | None) -> Reduced:
-        result, doubted = Reduced([], []), dict[str, list[str]]()
+        result, doubted = Reduced({}, {}, []), dict[str, list[str]]()
         for _ in range(MAX_ROUNDS):
             self.pools.await_members(todo)
             # Admitting a replica can show that it has applied this commit already.
@@ -110,7 +126,7 @@ class Coordinator:
             lost = {uid: {holder for holder, _, _ in held[uid]} - self.pools[uid].members for uid in todo}
             if not any(lost.values()):
                 attempt = ReduceAttempt(self.pools, todo, norms)
-                lost = attempt.seal(held, self._assignments)
+                lost = attempt.seal(held, self._choose_carriers(todo, result), self._forgot)
                 attempt.reduce()
                 if not (doubted or result.not_finite):
                     doubted = attempt.doubt()
@@ -122,6 +138,17 @@ class Coordinator:
                     self.pools[uid].unban(holder for holder, _, _ in held[uid])
                 self.pools.admit(todo)
         raise NoReplicaError(f"summing the gradients of {', '.join(todo)} failed {MAX_ROUNDS} times")
+
+    def _choose_carriers(self, uids: Sequence[str], result: Reduced) -> dict[Key, Any]:
+        """All who applied a step have kept the same gradient, and one of them adds it to its share."""
+        chosen = {}
+        for uid in self._carries.keys() & uids:
+            if able := self.pools[uid].members - self._forgot.get(uid, set()):
+                chosen[uid, min(able)] = self._carries[uid]
+            else:
+                del self._carries[uid]
+                result.forgotten.append(uid)
+        return chosen
 
     def _judge(self, doubted: Mapping[str, list[str]], overflows: bool) -> None:
         """A server is at fault if its backwards were finite elsewhere."""
@@ -188,14 +215,19 @@ class ReduceAttempt:
         self._sealed: Answers = {}
         self._summed: Answers = {}
 
-    def seal(self, held: Held, assignments: Mapping[str, Sequence[int]]) -> dict[str, set[str]]:
-        """Returns the members that held other backwards than the ledgers say, and discarded their share."""
+    def seal(
+        self, held: Held, carries: Mapping[Key, Any], forgot: dict[str, set[str]]
+    ) -> dict[str, set[str]]:
+        """Returns the members that held other backwards than the ledgers say, and discarded their share.
+
+        Those that lack the carry that they were to add are put in `forgot`.
+        """
         commands = {
             (uid, key): {
                 "current": self._pools[uid].version,
                 "next": self._next[uid],
                 "ids": digest(name for holder, name, _ in held[uid] if holder == key),
-                "assignment": assignments[uid],
+                "carry": carries.get((uid, key)),
                 "alone": len(members) == 1,
                 "norms": self._norms,
             }
@@ -206,6 +238,8 @@ class ReduceAttempt:
         for (uid, key), answer in self._pools.ask_members(Op.SEAL, commands).items():
             if answer["sealed"]:
                 self._sealed[uid, key] = answer
+            elif answer.get("forgot"):
+                forgot.setdefault(uid, set()).add(key)
             elif answer["in_step"]:
                 discarded[uid].add(key)
             else:
@@ -259,10 +293,10 @@ class ReduceAttempt:
                 self._ban_accused(uid, answers)
                 again.append(uid)
             elif bad := [key for key in members if not self._summed[uid, key]["finite"]]:
-                result.not_finite.append(f"{uid} on replica {', '.join(bad)}")
+                result.not_finite[uid] = ", ".join(bad)
             else:
                 self._pools[uid].summed = self._next[uid]
-                result.norms.extend(answers[0]["norms"] or ())
+                result.norms[uid] = answers[0]["norms"]
         return again
 
     def _of_all(self, answers: Answers, uid: str) -> list[dict[str, Any]]:

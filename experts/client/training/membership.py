@@ -78,6 +78,7 @@ class PoolState:
     banned_until: dict[str, float] = field(default_factory=dict)
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)  # each replica's latest figures
     audited: Version | None = None
+    job: str | None = None  # that had trained it when this trainer came, until this one takes it on
 
     def note_attempt(self, version: Version) -> None:
         """Call it before an APPLY goes out."""
@@ -163,7 +164,9 @@ class ClaimedPools(dict[str, PoolState]):
     def manifest(self, moved: Mapping[str, Version]) -> Header:
         """For an order that takes some pools to these versions."""
         versions = {uid: moved.get(uid, pool.version) for uid, pool in self.items()}
-        return write_manifest(Version(self.epoch, self.commit, self.attempt), versions)
+        others = {uid: pool.job for uid, pool in self.items() if pool.job and uid not in moved}
+        as_of = Version(self.epoch, self.commit, self.attempt)
+        return write_manifest(as_of, versions) | {"job": self.job, "other_jobs": others}
 
     def ask(self, op: Op, commands: Mapping[Key, Header], **common: Any) -> Answers:
         return self.swarm.ask(op, self.claim | common, commands) if commands else {}

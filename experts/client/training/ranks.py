@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -29,13 +30,7 @@ class TrainerRanks:
         """Once every rank has come for the same `task`, rank 0 runs `decide`. All get its result or error."""
         if self.size == 1:
             return decide()
-        first, *_ = tasks = self._share(task)
-        for rank, other in enumerate(tasks):
-            if other != first:
-                raise UsageError(
-                    f"rank 0 is {first}, but rank {rank} is {other}. The ranks of a RemoteOptimizer do the "
-                    "same together: give those with other experts a process_group of their own"
-                )
+        self.agree(task)
         if self.rank:
             while (message := self._share(None)[0])[0] == "ask":
                 self._share(_outcome(lambda: self._answer(message[1])))
@@ -48,6 +43,10 @@ class TrainerRanks:
         self._share(("result", result))
         return result
 
+    def agree(self, task: str) -> None:
+        """Raises UsageError unless every rank has come for the same `task`."""
+        self.gather(None, task)
+
     def digest(self, value: Any) -> str:
         """Tells apart what the ranks were given. With one rank it reads nothing."""
         if self.size == 1:
@@ -58,6 +57,19 @@ class TrainerRanks:
             crc = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, crc)
         return f"{crc:08x}"
 
+    def gather(self, value: Any, task: str = "comparing weights") -> list[Any]:
+        """Every rank's value."""
+        if self.size == 1:
+            return [value]
+        shared = self._share((task, value))
+        for rank, (other, _) in enumerate(shared):
+            if other != shared[0][0]:
+                raise UsageError(
+                    f"rank 0 is {shared[0][0]}, but rank {rank} is {other}. The ranks of a job do the same "
+                    "together: give those with other experts a process_group of their own"
+                )
+        return [theirs for _, theirs in shared]
+
     def ask(self, question: Any) -> list[Any]:
         """From within `decide`: every rank's answer, ours included."""
         if self.size == 1:
@@ -67,18 +79,28 @@ class TrainerRanks:
 
     def _share(self, value: Any) -> list[Any]:
         """An all-gather of msgpack, since torch's own for objects unpickles."""
-        data = bytearray(msgpack.packb(flatten(value)[0]))
+        tree, tensors = flatten(value)
+        copies = {
+            str(at): tensor.clone(memory_format=torch.contiguous_format) for at, tensor in enumerate(tensors)
+        }
+        data = bytearray(msgpack.packb([tree, safetensors.torch.save(copies) if copies else None]))
         sizes = self._gather(torch.tensor([len(data)]))
         data += bytes(int(max(sizes)) - len(data))
         gathered = self._gather(torch.frombuffer(data, dtype=torch.uint8))
         pairs = zip(gathered, sizes, strict=True)
-        return [unflatten(msgpack.unpackb(part[: int(size)].numpy().tobytes()), ()) for part, size in pairs]
+        return [_unpack(part[: int(size)].numpy().tobytes()) for part, size in pairs]
 
     def _gather(self, tensor: torch.Tensor) -> list[Any]:
         tensor = tensor.to(self._device)
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         dist.all_gather(parts, tensor, self._group)
         return [part.cpu() for part in parts]
+
+
+def _unpack(data: bytes) -> Any:
+    tree, saved = msgpack.unpackb(data)
+    tensors = safetensors.torch.load(saved) if saved else {}
+    return unflatten(tree, [tensors[str(at)] for at in range(len(tensors))])
 
 
 def _outcome(run: Callable[[], Any]) -> tuple[Any, ...]:

@@ -20,19 +20,14 @@ _LOAD_TENSORS, _LOAD_BYTES = 8192, 1 << 30  # in one round of requests: well wit
 Newest = dict[str, tuple[Version, set[str]]]  # each pool's newest version, and who has it
 
 
-def take_over(
-    pools: ClaimedPools, least_epoch: int, known: dict[str, Version], to_load: bool
-) -> dict[str, dict[str, Any]]:
-    """Each expert's description. `known` are versions that have existed, and gains those that it hears of.
-
-    A trainer that is only there `to_load` one expert does without the whole job's manifest.
-    """
+def take_over(pools: ClaimedPools, least_epoch: int, known: dict[str, Version]) -> dict[str, dict[str, Any]]:
+    """Each expert's description. `known` are versions that have existed, and gains those that it hears of."""
     vacant = _await_free_lease(pools, known).values()
     pools.epoch = max(least_epoch, 1 + max(max(one["epoch"], one["version"].epoch) for one in vacant))
     pools.epoch = max(pools.epoch, 1 + max(known.values()).epoch)
     deadline = pools.deadline()
     while True:
-        found = _survey(pools, pools, pools.claim | {"describe": True, "orders": not to_load}, known)
+        found = _survey(pools, pools, pools.claim | {"describe": True, "orders": True}, known)
         newest = _newest(found)
         missed = _missed_commits(found, newest)
         finishing: dict[Version, tuple[Header, dict[Key, Header]]] = {}
@@ -53,11 +48,18 @@ def take_over(
         due = max(known[uid], missed[uid][0]) if uid in missed else known[uid]
         # A pool that lacks a commit is left with no member: using it is an error, until a load puts it right.
         pool.move_to(*((due, set()) if newest[uid][0][:2] < due[:2] else newest[uid]))
-        pool.base = pool.version
+        pool.base, pool.job = pool.version, _job_of(uid, found, newest)
     checkpointed = {uid: missed[uid][0] if uid in missed else newest[uid][0] for uid in pools}
     if missed and all(known[uid][:2] <= checkpointed[uid][:2] for uid in pools):
         _go_back(pools, newest)
     return {uid: status for (uid, _), status in found.items()}
+
+
+def _job_of(uid: str, found: Answers, newest: Newest) -> str | None:
+    """The job that last changed the pool, if it has been changed and that is known."""
+    version, holders = newest[uid]
+    order = max((found[uid, key].get("order") or {} for key in holders), key=as_of)
+    return None if version == Version() else order.get("other_jobs", {}).get(uid, order.get("job"))
 
 
 def _go_back(pools: ClaimedPools, newest: Newest) -> None:
@@ -154,7 +156,10 @@ def _await_free_lease(pools: ClaimedPools, known: dict[str, Version]) -> Answers
 
 
 def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
-    """Under a new version. Returns each pool's checksum."""
+    """Under a new version. Returns each pool's checksum.
+
+    Its manifest names them all, so if it is cut short, the pools that it did not reach are seen to be behind.
+    """
     checksums: dict[str, str] = {}
     for _ in range(MAX_ROUNDS):
         if not (todo := [uid for uid in states if uid not in checksums]):
@@ -176,14 +181,14 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
                 **state,
                 "current": current,
                 "next": Version(pools.epoch, pools.commit, 0, step),
-                # Equal weights may keep their version, unless a newer one could turn up.
+                # Equal weights keep their moments, unless a newer state could turn up.
                 "may_keep": current == pool.version and pool.settled,
             }
             commands |= {(uid, key): command for key in holders}
             pool.members, pool.settled = set(), False
-        # Weights come one expert at a time, and may keep their version.
-        is_whole = len(states) == len(pools) and all(states[uid]["weights"] is None for uid in todo)
-        order = pools.manifest({uid: one["next"] for (uid, _), one in commands.items()}) if is_whole else None
+        order = pools.manifest({uid: one["next"] for (uid, _), one in commands.items()})
+        # Going back to a save point is no job's doing.
+        order["other_jobs"] |= {uid: pools[uid].job for uid in todo if states[uid].get("point")}
         answers: Answers = {}
         for batch in _batches(commands):
             answers |= {

@@ -50,6 +50,7 @@ class Part(NamedTuple):
     backward_id: Header | None = None  # under which its backward counts
     training: TrainingMode | None = None  # if not the call's mode
     untrained: bool = False  # only the weights that it began with will do
+    returns: Sequence[str] = ()  # the carried weights whose gradients go back to the client
 
 
 class Program(NamedTuple):
@@ -182,7 +183,7 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
     started = first.clock.start()
     leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
     weigher = None
-    if leaves or (inputs.trains and any(replica.training for replica in replicas)):
+    if leaves or (inputs.trains and any(replica.training or replica.serial for replica in replicas)):
         weigher = Weigher(set().union(*(r.resident for r in replicas)) if program.join else first.resident)
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
@@ -194,6 +195,8 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
     with weigher or nullcontext():
         result, buffers, random_state = run_parts(program, inputs.mode, inputs.random_state, args, kwargs)
     tree, outputs = flatten(result)
+    if any(buffers):
+        _check_snapshots(replicas, buffers)
 
     differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
     graph = None
@@ -204,7 +207,7 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
         ]
         nbytes = weigher.total([*leaves, *outputs])
         uids, modes = [r.uid for r in replicas], [r.mode for r in replicas]
-        graph = Graph(uids, versions(program), modes, rows, leaves, outputs, nbytes, changes)
+        graph = Graph(uids, _states(program), modes, rows, leaves, outputs, nbytes, changes)
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.join:
         batch = count_rows(tensors)
@@ -220,14 +223,17 @@ def differentiate(
 ) -> tuple[Grads, list[WeightGrads]]:
     """One backward from the gradients of the graph's `given` outputs. Uses up the graph.
 
-    Returns the gradient of each wanted input, and those of the weights of each part whose replica has not
-    met its backward id before. These have not counted yet.
+    Returns the gradient of each wanted input and then of each carried weight, and those of the weights of
+    each part whose replica has not met its backward id before. These have not counted yet.
     """
     check_weights(program)
     parts, first = program.parts, program.parts[0].replica
-    if graph.uids != [part.replica.uid for part in parts] or graph.versions != versions(program):
+    if graph.uids != [part.replica.uid for part in parts] or graph.versions != _states(program):
         raise GraphLost("its weights have changed since the forward")
     counted, sources = [], list(graph.inputs)
+    for part in parts:
+        sources += map(part.replica.module.get_parameter, part.returns)
+    returned = len(sources)
     for part, mode, changes in zip(parts, graph.modes, graph.buffer_changes, strict=True):
         if part.replica.mode != mode:  # activation checkpointing runs the module again
             part.replica.switch_to(mode)
@@ -241,13 +247,13 @@ def differentiate(
     # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
     # fails halfway must leave nothing in the sum.
     found: Grads = torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ()
-    sent = [None if grad is None else grad.to_dense() for grad in found[: len(graph.inputs)]]
+    sent = [None if grad is None else grad.to_dense() for grad in found[:returned]]
     if not first.on_cpu:
         sent = [None if grad is None else hand_over(grad) for grad in sent]
     _observe(parts, graph.rows, first.clock.stop(started), _BACKWARD_METER)
     for part in parts:
         part.replica.backward_rows += part.rows or graph.rows
-    rest = iter(found[len(graph.inputs) :])
+    rest = iter(found[returned:])
     for at, one in enumerate(counted):
         own = [next(rest) for _ in one.training.train_state.parameters]
         sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
@@ -304,6 +310,23 @@ def check_weights(program: Program) -> None:
 
 def versions(program: Program) -> list[Version | None]:
     return [part.replica.training.version if part.replica.training else None for part in program.parts]
+
+
+def _states(program: Program) -> list[Version | int]:
+    """A copy that was dropped and made again has other tensors than a graph that was held meanwhile."""
+    return [
+        part.replica.training.version if part.replica.training else part.replica.serial
+        for part in program.parts
+    ]
+
+
+def _check_snapshots(replicas: Sequence[HostedReplica], buffers: Sequence[dict[str, torch.Tensor]]) -> None:
+    for replica, after in zip(replicas, buffers, strict=True):
+        for name, value in after.items() if replica.is_snapshot else ():
+            if not torch.equal(value, replica.module.get_buffer(name)):
+                raise ValueError(
+                    f"a deep copy of an expert cannot update its buffer {name}: call eval() on the copy"
+                )
 
 
 def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> float:

@@ -20,7 +20,7 @@ _NODE_BYTES = 4096  # counted for every graph, so that the number of empty ones 
 @dataclass
 class Graph:
     uids: list[str]
-    versions: list[Version | None]  # of each one's weights, if they train
+    versions: list[Version | int]  # of each one's weights if they train, or else its replica's serial
     modes: list[TrainingMode]  # in which each ran
     rows: int
     inputs: Sequence[torch.Tensor]  # the leaves whose gradients the client wants

@@ -1,8 +1,10 @@
 """One running copy of an expert, and what is known about it."""
 
+import copy
 import inspect
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +16,7 @@ from experts.server.compute.device import Clock, Generators
 from experts.server.hosting import identity
 from experts.server.hosting.attributes import Memo
 from experts.server.hosting.files import FilesRead
+from experts.server.hosting.layout import describe_layout
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
 from experts.swarm.records import origin_of
@@ -22,6 +25,8 @@ from experts.wire.messages import INITIAL, TrainingMode, count_rows, count_token
 
 # By module and not by replica: one module may be tried, sharded, dropped and hosted again.
 _left_in_eval: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+
+_serials = itertools.count(1)
 
 
 def set_mode(module: nn.Module, mode: TrainingMode) -> None:
@@ -48,6 +53,9 @@ def set_mode(module: nn.Module, mode: TrainingMode) -> None:
 class HostedReplica:
     """Only the thread whose turn it is on the device may run it."""
 
+    serial = 0  # of a copy that has a client's weights
+    is_snapshot = False  # those are never to be the pool's
+
     def __init__(
         self, uid: str, module: nn.Module, device: torch.device, factory: str = "", memo: Memo | None = None
     ) -> None:
@@ -72,10 +80,29 @@ class HostedReplica:
         self.calls_to_sample = 0  # that may yet be looked at for one that rechecks can repeat
         self.training: TrainedReplica | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
-        # A block of a language model has these two. docs/pipeline.md says what they must do.
+        self.token_bytes: int = getattr(module, "token_bytes", 0)
+        self._look_into_module()
+
+    def with_weights(self, weights: Mapping[str, Any], is_snapshot: bool) -> "HostedReplica":
+        """A frozen copy that has a client's `state_dict`."""
+        twin = copy.copy(self)
+        twin.module, twin.training, twin.calls_to_sample, twin.rows_at = (
+            copy.deepcopy(self.module),
+            None,
+            0,
+            {},
+        )
+        twin.serial, twin.is_snapshot = next(_serials), is_snapshot
+        twin.module.load_state_dict(weights)
+        _left_in_eval[twin.module] = _left_in_eval[self.module]
+        twin._look_into_module()
+        return twin
+
+    def _look_into_module(self) -> None:
+        module = self.module
+        # A block of a language model has this and `token_bytes`. docs/pipeline.md says what they must do.
         self.forward_cached: Callable[[torch.Tensor, Step], torch.Tensor] | None
         self.forward_cached = getattr(module, "forward_cached", None)
-        self.token_bytes: int = getattr(module, "token_bytes", 0)
         self.size_of = count_tokens if self.forward_cached else count_rows
         self.resident = {  # where its weights lie
             weight.untyped_storage().data_ptr()
@@ -112,7 +139,7 @@ class HostedReplica:
             "outputs": outputs,
             "examples": self.schemas_from_examples,
             "random_modes": list(self.random_modes),
-            "state_keys": list(self.module.state_dict()) if self.training else [],
+            "layout": self.training and describe_layout(self.module, self.training.train_state.parameters),
         }
 
     @contextmanager

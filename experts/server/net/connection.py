@@ -167,7 +167,7 @@ class Connection:
                 program = server.handler.program_of(head.header) if head.op in _CALLS else None
                 transfer = server.transfer if program else None  # a commit's tensors may be kept, pinned
                 request, plan = _allocate(head, nbytes, transfer), None
-                if program and head.op is Op.FORWARD and not transfer:
+                if program and head.op is Op.FORWARD and not transfer and "carried" not in head.header:
                     plan = server.handler.plan_call(request, program, self)
                 unread = False
                 self.channel.fill_body(head, request, deadline, self.beat)

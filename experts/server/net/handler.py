@@ -25,6 +25,7 @@ from experts.server.compute.graphs import Graph, HeldGraphs
 from experts.server.compute.sessions import Sessions, StepRequest
 from experts.server.compute.transfer import Transfer, Upload
 from experts.server.hosting import files
+from experts.server.hosting.carried import CarriedWeights
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.queue import Batchable, Caller, Task
@@ -50,11 +51,13 @@ class RequestHandler:
         hosted: HostedExperts,
         graphs: HeldGraphs,
         sessions: Sessions,
+        carried: CarriedWeights,
         transfer: Transfer | None,
         training: ServerTraining | None,
         worker: Worker,
     ) -> None:
         self._hosted, self._graphs, self._sessions = hosted, graphs, sessions
+        self._carried = carried
         self._transfer, self._training, self._worker = transfer, training, worker
 
     def program_of(self, header: Header) -> Program:
@@ -66,6 +69,11 @@ class RequestHandler:
         return read_program(header, replicas)
 
     def plan_call(self, request: Frame, program: Program, connection: Caller) -> Task:
+        if "carried" in request.header:
+            try:
+                request, program = self._carried.resolve(request, program)
+            except Exception as error:
+                raise blame(f"copying {program.name} for a client's weights", error, self._graphs) from None
         if request.op is Op.FORWARD:
             return self._forward(request, program, connection)
         if request.op is Op.STEP:
@@ -101,6 +109,7 @@ class RequestHandler:
             "graph_bytes": self._graphs.nbytes,
             "sessions": len(self._sessions),
             "cache_bytes": self._sessions.nbytes,
+            "carried_bytes": self._carried.nbytes,
             "stuck_s": self._worker.stuck_s(),
             "hung_s": self._worker.hung_s(),
         }
@@ -269,7 +278,7 @@ def _batch_key(program: Program, inputs: Inputs) -> Hashable | None:
     if not per_row or not all(per_row):
         return None
     shapes = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs.tensors]
-    return replica.uid, inputs.mode, program.parts[0].training, repr(inputs.tree), *shapes
+    return replica.uid, replica.serial, inputs.mode, program.parts[0].training, repr(inputs.tree), *shapes
 
 
 def _forward_batch(calls: list[tuple[Frame, Program, Inputs]]) -> list[Frame] | None:

@@ -15,6 +15,7 @@ from experts.server.schedule.queue import Task
 from experts.server.schedule.worker import Worker
 from experts.server.training.asynchronous.averaging import Averaging
 from experts.server.training.asynchronous.replica import AsyncReplica
+from experts.server.training.optimizers import given_flags
 from experts.server.training.peers import PoolPeers
 from experts.server.training.saving import Checkpoints
 from experts.server.training.state import MakeOptimizer, TrainedReplica, TrainState
@@ -53,9 +54,9 @@ class ServerTraining:
     ) -> None:
         self._sync: dict[str, SyncReplica] = {}
         asynchronous: dict[str, AsyncReplica] = {}
-        orders = OrderBook(replicas)
+        orders, given = OrderBook(replicas), given_flags(options)
         for uid, replica in replicas.items():
-            state, changed = TrainState(replica.module, make_optimizer), partial(on_change, uid)
+            state, changed = TrainState(replica.module, make_optimizer, given), partial(on_change, uid)
             # Replicas that would part ways at the first step are not the same expert.
             trained_as = f"{options.train} {type(state.optimizer).__name__}"
             model = replica.origin.model  # two checkpoints may share a block, but not its training

@@ -11,16 +11,13 @@ from experts.errors import UsageError
 from experts.server.hosting import loading
 from experts.server.options import ServerOptions
 from experts.server.training.state import MakeOptimizer
+from experts.stepping import OPTIMIZERS
 
-_BUILT_IN = {
-    name.lower(): kind
-    for name, kind in vars(torch.optim).items()
-    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
-}
+_BUILT_IN = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
 
 
 def optimizer_maker(options: ServerOptions) -> MakeOptimizer:
-    factory = _find(options.optimizer)
+    factory = _find(options.optimizer or "adamw")
     arguments = {**(options.optimizer_args or {}), **({} if options.lr is None else {"lr": options.lr})}
 
     def make(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -40,6 +37,16 @@ def optimizer_maker(options: ServerOptions) -> MakeOptimizer:
         return optimizer
 
     return make
+
+
+def given_flags(options: ServerOptions) -> list[str]:
+    """What a trainer's RemoteOptimizer must take from this server, and not from its local optimizer."""
+    arguments = set(options.optimizer_args or ())
+    named = {
+        "optimizer": options.optimizer or arguments - {"lr"},
+        "lr": options.lr is not None or "lr" in arguments,
+    }
+    return [name for name, given in named.items() if given]
 
 
 def _find(spec: str | Callable[..., Any]) -> Callable[..., Any]:

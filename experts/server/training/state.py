@@ -10,8 +10,9 @@ from torch import nn
 
 from experts.errors import ReplicaFault, UsageError
 from experts.server.hosting import identity
-from experts.stepping import StepWatch
+from experts.stepping import KIND, OPTIMIZERS, StepWatch
 from experts.wire.frames import Header
+from experts.wire.manifest import Plan, WeightStep
 from experts.wire.messages import Version, flatten, unflatten
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ SPOILED = Version(-1)  # of weights that a failed step has left: older than any 
 class TrainState:
     """A module and its optimizer. Touching the weights needs the device's turn, except in `checksum`."""
 
-    def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer) -> None:
+    def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer, given: Sequence[str] = ()) -> None:
         named = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         if not named:
             raise UsageError(f"{type(module).__name__} has no parameter that requires a gradient to train")
@@ -43,6 +44,8 @@ class TrainState:
         self._home = {
             id(weight): index for index, group in enumerate(self._groups) for weight in group["params"]
         }
+        self._given = list(given)
+        self._others: dict[str, torch.optim.Optimizer] = {}  # that trainers have named
         self.spoiled = False  # a step or a load failed midway
         self._changing = threading.Lock()
 
@@ -52,6 +55,7 @@ class TrainState:
             "names": self.names,
             "homes": [self._home.get(id(weight)) for weight in self.parameters],
             "groups": [_portable(group) for group in self._groups],
+            "given": self._given,
         }
 
     def buffer_changes(self, after: Mapping[str, torch.Tensor]) -> Sums:
@@ -64,17 +68,20 @@ class TrainState:
                 changes[slot] = torch.cat([change, change.new_ones(1)])
         return changes
 
-    def step(
-        self, sums: Sums, scale: float, groups: Sequence[Settings] = (), assignment: Sequence[int] = ()
-    ) -> None:
-        """One optimizer step on `sums * scale`. `assignment` gives each parameter one of `groups`."""
+    def step(self, sums: Sums, scale: float, groups: Sequence[Settings] = (), plan: Plan = ()) -> None:
+        """One optimizer step on `sums * scale`. A `plan` says how for each weight, with one of `groups`."""
         with self._changing, torch.no_grad():
             watch = None
+            steps = {slot: step for slot, step in enumerate(plan) if step}
+            kind = groups[next(iter(steps.values())).group].get(KIND) if steps else None
+            optimizer = self._optimizer_named(kind)
             try:
-                self._set_gradients(sums, scale)
-                self.optimizer.param_groups = self._regroup(groups, assignment) if groups else self._groups
-                watch, self.spoiled = StepWatch(self.optimizer), True
-                self.optimizer.step()
+                self._set_gradients(optimizer, sums, scale, steps if plan else None)
+                if plan:
+                    optimizer.param_groups = self._regroup(optimizer, groups, steps)
+                    self._prepare_moments(kind, groups, steps)
+                watch, self.spoiled = StepWatch(optimizer), True
+                optimizer.step()
             except BaseException:
                 self.spoiled = bool(watch and not watch.undo())
                 raise
@@ -82,6 +89,9 @@ class TrainState:
                 self.optimizer.param_groups = self._groups
                 for weight in self.parameters:
                     weight.grad = None
+            for slot in steps if kind else ():
+                if moments := optimizer.state.get(self.parameters[slot]):
+                    moments[KIND] = kind
             for slot, name in enumerate(self.buffer_names, len(self.parameters)):
                 if (total := sums.get(slot)) is not None:
                     buffer = self.module.get_buffer(name)
@@ -89,9 +99,10 @@ class TrainState:
                     buffer.copy_(moved if buffer.is_floating_point() else moved.round())
             self.spoiled = False
 
-    def weights(self) -> dict[str, Any]:
-        """A copy on the CPU of the module's `state_dict`."""
-        return copy_to_host(dict(self.module.state_dict()))
+    def weights(self, keys: Sequence[str] | None = None) -> dict[str, Any]:
+        """A copy on the CPU of the module's `state_dict`, or of some of it."""
+        own = self.module.state_dict()
+        return copy_to_host({key: own[key] for key in keys or own})
 
     def moments(self) -> dict[str, Any]:
         """A copy on the CPU of the optimizer's state, by parameter name."""
@@ -99,8 +110,13 @@ class TrainState:
         pairs = zip(self.names, self.parameters, strict=True)
         return copy_to_host({name: state[weight] for name, weight in pairs if weight in state})
 
-    def restore(self, weights: Mapping[str, Any] | None, moments: Mapping[str, Any] | None) -> None:
-        """Raises ValueError, with nothing changed, if they do not fit. `weights` may lack some keys."""
+    def restore(
+        self, weights: Mapping[str, Any] | None, moments: Mapping[str, Any] | None, merge: bool = False
+    ) -> None:
+        """Raises ValueError, with nothing changed, if they do not fit. `weights` may lack some keys.
+
+        With `merge`, the parameters that `moments` does not name keep theirs.
+        """
         own = self.module.state_dict()
         for name, value in (weights or {}).items():
             if name not in own or getattr(value, "shape", None) != getattr(own[name], "shape", None):
@@ -113,13 +129,22 @@ class TrainState:
             raise ValueError(f"the optimizer state is for {unknown[0]}, which the expert does not train")
         with self._changing:
             self.spoiled = True
-            if moments is not None:
+            if moments is not None and not merge:
                 position = {
                     id(w): i for i, w in enumerate(w for group in self._groups for w in group["params"])
                 }
-                state = {position[id(by_name[name])]: value for name, value in moments.items()}
+                state = {
+                    position[id(by_name[name])]: value for name, value in moments.items() if KIND not in value
+                }
                 self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
                 self._groups = self.optimizer.param_groups
+            for name, value in (moments or {}).items():
+                if KIND in value:  # which the server's own optimizer might misread. Counters stay on the CPU
+                    weight = by_name[name]
+                    self.optimizer.state[weight] = {
+                        key: one.to(weight.device) if getattr(one, "ndim", 0) else one
+                        for key, one in value.items()
+                    }
             if weights is not None:
                 self.module.load_state_dict(weights, strict=False)
             self.spoiled = False
@@ -129,30 +154,76 @@ class TrainState:
         with self._changing:
             return fingerprint(dict(self.module.state_dict()))
 
-    def _set_gradients(self, sums: Sums, scale: float) -> None:
-        taken = set()
-        for slot, weight in enumerate(self.parameters):
-            if (total := sums.get(slot)) is not None:
-                grad = total.view(weight.shape).to(weight.device)
-                # Autograd may hand two weights one tensor, and some optimizers write to gradients.
-                if scale != 1 or grad.data_ptr() in taken:
-                    grad = grad * scale
-                taken.add(grad.data_ptr())
-                if isinstance(self.optimizer, torch.optim.SparseAdam):
-                    grad = grad.to_sparse(1)
-                elif not weight.is_contiguous():  # fused optimizers need the weight's own layout
-                    grad = torch.empty_like(weight).copy_(grad)
-                weight.grad = grad
+    def _optimizer_named(self, kind: str | None) -> torch.optim.Optimizer:
+        """All of them keep their moments in the state of the server's own."""
+        if kind is None:
+            return self.optimizer
+        if kind not in self._others:
+            if kind not in OPTIMIZERS:
+                raise TypeError(
+                    f"torch {torch.__version__}, which this server has, has no optimizer {kind!r:.40}"
+                )
+            self._others[kind] = OPTIMIZERS[kind]([nn.Parameter(torch.zeros(1, 1))])  # type: ignore[call-arg]
+        self._others[kind].state = self.optimizer.state
+        return self._others[kind]
 
-    def _regroup(self, groups: Sequence[Settings], assignment: Sequence[int]) -> list[Settings]:
+    def _set_gradients(
+        self,
+        optimizer: torch.optim.Optimizer,
+        sums: Sums,
+        scale: float,
+        steps: Mapping[int, WeightStep] | None,
+    ) -> None:
+        taken = set()
+        if steps is None:
+            steps = dict.fromkeys(range(len(self.parameters)), WeightStep(0, 1.0))
+        for slot, step in steps.items():
+            weight, total = self.parameters[slot], sums.get(slot)
+            if total is None and not step.zeros:
+                continue
+            grad = torch.zeros_like(weight) if total is None else total.view(weight.shape).to(weight.device)
+            # Autograd may hand two weights one tensor, and some optimizers write to gradients.
+            if scale * step.factor != 1 or grad.data_ptr() in taken:
+                grad = grad * (scale * step.factor)
+            if step.bounds:
+                grad = grad.clamp(*step.bounds)
+            taken.add(grad.data_ptr())
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                grad = grad.to_sparse(1)
+            elif not weight.is_contiguous():  # fused optimizers need the weight's own layout
+                grad = torch.empty_like(weight).copy_(grad)
+            weight.grad = grad
+
+    def _regroup(
+        self, optimizer: torch.optim.Optimizer, groups: Sequence[Settings], steps: Mapping[int, WeightStep]
+    ) -> list[Settings]:
         found: dict[tuple[int, int], Settings] = {}
-        for weight, index in zip(self.parameters, assignment, strict=True):
-            if (home := self._home.get(id(weight))) is not None:
-                if (home, index) not in found:
-                    _check_settings(groups[index], self._groups[home])
-                    found[home, index] = {**self._groups[home], **groups[index], "params": []}
-                found[home, index]["params"].append(weight)
+        is_own = optimizer is self.optimizer
+        for slot, step in steps.items():
+            weight = self.parameters[slot]
+            if (home := self._home.get(id(weight)) if is_own else 0) is not None:
+                if (home, step.group) not in found:
+                    usual = self._groups[home] if is_own else optimizer.defaults
+                    _check_settings(groups[step.group], usual)
+                    found[home, step.group] = {**usual, **groups[step.group], "params": []}
+                found[home, step.group]["params"].append(weight)
         return list(found.values())
+
+    def _prepare_moments(
+        self, kind: str | None, groups: Sequence[Settings], steps: Mapping[int, WeightStep]
+    ) -> None:
+        """Drops those that are not this optimizer's."""
+        state, own = self.optimizer.state, type(self.optimizer).__name__
+        for slot, step in steps.items():
+            if moments := state.get(weight := self.parameters[slot]):
+                if step.fresh or moments.get(KIND, own) != (kind or own):
+                    del state[weight]
+                elif (
+                    not weight.is_cpu and "step" in moments and kind
+                ):  # only a fused one counts on the device
+                    moments["step"] = moments["step"].to(
+                        weight.device if groups[step.group].get("fused") else "cpu"
+                    )
 
 
 def _check_settings(given: Settings, own: Settings) -> None:
@@ -237,7 +308,7 @@ class TrainedReplica(ABC):
         """Raises ValueError, with nothing changed, if the state does not fit."""
         version = Version.read(state["version"])
         self.before_change()
-        self.train_state.restore(state["weights"], state["moments"])
+        self.train_state.restore(state["weights"], state["moments"], bool(state.get("merge")))
         self._moved_to(version)
 
     def _moved_to(self, version: Version) -> None:

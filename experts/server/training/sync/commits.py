@@ -19,7 +19,7 @@ from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_p
 from experts.server.training.sync.replica import Claim, Lease, SyncReplica
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
-from experts.wire.manifest import as_of
+from experts.wire.manifest import as_of, read_plans
 from experts.wire.messages import Version
 from experts.wire.orders import read_request, write_reply
 
@@ -112,16 +112,14 @@ class Commits:
         point = command.get("point")
         state = self._checkpoints.read_point(uid, Version.read(point)) if point else command
         loaded = fits and state is not None and replica.begin(version)
-        is_same = loaded and command["may_keep"] and _has_weights(replica, command["weights"])
-        if is_same:  # after a restart it still takes the new version: a manifest may ask for a later one
-            state = {"weights": None, "moments": None} if replica.restarted else None
-            version = version._replace(step=replica.version.step)
+        if loaded and command["may_keep"] and _has_weights(replica, command["weights"]):
+            state, version = {"weights": None, "moments": None}, version._replace(step=replica.version.step)
         if state and loaded:
             try:
                 replica.restore({**state, "version": version, "order": order})
             except ValueError as error:
                 raise messages.blame_module(f"loading into {uid}", error) from None
-            if not point:
+            if not point and (state["weights"] is not None or state["moments"] is not None):
                 replica.restarted = False
                 self._checkpoints.drop_points(uid)
         return {"loaded": loaded, "version": replica.version, "checksum": replica.train_state.checksum()}
@@ -172,10 +170,11 @@ class Commits:
 
     def _apply(self, common: Header, asked: Commands) -> list[Any]:
         answers: list[Header] = []
+        plans = read_plans(common["order"])
         for uid, (replica, command) in asked.items():
             version = Version.read(command["next"])
             try:
-                answers.append({"applied": replica.apply(version, common["order"])})
+                answers.append({"applied": replica.apply(version, common["order"], plans[uid])})
             except Exception as error:
                 if replica.version != SPOILED:
                     raise messages.blame_module(f"the optimizer of {uid}", error) from None
@@ -201,13 +200,15 @@ def _await_copies(asked: Commands) -> None:
 
 def _read_state(replica: SyncReplica, command: Header) -> dict[str, Any]:
     replica.check_call(Version.read(command["floor"]), None)
+    if wanted := command.get("gradient"):
+        return {"gradient": replica.gradient(*wanted)}
     if command["weights"] and command["moments"]:
         whole = {**replica.snapshot(), "has_trainer": replica.has_trainer}
         is_news = as_of(whole["order"]) > Version.read(command.get("order_as_of", Version()))
         return whole if is_news else {**whole, "order": None}
     state = replica.train_state
     if command["weights"]:
-        return {"version": replica.version, "weights": state.weights()}
+        return {"version": replica.version, "weights": state.weights(command.get("keys"))}
     return {"version": replica.version, "moments": state.moments(), "checksum": state.checksum()}
 
 

@@ -14,6 +14,7 @@ from experts.errors import Behind, TrainerConflict, WeightsChanged
 from experts.server.training.state import SPOILED, State, Sums, TrainedReplica, TrainState, add
 from experts.server.training.sync.order_book import OrderBook
 from experts.wire.frames import Header
+from experts.wire.manifest import Plan
 from experts.wire.messages import Version, field, not_finite
 from experts.wire.orders import digest
 from experts.wire.tcp import Address
@@ -43,18 +44,16 @@ class ReduceRound:
 
     version: Version  # what the weights become if it is applied
     own: Sums
-    assignment: Sequence[int]
     started: bool = False
     failed: bool = False
     shard: Sums | None = None  # our slice of the pool's sum
 
 
 class Pending(NamedTuple):
-    """A pool's whole sum, ready to be applied."""
+    """A pool's whole sum, and the version that applying it makes."""
 
     version: Version
     total: Sums
-    assignment: Sequence[int]
 
 
 class SyncReplica(TrainedReplica):
@@ -88,7 +87,9 @@ class SyncReplica(TrainedReplica):
         self._lease = Lease(self._claim)
         self._sums: Sums = {}
         self._ids: set[str] = set()
-        self._generation = 0
+        self._generations: dict[str, int] = {}  # of each rank's ledger
+        self._summed_from: set[str] = set()  # the ledgers that have a backward in the sum
+        self.kept: Pending | None = None  # the last step's gradient, which lives until it is zeroed
         self._pending: Pending | None = None  # outlives its round: a successor may have to apply it
         self._latest = Version()  # of the SEALs and LOADs that it has heard. Commands can overtake each other
         self._stray = False  # it took a dead trainer's last commit, and the new one went on without it
@@ -157,18 +158,22 @@ class SyncReplica(TrainedReplica):
             self._check_epoch(epoch)
             if epoch > self._claim.epoch:  # the trainer has not claimed us yet, and will have this replayed
                 return False
-            if generation < self._generation:  # it is late, and its step is over
+            ledger = field(backward_id, "ledger", str)
+            if generation < (known := self._generations.get(ledger, 0)):  # it is late, and its step is over
                 return False
-            if generation > self._generation:  # zero_grad was called
-                self._generation = generation
+            self._generations[ledger] = generation
+            if generation > known and ledger in self._summed_from:  # zero_grad was called
                 self._discard()
+            if not backward_id.get("carry"):
+                self.kept = None
             return field(backward_id, "id", str) not in self._ids
 
     def add(self, backward_id: Header, sums: Sums, rows: int) -> None:
         with self.changed:
             if self.counts(backward_id):
-                self._sums = add(self._sums, sums)
+                self._sums = add(self._sums, _weighted(sums, backward_id.get("weights") or ()))
                 self._ids.add(backward_id["id"])
+                self._summed_from.add(backward_id["ledger"])
 
     def status(self) -> dict[str, Any]:
         with self.changed:
@@ -196,7 +201,7 @@ class SyncReplica(TrainedReplica):
             if claim != self._claim:
                 if claim.epoch == self._claim.epoch:
                     raise TrainerConflict(f"it is being trained by {self._claim.job}")
-                self._claim, self._generation = claim, 0
+                self._claim, self._generations = claim, {}
                 self.current, self.standby, self.ahead, self._stray = Version(), "", False, False
                 self._discard()
             self._lease, lease.heard_at = lease, self._clock()
@@ -244,15 +249,20 @@ class SyncReplica(TrainedReplica):
                 self._discard()  # a sum cannot be undone
                 if command["ids"]:
                     return {"sealed": False, "in_step": True}
-            self.round = ReduceRound(version, self._sums, command["assignment"])
+            own = self._sums
+            if carry := command.get("carry"):
+                if not self.kept or self.kept.version != Version.read(carry[0]):
+                    return {"sealed": False, "in_step": True, "forgot": True}
+                own = add(own, _weighted(self.kept.total, carry[1]))
+            self.round = ReduceRound(version, own)
             reply: dict[str, Any] = {
                 "sealed": True,
-                "finite": not not_finite(self._sums.values()),
+                "finite": not not_finite(own.values()),
                 "audit": self.audit,
             }
             if command["alone"] and reply["finite"]:
-                self.prepare(self.round, self._sums)
-                reply["norms"] = self.norms(self._sums) if command["norms"] else None
+                self.prepare(self.round, own)
+                reply["norms"] = self.norms(own) if command["norms"] else None
             return reply
 
     def begin(self, version: Version) -> bool:
@@ -270,26 +280,34 @@ class SyncReplica(TrainedReplica):
         """Holds the pool's sum for an APPLY, unless the round has been replaced."""
         with self.changed:
             if round_ is self.round:
-                self._pending = Pending(round_.version, total, round_.assignment)
+                self._pending = Pending(round_.version, total)
             return round_ is self.round
 
     def norms(self, total: Sums) -> list[float]:
-        """The 2-norm of each parameter's gradient."""
+        """The 2-norm of each parameter's gradient, or 0 if it has none."""
         return [
-            float(torch.linalg.vector_norm(part.float() if part.element_size() < 4 else part))
-            for slot, part in total.items()
-            if slot < len(self.train_state.parameters)
+            0.0
+            if part is None
+            else float(torch.linalg.vector_norm(part.float() if part.element_size() < 4 else part))
+            for part in map(total.get, range(len(self.train_state.parameters)))
         ]
 
-    def apply(self, version: Version, command: Header) -> bool:
+    def gradient(self, commit: Sequence[int], slot: int) -> torch.Tensor | None:
+        """One parameter's part of the pool's sum in that commit."""
+        with self.changed:
+            if not self._pending or self._pending.version[:2] != tuple(commit):
+                raise Behind("it does not hold that gradient")
+            return self._pending.total[slot].cpu() if slot in self._pending.total else None
+
+    def apply(self, version: Version, command: Header, plan: Plan) -> bool:
         """Whether the weights are now at `version`. Repeating it changes nothing."""
         with self.changed:
             if (pending := self._pending) and pending.version == version:
                 self.before_change()
                 with self._changing():
-                    self.train_state.step(
-                        pending.total, command["scale"], command["groups"], pending.assignment
-                    )
+                    self.train_state.step(pending.total, command["scale"], command["groups"], plan)
+                gradients = {slot: part for slot, part in pending.total.items() if slot < len(plan)}
+                self.kept = Pending(version, gradients) if command.get("keep") else None
                 self.restarted = False
                 self._orders.note(command)
                 self._moved_to(version)
@@ -330,10 +348,19 @@ class SyncReplica(TrainedReplica):
             raise TrainerConflict("it has been taken over by a later trainer")
 
     def _discard(self) -> None:
-        self._sums, self._ids = {}, set()
+        self._sums, self._ids, self._summed_from = {}, set(), set()
 
     def _end_round(self) -> None:
         if self.round:
             self.round.failed = True
         self.round = None
         self.changed.notify_all()
+
+
+def _weighted(sums: Sums, weights: Sequence[float | None]) -> Sums:
+    """Each parameter's part times its weight, or left out if that is None."""
+    by_slot = dict(enumerate(weights))
+    pairs = [(slot, part, by_slot.get(slot, 1.0)) for slot, part in sums.items()]
+    return {
+        slot: part if weight == 1 else part * weight for slot, part, weight in pairs if weight is not None
+    }

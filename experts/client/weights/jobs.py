@@ -1,0 +1,112 @@
+"""Finds the trainer that handles need, and makes one if there is none. A local script never asks for one."""
+
+import gc
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from experts.client.pool.carried import Carried
+from experts.client.pool.pool import Pool
+from experts.client.training.trainer import Trainer, trainer_of, trainers_beside
+from experts.client.weights.remote import RemoteWeights, alive
+from experts.errors import TrainerConflict, UsageError
+
+
+def trainer_for(experts: Collection[RemoteWeights]) -> Trainer:
+    """One trainer of them all, so that their step is one commit. It lasts as long as their model."""
+    for one in experts:
+        if one.ranks:  # every rank must claim the same pools, whichever its own tokens have reached
+            experts = [*experts, *one.ranks.trained()]
+            break
+    pools = dict.fromkeys(one.pool for one in experts)
+    trainers = list(dict.fromkeys(map(trainer_of, pools)))
+    if len(trainers) == 1 and (only := trainers[0]):
+        return only
+    for trainer in filter(None, trainers):
+        if trainer.explicit:
+            raise UsageError(
+                f"{trainer.pools[0].uid} is trained by a RemoteOptimizer that lacks other experts: "
+                "give it the whole model, or freeze the others with requires_grad_(False)"
+            )
+        trainer.check_whole()
+        pools |= dict.fromkeys(trainer.pools if trainer.has_changed else ())
+    _check_distinct(pools)
+    group = next((one.ranks.group for one in experts if one.ranks), None)
+    trainer = take_over(list(pools), None, group, explicit=False)
+    for one in filter(None, map(alive.get, pools)):
+        if one.ending:
+            one.ending.detach()
+        one.ending = weakref.finalize(one, trainer.abandon)
+    return trainer
+
+
+def summed(expert: RemoteWeights, norms: bool = False) -> Trainer:
+    """Has the replicas sum its gradient, and those that are likely to be asked for next."""
+    ledger = expert.ledger
+    if expert.ranks and not expert.ranks.is_synced:
+        raise UsageError(f"the gradient of {expert.pool.uid} cannot be read under DDP's no_sync()")
+    if not (trainer := trainer_of(expert.pool)):
+        try:
+            trainer = trainer_for([expert] if expert.ranks else _with_neighbours(expert))
+        except TrainerConflict:  # which may be about a neighbour that is only being called
+            trainer = trainer_for([expert])
+    if ledger.uid not in trainer.hold.summed or (norms and ledger.norms is None):
+        everything = trainer.hold.ranks > 1
+        uids = [
+            uid
+            for uid, one in trainer.ledgers.items()
+            if everything
+            or one is ledger
+            or (one.pending and (one.looked or not trainer.by_uid[uid].carried))
+        ]
+        trainer.reduce(uids, norms)
+    return trainer
+
+
+def take_over(pools: Sequence[Pool], job: str | None, group: Any, explicit: bool) -> Trainer:
+    """Another model of this process has no optimizer to close, so it gives way to one that may carry on."""
+    own = {pool.uid: pool for pool in pools}
+    if trainers_beside(pools):
+        gc.collect()
+    displaced = {pool: one for pool, one in trainers_beside(pools).items() if not one.explicit}
+    for pool, trainer in displaced.items():
+        new = own[pool.uid]
+        may_carry_on = explicit or new.job == trainer.job or (new.carried and new.carried.loaded)
+        if trainer.has_changed and not may_carry_on:
+            raise TrainerConflict.other_run(pool.uid, trainer.job)
+    for pool, trainer in displaced.items():
+        if trainer.has_changed and not pool.carried:
+            pool.carry(Carried({}, refusal=_DISPLACED.format(pool.uid)))
+        trainer.close()
+    for trainer in filter(None, map(trainer_of, pools)):
+        if not trainer.explicit:
+            trainer.close()
+    timeouts = max((alive[pool].timeouts for pool in pools if pool in alive), key=lambda one: one.wait_s)
+    return Trainer(pools, job, timeouts, group, explicit)
+
+
+_DISPLACED = (
+    "the weights that this model trained in {} are gone, since another model has taken over its pool: load a "
+    "saved state into it. To keep a model while another trains, make a deep copy of it first"
+)
+
+
+def _with_neighbours(expert: RemoteWeights) -> list[RemoteWeights]:
+    """Gradients are read one by one, and claiming their pools so would cost a round of requests for each."""
+    found = {expert.pool.uid: expert}
+    for one in list(alive.values()):
+        pool, ledger = one.pool, one.ledger
+        is_free = pool.membership.dht is expert.pool.membership.dht and not (ledger.hold or one.ranks)
+        if is_free and ledger.pending and pool.membership.alive and (ledger.looked or not pool.carried):
+            found.setdefault(pool.uid, one)
+    return list(found.values())
+
+
+def _check_distinct(pools: Collection[Pool]) -> None:
+    seen: dict[str, Pool] = {}
+    for pool in pools:
+        if seen.setdefault(pool.uid, pool) is not pool:
+            raise UsageError(
+                f"two modules that are trained together are both {pool.uid}: to share an expert's weights, "
+                "use one module in both places"
+            )

@@ -1,0 +1,170 @@
+"""Lets any optimizer of torch.optim step handles: servers run one of its class, with its groups' settings.
+
+torch's global step hooks give it a closure, which commits the handles after the user's own has run. Their
+`.grad` is then None until the optimizer has stepped the local weights, so it passes them over.
+"""
+
+import gc
+import logging
+import numbers
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from experts.client.training.groups import Settings
+from experts.client.training.trainer import trainer_of
+from experts.client.weights import moments
+from experts.client.weights.jobs import trainer_for
+from experts.client.weights.step import Stepped, prepare
+from experts.client.weights.weight import WeightHandle
+from experts.errors import UsageError
+from experts.stepping import KIND, OPTIMIZERS
+
+logger = logging.getLogger(__name__)
+
+_WHOLE_TENSOR = ("Adafactor", "Muon")  # their update of one element depends on all the others
+
+steps_handles_itself: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+
+
+@cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def kind_of(optimizer: Optimizer) -> str | None:
+    """The class of torch.optim that steps as it does, if a server can run that."""
+    for kind in type(optimizer).__mro__:
+        if OPTIMIZERS.get(kind.__name__) is kind:
+            return None if kind is torch.optim.LBFGS else kind.__name__
+        # torch puts an inherited step on the subclass, wrapped for its hooks.
+        if "step" in vars(kind) and not _is_inherited(kind):
+            return None
+    return None
+
+
+def settings_of(optimizer: Optimizer, group: Settings) -> Settings:
+    """Those that its class knows, as plain values."""
+    return {key: _plain(group[key]) for key in optimizer.defaults if key in group and key != "capturable"}
+
+
+def handles_in(optimizer: Optimizer) -> Iterator[tuple[int, WeightHandle]]:
+    """Each with its group."""
+    for at, group in enumerate(optimizer.param_groups):
+        yield from ((at, one) for one in group["params"] if type(one) is WeightHandle and one.in_pool)
+
+
+def remove_handles(optimizer: Optimizer, unwanted: Callable[[WeightHandle], bool]) -> None:
+    gone = {id(handle) for _, handle in handles_in(optimizer) if unwanted(handle)}
+    for group in optimizer.param_groups:
+        kept = [at for at, one in enumerate(group["params"]) if id(one) not in gone]
+        for key in {"params", "param_names"} & group.keys():
+            group[key][:] = [group[key][at] for at in kept]
+    for handle in [one for one in optimizer.state if id(one) in gone]:
+        del optimizer.state[handle]
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if optimizer in steps_handles_itself or not any(handles_in(optimizer)):
+        return None
+    if any(_has_own_optimizer(handle) for _, handle in handles_in(optimizer)):
+        gc.collect()
+        logger.warning(
+            "%s leaves to a RemoteOptimizer the experts that that trains", type(optimizer).__name__
+        )
+        remove_handles(optimizer, _has_own_optimizer)
+    if not (kind := kind_of(optimizer)):
+        for _, handle in handles_in(optimizer):
+            if handle.requires_grad or isinstance(optimizer, torch.optim.LBFGS):
+                raise UsageError(
+                    f"{type(optimizer).__name__} cannot step {handle.label}: servers run the optimizers of "
+                    "torch.optim, except LBFGS. Use one of those, or start the servers with --optimizer "
+                    "module:callable and step RemoteOptimizer(model, local=optimizer)"
+                )
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def commit_after_closure() -> Any:
+        loss = closure() if closure else None
+        _commit(optimizer, kind)
+        return loss
+
+    return args[:1], {**kwargs, "closure": commit_after_closure}
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for _, handle in handles_in(optimizer):
+        for weights, spec in handle.places:
+            weights.ledger.hidden.discard(spec.slot)
+
+
+def _commit(optimizer: Optimizer, kind: str) -> None:
+    handles = list(handles_in(optimizer))
+    for _, handle in handles:
+        _check_steppable(handle, kind)
+    stepped = [(at, handle) for at, handle in handles if handle.grad is not None]
+    # A fused optimizer does GradScaler's work itself.
+    if stepped and not getattr(optimizer, "found_inf", 0):
+        trained = [handle for _, handle in handles if handle.requires_grad or handle.grad is not None]
+        trainer = trainer_for(dict.fromkeys(weights for handle in trained for weights, _ in handle.places))
+        if trainer.unfinished:
+            trainer.resume()
+        else:
+            groups = [{**settings_of(optimizer, group), KIND: kind} for group in optimizer.param_groups]
+            if scale := getattr(optimizer, "grad_scale", None):
+                torch._foreach_div_([handle.grad for _, handle in stepped], float(scale))  # type: ignore[misc]
+            is_fresh = partial(moments.is_fresh, optimizer, groups)
+            trainer.check_own({weights.pool.uid for _, handle in stepped for weights, _ in handle.places})
+            moments.upload(optimizer, kind, [handle for _, handle in stepped], trainer)
+            wanted = [
+                Stepped(weights.pool.uid, spec.slot, at, fresh)
+                for at, handle in stepped
+                for fresh in [is_fresh(at, handle)]
+                for weights, spec in handle.places
+                if spec.slot is not None
+            ]
+            order, plans = prepare(trainer, wanted, groups, keep=True)
+            moments.claim(
+                optimizer, [handle for _, handle in stepped if handle.places[0].weights.pool.uid in plans]
+            )
+            trainer.apply(order, plans)
+        trainer.finish()
+    for _, handle in stepped:
+        for weights, spec in handle.places:
+            weights.ledger.hidden.add(spec.slot)  # type: ignore[arg-type]
+
+
+def _check_steppable(handle: WeightHandle, kind: str) -> None:
+    if handle.places[0].spec.slot is None and handle.requires_grad:
+        raise UsageError(
+            f"{handle.label} is frozen in the module that is served, so it cannot be trained: unfreeze it "
+            "there, or call requires_grad_(False) on it here"
+        )
+    if handle.stacked and kind in _WHOLE_TENSOR and handle.requires_grad:
+        raise UsageError(
+            f"{kind} steps {handle.label} as one tensor, which is spread over servers: use an optimizer that "
+            "works element by element, such as AdamW"
+        )
+
+
+def _has_own_optimizer(handle: WeightHandle) -> bool:
+    trainer = trainer_of(handle.places[0].weights.pool)
+    return bool(trainer and trainer.explicit)
+
+
+def _is_inherited(kind: Any) -> bool:
+    return any(getattr(kind.step, "__wrapped__", None) is getattr(base, "step", 0) for base in kind.__bases__)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    if isinstance(value, torch.Tensor):
+        return value.item()
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, int) else value
