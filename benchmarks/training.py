@@ -2,9 +2,11 @@
 
     python benchmarks/training.py [--steps 15]
     python benchmarks/training.py --many [--layers 5 48]
+    python benchmarks/training.py --stock
 
 AdamW, float32, 256 rows, one torch thread in each process. Cells are medians after three steps of warm-up.
 With --many it measures layers of 128 tiny experts on two servers, where only the cost of each expert counts.
+With --stock it compares a stock optimizer with RemoteOptimizer, on such experts.
 """
 
 import argparse
@@ -22,7 +24,7 @@ import torch
 from contenders import WIDTH
 from contenders.report import describe_machine
 from contenders.workload import feed_forward
-from scaling import many_experts
+from scaling import many_experts, stock_optimizer
 from torch import Tensor
 
 ROWS, LR = 256, 1e-4
@@ -125,11 +127,14 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--only", choices=list(CONTENDERS), help="run one, and print each step's raw timings")
     parser.add_argument("--many", action="store_true", help="measure thousands of tiny experts instead")
+    parser.add_argument("--stock", action="store_true", help="compare a stock optimizer with RemoteOptimizer")
     parser.add_argument("--layers", type=int, nargs="+", default=[5, 48], help="for --many")
     parser.add_argument("--layouts", nargs="+", choices=many_experts.LAYOUTS, default=many_experts.LAYOUTS)
     arguments = parser.parse_args()
     if arguments.many:
         many_experts.main(arguments.layers, arguments.layouts)
+    elif arguments.stock:
+        stock_optimizer.main()
     elif arguments.only:
         run(arguments.only, arguments.steps)
     else:

@@ -31,7 +31,7 @@ def listen(host: str, port: int, flag: str = "--port or --host") -> socket.socke
         ) from None
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a node listens, and what it tells others."""
 
     ip: str = "127.0.0.1"
@@ -41,7 +41,7 @@ class Place(NamedTuple):
     announced: bool = False  # `public` is the operator's word
 
 
-def locate(host: str, announce: str | None, peers: Sequence[str]) -> Place:
+def locate(host: str, announce: str | None, peers: Sequence[str]) -> Location:
     """`peers` are the hosts of the entry points. Raises UsageError."""
     host, distant = host.strip("[]"), [peer for peer in peers if not is_loopback(peer)]
     ip = "127.0.0.1" if host == "localhost" else resolve(host, "--host")
@@ -54,10 +54,12 @@ def locate(host: str, announce: str | None, peers: Sequence[str]) -> Place:
     else:
         public = "" if is_loopback(ip) and distant else ip if is_loopback(host) else host
     exposed = bool(distant) or not is_loopback(ip) or announce is not None
-    return Place(ip, public, exposed, "" if _as_ip(host) or is_loopback(ip) else host, announce is not None)
+    return Location(
+        ip, public, exposed, "" if _as_ip(host) or is_loopback(ip) else host, announce is not None
+    )
 
 
-def relocate(first: Place, last: Place, peers: Sequence[str]) -> Place:
+def relocate(first: Location, last: Location, peers: Sequence[str]) -> Location:
     """Where a node belongs now. It never listens on a network that its operator did not choose."""
     if is_loopback(first.ip):
         return first

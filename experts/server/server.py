@@ -16,7 +16,7 @@ from torch import nn
 from experts import allocator
 from experts.closing import Closing
 from experts.errors import ExpertsError
-from experts.hosts import Place
+from experts.hosts import Location
 from experts.limits import HOST_MEMORY_BYTES
 from experts.server.compute.device import choose_device, memory_bytes
 from experts.server.compute.graphs import HeldGraphs
@@ -191,7 +191,7 @@ class Server(Closing):
         self._announcer.nudge()
         self._hosted.rechecks.hurry(uids)
 
-    def _move(self, context: ServerContext, place: Place) -> None:
+    def _move(self, context: ServerContext, place: Location) -> None:
         self._listener.move(place)
         rebound = place.ip != self._dht.place.ip
         self._dht.move(place)

@@ -70,7 +70,7 @@ class Stage:
         return {"module": nn.Linear(2, 1, bias=False)}
 
     def for_monitoring(self):
-        ffn = experts.BalancedRemoteExpert(dht=self.dht, uid_prefix="ffn.")
+        ffn = experts.BalancedRemoteExpert(dht=self.dht, uid_prefix="ffn.", job="first steps")
         model = nn.Sequential(nn.Linear(DIM, DIM), ffn)
         return {"model": model, "optimizer": experts.RemoteOptimizer(model), "x": torch.randn(4, DIM)}
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from experts import BalancedRemoteExpert, RemoteOptimizer
 from experts_cli.demo.model import CONTEXT, char_transformer
 
 SEED = 0
@@ -40,11 +39,7 @@ class TrainingRun:
         self.model = char_transformer(len(corpus.alphabet), ffn).double()  # so that rounding stays unseen
         self.losses: list[float] = []
         self._generator = torch.Generator().manual_seed(SEED)
-        self._optimizer: torch.optim.Optimizer = torch.optim.AdamW(
-            self.model.parameters(), LEARNING_RATE, BETAS, fused=True
-        )
-        if isinstance(ffn, BalancedRemoteExpert):
-            self._optimizer = RemoteOptimizer(self.model, self._optimizer, lr=LEARNING_RATE, betas=BETAS)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, BETAS, fused=True)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: min((step + 1) / 10, 1.0, 2 * (1 - step / steps))
         )

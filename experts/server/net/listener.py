@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack
 
 from experts.errors import ConnectionFault
-from experts.hosts import Place, listen, with_port
+from experts.hosts import Location, listen, with_port
 from experts.server.net.connection import CLIENT_SILENCE_S, Connection, ServerContext
 from experts.swarm.dial import open_channel
 from experts.swarm.node import streams
@@ -56,7 +56,7 @@ class Listener:
         self._thread = threading.Thread(target=self._run, args=[server], name="experts-accept", daemon=True)
         self._thread.start()
 
-    def move(self, place: Place) -> None:
+    def move(self, place: Location) -> None:
         """Keeps its port and its connections. Raises ExpertsError if it cannot listen there."""
         if place.ip != self._ip:
             sock = close_on_fork(listen(place.ip, self._port))

@@ -7,7 +7,7 @@ from typing import Any
 
 from experts import hosts
 from experts.errors import ExpertsError, SwarmError, UsageError
-from experts.hosts import Place
+from experts.hosts import Location
 from experts.secret import find_secret
 from experts.swarm.node.channel import ANSWER_TIMEOUT_S, DhtChannel
 from experts.swarm.node.lookup import Signer
@@ -34,7 +34,7 @@ def connect(
     if not parsed:
         raise UsageError("no peers given: pass the address that follows 'ready peers=', or set EXPERTS_PEERS")
     trust = find_secret(secret, secret_file)
-    return launch(answering(parsed), namespace, trust, Place(public=""), port=0, client_mode=True)
+    return launch(answering(parsed), namespace, trust, Location(public=""), port=0, client_mode=True)
 
 
 def start_node(
@@ -43,7 +43,7 @@ def start_node(
     port: int = 0,
     identity: Path | None = None,
     namespace: str = "",
-    host: str = Place().ip,
+    host: str = Location().ip,
     announce: str | None = None,
     secret_file: str | os.PathLike[str] | None = None,
     open_to_all: bool = False,
@@ -93,8 +93,8 @@ def addresses(dht: DHT) -> list[str]:
     return DhtChannel.of(dht).call(_joinable, ANSWER_TIMEOUT_S)
 
 
-def place_of(dht: DHT) -> Place:
-    return dht.place if isinstance(dht, OwnedDHT) else Place()
+def place_of(dht: DHT) -> Location:
+    return dht.place if isinstance(dht, OwnedDHT) else Location()
 
 
 def p2p_addresses(dht: DHT) -> tuple[str, ...]:

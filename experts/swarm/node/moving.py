@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from experts import hosts
 from experts.errors import ExpertsError, UsageError
-from experts.hosts import Place
+from experts.hosts import Location
 from experts.swarm.node.channel import ANSWER_TIMEOUT_S, DhtChannel
 from experts.swarm.node.peers import parse_peers
 from experts.swarm.node.process import OwnedDHT
@@ -21,7 +21,7 @@ _POLL_S = 1.0  # a look costs a few system calls, or one lookup if the host is a
 class AddressWatch:
     """Calls `move` with each new place, and again later if that raises. Idle on a swarm within one host."""
 
-    def __init__(self, dht: DHT, move: Callable[[Place], None]) -> None:
+    def __init__(self, dht: DHT, move: Callable[[Location], None]) -> None:
         self._dht, self._move = dht, move
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="experts-address", daemon=True)

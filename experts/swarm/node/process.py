@@ -14,7 +14,7 @@ from typing import Any
 
 from experts import hosts
 from experts.errors import SwarmError, UsageError, one_line
-from experts.hosts import Place
+from experts.hosts import Location
 from experts.secret import Secret, explain_mismatch
 from experts.swarm.node import entry_point, lifetime
 from experts.swarm.node.channel import ANSWER_TIMEOUT_S, LIVENESS_POLL_S, DhtChannel
@@ -34,7 +34,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
     """A DHT whose process ignores the owner's signals and never outlives it."""
 
     def __init__(
-        self, peers: Sequence[Peer], namespace: str, secret: Secret | None, place: Place, **options: Any
+        self, peers: Sequence[Peer], namespace: str, secret: Secret | None, place: Location, **options: Any
     ) -> None:
         self.namespace, self.secret, self.place = namespace, secret, place
         self.first_place, self._port = place, 0  # where p2pd listens, for good
@@ -94,7 +94,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
         if self.place.exposed and public:
             channel.call(entry_point.offer_relay, ANSWER_TIMEOUT_S)
 
-    def move(self, place: Place) -> None:
+    def move(self, place: Location) -> None:
         listens = place.public and place.ip == self.first_place.ip
         self.own_address = (
             f"{hosts.as_multiaddr(place.public, self._port)}/p2p/{self.own_id}" if listens else ""
@@ -131,7 +131,13 @@ class OwnedDHT(DHT):  # type: ignore[misc]
 
 
 def launch(
-    peers: Sequence[Peer], namespace: str, secret: Secret | None, place: Place, *, port: int, **options: Any
+    peers: Sequence[Peer],
+    namespace: str,
+    secret: Secret | None,
+    place: Location,
+    *,
+    port: int,
+    **options: Any,
 ) -> DHT:
     """Returns once it has joined. Raises SwarmError, with nothing left running, if it cannot."""
     if not isinstance(namespace, str):
