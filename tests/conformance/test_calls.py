@@ -17,6 +17,7 @@ from experts import (
     RemoteSequential,
     local_swarm,
 )
+from experts.wire.link import stuck
 from tests.conformance.blocks import DIM, Block, Dropping, Masked, Noisy, Pinned, Script, Shifted, Transparent
 from tests.conformance.kinds import (
     CHAIN,
@@ -36,7 +37,7 @@ from tests.conformance.kinds import (
     sample,
     stats_of,
 )
-from tests.helpers import assert_same, eventually, experts_of, held_graphs, serving, start
+from tests.helpers import assert_same, eventually, experts_of, held_graphs, replicas_of, serving, start
 from tests.modules import Apply, seeded
 
 GRAPH_BYTES = 4 << 20
@@ -491,6 +492,8 @@ def test_a_forward_that_hangs_past_its_timeout_goes_elsewhere_with_the_same_mask
     remote = kind.remote(swarm, Noisy, "-everywhere", forward_timeout=2)
     eventually(lambda: all(len(serving(expert)) == 2 for expert in experts_of(remote)))
     kind.run(remote)  # or the hang may catch a part of the attempt that finds out that the blocks draw
+    # A request to a server that is still marked is copied at once, and the hang may catch the copy.
+    eventually(lambda: stuck.isdisjoint(replica.id for replica in replicas_of(remote)))
     with script.order("hang-once", experts_of(remote)[-1].uid, "forward"):
         kind.check(kind.seeded_run(remote), expected)
     assert any(stats.failures for stats in stats_of(remote))
