@@ -4,6 +4,7 @@ It reads a line of JSON and writes one, for each half of a round. Arguments: the
 of the values, the server's host, and addresses in the swarm.
 """
 
+import asyncio
 import ctypes
 import hashlib
 import json
@@ -41,7 +42,23 @@ from experts.swarm.upstream import DHT, AveragingStage, DecentralizedAverager
 _MATCHMAKING_S = 1.0  # how long a group stays open; hivemind's 5 s is sized for the internet
 _CHUNK_S = 10.0  # a peer that sends nothing for this long is left out of the round
 _POLL_S = 0.005  # hivemind has no event for a group that has formed
+_LOOK_S = 0.1  # between looks for the others: ten while a group is open
 _SHARES = 1024  # hivemind divides the work among peers in proportion to a tensor of this size
+
+
+class PacedDHT:
+    """hivemind's search for a group reads the DHT with no pause, which takes a core across the swarm."""
+
+    def __init__(self, dht: DHT) -> None:
+        self._dht, self._due = dht, 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dht, name)
+
+    async def get(self, *args: Any, **kwargs: Any) -> Any:
+        await asyncio.sleep(self._due - time.monotonic())
+        self._due = time.monotonic() + _LOOK_S
+        return await self._dht.get(*args, **kwargs)
 
 
 class Averager(DecentralizedAverager):  # type: ignore[misc]
@@ -52,7 +69,7 @@ class Averager(DecentralizedAverager):  # type: ignore[misc]
         self._double = multiprocessing.RawValue(ctypes.c_bool)
         super().__init__(
             [torch.zeros(_SHARES)],
-            dht,
+            PacedDHT(dht),
             start=False,
             prefix="experts_averaging",
             min_matchmaking_time=_MATCHMAKING_S,
