@@ -9,7 +9,7 @@ if they are to be trained. `_InputsNode` runs after it, being older, and asks on
 from __future__ import annotations  # or those of inner functions would be built on every call
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
@@ -75,7 +75,9 @@ class _NodeState:
             ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if i not in differentiable))
         return tuple(outputs)
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
+    def backward(
+        self, grads: Grads, inputs: Callable[[], Tensors], train: bool, skipped: Container[int] = ()
+    ) -> Grads:
         """A gradient or None for each input, on its device."""
         wanted, devices = self._call.request.wanted, self._devices
         found: list[torch.Tensor | None] = [None] * len(devices)
@@ -83,7 +85,7 @@ class _NodeState:
         dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
         if any(grad is not None for grad in dense):
             with torch.no_grad() if recording else _AS_IT_IS:
-                came = self._call.backward(dense, inputs, train)
+                came = self._call.backward(dense, inputs, train, skipped)
                 self.returned = came[len(wanted) :]
                 for at, grad in zip(wanted, came[: len(wanted)], strict=True):
                     found[at] = grad if grad is None or devices[at] == _CPU else _move(grad, devices[at])
@@ -98,9 +100,9 @@ class _NodeState:
         pairs = itertools.zip_longest(returned, self._call.weights)
         return [None if grad is None else grad.to(weight.device) for grad, weight in pairs]
 
-    def backward_pending(self, train: bool) -> Grads:
+    def backward_pending(self, train: bool, skipped: Container[int] = ()) -> Grads:
         (grads, inputs), self.pending = self.pending, ((), ())
-        return self.backward(grads, lambda: inputs, train)
+        return self.backward(grads, lambda: inputs, train, skipped)
 
 
 class _FrozenNode(torch.autograd.Function):
@@ -141,7 +143,7 @@ class _WeightsNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.state.found = ctx.state.backward_pending(train=True)
+        ctx.state.found = ctx.state.backward_pending(train=True, skipped=_left_out(ctx))
         return None, *ctx.state.weight_grads(), None
 
 
@@ -171,6 +173,16 @@ class _FirstOrderOnly(torch.autograd.Function):
         raise DoubleBackwardError(
             "double backward through a remote expert is not supported: its gradients cannot be differentiated"
         )
+
+
+def _left_out(ctx: Any) -> set[int]:
+    """The ids of the handles that a `backward(inputs=...)` does not name."""
+    will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+    *nodes, unnamed = [node for node, _ in ctx.next_functions if node]
+    if will_run(unnamed):
+        return set()
+    in_pool = [node for node in nodes if getattr(node.variable, "in_pool", False)]
+    return {id(node.variable) for node in in_pool if not will_run(node)}
 
 
 def _saved_inputs(ctx: Any) -> Tensors:

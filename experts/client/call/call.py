@@ -8,7 +8,7 @@ import hashlib
 import os
 import secrets
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -90,8 +90,13 @@ class Call:
     def forward(self, tensors: Tensors) -> Result:
         return with_randomness(self.request, self._random_modes, partial(self._forward, tensors))
 
-    def backward(self, grads: Grads, inputs: Callable[[], Tensors], train: bool) -> Grads:
-        """The gradients of the wanted inputs, and if it is to `train`, then those of the carried weights."""
+    def backward(
+        self, grads: Grads, inputs: Callable[[], Tensors], train: bool, skipped: Container[int] = ()
+    ) -> Grads:
+        """The gradients of the wanted inputs, and if it is to `train`, then those of the carried weights.
+
+        `skipped` has the ids of the handles that this backward is not for.
+        """
         planner = self._planner
         if not train:
             return run(planner.backward(grads, inputs, NO_TRAINING))
@@ -100,7 +105,13 @@ class Call:
         for part in planner.parts:
             if part.pool.membership.train == "async":
                 ids[part] = {"id": secrets.token_hex(8)}
-            elif (slots := self._slots.get(part.pool)) and (ledger := part.pool.ledger):
+            elif (ledger := part.pool.ledger) and (
+                slots := {
+                    slot
+                    for slot, one in self._slots.get(part.pool, {}).items()
+                    if one is None or (one.requires_grad and id(one) not in skipped)
+                }
+            ):
                 entries[part] = ledger, ledger.new_entry(slots)
                 ids[part] = ledger.id_of(entries[part][1])
         backward = BackwardPass(ids, {}, {}, False, self._returns, {} if self._returns else None)
@@ -114,7 +125,7 @@ class Call:
 
     def _find_weights(self, pools: Sequence[Pool], timeouts: Timeouts) -> bool:
         """Notes which weights require a gradient now. Returns whether any does."""
-        self._slots: dict[Pool, Collection[int]] = {}
+        self._slots: dict[Pool, dict[int, torch.Tensor | None]] = {}
         self._returns: dict[Pool, Sequence[str]] = {}
         carried: list[torch.Tensor] = []
         handles: dict[int, torch.Tensor] = {}
@@ -125,7 +136,7 @@ class Call:
                     self._returns[pool] = list(named)
                     carried += named.values()
             elif mode == "sync" and (slots := ledger_of(pool, timeouts).trainable()):
-                self._slots[pool] = slots.keys()
+                self._slots[pool] = slots
                 handles |= {id(one): one for one in slots.values() if one is not None}
         self.weights = [*carried, *handles.values()]
         return bool(self._slots or self._returns or "async" in modes.values())
@@ -149,7 +160,7 @@ class Call:
         for part, (ledger, entry) in counted.items():
             entry.part, entry.rows, entry.kept = part, part.rows, shared
             entry.holder = backward.holders[part] if backward.ids[part] and not part.carried else ""
-            ledger.keep(entry)
+            ledger.keep(entry, part.unreached)
 
     def _forward(self, tensors: Tensors, request: Request) -> Result:
         self._planner = self._plan(request, tensors)

@@ -13,6 +13,7 @@ from balancer.calls.measure import Work
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
 from experts.client.call.runner import Attempt
+from experts.client.pool.carried import MovedBuffers
 from experts.client.pool.pool import Booking, Pool
 from experts.errors import FrameError
 from experts.wire import messages
@@ -64,11 +65,12 @@ class CallPart:
     """One expert's part in a call, whichever replica runs it."""
 
     version: Version | None = None  # of the weights that its forward ran on, and that a replay must find
+    unreached: Sequence[int] = ()  # the slots to which its last backward gave no gradient
     kept_bytes = 0  # of an input that its planner holds for a replay
 
     def __init__(self, pool: Pool, training: TrainingMode, rows: int) -> None:
         self.pool, self.training, self.rows = pool, training, rows
-        self.carried = pool.carried and pool.carried.version()
+        self.carried, self.buffers = pool.carried and pool.carried.version(), pool.buffers
 
 
 class BackwardPass(NamedTuple):
@@ -137,7 +139,7 @@ class Share:
             return Result(ONE_TENSOR, reply.tensors, [], optional(reply.header, "random_state", bytes))
 
         for part in self.parts:
-            part.carried = part.pool.carried and part.pool.carried.version()
+            part.carried, part.buffers = part.pool.carried and part.pool.carried.version(), part.pool.buffers
         header = {**fields, "mode": self.request.mode, "random_state": self.request.random_state}
         return self._attempt(booking, Op.STEP, header, tensors, {}, read)
 
@@ -208,9 +210,11 @@ class Share:
                 and (was := part.carried.name if part.carried else part.version) in part.pool.renamed
             ):
                 part.version, part.carried = part.pool.renamed[was], None
-            if part.carried:
+            if part.carried or part.buffers:
                 carries = True
-            elif membership.train != "frozen":
+            if part.carried and part in ids:
+                own = {**own, "backward_id": {}}
+            elif not part.carried and membership.train != "frozen":
                 # An async expert has no optimizer by which to tell its trainers.
                 if membership.train == "async" and request.trains and (part.training or part in ids):
                     membership.untrained = False
@@ -241,7 +245,7 @@ class Share:
         backward: BackwardPass,
         read: Callable[[Booking, Frame], T],
     ) -> Attempt[T]:
-        """Names the client's weights, and brings those that the server is not known to have."""
+        """Names the client's weights. Brings those that the server is not known to have, and the buffers."""
         server, versions = booking.replicas[0].id, [part.carried for part in self.parts if part.carried]
         for version in versions if backward.for_commit else ():
             version.values()  # which raises: the pool was given other weights than these
@@ -249,12 +253,15 @@ class Share:
             part.carried
             and {
                 "version": part.carried.name,
-                "own": part.carried.own,
                 "returns": list(backward.returns.get(part.pool, ())),
             }
             for part in self.parts
         ]
-        tree, weights = flatten({one.name: one.values() for one in versions if server not in one.sent})
+        missing = {one.name: one.values() for one in versions if server not in one.sent}
+        buffers = [part.buffers and part.buffers.values for part in self.parts]
+        if op is not Op.BACKWARD:  # another client may have trained the pool since
+            header["buffers_of"] = [p.buffers and p.pool.version_of(p.buffers) for p in self.parts]
+        tree, weights = flatten((missing, buffers))
         header |= {"carried_tree": tree, "carried_tensors": len(weights)}
         if "codecs" in header:
             header["codecs"] += [RAW] * len(weights)
@@ -274,6 +281,9 @@ class Share:
 
     def _read_forward(self, shape: Sequence[int], booking: Booking, reply: Frame) -> Result:
         header, tree = reply.header, reply.header.get("outputs")
+        moved = None
+        if "buffers" in header:
+            reply, moved = _take_buffers(reply, len(self.parts))
         if self._join:
             _check_one_tensor(reply, shape)
         unflatten(tree, reply.tensors)  # a bad tree is the replica's fault only if it is found here
@@ -286,6 +296,11 @@ class Share:
             if version:
                 part.version = version
                 part.pool.membership.saw(version)
+                if part.buffers and part.pool.version_of(part.buffers) not in (None, version):
+                    part.buffers = part.pool.buffers = None  # the server has passed them over
+        for part, values in zip(self.parts, moved, strict=True) if moved else ():
+            if values and part.pool.buffers is part.buffers and _has_present_weights(part):  # not in a replay
+                part.pool.buffers = MovedBuffers(values, part.version)
         if held:
             self._held = _HeldGraph(booking, reply.request_id)
         elif booking.reservations[0].work.owes_backward:
@@ -310,6 +325,11 @@ class Share:
             found[index] = grad
         if backward.ids:
             backward.holders.update(dict.fromkeys(self.parts, booking.replicas[0].id))
+            unreached = optional(reply.header, "unreached", list) or [[]] * len(self.parts)
+            if len(unreached) != len(self.parts) or not all(type(one) is list for one in unreached):
+                raise FrameError(f"the reply should name the unused weights of {len(self.parts)} experts")
+            for part, slots in zip(self.parts, unreached, strict=True):
+                part.unreached = slots
         if backward.returned is None:
             return found
         rest = iter(found[wanted:])
@@ -324,6 +344,21 @@ class Share:
             raise FrameError(f"the reply should name the files of {len(self.parts)} experts")
         for part, digests in zip(self.parts, found, strict=True):
             part.pool.membership.saw_files(digests)
+
+
+def _take_buffers(reply: Frame, parts: int) -> tuple[Frame, list[dict[str, torch.Tensor]]]:
+    """The reply less each part's buffers, which are its last tensors, and those."""
+    outputs = len(reply.tensors) - field(reply.header, "raw", int)
+    moved = unflatten(reply.header["buffers"], reply.tensors[outputs:])
+    if type(moved) is not list or len(moved) != parts or not all(type(one) is dict for one in moved):
+        raise FrameError(f"the reply should have the buffers of {parts} experts")
+    with torch.inference_mode(False):  # they outlive the call, and must not keep its outputs' memory
+        moved = [{name: value.clone() for name, value in one.items()} for one in moved]
+    return reply._replace(tensors=reply.tensors[:outputs]), moved
+
+
+def _has_present_weights(part: CallPart) -> bool:
+    return part.carried is (part.pool.carried and part.pool.carried.version())
 
 
 def _check_one_tensor(reply: Frame, shape: Sequence[int]) -> None:

@@ -2,12 +2,22 @@
 
 import secrets
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from experts.errors import ExpertsError, WeightsChanged
-from experts.wire.messages import flatten
+from experts.wire.messages import Version, flatten
+
+
+class MovedBuffers(NamedTuple):
+    """Buffers, such as running statistics, as this client's calls have left them. The next call brings them.
+
+    A replica's own move only at a commit, or replicas would differ.
+    """
+
+    values: dict[str, torch.Tensor]
+    version: Version | None  # of the pool's weights that they belong to, if they began on those
 
 
 class Carried:
@@ -46,7 +56,7 @@ class CarriedVersion:
     def __init__(self, carried: Carried, stamp: int) -> None:
         if carried.refusal:
             raise ExpertsError(carried.refusal)
-        self.name, self.stamp, self.own = secrets.token_hex(16), stamp, carried.own
+        self.name, self.stamp = secrets.token_hex(16), stamp
         self.sent: set[str] = set()  # the servers that had it when they last answered
         self._carried = weakref.ref(carried)
 

@@ -141,10 +141,10 @@ class Ledger:
         }
         return named | {"weights": entry.weights, "carry": self.carry is not None}
 
-    def keep(self, entry: LedgerEntry) -> None:
+    def keep(self, entry: LedgerEntry, unreached: Container[int] = ()) -> None:
         with self._lock:
             self._entries.append(entry)
-            self._reached.update(_slots_of(entry.weights, self.slots))
+            self._reached.update(at for at in _slots_of(entry.weights, self.slots) if at not in unreached)
             self.looked = False
             self._changed()
 
@@ -173,8 +173,9 @@ class Ledger:
             self.hidden.discard(slot)
             (self.zeros.add if to_zeros else self.zeros.discard)(slot)
             self.lives[slot] += not to_zeros
+            if slot in self._reached or (self.hold and self.hold.ranks > 1):  # or nothing need be replayed
+                self._stale.add(slot)
             self._reached.discard(slot)
-            self._stale.add(slot)
             if not self._reached:
                 self._drop_sum()
             self._changed()

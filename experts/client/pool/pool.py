@@ -13,7 +13,7 @@ from typing import NamedTuple
 from balancer.calls.choose import Balancer, Ticket
 from balancer.calls.measure import Devices, Outcome, Quote, Report, Work
 from balancer.calls.split import divide_jointly
-from experts.client.pool.carried import Carried
+from experts.client.pool.carried import Carried, MovedBuffers
 from experts.client.pool.ledger import Ledger
 from experts.client.pool.membership import Membership
 from experts.client.pool.replica import Replica, expert_tally
@@ -70,6 +70,7 @@ class Pool:
         self.carried: Carried | None = None  # the weights that calls use, if not the pool's
         # What carried or earlier weights are called since a load. A replay must ask for that.
         self.renamed: dict[str | Version, Version] = {}
+        self.buffers: MovedBuffers | None = None
         self.job: str | None = None  # that this client was given, or last trained under
         self._settings = (update_period_s, backward_factor)
         self._reset()
@@ -78,8 +79,17 @@ class Pool:
             _pools.add(self)
 
     def carry(self, carried: Carried | None) -> None:
-        self.carried = carried
+        self.carried, self.buffers = carried, None if carried else self.buffers
         self.membership.admit_behind(carried is not None)
+
+    def version_of(self, buffers: MovedBuffers) -> Version | None:
+        return buffers.version and self.renamed.get(buffers.version, buffers.version)
+
+    def stepped(self, before: Version, after: Version, alone: bool) -> None:
+        """A lone trainer's buffers outlive its own step. Ranks take the pool's, so that they agree."""
+        buffers = self.buffers
+        is_kept = buffers and alone and self.version_of(buffers) in (None, before)
+        self.buffers, self.renamed = MovedBuffers(buffers.values, after) if buffers and is_kept else None, {}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Pool":
         twin = type(self)(self.membership.dht, self.uid, *self._settings)

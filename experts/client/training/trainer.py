@@ -138,13 +138,14 @@ class Trainer:
         if not self._open:
             return
         order, plans = self._open
+        before = dict(self._views)
         with timed("commit"):
             self._lead("stepping", lambda: self._coordinator.apply(order, plans))
         self.owns_moments = self.has_changed = True
         self.hold.summed, self._loaded = set(), set()
         for uid in plans:
             for pool in self._clients[uid]:
-                pool.renamed = {}
+                pool.stepped(before[uid][0], self._views[uid][0], self.hold.ranks == 1)
             if order["keep"]:
                 self.ledgers[uid].stepped(self._views[uid][0])
         if not order["keep"]:

@@ -16,7 +16,7 @@ from experts.client.training.state import fetch
 from experts.client.training.trainer import trainer_of
 from experts.errors import UsageError
 from experts.wire.frames import DTYPES
-from experts.wire.messages import flatten, unflatten
+from experts.wire.messages import Version, flatten, unflatten
 
 alive: "weakref.WeakValueDictionary[Pool, RemoteWeights]" = weakref.WeakValueDictionary()
 
@@ -72,12 +72,17 @@ class RemoteWeights:
                 f"{unsaved[0]} is not in the state_dict of {self.pool.uid}, so it cannot be read"
             )
         if self.pool.carried:
-            values = self.pool.carried.values
+            values = self._with_buffers(self.pool.carried.values)
             return {key: values[key] for key in keys or values}
         if trainer := trainer_of(self.pool):
             trainer.check_whole()
         with torch.inference_mode(False):
-            return dict(fetch(self.pool, self.timeouts, weights=True, keys=keys)["weights"])
+            state = fetch(self.pool, self.timeouts, weights=True, keys=keys)
+            buffers = self.pool.buffers
+            if buffers and self.pool.version_of(buffers) in (None, Version.read(state["version"])):
+                moved = self._with_buffers({})
+                return {k: moved[k].clone() if k in moved else one for k, one in state["weights"].items()}
+            return dict(state["weights"])
 
     def write(self, key: str) -> torch.Tensor:
         """A tensor to change in place. The client carries the weights from now until their next step."""
@@ -111,8 +116,19 @@ class RemoteWeights:
         if trainer and (trainer.explicit or trainer.hold.ranks == 1) and trainer.is_all_carried():
             trainer.load_carried()
 
+    def _with_buffers(self, values: dict[str, Any]) -> dict[str, Any]:
+        """With those that calls have moved, under all their keys."""
+        if not self.pool.buffers:
+            return values
+        moved = self.pool.buffers.values
+        return values | {key: moved[spec.key] for key, spec in self.specs.items() if spec.key in moved}
+
     def _carry(self, changed: dict[str, Any]) -> Carried:
         old = self.pool.carried
+        if old and self.pool.buffers:
+            for key, value in self.pool.buffers.values.items():
+                old.values[key].copy_(value)
+            self.pool.buffers = None
         if old and not changed:
             return old
         if old and old.own:  # in place, since its state_dict shares these tensors, as a local one's does

@@ -1,6 +1,7 @@
 """The handle of a parameter or a buffer. It is an `nn.Parameter` with the real one's shape and dtype."""
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from experts.client.weights.gradient import GradientHandle
-from experts.client.weights.handle import Handle
+from experts.client.weights.handle import Handle, View
 from experts.client.weights.remote import Place
 from experts.errors import UsageError
 
@@ -20,6 +21,8 @@ class WeightHandle(Handle):
     in_pool = False  # it is the whole parameter, and its gradient is on the servers
     _gradient: GradientHandle | None = None
     _guarded = False
+    _aliases: "weakref.WeakValueDictionary[int, WeightHandle] | None" = None
+    _former: Tensor | None = None  # the values, if it is the whole of aliases that were left behind
 
     @classmethod
     def of(cls, places: Sequence[Place], device: torch.device, stacked: bool = False) -> "WeightHandle":
@@ -79,8 +82,18 @@ class WeightHandle(Handle):
                 f"it stays {self.dtype} {list(self.shape)}, and cannot be {value.dtype} {list(value.shape)}"
             )
         if not (isinstance(value, Handle) and value.whole is self.whole and not value.views):
+            if self.source is not None:
+                self._refuse("the data of a view or an alias of it cannot be assigned: use copy_()")
             with torch.no_grad():
+                self._leave_aliases()
                 self.copy_(value)
+
+    def alias(self, like: Tensor | None = None, view: View | None = None) -> Any:
+        made, whole = super().alias(like, view), self.whole
+        if whole._aliases is None:
+            whole._aliases = weakref.WeakValueDictionary()
+        whole._aliases[id(made)] = made
+        return made
 
     def move(self, device: torch.device) -> None:
         """Only what is read from it goes there."""
@@ -91,14 +104,18 @@ class WeightHandle(Handle):
                 self.grad = grad.to(device)
 
     def read(self) -> Tensor:
-        whole = self.whole
-        if whole.in_pool and whole.requires_grad and torch.is_grad_enabled() and not whole._guarded:
+        whole: WeightHandle = self.whole
+        if whole._former is not None:
+            return whole._former
+        if whole.in_pool and whole.requires_grad and not whole._guarded:
             whole._guarded = True
             Tensor.register_hook(whole, partial(_refuse_gradient, self.label))  # type: ignore[no-untyped-call]
         parts: list[Tensor] = [weights.read([spec.key])[spec.key] for weights, spec in self.places]
         return torch.stack(parts) if self.stacked else parts[0]
 
     def write(self, change: Callable[[Tensor], None], operation: str) -> None:
+        if self.whole._former is not None:
+            return change(self.whole._former)
         parts = [weights.write(spec.key) for weights, spec in self.places]
         if not self.stacked:
             return change(parts[0])
@@ -131,6 +148,14 @@ class WeightHandle(Handle):
         places = [Place(copy.deepcopy(weights, memo), spec) for weights, spec in self.places]
         memo[id(self)] = twin = self.of(places, self.device, self.stacked)
         return twin.requires_grad_(self.requires_grad)
+
+    def _leave_aliases(self) -> None:
+        """As locally, `kept = weight.data` keeps the old values when the weight is given other data."""
+        if self._aliases:
+            former = self.make(self.places, self.stacked, self.device)
+            former._former, former._aliases, self._aliases = self.read().clone(), self._aliases, None
+            for alias in former._aliases.values():
+                alias.source = former
 
     def _refuse_hooks(self) -> None:
         if self.in_pool:

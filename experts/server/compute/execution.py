@@ -51,6 +51,14 @@ class Part(NamedTuple):
     training: TrainingMode | None = None  # if not the call's mode
     untrained: bool = False  # only the weights that it began with will do
     returns: Sequence[str] = ()  # the carried weights whose gradients go back to the client
+    buffers: dict[str, torch.Tensor] | None = None  # as its client's calls have left them
+    buffers_of: Version | None = None  # they count only on these weights
+    reached: dict[int, bool] | None = None  # filled in by a `sync` backward: whether each slot got a gradient
+
+    def given_buffers(self) -> dict[str, torch.Tensor]:
+        training = self.replica.training
+        is_stale = training and self.buffers_of not in (None, training.version)
+        return {} if is_stale else self.buffers or {}
 
 
 class Program(NamedTuple):
@@ -97,6 +105,7 @@ def _read_part(replica: HostedReplica, part: Header) -> Part:
         backward_id,
         messages.training_mode(part),
         part.get("untrained") is True,
+        reached=None if backward_id is None or isinstance(replica.training, AsyncReplica) else {},
     )
 
 
@@ -150,6 +159,7 @@ class Outputs(NamedTuple):
     graph: Graph | None
     random_state: bytes | None
     compute_s: float
+    buffers: list[dict[str, torch.Tensor]] | None = None  # of each part, if its client is to keep any
 
 
 class WeightGrads(NamedTuple):
@@ -195,8 +205,7 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
     with weigher or nullcontext():
         result, buffers, random_state = run_parts(program, inputs.mode, inputs.random_state, args, kwargs)
     tree, outputs = flatten(result)
-    if any(buffers):
-        _check_snapshots(replicas, buffers)
+    moved = list(map(_moved_buffers, program.parts, buffers)) if any(buffers) else []
 
     differentiable = [index for index, output in enumerate(outputs) if weigher and output.requires_grad]
     graph = None
@@ -215,7 +224,7 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
     compute_s = first.clock.stop(started)
     if counted:
         count_forward(program, rows, compute_s)
-    return Outputs(tree, sent, differentiable, graph, random_state, compute_s)
+    return Outputs(tree, sent, differentiable, graph, random_state, compute_s, moved if any(moved) else None)
 
 
 def differentiate(
@@ -231,6 +240,8 @@ def differentiate(
     if graph.uids != [part.replica.uid for part in parts] or graph.versions != _states(program):
         raise GraphLost("its weights have changed since the forward")
     counted, sources = [], list(graph.inputs)
+    counting: list[Part] = []
+    uncounted: list[Part] = []
     for part in parts:
         sources += map(part.replica.module.get_parameter, part.returns)
     returned = len(sources)
@@ -240,9 +251,14 @@ def differentiate(
         if part.backward_id and (training := part.replica.training) and training.counts(part.backward_id):
             counted.append(WeightGrads(training, part.backward_id, part.rows or graph.rows, changes))
             sources += training.train_state.parameters
+            counting.append(part)
+        elif part.reached is not None:
+            uncounted.append(part)
     outputs = [graph.outputs[index] for index in given]
     if not first.on_cpu:
         grads = [grad.to(output.device) for grad, output in zip(grads, outputs, strict=True)]
+    if uncounted:
+        _find_reached(uncounted, outputs)
     started = first.clock.start()
     # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
     # fails halfway must leave nothing in the sum.
@@ -258,6 +274,7 @@ def differentiate(
         own = [next(rest) for _ in one.training.train_state.parameters]
         sums = {slot: grad.to_dense().contiguous() for slot, grad in enumerate(own) if grad is not None}
         counted[at] = one._replace(sums=sums | one.sums)
+        _note_reached(counting[at], [grad is not None for grad in own])
     return sent, counted
 
 
@@ -320,13 +337,36 @@ def _states(program: Program) -> list[Version | int]:
     ]
 
 
-def _check_snapshots(replicas: Sequence[HostedReplica], buffers: Sequence[dict[str, torch.Tensor]]) -> None:
-    for replica, after in zip(replicas, buffers, strict=True):
-        for name, value in after.items() if replica.is_snapshot else ():
-            if not torch.equal(value, replica.module.get_buffer(name)):
-                raise ValueError(
-                    f"a deep copy of an expert cannot update its buffer {name}: call eval() on the copy"
-                )
+def _moved_buffers(part: Part, after: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those of a `sync` expert's `state_dict` that are no longer its replica's."""
+    replica, given = part.replica, part.given_buffers()
+    is_sync = replica.serial or (replica.training and not isinstance(replica.training, AsyncReplica))
+    if not (is_sync and after and replica.module.training):
+        return {}
+    own = replica.module.state_dict()
+    return {
+        name: value.detach().cpu()
+        for name, value in after.items()
+        if name in own and value.shape == own[name].shape and (name in given or not value.equal(own[name]))
+    }
+
+
+def _find_reached(parts: Sequence[Part], outputs: Sequence[torch.Tensor]) -> None:
+    """From the graph, since a backward that does not count yet computes no gradients for the weights."""
+    leaves, seen, waiting = set(map(id, outputs)), set(), [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            leaves.add(id(getattr(node, "variable", None)))
+            waiting += [following for following, _ in node.next_functions]
+    for part in parts:
+        trained = [weight for weight in part.replica.module.parameters() if weight.requires_grad]
+        _note_reached(part, [id(weight) in leaves for weight in trained])
+
+
+def _note_reached(part: Part, found: Sequence[bool]) -> None:
+    if (reached := part.reached) is not None:  # a call that is done in pieces comes here for each
+        reached |= {slot: one or reached.get(slot, False) for slot, one in enumerate(found)}
 
 
 def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> float:
@@ -355,7 +395,7 @@ def run_parts(
         module, training = part.replica.module, mode.training if part.training is None else part.training
         if part.replica.mode != training:
             part.replica.switch_to(training)
-        keeps_statistics |= bool(training and part.replica.buffers)
+        keeps_statistics |= bool((training and part.replica.buffers) or part.buffers)
         modules.append(module)
     functions = functions or modules
     if stream := random_state and RandomStream(first.generators, random_state, program.join is mix):
@@ -383,13 +423,14 @@ def run_parts(
 @contextmanager
 def _scope(program: Program, mode: Mode) -> Iterator[list[dict[str, torch.Tensor]]]:
     """Yields each part's scratch buffers."""
-    replicas = [part.replica for part in program.parts]
     with ExitStack() as stack:
         if mode.autocast:
-            stack.enter_context(torch.autocast(replicas[0].device.type, DTYPES[mode.autocast]))
+            stack.enter_context(torch.autocast(program.parts[0].replica.device.type, DTYPES[mode.autocast]))
         yield [
-            stack.enter_context(r.scratch_buffers()) if r.module.training and r.buffers else {}
-            for r in replicas
+            stack.enter_context(r.scratch_buffers(given))
+            if given or (r.module.training and r.buffers)
+            else {}
+            for r, given in [(part.replica, part.given_buffers()) for part in program.parts]
         ]
 
 

@@ -11,7 +11,7 @@ from experts.server.hosting import identity
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.worker import Worker
 from experts.wire.frames import Frame
-from experts.wire.messages import field, unflatten
+from experts.wire.messages import Version, field, optional, unflatten
 
 _BASE_BYTES = 1 << 14  # counted for every copy, so that the number of small ones is bounded too
 
@@ -33,11 +33,17 @@ class CarriedWeights:
             raise FrameError(f"{len(named)} versions and {count} weights do not fit this request")
         own = len(request.tensors) - count
         brought = unflatten(header.get("carried_tree"), request.tensors[own:])
-        if type(brought) is not dict:
-            raise FrameError("carried weights should be a dict by version")
+        if type(brought) is not tuple or list(map(type, brought)) != [dict, list]:
+            raise FrameError("carried weights should be a dict by version, and a list of buffers")
+        weights, buffers = brought
+        versions = optional(header, "buffers_of", list) or [None] * len(named)
+        if not len(buffers) == len(versions) == len(named):
+            raise FrameError(f"{len(buffers)} sets of buffers do not fit this request")
         parts = [
-            self._on_copy(part, one, brought) if one else part
-            for part, one in zip(program.parts, named, strict=True)
+            (self._on_copy(part, one, weights) if one else part)._replace(
+                buffers=moved, buffers_of=version and Version.read(version)
+            )
+            for part, one, moved, version in zip(program.parts, named, buffers, versions, strict=True)
         ]
         return request._replace(tensors=request.tensors[:own]), program._replace(parts=parts)
 
@@ -49,13 +55,12 @@ class CarriedWeights:
         if found:
             twin = found[0]
         elif key[1] in brought:
-            twin = self._worker.call(
-                partial(part.replica.with_weights, brought[key[1]], field(named, "own", bool))
-            )
+            twin = self._worker.call(partial(part.replica.with_weights, brought[key[1]]))
             self._keep(key, twin)
         else:
             raise GraphLost(f"it no longer holds the client's weights of {key[0]}")
-        return Part(twin, part.rows, training=part.training, returns=field(named, "returns", list))
+        returns = field(named, "returns", list)
+        return Part(twin, part.rows, training=part.training, returns=returns, reached=part.reached)
 
     def _keep(self, key: tuple[str, str], twin: HostedReplica) -> None:
         nbytes = _BASE_BYTES + sum(weight.nbytes for weight in identity.weights(twin.module).values())

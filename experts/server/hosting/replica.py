@@ -54,7 +54,6 @@ class HostedReplica:
     """Only the thread whose turn it is on the device may run it."""
 
     serial = 0  # of a copy that has a client's weights
-    is_snapshot = False  # those are never to be the pool's
 
     def __init__(
         self, uid: str, module: nn.Module, device: torch.device, factory: str = "", memo: Memo | None = None
@@ -83,7 +82,7 @@ class HostedReplica:
         self.token_bytes: int = getattr(module, "token_bytes", 0)
         self._look_into_module()
 
-    def with_weights(self, weights: Mapping[str, Any], is_snapshot: bool) -> "HostedReplica":
+    def with_weights(self, weights: Mapping[str, Any]) -> "HostedReplica":
         """A frozen copy that has a client's `state_dict`."""
         twin = copy.copy(self)
         twin.module, twin.training, twin.calls_to_sample, twin.rows_at = (
@@ -92,10 +91,11 @@ class HostedReplica:
             0,
             {},
         )
-        twin.serial, twin.is_snapshot = next(_serials), is_snapshot
+        twin.serial = next(_serials)
         twin.module.load_state_dict(weights)
         _left_in_eval[twin.module] = _left_in_eval[self.module]
         twin._look_into_module()
+        twin.resident = set()  # a held graph may be all that keeps its weights, so they count as the graph's
         return twin
 
     def _look_into_module(self) -> None:
@@ -143,15 +143,16 @@ class HostedReplica:
         }
 
     @contextmanager
-    def scratch_buffers(self) -> Iterator[dict[str, torch.Tensor]]:
+    def scratch_buffers(self, given: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
         """Running statistics are updated in copies: in the real ones they would set replicas apart.
 
-        When the block ends, what it yielded holds the copies by name.
+        Those that are `given` start from there. When the block ends, what it yielded has the copies by name.
         """
         kept = [getattr(owner, name) for owner, name in self.buffers]
         updated: dict[str, torch.Tensor] = {}
+        starts = {id(self.module.get_buffer(name)): value.to(self.device) for name, value in given.items()}
         for (owner, name), buffer in zip(self.buffers, kept, strict=True):
-            setattr(owner, name, buffer.clone())
+            setattr(owner, name, starts.get(id(buffer), buffer).clone())
         try:
             yield updated
             updated.update(self.module.named_buffers())

@@ -30,6 +30,7 @@ from experts.server.net.handler import RequestHandler, blame
 from experts.server.schedule.queue import QueuedTask, Room, Task
 from experts.server.schedule.worker import Worker
 from experts.wire import frames, messages
+from experts.wire.codecs import RAW
 from experts.wire.frames import Encoded, Frame, Head, Header, Op, decoded
 from experts.wire.messages import field, optional
 from experts.wire.tcp import HEARTBEAT_S, OP_NAMES, Channel, Histogram, Traffic, histograms
@@ -262,7 +263,9 @@ def _allocate(head: Head, nbytes: int, transfer: Transfer | None) -> Frame:
 
 def _encode(reply: Frame, request: Header) -> Encoded:
     if "reply_codecs" in request:
-        reply.header["codecs"] = messages.reply_codecs(request, reply.header, len(reply.tensors))
+        raw = reply.header.get("raw", 0)  # its last tensors are a module's buffers
+        codecs = messages.reply_codecs(request, reply.header, len(reply.tensors) - raw)
+        reply.header["codecs"] = codecs + [RAW] * raw
     try:
         return frames.encode(reply)
     except (TypeError, ValueError) as error:

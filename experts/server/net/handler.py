@@ -167,6 +167,11 @@ class RequestHandler:
             present = [index for index, grad in enumerate(found) if grad is not None]
             sent = [grad for grad in found if grad is not None]
             read = _files_read(program) if files.any_read else {}
+            if any(not all(part.reached.values()) for part in program.parts if part.reached):
+                read["unreached"] = [
+                    [slot for slot, is_reached in (part.reached or {}).items() if not is_reached]
+                    for part in program.parts
+                ]
             return Frame(Op.OK, request.request_id, {"present": present, **read}, sent)
 
         return Task(run, execution.predict_s(program, rows, request_id is None, True))
@@ -272,7 +277,7 @@ def _batch_key(program: Program, inputs: Inputs) -> Hashable | None:
     replica = program.parts[0].replica
     if program.join or inputs.wanted or inputs.trains or inputs.random_state or not replica.schemas:
         return None
-    if not 0 < count_rows(inputs.tensors) <= _MAX_BATCHED_ROWS:
+    if program.parts[0].buffers or not 0 < count_rows(inputs.tensors) <= _MAX_BATCHED_ROWS:
         return None
     per_row = per_row_inputs(replica.schemas[0], inputs.tree, inputs.tensors)
     if not per_row or not all(per_row):
@@ -293,6 +298,8 @@ def _forward_batch(calls: list[tuple[Frame, Program, Inputs]]) -> list[Frame] | 
         columns = [tensor.detach().split(sizes) for tensor in outputs.tensors]
     except BaseException:
         return None
+    if outputs.buffers:  # each client keeps what its own rows did to them
+        return None
     return [
         _forward_reply(request, program, outputs._replace(tensors=[column[at] for column in columns]), False)
         for at, (request, program, _) in enumerate(calls)
@@ -309,7 +316,11 @@ def _forward_reply(request: Frame, program: Program, outputs: Outputs, held: boo
     }
     if files.any_read:
         header |= _files_read(program)
-    return Frame(Op.OK, request.request_id, header, outputs.tensors)
+    if not outputs.buffers:
+        return Frame(Op.OK, request.request_id, header, outputs.tensors)
+    tree, buffers = messages.flatten(outputs.buffers)
+    header |= {"buffers": tree, "raw": len(buffers)}
+    return Frame(Op.OK, request.request_id, header, [*outputs.tensors, *buffers])
 
 
 def _files_read(program: Program) -> Header:
