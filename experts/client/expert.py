@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -107,6 +108,7 @@ class BalancedRemoteExpert(nn.Module, Closing):
         self._conversions: list[Any] = []  # by `to` and the like, until it is known
         self._shared_mode = [True]
         self._pool.job, self._is_known = job, False
+        self._pool.make_handles = weakref.WeakMethod(self._learn)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return autograd.uncompiled(self._forward)(args, kwargs)

@@ -27,6 +27,7 @@ from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
 from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, flatten
 
 _lent = threading.Lock()  # the process's generator
+_making_handles = threading.Lock()
 
 
 class Planner(Protocol):
@@ -135,7 +136,7 @@ class Call:
                 if named := pool.carried.trainable():
                     self._returns[pool] = list(named)
                     carried += named.values()
-            elif mode == "sync" and (slots := ledger_of(pool, timeouts).trainable()):
+            elif mode == "sync" and (slots := _ledger_with_handles(pool, timeouts).trainable()):
                 self._slots[pool] = slots
                 handles |= {id(one): one for one in slots.values() if one is not None}
         self.weights = [*carried, *handles.values()]
@@ -203,6 +204,15 @@ def branch_generator() -> bytes:
     return to_bytes(torch.Generator().manual_seed(seed).get_state())
 
 
+def _ledger_with_handles(pool: Pool, timeouts: Timeouts) -> Ledger:
+    """They must be in the first forward's graph too: the script may ask for them before its backward."""
+    ledger = ledger_of(pool, timeouts)
+    if not ledger.handles and (make := pool.make_handles and pool.make_handles()):
+        with _making_handles:
+            make(False)
+    return ledger
+
+
 def _sum_returned(backward: BackwardPass) -> Grads:
     """An expert whose rows were divided has several parts."""
     totals: dict[tuple[Pool, int], torch.Tensor] = {}
@@ -221,8 +231,8 @@ def _replay(planner: Planner, grads: Grads, inputs: Tensors, ids: dict[CallPart,
 
 
 def _after_fork() -> None:
-    global _lent
-    _lent = threading.Lock()
+    global _lent, _making_handles
+    _lent, _making_handles = threading.Lock(), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

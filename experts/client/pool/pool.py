@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from balancer.calls.choose import Balancer, Ticket
@@ -71,6 +71,7 @@ class Pool:
         # What carried or earlier weights are called since a load. A replay must ask for that.
         self.renamed: dict[str | Version, Version] = {}
         self.buffers: MovedBuffers | None = None
+        self.make_handles: weakref.WeakMethod[Callable[[bool], object]] | None = None  # its module's
         self.job: str | None = None  # that this client was given, or last trained under
         self._settings = (update_period_s, backward_factor)
         self._reset()
