@@ -38,9 +38,9 @@ def swarm_in_this_process(*servers, **options):
         stack.callback(dht.shutdown)
 
         def add_server(experts, **changes):
-            copies = {uid: copy.deepcopy(module) for uid, module in experts.items()}
+            first = {uid: copy.deepcopy(module) for uid, module in experts.items()}
             own = ServerOptions(**{"device": "cpu", **options, **changes})
-            return stack.enter_context(Server(dht, lambda: (copies, ""), own))
+            return stack.enter_context(Server(dht, lambda: (copy.deepcopy(first), ""), own))
 
         for experts in servers:
             add_server(experts)

@@ -61,7 +61,8 @@ def from_factory(spec: str, flags: FactoryFlags, lazy: bool) -> Source:
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
         from experts.server.hosting.identity import describe_factory
 
-        modules = loading.OnDemand(uids, lambda uid: make([uid])[uid]) if lazy else make(uids)
+        ready = {} if lazy else make(uids)  # together, so that --weights is opened once
+        modules = loading.OnDemand(uids, lambda uid: ready.pop(uid) if uid in ready else make([uid])[uid])
         return modules, describe_factory(_find_factory(spec), arguments)
 
     return source

@@ -5,7 +5,8 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ from experts.client.weights import skeleton
 from experts.client.weights.ddp import watch_ddp
 from experts.client.weights.optimizers import watch_optimizers
 from experts.client.weights.remote import RemoteWeights
+from experts.client.weights.reset import reset
 from experts.closing import Closing
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
@@ -38,8 +40,47 @@ from experts.wire.messages import INITIAL, TrainingMode, count_rows
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _MAX_CONVERSIONS = 8  # later ones override the earlier
 
+_initialised: "ContextVar[set[Pool] | None]" = ContextVar("initialised", default=None)  # by this `apply`
 
-class BalancedRemoteExpert(nn.Module, Closing):
+
+class Resettable(nn.Module):
+    """A remote expert, or a module that is made of them."""
+
+    def reset_parameters(self) -> None:
+        """Takes the pool of each `sync` expert here back to its first weights, at once.
+
+        It then has no moments and is no job's, so any may train it. Gradients are dropped, and local weights
+        stay. On a snapshot it resets only the snapshot. Raises TrainerConflict while another job trains it,
+        and UsageError if it is `async`, or if its servers can no longer make those weights.
+        """
+        spared = _initialised.get() or ()
+        experts = [one for one in experts_in(self) if one._pool not in spared]
+        found = [weights for one in experts if (weights := one._weights)]
+        for one in experts:
+            if one._pool.membership.train == "async":
+                raise UsageError(
+                    f"{one.uid} is served with --train async, so each replica has weights of its own: to "
+                    "reset it, restart all of its servers without their checkpoints"
+                )
+        reset(found)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        with _applying():
+            return super().apply(fn)
+
+
+@contextmanager
+def _applying() -> Iterator[set[Pool]]:
+    """`apply` meets parents last, and their `reset_parameters` must not undo what it drew for the layers."""
+    pools = _initialised.get()
+    token = _initialised.set(pools := set() if pools is None else pools)
+    try:
+        yield pools
+    finally:
+        _initialised.reset(token)
+
+
+class BalancedRemoteExpert(Resettable, Closing):
     """Calls the expert `{uid_prefix}{index}` on whichever of its replicas is best.
 
     A replica that dies, freezes or is full costs time and never changes a number: the call goes to
@@ -147,9 +188,13 @@ class BalancedRemoteExpert(nn.Module, Closing):
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "BalancedRemoteExpert":
         """`fn` also meets stand-ins for a `sync` expert's modules, and may write their weights."""
-        if (served := self._learn(wait=True)) is not None:
-            served.apply(fn)
-        fn(self)
+        with _applying() as initialised:
+            if (served := self._learn(wait=True)) is not None:
+                before = self._pool.carried and self._pool.carried.writes
+                served.apply(fn)
+                if before != (self._pool.carried and self._pool.carried.writes):
+                    initialised.add(self._pool)
+            fn(self)
         return self
 
     @property

@@ -96,14 +96,18 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             if self.local and planned.followed:
                 theirs = optimizers.settings_of(self.local, self.local.param_groups[planned.source])
                 for key in planned.followed:
-                    if group[key] == last[key]:
+                    # A scheduler of our own leaves `initial_lr`, and may hold our rate while it moves theirs.
+                    if group[key] == last[key] and not (key == "lr" and "initial_lr" in group):
                         group[key] = theirs[key]
                     last[key] = theirs[key]
 
     @property
     def param_groups(self) -> list[Settings]:
         """The remote groups, then those of `local`."""
-        return self._own_groups + self.local.param_groups if self.local else self._own_groups
+        if not self.local:
+            return self._own_groups
+        self._follow_local()
+        return self._own_groups + self.local.param_groups
 
     @param_groups.setter
     def param_groups(self, groups: list[Settings]) -> None:
@@ -196,6 +200,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
         self._check_whole()
         if self._trainer.hold.ranks == 1:
             self._trainer.load_carried()
+        self._follow_local()
         remote = {}
         for uid, pool in self._trainer.by_uid.items():
             found = fetch(pool, self._trainer.timeouts, moments=True)

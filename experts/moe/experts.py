@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from experts.client import autograd
 from experts.client.call.call import Call, describe_call
-from experts.client.expert import BalancedRemoteExpert
+from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.errors import UsageError
 from experts.moe.call import MixCall, PoolGone, Slots, sort_choices
 from experts.swarm.upstream import DHT
@@ -21,7 +20,7 @@ from experts.wire.messages import TrainingMode
 logger = logging.getLogger(__name__)
 
 
-class RemoteExperts(nn.Module):
+class RemoteExperts(Resettable):
     """Experts `{uid_prefix}0` onwards, which are its children. Each maps [n, D] to [n, D'].
 
     `options` are BalancedRemoteExpert's. With `on_missing="skip"`, a token's gates are renormalised over its

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from experts.client.expert import Resettable
 from experts.closing import Closing
 from experts.errors import UsageError
 from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
 
-class RemoteMoE(nn.Module, Closing):
+class RemoteMoE(Resettable, Closing):
     """Sends each token to its `top_k` of the experts `{uid_prefix}0` onwards, and sums their gated outputs.
 
     No token is dropped. Gates are softmax probabilities, rescaled to sum to 1 if `normalize` (by default when

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from balancer.calls.measure import Work
 from experts.client import autograd
 from experts.client.call.call import Call, describe_call
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
-from experts.client.expert import BalancedRemoteExpert
+from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.client.pool.pool import Pool
 from experts.closing import Closing
@@ -26,7 +25,7 @@ from experts.swarm.upstream import DHT
 from experts.wire.messages import TrainingMode
 
 
-class Chain(nn.Module):
+class Chain(Resettable):
     """Any experts, in order. They are its children, and it does not own them. `context` is in tokens."""
 
     def __init__(

@@ -24,6 +24,7 @@ from experts.server.compute.sessions import Sessions
 from experts.server.compute.transfer import transfer_for
 from experts.server.hosting import trials
 from experts.server.hosting.carried import CarriedWeights
+from experts.server.hosting.first_weights import FirstWeights
 from experts.server.hosting.hosted_experts import HostedExperts
 from experts.server.hosting.replica import HostedReplica
 from experts.server.net.connection import Clients, ServerContext
@@ -57,7 +58,8 @@ class Server(Closing):
 
     `make_experts` runs once the port and the device are known to be good. It returns the modules by name,
     and a description of their factory: the part of their identity that they cannot tell themselves.
-    With `options.auto` they are candidates, each looked up whenever it is to be hosted.
+    With `options.auto` they are candidates, each looked up whenever it is to be hosted. A reset runs it
+    again, unless its modules are made `on_demand`.
     """
 
     def __init__(
@@ -107,7 +109,11 @@ class Server(Closing):
             self._training = None
             if make_optimizer:
                 hooks = graphs.drop_of, clients.__contains__, self._announcer.nudge
-                self._training = ServerTraining(dht, options, self.replicas, make_optimizer, worker, *hooks)
+                lazy = modules if getattr(modules, "on_demand", False) else None
+                first = FirstWeights(self.replicas, lambda: lazy or make_experts()[0])
+                self._training = ServerTraining(
+                    dht, options, self.replicas, make_optimizer, first, worker, *hooks
+                )
                 last.callback(self._save_last)
                 stack.callback(self._training.close)
                 self._training.start()

@@ -80,6 +80,11 @@ class Version(NamedTuple):
     attempt: int = 0  # two attempts at one commit may round differently
     step: int = 0  # optimizer steps that the weights have had
 
+    @property
+    def is_first(self) -> bool:
+        """Whether the weights are those that the expert began with. Only a reset has an attempt at step 0."""
+        return self.step == 0 and (self.attempt > 0 or self == (0, 0, 0, 0))
+
     @classmethod
     def read(cls, value: Any) -> "Version":
         if not isinstance(value, list | tuple) or len(value) != 4 or not all(type(n) is int for n in value):

@@ -62,6 +62,13 @@ def die_in_commits(dht, stages):
         list(threads.map(lambda job: train(*job, [2]), jobs))
 
 
+def linger(expert):
+    """Trains a step, and lives on."""
+    train(expert, torch.optim.AdamW(expert.parameters(), LR), [0])
+    print("trained", flush=True)
+    sys.stdin.read()
+
+
 def load_on_every_rank(expert, rank):
     """One expert is this rank's own, and both load another."""
     own, shared = expert(1 + rank), expert(3)
@@ -114,5 +121,7 @@ if __name__ == "__main__":
 
     if action == "die_in_commits":
         die_in_commits(dht, prefix.split(","))
+    elif action == "linger":
+        linger(expert(int(folder)))
     else:
         {"resumable": resumable, "data_parallel": data_parallel}[action](expert, Path(folder))

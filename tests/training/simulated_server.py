@@ -60,7 +60,8 @@ class Server:
         self.left_at, self.back_at, self.frozen = 0.0, 0.0, False  # until `back_at` it is dead, or frozen
         self.checkpoint, self.restarted = {}, False
         no_folder = SimpleNamespace(describe=lambda uid: {}, drop_points=lambda uid: None)
-        self._commits = Commits(None, SimpleNamespace(call=lambda run: run()), no_folder, lambda: None)
+        first = SimpleNamespace(reader=lambda: lambda uid: as_weights(START[0]))
+        self._commits = Commits(None, SimpleNamespace(call=lambda run: run()), no_folder, first, lambda: None)
         self.boot({})
 
     @property

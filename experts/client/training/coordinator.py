@@ -99,7 +99,10 @@ class Coordinator:
         raise NoReplicaError(f"the commit of {', '.join(self._open())} failed {MAX_ROUNDS} times")
 
     def load(self, states: Mapping[str, Header]) -> dict[str, str]:
-        """Gives each pool the `weights`, `moments` and `step` that are not None. Returns checksums."""
+        """Gives each pool the `weights`, `moments` and `step` that are not None. Returns checksums.
+
+        With `first`, the weights are those that it began with.
+        """
         return takeover.load(self.pools, states)
 
     def heartbeat(self) -> tuple[Header, dict[Key, Header]]:

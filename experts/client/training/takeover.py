@@ -8,7 +8,7 @@ from typing import Any
 
 from experts.client.training.membership import MAX_ROUNDS, Answers, ClaimedPools, Key
 from experts.client.training.save_points import ask_saved, latest_whole
-from experts.errors import NoReplicaError, TrainerConflict, few
+from experts.errors import NoReplicaError, TrainerConflict, UsageError, few
 from experts.wire.frames import Header, Op
 from experts.wire.manifest import as_of, read_manifest
 from experts.wire.messages import Version, flatten
@@ -59,7 +59,7 @@ def _job_of(uid: str, found: Answers, newest: Newest) -> str | None:
     """The job that last changed the pool, if it has been changed and that is known."""
     version, holders = newest[uid]
     order = max((found[uid, key].get("order") or {} for key in holders), key=as_of)
-    return None if version == Version() else order.get("other_jobs", {}).get(uid, order.get("job"))
+    return None if version.is_first else order.get("other_jobs", {}).get(uid, order.get("job"))
 
 
 def _go_back(pools: ClaimedPools, newest: Newest) -> None:
@@ -165,12 +165,13 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
         if not (todo := [uid for uid in states if uid not in checksums]):
             return checksums
         newest = _newest(_survey(pools, todo, pools.claim))
-        pools.commit += 1
+        pools.commit, pools.attempt = pools.commit + 1, pools.attempt + 1
         commands: dict[Key, Header] = {}
         for uid in todo:
             pool, state = pools[uid], states[uid]
             current, holders = newest[uid]
-            is_half = state["weights"] is None or state["moments"] is None
+            is_first = state.get("first", False)
+            is_half = not is_first and (state["weights"] is None or state["moments"] is None)
             if is_half and pool.loaded and current < pool.version:
                 # The other half of this state has just been loaded, and only a replica that has it will do.
                 pool.loaded, pool.members = False, set()
@@ -180,7 +181,7 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
             command = {
                 **state,
                 "current": current,
-                "next": Version(pools.epoch, pools.commit, 0, step),
+                "next": Version(pools.epoch, pools.commit, pools.attempt if is_first else 0, step),
                 # Equal weights keep their moments, unless a newer state could turn up.
                 "may_keep": current == pool.version and pool.settled,
             }
@@ -191,14 +192,20 @@ def load(pools: ClaimedPools, states: Mapping[str, Header]) -> dict[str, str]:
         order["other_jobs"] |= {uid: pools[uid].job for uid in todo if states[uid].get("point")}
         answers: Answers = {}
         for batch in _batches(commands):
-            answers |= {
-                key: one for key, one in pools.ask(Op.LOAD, batch, order=order).items() if one["loaded"]
-            }
-        for uid, (version, holders) in _newest(answers).items():
+            answers |= pools.ask(Op.LOAD, batch, order=order)
+        for uid, (version, holders) in _newest(
+            {k: one for k, one in answers.items() if one["loaded"]}
+        ).items():
             pool = pools[uid]
             pool.move_to(version, holders)
             pool.base, pool.loaded = None, True
             checksums[uid] = answers[uid, min(holders)]["checksum"]
+        for (uid, _), answer in answers.items():
+            if "cannot" in answer and uid not in checksums:
+                raise UsageError(
+                    f"{uid} cannot be reset, since {answer['cannot']}: load a saved state, or restart its "
+                    "servers without their checkpoints"
+                )
     raise NoReplicaError(f"loading into {few(todo)} failed {MAX_ROUNDS} times")
 
 

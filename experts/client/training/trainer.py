@@ -9,13 +9,14 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from experts.client.call.info import ledger_of
 from experts.client.call.retry import Timeouts
 from experts.client.observe.stopwatch import timed
+from experts.client.pool.carried import Carried
 from experts.client.pool.ledger import Hold, Ledger, replay
 from experts.client.pool.pool import Pool
 from experts.client.training.coordinator import Beyond, Coordinator, Reduced
@@ -30,6 +31,11 @@ from experts.wire.tcp import HEARTBEAT_S, SILENCE_S
 
 _RESIGN_S = 1.0  # leaving must be quick, and the lease runs out anyway
 _owners: dict[Pool, "Trainer"] = {}  # until they close
+_trained: "weakref.WeakSet[Pool]" = weakref.WeakSet()  # clients that take their pool's weights for their own
+_DISPLACED = (
+    "the weights that this model trained in {} are gone, since another model has taken over its pool: load a "
+    "saved state into it. To keep a model while another trains, make a deep copy of it first"
+)
 
 
 class Trainer:
@@ -58,7 +64,7 @@ class Trainer:
         self._stopped, self._pid = threading.Event(), os.getpid()
         self.closed: str | None = None
         self._views: dict[str, Any] = {}  # each pool's version and members
-        self.has_changed = False  # any weights
+        self.changed: set[str] = set()  # the pools that it has stepped or loaded
         self.owns_moments = not explicit  # it has stepped, or loaded an optimizer state
         self.ready: set[str] = set()  # the pools in the last sum that had a gradient
         self.commit = (0, 0)  # the epoch and number of that sum
@@ -139,9 +145,10 @@ class Trainer:
             return
         order, plans = self._open
         before = dict(self._views)
+        self._note_changing(plans)
         with timed("commit"):
             self._lead("stepping", lambda: self._coordinator.apply(order, plans))
-        self.owns_moments = self.has_changed = True
+        self.owns_moments = True
         self.hold.summed, self._loaded = set(), set()
         for uid in plans:
             for pool in self._clients[uid]:
@@ -173,7 +180,7 @@ class Trainer:
         for uid in self._foreign.keys() & uids:
             carried = self.by_uid[uid].carried
             if not (carried and carried.loaded):
-                raise TrainerConflict.other_run(uid, self._foreign[uid])
+                self._refuse_foreign(uid)
 
     def is_all_carried(self) -> bool:
         return all(pool.carried for pool in reversed(self.pools))  # they are loaded from the first on
@@ -190,7 +197,7 @@ class Trainer:
                 if digest != expected:
                     raise UsageError(f"rank {first} and rank {rank} have loaded different weights into {uid}")
                 if not loaded and uid in self._foreign:
-                    raise TrainerConflict.other_run(uid, self._foreign[uid])
+                    self._refuse_foreign(uid)
         if not holders:
             return
         weights = {uid: one.values for uid, one in carried.items()}
@@ -205,6 +212,22 @@ class Trainer:
             self._loaded.add(uid)
             for pool in self._clients[uid]:
                 pool.renamed = {pool.carried.version().name: self._views[uid][0]} if pool.carried else {}
+                pool.carry(None)
+
+    def reset(self, uids: Collection[str]) -> None:
+        """Takes these pools back to their first weights, with no moments. They are then no job's."""
+        self._ranks.agree(f"resetting {few(sorted(uids))}")
+        self._load({uid: {"weights": None, "moments": {}, "step": 0, "first": True} for uid in uids})
+        for uid in uids:
+            ledger = self.ledgers[uid]
+            ledger.owners.clear()
+            ledger.clear()
+            self._mismatches.pop(uid, None)
+            self._loaded.discard(uid)
+            self.changed.discard(uid)
+            for pool in self._clients[uid]:
+                _trained.discard(pool)
+                pool.renamed = {}
                 pool.carry(None)
 
     def load_moments(
@@ -326,10 +349,26 @@ class Trainer:
         jobs = {uid: pool.job for uid, pool in self._coordinator.pools.items()}
         return {uid: {key: status[key] for key in keys} for uid, status in found.items()}, jobs, self.job
 
+    def _refuse_foreign(self, uid: str) -> None:
+        if not (self.explicit or self.changed):  # or its lease would keep the pool's own job out
+            self.close()
+        raise TrainerConflict.other_run(uid, self._foreign[uid])
+
+    def _note_changing(self, uids: Collection[str]) -> None:
+        """Another model of this process that has trained them must not go on with this one's weights."""
+        if pools := [pool for uid in uids if uid not in self.changed for pool in self._clients[uid]]:
+            self.changed.update(uids)
+            for other in _beside(pools, _trained):
+                _trained.discard(other)
+                if not other.carried:
+                    other.carry(Carried({}, refusal=_DISPLACED.format(other.uid)))
+            _trained.update(() if self.explicit else pools)
+
     def _load(self, states: Mapping[str, Header]) -> dict[str, str]:
         self.check_open()
-        self.hold.summed, self.has_changed = set(), True
+        self.hold.summed = set()
         checksums: dict[str, str] = self._lead("loading", lambda: self._coordinator.load(states), states)
+        self._note_changing(states)
         if self._open:  # that step is given up, and nobody knows whose moments it left
             for ledger in self.ledgers.values():
                 ledger.owners.clear()
@@ -377,15 +416,20 @@ def trainer_of(pool: Pool) -> Trainer | None:
 
 def trainers_beside(pools: Sequence[Pool]) -> dict[Pool, Trainer]:
     """This process's other clients of the same replicas that have a trainer."""
+    owners = dict(_owners)
+    return {other: owners[other] for other in _beside(pools, owners)}
+
+
+def _beside(pools: Sequence[Pool], others: Iterable[Pool]) -> list[Pool]:
     own = {pool.uid: pool for pool in pools}
     given = set(pools)
-    return {
-        other: trainer
-        for other, trainer in list(_owners.items())
+    return [
+        other
+        for other in list(others)
         if other not in given
         and other.uid in own
         and other.membership.published.keys() & own[other.uid].membership.published.keys()
-    }
+    ]
 
 
 def _are_close(first: Mapping[int, float], second: Mapping[int, float]) -> bool:

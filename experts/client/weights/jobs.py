@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from experts.client.pool.carried import Carried
 from experts.client.pool.pool import Pool
 from experts.client.training.trainer import Trainer, trainer_of, trainers_beside
 from experts.client.weights.remote import RemoteWeights, alive
@@ -29,7 +28,7 @@ def trainer_for(experts: Collection[RemoteWeights]) -> Trainer:
                 "give it the whole model, or freeze the others with requires_grad_(False)"
             )
         trainer.check_whole()
-        pools |= dict.fromkeys(trainer.pools if trainer.has_changed else ())
+        pools |= dict.fromkeys(trainer.pools if trainer.changed else ())
     _check_distinct(pools)
     group = next((one.ranks.group for one in experts if one.ranks), None)
     trainer = take_over(list(pools), None, group, explicit=False)
@@ -63,7 +62,9 @@ def summed(expert: RemoteWeights, norms: bool = False) -> Trainer:
     return trainer
 
 
-def take_over(pools: Sequence[Pool], job: str | None, group: Any, explicit: bool) -> Trainer:
+def take_over(
+    pools: Sequence[Pool], job: str | None, group: Any, explicit: bool, resets: bool = False
+) -> Trainer:
     """Another model of this process has no optimizer to close, so it gives way to one that may carry on."""
     own = {pool.uid: pool for pool in pools}
     if trainers_beside(pools):
@@ -71,24 +72,16 @@ def take_over(pools: Sequence[Pool], job: str | None, group: Any, explicit: bool
     displaced = {pool: one for pool, one in trainers_beside(pools).items() if not one.explicit}
     for pool, trainer in displaced.items():
         new = own[pool.uid]
-        may_carry_on = explicit or new.job == trainer.job or (new.carried and new.carried.loaded)
-        if trainer.has_changed and not may_carry_on:
+        may_carry_on = explicit or resets or new.job == trainer.job or (new.carried and new.carried.loaded)
+        if pool.uid in trainer.changed and not may_carry_on:
             raise TrainerConflict.other_run(pool.uid, trainer.job)
-    for pool, trainer in displaced.items():
-        if trainer.has_changed and not pool.carried:
-            pool.carry(Carried({}, refusal=_DISPLACED.format(pool.uid)))
+    for trainer in displaced.values():
         trainer.close()
     for trainer in filter(None, map(trainer_of, pools)):
         if not trainer.explicit:
             trainer.close()
     timeouts = max((alive[pool].timeouts for pool in pools if pool in alive), key=lambda one: one.wait_s)
     return Trainer(pools, job, timeouts, group, explicit)
-
-
-_DISPLACED = (
-    "the weights that this model trained in {} are gone, since another model has taken over its pool: load a "
-    "saved state into it. To keep a model while another trains, make a deep copy of it first"
-)
 
 
 def _with_neighbours(expert: RemoteWeights) -> list[RemoteWeights]:

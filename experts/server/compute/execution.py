@@ -317,7 +317,7 @@ def check_weights(program: Program) -> None:
     for part in program.parts:
         if training := part.replica.training:
             training.check_call(part.floor, part.version)
-            if part.untrained and (now := training.version)._replace(attempt=0) != Version():
+            if part.untrained and not (now := training.version).is_first:
                 raise WeightsChanged(
                     f"{part.replica.uid} no longer has the weights of {part.replica.origin.source}: "
                     f"a trainer has brought it to step {now.step}. To use those weights, give trained=True "

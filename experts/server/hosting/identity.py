@@ -48,6 +48,11 @@ def identify(module: nn.Module, architecture_digest: str) -> str:
     return _examine(module, architecture_digest).identity
 
 
+def digest_weights(module: nn.Module, architecture_digest: str) -> str:
+    """The aspect "weights"."""
+    return checksum(_values(module), architecture_digest)
+
+
 def _examine(
     module: nn.Module,
     architecture_digest: str,

@@ -9,6 +9,7 @@ from functools import partial
 
 from experts.errors import ReplicaFault, SwarmError, few
 from experts.server.hosting import identity
+from experts.server.hosting.first_weights import FirstWeights
 from experts.server.hosting.replica import HostedReplica
 from experts.server.options import ServerOptions
 from experts.server.schedule.queue import Task
@@ -27,7 +28,6 @@ from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 from experts.wire.frames import Frame, Op
-from experts.wire.messages import Version
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class ServerTraining:
         options: ServerOptions,
         replicas: Mapping[str, HostedReplica],
         make_optimizer: MakeOptimizer,
+        first: FirstWeights,
         worker: Worker,
         on_change: Callable[[str], None],
         connected: Callable[[str], bool],
@@ -79,7 +80,7 @@ class ServerTraining:
         self._thread = threading.Thread(target=self._upkeep.run, name="experts-training", daemon=True)
         self.checkpoints = Checkpoints(replicas, worker, options)
         if isinstance(self._upkeep, CatchUp):
-            self._commits = Commits(self._peers, worker, self.checkpoints, self._upkeep.wake.set)
+            self._commits = Commits(self._peers, worker, self.checkpoints, first, self._upkeep.wake.set)
 
     def start(self) -> None:
         """Call it before the server takes calls. It copies the newest state that peers have."""
@@ -105,7 +106,7 @@ class ServerTraining:
 
     def warn_of_loss(self, timeout_s: float) -> None:
         """For a server with no checkpoints. Names the trained experts that no other goes on serving."""
-        steps = {uid: one.version.step for uid, one in self._replicas.items() if one.version != Version()}
+        steps = {uid: one.version.step for uid, one in self._replicas.items() if not one.version.is_first}
         if not steps:
             return
         ask_s, fresh = min(_ASK_S, timeout_s / 2), {}

@@ -213,6 +213,8 @@ class _Saver:
                 "--weights or --train has changed. Add --adopt-checkpoint to resume from it all the same, or "
                 "choose another --checkpoint-dir"
             )
+        if owner != own and state["version"].is_first:  # it was reset, so the module's own are the weights
+            state["weights"] = None
         try:
             self.training.restore(state)
         except (LookupError, ValueError) as error:

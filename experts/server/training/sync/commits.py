@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from experts.errors import ExpertsError, ReplicaFault, one_line
+from experts.errors import ExpertsError, ReplicaFault, UsageError, one_line
 from experts.limits import CEILING_S
+from experts.server.hosting.first_weights import FirstWeights, ReadFirst
 from experts.server.schedule.queue import Task
 from experts.server.schedule.worker import Worker
 from experts.server.training.peers import PoolPeers
 from experts.server.training.saving import Checkpoints
-from experts.server.training.state import SPOILED, Sums, fingerprint, sign
+from experts.server.training.state import SPOILED, Sums, copy_to_host, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
 from experts.server.training.sync.replica import Claim, Lease, SyncReplica
 from experts.wire import messages
@@ -36,10 +37,15 @@ _EXPERT_BYTES = 200_000  # stepping these takes as long as stepping an expert wi
 
 class Commits:
     def __init__(
-        self, peers: PoolPeers, worker: Worker, checkpoints: Checkpoints, wake_catch_up: Callable[[], None]
+        self,
+        peers: PoolPeers,
+        worker: Worker,
+        checkpoints: Checkpoints,
+        first: FirstWeights,
+        wake_catch_up: Callable[[], None],
     ) -> None:
         self._peers, self._worker, self._wake_catch_up = peers, worker, wake_catch_up
-        self._checkpoints = checkpoints
+        self._checkpoints, self._first = checkpoints, first
         self._byte_s: deque[float] = deque(maxlen=_LINK_SAMPLES)
         self._op_byte_s: dict[Op, float] = {}  # the last time; a turn that takes far longer counts as stuck
         self._leases: WeakValueDictionary[Claim, Lease] = WeakValueDictionary()
@@ -93,10 +99,23 @@ class Commits:
             case Op.SAVE:
                 return self._save(common, asked)
             case Op.STATE:
-                states = self._worker.call(lambda: [_read_state(*pair) for pair in asked.values()])
+                states = self._worker.call(lambda: self._read_states(asked))
                 pairs = zip(states, asked.values(), strict=True)
                 return [sign(state) if command.get("sign") else state for state, (_, command) in pairs]
-        return [self._load(uid, *pair, common.get("order")) for uid, pair in asked.items()]
+        read_first = self._first.reader()
+        return [self._load(uid, *pair, common.get("order"), read_first) for uid, pair in asked.items()]
+
+    def _read_states(self, asked: Commands) -> list[dict[str, Any]]:
+        return [
+            self._read_first(uid) if command.get("first") else _read_state(replica, command)
+            for uid, (replica, command) in asked.items()
+        ]
+
+    def _read_first(self, uid: str) -> dict[str, Any]:
+        try:
+            return {"weights": copy_to_host(self._first.reader()(uid))}
+        except UsageError as error:
+            raise messages.blame_module(f"resetting {uid}", error) from None
 
     def _save(self, common: Header, asked: Commands) -> list[Any]:
         """Begins the save point that it names, or else tells of those that there are."""
@@ -106,11 +125,18 @@ class Commits:
         told = [(replica, self._checkpoints.describe(uid)) for uid, (replica, _) in asked.items()]
         return [saved and {**saved, "restarted": replica.restarted} for replica, saved in told]
 
-    def _load(self, uid: str, replica: SyncReplica, command: Header, order: Header | None) -> dict[str, Any]:
+    def _load(
+        self, uid: str, replica: SyncReplica, command: Header, order: Header | None, read_first: ReadFirst
+    ) -> dict[str, Any]:
         """Replaces the weights, the moments or both, on top of the version that the trainer names."""
         fits, version = replica.version == Version.read(command["current"]), Version.read(command["next"])
         point = command.get("point")
         state = self._checkpoints.read_point(uid, Version.read(point)) if point else command
+        if fits and command.get("first") and not replica.version.is_first:
+            try:
+                state = {**command, "weights": read_first(uid)}
+            except UsageError as error:  # another replica may be able to, and this one then copies from it
+                return {"loaded": False, "cannot": str(error)}
         loaded = fits and state is not None and replica.begin(version)
         if loaded and command["may_keep"] and _has_weights(replica, command["weights"]):
             state, version = {"weights": None, "moments": None}, version._replace(step=replica.version.step)
