@@ -65,6 +65,7 @@ WAITING = [
     "client/test_stock.py",
     "hosts/test_trust.py",
     "training/test_shutdown.py",
+    "training/test_runs.py",
     "training/test_bad_members.py",
     "client/test_resources.py",
     "server/test_placement.py",

@@ -303,6 +303,8 @@ class BalancedRemoteExpert(Resettable, Closing):
             served._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, *others)
         given = [key for key in state_dict if key.startswith(prefix)]
         if (served := self._learn(wait=bool(given))) is not None:
             served._load_from_state_dict(state_dict, prefix, *others)

@@ -24,6 +24,7 @@ from experts import (
     RemoteSequential,
     offload_experts,
 )
+from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.client.pool.readiness import await_pools
 from experts.errors import UsageError
@@ -235,6 +236,20 @@ def test_names_and_identities_are_those_in_the_first_releases_server_checkpoints
     for weight in model.parameters():
         weight.data = (torch.arange(weight.numel()).view_as(weight) % 7 - 3) / 8
     assert identity.examine(parts(resave(model, tmp_path / "fixed"))[uid]).former == former
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_pool_that_was_reset_has_the_checkpoints_own_weights_again(swarm, tmp_path, kind):
+    swarm.serve(base := save(tmp_path, kind), train="sync")
+    reader, model = swarm.load(base), swarm.load(base)
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    with pytest.raises(ExpertsError, match="no longer has the weights"):
+        reader(IDS)
+    for part in model.modules():
+        if isinstance(part, Resettable):
+            part.reset_parameters()
+    assert_runs_as(reader, tiny.load(base))
 
 
 def test_the_fingerprint_follows_every_tensor_and_setting_but_not_the_folder(tmp_path):

@@ -47,7 +47,7 @@ def die_in_commits(dht, stages):
     for stage in stages:
         experts = [BalancedRemoteExpert(dht=dht, uid_prefix=f"{stage}.", index=index) for index in (0, 1)]
         model = nn.Sequential(*experts)
-        jobs.append((model, RemoteOptimizer(model)))
+        jobs.append((model, RemoteOptimizer(model, job=stage)))
         train(*jobs[-1], range(2))
 
     def ask_then_stop(self, op, common, orders, *rest):
@@ -79,7 +79,7 @@ def load_on_every_rank(expert, rank):
     with pytest.raises(ExpertsError, match=r"rank 0 is training ddp\.1 .* rank 1 is training ddp\.2"):
         RemoteOptimizer(own)
     with RemoteOptimizer(shared):
-        with pytest.raises(ExpertsError, match=r"rank 1 is loading ddp\.3"):
+        with pytest.raises(ExpertsError, match=r"different weights into ddp\.3"):
             shared.load_state_dict(scaled[rank])
         shared.load_state_dict(scaled[0])
         assert_alike(dict(shared.state_dict()), scaled[0])

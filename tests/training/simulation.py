@@ -19,6 +19,7 @@ from experts.server.training.sync.all_reduce import AllReduce, serve_pull
 from experts.server.training.sync.catch_up import install, sources_for
 from experts.server.training.sync.replica import LEASE_S
 from experts.wire.frames import Op
+from experts.wire.manifest import WeightStep
 from experts.wire.messages import Version
 from tests.training.simulated_server import SIZE, START, Server, as_weights, stepped
 
@@ -26,7 +27,7 @@ STEPS = 4
 WAIT_S = 60.0
 _MAX_FAULTS = 10  # so that a schedule ends. Outages of 4 s at most then leave time within WAIT_S
 _FOR_GOOD_S = 1e6
-_STEP = {"scale": 1.0, "groups": []}
+_STEP = {"scale": 1.0, "groups": [], "keep": True}
 
 
 class Killed(BaseException):
@@ -42,6 +43,7 @@ class Trainer:
         self.coordinator = Coordinator(self, self, world.uids, name, WAIT_S)
         self.leading = False
         self.surveyed = {}
+        self.gradients = {}  # that have not been zeroed since their step
 
     def replicas(self, uid):
         return self.world.records[uid]
@@ -86,6 +88,7 @@ class Trainer:
             ledger.hold = Hold(self.coordinator.epoch)
 
     def zero_grad(self):
+        self.gradients = {}
         for ledger in self.ledgers.values():
             ledger.clear()
 
@@ -238,21 +241,36 @@ class World:
 
     def _step(self):
         trainer, after = self.trainer, dict(self.truth)
-        trainer.zero_grad()
-        if self.rng.random() < 0.2:
+        carried, trainer.gradients = trainer.gradients, {}
+        if not carried or self.rng.random() < 0.6:
+            carried = {}
+            trainer.zero_grad()
+        if not carried and self.rng.random() < 0.2:
             trainer.backward(self.rng.choice(self.uids))
             if self.rng.random() < 0.5:  # as when GradScaler skips a step
                 trainer.coordinator.reduce(dict.fromkeys(self.uids, Beyond()), False)
             trainer.zero_grad()
+        totals = {}
         for uid in self.uids:
-            if gradients := [trainer.backward(uid) for _ in range(self.rng.choice([0, 1, 2, 3]))]:
-                after[uid] = stepped(after[uid], [sum(parts) for parts in zip(*gradients, strict=True)])
-        assert not trainer.coordinator.reduce(dict.fromkeys(self.uids, Beyond()), False).not_finite
+            gradients = [trainer.backward(uid) for _ in range(self.rng.choice([0, 1, 2, 3]))]
+            gradients += [carried[uid]] if uid in carried else []
+            if gradients:
+                totals[uid] = [sum(parts) for parts in zip(*gradients, strict=True)]
+                after[uid] = stepped(after[uid], totals[uid])
+        wanted = {uid: Beyond(ledger.carry) for uid, ledger in trainer.ledgers.items()}
+        reduced = trainer.coordinator.reduce(wanted, False)
+        assert not reduced.not_finite
+        if reduced.forgotten:  # the script is told to zero its gradients
+            self.stats["carried gradients lost"] += 1
+            return
         if trainer is self.trainer:
             summed = [pool.summed[:2] for pool in trainer.coordinator.pools.values() if pool.summed]
             self._in_doubt, self._applying = (after, summed[0]) if summed else (None, None)
-        trainer.coordinator.apply(_STEP, dict.fromkeys(self.uids, ()))
-        self._settle(trainer, after, "commits")
+        trainer.coordinator.apply(_STEP, dict.fromkeys(self.uids, (WeightStep(0, 1.0),)))
+        self._settle(trainer, after, "commits with a carried gradient" if carried else "commits")
+        for uid in totals:
+            trainer.ledgers[uid].stepped(trainer.coordinator.pools[uid].version)
+        trainer.gradients = totals
 
     def _load(self):
         """The model's state and then the optimizer's, or the other way round."""
@@ -262,9 +280,11 @@ class World:
             {uid: {"weights": as_weights(s[0]), "moments": None, "step": None} for uid, s in saved.items()},
             {uid: {"weights": None, "moments": {"m": s[1]}, "step": 0} for uid, s in saved.items()},
         ]
-        for half in self.rng.sample(halves, 2):
+        reset = {uid: {"weights": None, "moments": {}, "step": 0, "first": True} for uid in saved}
+        resets = saved is not self.truth and self.rng.random() < 0.5
+        for half in [reset] if resets else self.rng.sample(halves, 2):
             trainer.coordinator.load(half)
-        self._settle(trainer, saved, "loads")
+        self._settle(trainer, saved, "resets" if resets else "loads")
 
     def _settle(self, trainer, expected, what):
         if trainer is not self.trainer:
@@ -287,7 +307,9 @@ class World:
         assert isinstance(error, NoReplicaError), repr(error)
         self.stats["errors"] += 1
         pools = self.trainer.coordinator.pools
-        if self.trainer.leading:
+        if "could not be summed again" in str(error):
+            assert any(ledger.carry for ledger in self.trainer.ledgers.values()), repr(error)
+        elif self.trainer.leading:
             assert not all(itertools.starmap(survives, pools.items())), f"a current replica is up: {error}"
         else:
             assert not all(server.up for server in self.servers.values()), f"every server is up: {error}"

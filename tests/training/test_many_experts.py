@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from experts.client.training.coordinator import Coordinator
+from experts.client.training.coordinator import Beyond, Coordinator
 from experts.client.training.membership import Published
 from experts.server.training.sync.replica import LEASE_S
 from experts.wire import frames, orders
@@ -48,9 +48,10 @@ class Job:
         for replica in self.server.replicas.values():
             for name in self.ids:
                 sums = {0: torch.ones(SIZE)} if name == self.ids[0] else {}
-                replica.add({"id": name, "epoch": self.coordinator.epoch, "generation": 0}, sums, 1)
-        self.coordinator.reduce(dict.fromkeys(self.uids, ()), False)
-        self.coordinator.apply({"scale": 1.0, "groups": []})
+                named = {"id": name, "ledger": "0123abcd", "epoch": self.coordinator.epoch, "generation": 0}
+                replica.add(named, sums, 1)
+        self.coordinator.reduce(dict.fromkeys(self.uids, Beyond()), False)
+        self.coordinator.apply({"scale": 1.0, "groups": []}, dict.fromkeys(self.uids, ()))
 
 
 def test_2600_backwards_through_128_experts_are_committed_in_as_few_bytes_as_one():

@@ -38,7 +38,7 @@ def hosts():
             return stack.enter_context(Server(dht, lambda: (modules, ""), options))
 
         def client(prefix, count=1, **options):
-            options = {"wait_timeout": 2, **options}
+            options = {"wait_timeout": 2, "job": "run", **options}
             experts = [remote(swarm, prefix, index=index, **options) for index in range(count)]
             return nn.Sequential(*map(stack.enter_context, experts))
 
@@ -142,8 +142,9 @@ def test_loading_puts_a_job_right_also_where_a_server_came_back_with_those_very_
     with hosts() as swarm:
         model = start_two(swarm, "job.", tmp_path)
         model.load_state_dict(trained_locally(3, []).state_dict())
+        optimizer = RemoteOptimizer(model)
         assert not steps_in(tmp_path)
-        train(model, RemoteOptimizer(model), [0, 1])
+        train(model, optimizer, [0, 1])
         assert_alike(model, trained_locally(3, [0, 1]))
 
 

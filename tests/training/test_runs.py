@@ -17,6 +17,7 @@ from experts.errors import TrainerConflict
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.wire.frames import Op
+from experts_cli.sources import FactoryFlags, from_factory
 from tests.helpers import assert_same, eventually, remote, swarm_in_this_process
 from tests.modules import DIM, seeded
 from tests.training.jobs import LR, assert_alike, state_on, train
@@ -237,6 +238,19 @@ def test_a_server_that_cannot_make_the_first_weights_again_copies_them_or_else_s
             reset(model)
             eventually(lambda: server.replicas["once.0"].training.version.is_first)
         assert_alike(model, local(count=1))
+
+
+def test_a_factorys_weights_and_running_statistics_are_made_again(swarm):
+    flags = FactoryFlags(names=["norm.0"], arg=[f"num_features={DIM}"])
+    source = from_factory("torch.nn:BatchNorm1d", flags, lazy=False)
+    with Server(swarm.dht, lambda: source(swarm.dht), ServerOptions(device="cpu", train="sync")):
+        expert, x = remote(swarm, "norm."), torch.randn(4, DIM)
+        expert(x).exp().sum().backward()
+        stock(expert).step()
+        expert(x)
+        assert expert.state_dict()["num_batches_tracked"] == 2
+        expert.reset_parameters()
+        assert_same(expert.state_dict(), nn.BatchNorm1d(DIM).state_dict())
 
 
 def test_a_frozen_expert_has_nothing_to_reset_and_an_async_one_raises(swarm):

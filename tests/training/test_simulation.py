@@ -27,6 +27,7 @@ def run(seeds):
 def test_no_fault_schedule_loses_or_doubles_an_update():
     stats = run(range(SCHEDULES))
     rare = ("commits finished by a successor", "commits dropped", "trainers thawed", "errors")
+    rare += ("commits with a carried gradient", "carried gradients lost", "resets")
     assert all(stats[event] >= 10 for event in rare), stats
     assert stats["takeovers beyond the guarantee"] < SCHEDULES / 20, stats
 

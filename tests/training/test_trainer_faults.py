@@ -47,7 +47,7 @@ def test_a_commit_cut_short_by_the_trainers_death_is_finished_everywhere_or_nowh
     for stage, steps in STAGES.items():
         model = nn.Sequential(*(remote(swarm, f"{stage}.", index=index) for index in (0, 1)))
         local = nn.Sequential(copy.deepcopy(EXPERT), copy.deepcopy(EXPERT))
-        train(model, RemoteOptimizer(model), [7, 8])
+        train(model, RemoteOptimizer(model, job=stage), [7, 8])
         train(local, torch.optim.AdamW(local.parameters(), LR), [*range(steps), 7, 8])
         assert_alike(model, local)
 

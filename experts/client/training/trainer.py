@@ -227,7 +227,7 @@ class Trainer:
             self.changed.discard(uid)
             for pool in self._clients[uid]:
                 _trained.discard(pool)
-                pool.renamed = {}
+                pool.renamed, pool.buffers = {}, None
                 pool.carry(None)
 
     def load_moments(

@@ -51,6 +51,12 @@ class RemoteWeights:
         return self.pool.ledger or ledger_of(self.pool, self.timeouts)
 
     @property
+    def is_second(self) -> bool:
+        """It shares its gradient with an earlier client of its expert, under one RemoteOptimizer."""
+        trainer = trainer_of(self.pool)
+        return trainer is not None and trainer.by_uid[self.pool.uid] is not self.pool
+
+    @property
     def is_snapshot(self) -> bool:
         return bool(self.pool.carried and self.pool.carried.own)
 

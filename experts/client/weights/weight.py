@@ -41,7 +41,7 @@ class WeightHandle(Handle):
             return Tensor.grad.__get__(self)  # type: ignore[no-any-return, union-attr]
         present, life = False, 0
         for weights, spec in self.places:
-            if (slot := spec.slot) is not None:
+            if (slot := spec.slot) is not None and not weights.is_second:  # or it would be clipped twice
                 ledger = weights.ledger
                 # Another rank may have a gradient, and the ranks must do the same with it.
                 shared = ledger.hold and ledger.hold.ranks > 1 and slot not in ledger.hidden
