@@ -53,6 +53,8 @@ COMPUTING = [
     "cli/test_mistakes.py",
     "client/test_drop_in.py",
     "models/test_moe_models.py",
+    "handles/test_property.py",
+    "handles/test_carried.py",
     "test_local.py",
     "test_allocator.py",
 ]

@@ -69,16 +69,16 @@ def replicas_of(module):
 
 def held_graphs(module):
     """How many graphs each of the module's live servers holds, by its id."""
-    return _holdings(module, "graphs")
+    return holdings(module, "graphs")
 
 
 def usage(chain, name):
     """What each server of the chain says that it holds: graphs, sessions or cache_bytes."""
     eventually(lambda: not chain.missing())
-    return list(_holdings(chain, name).values())
+    return list(holdings(chain, name).values())
 
 
-def _holdings(module, name):
+def holdings(module, name):
     found = {}
     for server, link in {replica.id: replica.link for replica in replicas_of(module)}.items():
         with suppress(ConnectionFault):

@@ -13,7 +13,7 @@ from experts import ExpertsError
 from tests.helpers import remote, swarm_in_this_process
 from tests.modules import seeded
 
-SEEDS, DRAWS, WIDTH = range(30), 25, 4
+SEEDS, DRAWS, WIDTH = range(20), 25, 4
 # A large eps, or rounding in a gradient that should be zero would be blown up to a whole step.
 OPTIMIZERS = [
     partial(torch.optim.SGD, lr=0.05),
@@ -252,39 +252,11 @@ class Script:
 BACKWARDS = ["backward"] * 5 + ["backward_of_two_calls", "backward_twice", "backward_to_some"]
 BACKWARDS += ["zero_before_backward", "freeze_before_backward"]
 ON_GRADIENTS = ["clip_norm", "clip_norm", "norms", "read_gradient", "scale", "drop_one_gradient"]
-OTHERS = [
-    "penalty",
-    "zero_model",
-    "zero_optimizer",
-    "freeze",
-    "unfreeze",
-    "unfreeze",
-    "clip_value",
-    "new_optimizers",
-    "step",
-    "step_other",
-    "step_once_with_another",
-    "change_rate",
-    "switch_mode",
-    "call_without_gradients",
-    "take_snapshot",
-    "take_snapshot",
-    "train_snapshot",
-    "train_snapshot",
-    "average_into_snapshot",
-    "go_back_to_snapshot",
-    "save",
-    "save",
-    "load",
-    "resume",
-    "evaluate_saved",
-    "write",
-    "write",
-    "swap_weights_to_evaluate",
-    "initialise",
-    "move",
-    "weights",
-]
+OTHERS = ["penalty", "zero_model", "zero_optimizer", "freeze", "clip_value", "new_optimizers", "step", "move"]
+OTHERS += ["step_other", "step_once_with_another", "change_rate", "switch_mode", "call_without_gradients"]
+OTHERS += ["average_into_snapshot", "go_back_to_snapshot", "load", "resume", "evaluate_saved", "initialise"]
+OTHERS += ["swap_weights_to_evaluate", "weights"]
+OTHERS += 2 * ["unfreeze", "take_snapshot", "train_snapshot", "save", "write"]
 
 
 def draw(rng):

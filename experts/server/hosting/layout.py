@@ -48,7 +48,8 @@ def _torch_class(module: nn.Module) -> str:
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
-    absent = {name: None for name in ("weight", "bias") if getattr(module, name, 0) is None}
+    # Not by getattr: a parametrized weight would be computed, which may move buffers.
+    absent = {name: None for name, weight in module._parameters.items() if weight is None}
     public = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
     return absent | {name: value for name, value in public.items() if _is_plain(value)}
 
