@@ -177,7 +177,7 @@ class _FirstOrderOnly(torch.autograd.Function):
 
 def _left_out(ctx: Any) -> set[int]:
     """The ids of the handles that a `backward(inputs=...)` does not name."""
-    will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+    will_run = torch._C._will_engine_execute_node
     *nodes, unnamed = [node for node, _ in ctx.next_functions if node]
     if will_run(unnamed):
         return set()
