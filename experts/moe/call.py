@@ -192,14 +192,18 @@ class MixCall:
         may_skip: bool,
     ) -> list[tuple[_MixShare, Booking]]:
         request = self._request
-        by_server: dict[str, tuple[list[_Choices], Booking]] = {}
+        by_server: dict[tuple[str, int], tuple[list[_Choices], Booking]] = {}
+        placed: dict[tuple[str, Pool], int] = {}
 
         def work(part: _Choices) -> Work:
             owes = request.differentiated and not backward
             return Work(part.rows, part.rows * self._row_bytes, backward=backward, owes_backward=owes)
 
         def place(part: _Choices, reservation: Reservation) -> None:
-            if (server := reservation.replica.id) not in by_server:
+            # Two pieces of one expert go in two requests: one graph has one gradient for their weights.
+            where = reservation.replica.id, part.pool
+            placed[where] = placed.get(where, 0) + 1
+            if (server := (where[0], placed[where])) not in by_server:
                 by_server[server] = ([], scope.enter_context(Booking([])))
             by_server[server][0].append(part)
             by_server[server][1].add(reservation)
