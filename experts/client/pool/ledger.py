@@ -148,6 +148,14 @@ class Ledger:
             self.looked = False
             self._changed()
 
+    def reached(self) -> list[int]:
+        return list(self._reached)
+
+    def share(self, slots: Iterable[int]) -> None:
+        """Another rank's backwards have reached these."""
+        with self._lock:
+            self._reached.update(slots)
+
     def scale(self, slot: int, factor: float) -> None:
         self.factors[slot] = self.factors.get(slot, 1.0) * factor
         if bounds := self.bounds.get(slot):
@@ -210,8 +218,6 @@ class Ledger:
         with self._lock:
             self._entries, self.carry = [], (version, [1.0] * self.slots)
             self._generation += 1
-            if self.hold and self.hold.ranks > 1:  # others' backwards are in it too
-                self._reached.update(self.trainable())
 
     def settle(self, fold: bool = False) -> None:
         """Takes what was zeroed out of the sum, and has the rest replayed. `fold` takes the factors in."""

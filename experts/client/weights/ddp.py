@@ -50,6 +50,11 @@ class DataParallel:
     def _sum(self) -> None:
         self.is_synced = True
         if (experts := self.trained()) and not (trainer := trainer_for(experts)).explicit:
+            ledgers = trainer.ledgers
+            own = {uid: ledger.reached() for uid, ledger in ledgers.items()}
+            for theirs in TrainerRanks(self.group, lambda question: None).gather(own, "ending a backward"):
+                for uid, slots in theirs.items():
+                    ledgers[uid].share(slots)
             for handle in self.handles():
                 handle.grad  # noqa: B018  (which gives a stacked one its zeros)
             trainer.reduce(list(trainer.ledgers), norms=True, again=True)

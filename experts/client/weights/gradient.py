@@ -44,6 +44,10 @@ class GradientHandle(Handle):
         for weights, ledger, slot in self.slots():
             trainer, spec = summed(weights), self.places[0].spec
             ledger.check(slot)
+            if ledger.uid not in trainer.hold.summed:
+                raise UsageError(
+                    f"under DDP, the gradient of {self.label} has only its 2-norm after step(): read it first"
+                )
             total = None
             if ledger.uid in trainer.ready:
                 total = fetch(weights.pool, weights.timeouts, gradient=(trainer.commit, slot))["gradient"]

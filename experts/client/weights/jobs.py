@@ -49,6 +49,8 @@ def summed(expert: RemoteWeights, norms: bool = False) -> Trainer:
             trainer = trainer_for([expert] if expert.ranks else _with_neighbours(expert))
         except TrainerConflict:  # which may be about a neighbour that is only being called
             trainer = trainer_for([expert])
+    if expert.ranks and ledger.norms is not None and ledger.uid in trainer.ready and not trainer.explicit:
+        return trainer  # its norms outlive a step, and summing again would need every rank
     if ledger.uid not in trainer.hold.summed or (norms and ledger.norms is None):
         everything = trainer.hold.ranks > 1
         uids = [

@@ -9,15 +9,15 @@ import logging
 import numbers
 import weakref
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from experts.client.training.groups import Settings
-from experts.client.training.trainer import trainer_of
+from experts.client.training.trainer import Trainer, trainer_of
 from experts.client.weights import moments
 from experts.client.weights.jobs import trainer_for
 from experts.client.weights.step import Stepped, prepare
@@ -30,6 +30,17 @@ logger = logging.getLogger(__name__)
 _WHOLE_TENSOR = ("Adafactor", "Muon")  # their update of one element depends on all the others
 
 steps_handles_itself: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+
+
+class _BegunStep(NamedTuple):
+    """What `step` needs if it is cut short and called again."""
+
+    trainer: Trainer
+    handles: list[WeightHandle]
+    loss: Any
+
+
+_begun: "weakref.WeakKeyDictionary[Optimizer, _BegunStep]" = weakref.WeakKeyDictionary()
 
 
 @cache
@@ -91,8 +102,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
     def commit_after_closure() -> Any:
+        if (step := _begun.get(optimizer)) and step.trainer.unfinished:
+            step.trainer.resume()
+            _finish(optimizer, step)
+            return step.loss
         loss = closure() if closure else None
-        _commit(optimizer, kind)
+        _commit(optimizer, kind, loss)
         return loss
 
     return args[:1], {**kwargs, "closure": commit_after_closure}
@@ -104,43 +119,57 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             weights.ledger.hidden.discard(spec.slot)
 
 
-def _commit(optimizer: Optimizer, kind: str) -> None:
+def _commit(optimizer: Optimizer, kind: str, loss: Any) -> None:
     handles = list(handles_in(optimizer))
     for _, handle in handles:
         _check_steppable(handle, kind)
-    stepped = [(at, handle) for at, handle in handles if handle.grad is not None]
+    homes = [(at, handle) for at, handle in handles if handle.grad is not None]
+    stepped = [handle for _, handle in homes]
     # A fused optimizer does GradScaler's work itself.
-    if stepped and not getattr(optimizer, "found_inf", 0):
-        trained = [handle for _, handle in handles if handle.requires_grad or handle.grad is not None]
-        trainer = trainer_for(dict.fromkeys(weights for handle in trained for weights, _ in handle.places))
-        if trainer.unfinished:
-            trainer.resume()
-        else:
-            groups = [{**settings_of(optimizer, group), KIND: kind} for group in optimizer.param_groups]
-            if scale := getattr(optimizer, "grad_scale", None):
-                torch._foreach_div_([handle.grad for _, handle in stepped], float(scale))  # type: ignore[misc]
-            is_fresh = partial(moments.is_fresh, optimizer, groups)
-            trainer.check_own({weights.pool.uid for _, handle in stepped for weights, _ in handle.places})
-            moments.upload(optimizer, kind, [handle for _, handle in stepped], trainer)
-            wanted = [
-                Stepped(weights.pool.uid, spec.slot, at, fresh)
-                for at, handle in stepped
-                for fresh in [is_fresh(at, handle)]
-                for weights, spec in handle.places
-                if spec.slot is not None
-            ]
-            order, plans = prepare(trainer, wanted, groups, keep=True)
-            moments.claim(
-                optimizer, [handle for _, handle in stepped if handle.places[0].weights.pool.uid in plans]
-            )
-            trainer.apply(order, plans)
-        trainer.finish()
-    for _, handle in stepped:
+    if not stepped or getattr(optimizer, "found_inf", 0):
+        return _hide(stepped)
+    trained = [handle for _, handle in handles if handle.requires_grad] + stepped
+    trainer = trainer_for(dict.fromkeys(weights for handle in trained for weights, _ in handle.places))
+    trainer.check_whole()
+    trainer.check_own({weights.pool.uid for handle in stepped for weights, _ in handle.places})
+    groups = [{**settings_of(optimizer, group), KIND: kind} for group in optimizer.param_groups]
+    moments.upload(optimizer, kind, stepped, trainer)
+    wanted = [
+        Stepped(weights.pool.uid, spec.slot, at, fresh)
+        for at, handle in homes
+        for fresh in [moments.is_fresh(optimizer, groups[at], handle)]
+        for weights, spec in handle.places
+        if spec.slot is not None
+    ]
+    if scale := getattr(optimizer, "grad_scale", None):
+        torch._foreach_div_([handle.grad for handle in stepped], float(scale))  # type: ignore[misc]
+    order, plans = prepare(trainer, wanted, groups, keep=True)
+    for other in [other for other, step in _begun.items() if step.trainer is trainer]:
+        del _begun[other]  # a load has given up its step
+    _begun[optimizer] = step = _BegunStep(trainer, stepped, loss)
+    moments.claim(optimizer, [handle for handle in stepped if handle.places[0].weights.pool.uid in plans])
+    trainer.apply(order, plans)
+    _finish(optimizer, step)
+
+
+def _finish(optimizer: Optimizer, step: _BegunStep) -> None:
+    _hide(step.handles)
+    step.trainer.finish()
+    del _begun[optimizer]
+
+
+def _hide(handles: list[WeightHandle]) -> None:
+    for handle in handles:
         for weights, spec in handle.places:
             weights.ledger.hidden.add(spec.slot)  # type: ignore[arg-type]
 
 
 def _check_steppable(handle: WeightHandle, kind: str) -> None:
+    if (ranks := handle.places[0].weights.ranks) and not ranks.is_synced:
+        raise UsageError(
+            f"the ranks have not averaged the gradient of {handle.label}: make the last backward before "
+            "step() through the DistributedDataParallel module, and outside its no_sync()"
+        )
     if handle.places[0].spec.slot is None and handle.requires_grad:
         raise UsageError(
             f"{handle.label} is frozen in the module that is served, so it cannot be trained: unfreeze it "

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from experts.client.training.trainer import trainer_of
 from experts.client.weights.gradient import GradientHandle
 from experts.client.weights.handle import Handle, View
 from experts.client.weights.remote import Place
@@ -43,9 +44,9 @@ class WeightHandle(Handle):
         for weights, spec in self.places:
             if (slot := spec.slot) is not None and not weights.is_second:  # or it would be clipped twice
                 ledger = weights.ledger
-                # Another rank may have a gradient, and the ranks must do the same with it.
-                shared = ledger.hold and ledger.hold.ranks > 1 and slot not in ledger.hidden
-                present |= ledger.has(slot) or bool(shared and self.requires_grad)
+                # The ranks of a RemoteOptimizer cannot tell which of them has one, and must all do the same.
+                trainer = ledger.hold and ledger.hold.ranks > 1 and trainer_of(weights.pool)
+                present |= ledger.has(slot) or bool(trainer and trainer.explicit and self.requires_grad)
                 life += ledger.lives[slot]
                 ledger.looked = True
         if not present:

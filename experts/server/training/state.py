@@ -11,7 +11,7 @@ from torch import nn
 from experts.errors import ReplicaFault, UsageError
 from experts.server.hosting import identity
 from experts.stepping import KIND, OPTIMIZERS, StepWatch
-from experts.wire.frames import Header
+from experts.wire.frames import DTYPE_NAMES, Header
 from experts.wire.manifest import Plan, WeightStep
 from experts.wire.messages import Version, flatten, unflatten
 
@@ -104,11 +104,21 @@ class TrainState:
         own = self.module.state_dict()
         return copy_to_host({key: own[key] for key in keys or own})
 
-    def moments(self) -> dict[str, Any]:
+    def moments(self, names: Sequence[str] | None = None) -> dict[str, Any]:
         """A copy on the CPU of the optimizer's state, by parameter name."""
         state = self.optimizer.state
-        pairs = zip(self.names, self.parameters, strict=True)
+        pairs = [
+            pair for pair in zip(self.names, self.parameters, strict=True) if not names or pair[0] in names
+        ]
         return copy_to_host({name: state[weight] for name, weight in pairs if weight in state})
+
+    def outline(self, name: str) -> dict[str, Any]:
+        """The keys of one parameter's moments, with the shape and dtype of those that are tensors."""
+        moments = self.optimizer.state.get(self.parameters[self.names.index(name)], {})
+        return {
+            key: [list(one.shape), DTYPE_NAMES[one.dtype]] if isinstance(one, torch.Tensor) else None
+            for key, one in moments.items()
+        }
 
     def restore(
         self, weights: Mapping[str, Any] | None, moments: Mapping[str, Any] | None, merge: bool = False

@@ -235,6 +235,10 @@ def _read_state(replica: SyncReplica, command: Header) -> dict[str, Any]:
     state = replica.train_state
     if command["weights"]:
         return {"version": replica.version, "weights": state.weights(command.get("keys"))}
+    if name := command.get("outline"):
+        return {"outline": state.outline(name)}
+    if names := command.get("keys"):
+        return {"moments": state.moments(names)}
     return {"version": replica.version, "moments": state.moments(), "checksum": state.checksum()}
 
 
