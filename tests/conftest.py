@@ -42,6 +42,7 @@ COMPUTING = [
     "monitoring/test_swarm.py",
     "dashboard/test_live.py",
     "cli/test_serve.py",
+    "models/test_export.py",
     "models/test_block_models.py",
     "moe/test_layer.py",
     "training/test_optimizer.py",

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -5,9 +6,13 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+import torch
 import transformers
 
+from experts.models.checkpoint import Checkpoint
+from experts.models.expert_loading import CheckpointExperts
 from tests.cli.processes import EXPERTS
+from tests.helpers import swarm_in_this_process
 from tests.models import tiny
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -79,3 +84,17 @@ def test_the_lora_example_learns_and_saves_its_adapter(served, tmp_path):
     before, after = map(float, output.split()[-2:])
     assert after < before
     assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+
+
+def test_the_trainer_example_saves_what_its_local_twin_does(tmp_path):
+    base = tiny.save_with_tokenizer(tmp_path / "base", "mixtral", **tiny.MOE["mixtral"])
+    with swarm_in_this_process(dict(CheckpointExperts(Checkpoint(base), None)), train="sync") as swarm:
+        environment = {**os.environ, "EXPERTS_PEERS": ",".join(swarm.peers)}
+        run(tmp_path, "train_with_trainer.py", "--model", base, "--steps", "4", env=environment)
+    source, twin = (EXAMPLES / "train_with_trainer.py").read_text(), {"__name__": "twin"}
+    local_line, remote_line = re.findall(r"\bmodel = .*", source)
+    exec(source.replace(remote_line, local_line), twin)
+    twin["main"](base, 4, str(tmp_path / "local"), False)
+    before, tuned, local = (tiny.load(tmp_path / name).state_dict() for name in ("base", "tuned", "local"))
+    torch.testing.assert_close(tuned, local, atol=5e-6, rtol=0)
+    assert min((tuned[key] - before[key]).abs().max() for key in before) > 5e-5

@@ -38,7 +38,7 @@ from experts.swarm.upstream import DHT
 from experts.wire.messages import INITIAL, TrainingMode, count_rows
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
-_MAX_CONVERSIONS = 8  # later ones override the earlier
+MAX_CONVERSIONS = 8  # later ones override the earlier
 
 _initialised: "ContextVar[set[Pool] | None]" = ContextVar("initialised", default=None)  # by this `apply`
 
@@ -148,6 +148,7 @@ class BalancedRemoteExpert(Resettable, Closing):
         self._siblings: list[Pool] = []  # if all that are seen are frozen, so it is taken to be
         self._conversions: list[Any] = []  # by `to` and the like, until it is known
         self._shared_mode = [True]
+        self._stand_in: Callable[..., skeleton.Submodule] = skeleton.build  # a model may show only a part
         self._pool.job, self._is_known = job, False
         self._pool.make_handles = weakref.WeakMethod(self._learn)
 
@@ -232,15 +233,18 @@ class BalancedRemoteExpert(Resettable, Closing):
             watch_optimizers()
             watch_ddp()
             self._shared_mode[0] = self.training
-            served = skeleton.build(
+            served = self._stand_in(
                 RemoteWeights(self._pool, self._timeouts), torch.device("cpu"), self._shared_mode
             )
             for conversion in self._conversions:
                 skeleton.convert(served, conversion)
-            vars(self).update({name: vars(served)[name] for name in _MEMBERS}, _served=served)
+            self._show(served)
         if membership.train:
             self._is_known, self._conversions = True, []
         return self._served
+
+    def _show(self, served: skeleton.Submodule) -> None:
+        vars(self).update({name: vars(served)[name] for name in _MEMBERS}, _served=served)
 
     # torch reads these three of every module. A list of parameters that lacked the handles would be wrong.
 
@@ -294,7 +298,7 @@ class BalancedRemoteExpert(Resettable, Closing):
         if self._served is not None:
             skeleton.convert(self._served, fn)
         elif not self._is_known:
-            self._conversions = [*self._conversions[-_MAX_CONVERSIONS:], fn]
+            self._conversions = [*self._conversions[-MAX_CONVERSIONS:], fn]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -7,8 +7,9 @@ import peft
 import torch
 
 from experts.client.expert import BalancedRemoteExpert
+from experts.client.weights.skeleton import Submodule
 from experts.errors import UsageError, few
-from experts.moe.experts import RemoteExperts
+from experts.models.stand_ins import StandIn
 
 _PROMPTS = (peft.PeftType.PROMPT_TUNING, peft.PeftType.P_TUNING)  # saved as plain embeddings
 
@@ -30,7 +31,7 @@ def apply_adapter(model: Any, path: str) -> torch.Tensor | None:
         return virtual
     if config.is_prompt_learning:
         raise UsageError(f"--adapter: {config.peft_type} cannot be served; prompt tuning and LoRA can")
-    remote = (RemoteExperts, BalancedRemoteExpert)
+    remote = (StandIn, BalancedRemoteExpert, Submodule)
     local = {
         name for name, module in model.named_modules() if not isinstance(module, remote) and _is_leaf(module)
     }

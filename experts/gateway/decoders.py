@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from experts.client.expert import BalancedRemoteExpert
+from experts.client.expert import experts_in
 from experts.errors import NoReplicaError
 from experts.kv_cache import KVCache
 from experts.models.attention import StepCache, visible, window_of
@@ -26,7 +26,7 @@ class Decoder(ABC):
     def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
         self._model, self._virtual = model, virtual
         self.lead = list(range(0 if virtual is None else -len(virtual), 0))  # comes before every prompt
-        self._pools = [module._pool for module in model.modules() if isinstance(module, BalancedRemoteExpert)]
+        self._pools = list(dict.fromkeys(expert._pool for expert in experts_in(model)))
 
     def missing(self) -> list[str]:
         """The blocks or experts that no reachable server has. Any thread may ask."""
@@ -71,7 +71,8 @@ class ChainDecoder(Decoder):
 
     def __init__(self, model: ChainForCausalLM, virtual: torch.Tensor | None) -> None:
         super().__init__(model, virtual)
-        self._stages = model.chain.stages()
+        self._stages, self._embedding = model.chain.stages(), model.embedding
+        self._head: Any = model.head
 
     def arrange(self, order: Sequence[int]) -> None:
         if order:
@@ -85,10 +86,10 @@ class ChainDecoder(Decoder):
     def _run(
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
-        if self._model.embedding is None:
+        if self._embedding is None:
             return self._pass(tokens, positions, first)
-        hidden = self._model.embedding(self._embed(tokens), None, positions.clamp(min=0))
-        logits: torch.Tensor = self._model.head(self._pass(hidden, positions, first))
+        hidden = self._embedding(self._embed(tokens), None, positions.clamp(min=0))
+        logits: torch.Tensor = self._head(self._pass(hidden, positions, first))
         return logits
 
     def _pass(self, x: torch.Tensor, positions: torch.Tensor, first: int) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """`RemoteModelForCausalLM`: loads the part of a model that stays with the client."""
 
+import copy
+from functools import partial
 from typing import Any
 
 from balancer.calls.measure import Work
@@ -9,10 +11,11 @@ from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
 from experts.models import families
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.causal import ChainForCausalLM
+from experts.models.causal import chain_model
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
-from experts.models.offload import load_without_experts, swap_experts
+from experts.models.export import Frozen, make_exportable
+from experts.models.offload import load_without_experts, stored_experts, swap_experts
 from experts.models.served import find_served, follow_dtype, require
 from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.sequential import RemoteSequential
@@ -71,6 +74,11 @@ class RemoteModelForCausalLM:
         if isinstance(parts, CheckpointExperts):
             model = _load_moe(checkpoint, {**options, **checkpoint.where, "dtype": dtype})
             bank = swap_experts(model, dht, parts.prefix, choice, settings)[0]
+            make_exportable(
+                model,
+                type(model),
+                Frozen(partial(copy.copy, checkpoint), partial(stored_experts, parts.prefix)),
+            )
             pool, timeouts, skips = bank[0]._pool, bank[0]._timeouts, bank.on_missing == "skip"
             if follows:
                 follow_dtype(
@@ -103,12 +111,21 @@ def _load_moe(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
 
 
 def _load_chain(loader: BlockLoader, dht: DHT, prefix: str, thin: bool, settings: dict[str, Any]) -> Any:
-    own = None if thin else (loader.embedding(), loader.head())
     blocks = RemoteSequential(loader.config, dht, prefix, **settings)
     options = {key: value for key, value in settings.items() if key not in ("max_retries", "micro_batches")}
     options.setdefault("max_crashes", blocks.max_retries + 1)
-    ends = own or [
+    ends = [
         BalancedRemoteExpert(dht=dht, uid_prefix=families.ends_prefix(prefix), index=index, **options)
-        for index in (0, 1)
+        for index in range(2 * thin)
     ]
-    return ChainForCausalLM(loader.config, blocks, ends)
+    model = chain_model(loader, blocks, ends)
+    make_exportable(
+        model,
+        model.whole_class,
+        Frozen(partial(copy.copy, loader.checkpoint), partial(_stored_blocks, prefix)),
+    )
+    return model
+
+
+def _stored_blocks(prefix: str, checkpoint: Checkpoint, dtype: str) -> CheckpointBlocks:
+    return CheckpointBlocks(BlockLoader(checkpoint, dtype), None, prefix, ends=True)

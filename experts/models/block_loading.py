@@ -7,9 +7,10 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+import transformers
 from torch import nn
 
 from balancer.route import weakest_span
@@ -51,6 +52,10 @@ class BlockLoader:
         copies = 1 if self.config.tie_word_embeddings else 2
         return int(copies * self.dtype.itemsize * self.config.vocab_size * self.config.hidden_size)
 
+    def empty_model(self) -> Any:
+        with torch.device("meta"):
+            return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)](self.config)
+
     def empty_layer(self, index: int) -> nn.Module:
         with torch.device("meta"):
             layer: nn.Module = find_in_transformers(self.config, self._family.layer)(
@@ -82,7 +87,9 @@ class BlockLoader:
             if family.tokens_norm
             else nn.Dropout(getattr(config, "embd_pdrop", 0))
         )
-        return Embedding(self._tokens, positions, after).eval()
+        return Embedding(
+            self._tokens, positions, after, self.empty_model().get_input_embeddings().padding_idx
+        ).eval()
 
     def head(self) -> LmHead:
         with torch.device("meta"):
@@ -92,6 +99,14 @@ class BlockLoader:
         else:
             self._load(lambda: linear, "lm_head")
         return LmHead(self._norm(self._family.norm), linear).eval()
+
+    def fill(self, model: nn.Module) -> None:
+        """Reads the weights of transformers' own model, as far as it has any. Tie them afterwards."""
+        weights = empty_weights({name: one.shape for name, one in model.named_parameters()}, self.dtype)
+        for name, weight in weights.items():
+            within = name.removeprefix(f"{self._family.base}.")
+            self.checkpoint.read_into(name if within == name else base_key(self.checkpoint, within), weight)
+        model.load_state_dict(weights, strict=False, assign=True)
 
     def _layer_key(self, index: int) -> str:
         return base_key(self.checkpoint, f"{self._family.layers}.{index}")

@@ -111,14 +111,24 @@ class _End(nn.Module):
 class Embedding(_End):
     """Tokens [B, T], or their embeddings [B, T, D], to the first block's input."""
 
-    def __init__(self, tokens: nn.Embedding, positions: nn.Embedding | None, after: nn.Module) -> None:
+    def __init__(
+        self,
+        tokens: nn.Embedding,
+        positions: nn.Embedding | None,
+        after: nn.Module,
+        padding: int | None = None,
+    ) -> None:
+        """`padding` gets no gradient. As `tokens.padding_idx`, it would change the expert's identity."""
         super().__init__()
+        self._padding = padding
         self.tokens, self.positions, self.after = tokens, positions, after
 
     def forward(
         self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
-        x = x.to(self.tokens.weight.dtype) if x.is_floating_point() else self.tokens(x)
+        given, x = x, x.to(self.tokens.weight.dtype) if x.is_floating_point() else self.tokens(x)
+        if self._padding is not None and x.requires_grad and not given.is_floating_point():
+            x = torch.where((given == self._padding)[..., None], x.detach(), x)
         if self.positions is not None:
             ids = torch.arange(x.shape[1], device=x.device) if position_ids is None else position_ids
             if ids.numel() and int(ids.max()) >= (most := self.positions.num_embeddings):

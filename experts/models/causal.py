@@ -4,8 +4,9 @@ Shapes: B rows, T tokens, D features.
 """
 
 import copy
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -14,7 +15,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError
+from experts.models.block_loading import BlockLoader
 from experts.models.blocks import Embedding, LmHead
+from experts.models.families import dense_family
+from experts.models.stand_ins import LAYER, end_part, show_layer
 from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential
 from experts.pipeline.session import InferenceSession
@@ -50,27 +54,57 @@ class RemoteCache(transformers.Cache):
 
 
 class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
-    """`blocks` is its RemoteSequential. A thin one has remote `ends`, and no weights of its own."""
+    """Is mixed into transformers' own class, `whole_class`, whose layers are then the chain `blocks`.
 
-    base_model_prefix = ""
-    _supports_sdpa = True
+    A thin one's `chain` also has the embedding and the head, and it has no weights of its own.
+    """
 
-    def __init__(
-        self,
-        config: Any,
-        blocks: RemoteSequential,
-        ends: tuple[Embedding, LmHead] | Sequence[BalancedRemoteExpert],
-    ) -> None:
-        super().__init__(config)
-        first, last = ends
-        self.embedding: Embedding | None = first if isinstance(first, Embedding) else None
-        self.blocks = blocks
-        self.head: LmHead | None = last if isinstance(last, LmHead) else None
-        self.chain: Chain = blocks
-        if isinstance(first, BalancedRemoteExpert) and isinstance(last, BalancedRemoteExpert):
-            self.chain = Chain([first, *blocks.children(), last], blocks.micro_batches, blocks.context)  # type: ignore[list-item]
-            self.anchor = nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device
-        self.loss_type = "ForCausalLM"
+    whole_class: Any
+    chain: Chain
+    _anchor: Tensor  # gives a thin model a device and a dtype
+    _ends: dict[str, str]  # the path here of each module of the embedding and the head
+
+    # An architecture's own may expect its own kind of cache.
+    prepare_inputs_for_generation = transformers.GenerationMixin.prepare_inputs_for_generation
+
+    @property
+    def blocks(self) -> RemoteSequential:
+        blocks: RemoteSequential = getattr(self.base_model, dense_family(self.config).layers)
+        return blocks
+
+    @property
+    def is_thin(self) -> bool:
+        return self.chain is not self.blocks
+
+    @property
+    def embedding(self) -> Embedding | None:
+        if self.is_thin:
+            return None
+        after = self._end("embedding.after") or getattr(self.base_model, "drop", None) or nn.Identity()
+        return Embedding(self._end("embedding.tokens"), self._end("embedding.positions"), after)
+
+    @property
+    def head(self) -> LmHead | None:
+        return None if self.is_thin else LmHead(self._end("head.norm"), self._end("head.linear"))
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device if self.is_thin else super().device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._anchor.dtype if self.is_thin else super().dtype
+
+    def _check_ends_frozen(self, grad: Tensor) -> None:
+        ends = [self._end(name) for name in ("embedding.tokens", "head.linear")]
+        if any(weight.requires_grad for end in ends for weight in end.parameters()):
+            raise UsageError(
+                "this model's embedding and head are one tensor, and servers would train a copy for each: "
+                "load it without thin=True, or call requires_grad_(False) on both"
+            )
+
+    def _end(self, name: str) -> Any:
+        return self.get_submodule(self._ends[name]) if name in self._ends else None
 
     def forward(
         self,
@@ -109,8 +143,8 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             position_ids = torch.arange(past, past + x.shape[1], device=x.device)[None]
         if position_ids.numel():
             check_context(int(position_ids.max()) + 1, self.blocks.context)
-        if self.embedding is not None:
-            x = self.embedding(x, None, position_ids)
+        if (embedding := self.embedding) is not None:
+            x = embedding(x, None, position_ids)
         tail = logits_to_keep if isinstance(logits_to_keep, int) else 0
         if cache is None:
             x = self.chain(x, attention_mask=attention_mask, position_ids=position_ids)[:, -tail:]
@@ -118,7 +152,9 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             x = cache.session.step(x, attention_mask, position_ids, tail=tail or None)
         if isinstance(logits_to_keep, Tensor):
             x = x[:, logits_to_keep]
-        logits = x if self.head is None else self.head(x)
+        logits = x if (head := self.head) is None else head(x)
+        if self.is_thin and self.config.tie_word_embeddings and logits.requires_grad:
+            logits.register_hook(self._check_ends_frozen)
         loss = (
             None
             if labels is None
@@ -135,7 +171,7 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             or kwargs.get("use_cache") is False
         ):
             return super().generate(inputs, generation_config, *args, **kwargs)
-        if self.embedding is None and kwargs.get("inputs_embeds") is not None:  # tokens could not follow them
+        if self.is_thin and kwargs.get("inputs_embeds") is not None:  # tokens could not follow them
             raise UsageError("a thin model cannot generate from inputs_embeds: load it without thin=True")
         forced = {"use_cache": True, "cache_implementation": None}  # the servers have one kind
         if generation_config is None:
@@ -154,15 +190,85 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
         """To carry a conversation over several calls of `forward` or `generate`."""
         return RemoteCache(self.chain.inference_session())
 
-    def get_input_embeddings(self) -> nn.Module:
-        if self.embedding is None:
+    def get_input_embeddings(self) -> Any:
+        if self.is_thin:
             raise UsageError("a thin model has no embedding of its own: load it without thin=True")
-        return self.embedding.tokens
+        return self._end("embedding.tokens")
 
-    def get_output_embeddings(self) -> nn.Module | None:
-        return None if self.head is None else self.head.linear
+    def get_output_embeddings(self) -> Any:
+        return None if self.is_thin else self._end("head.linear")
 
     def close(self) -> None:
         for block in self.chain.children():
             assert isinstance(block, BalancedRemoteExpert)
             block.close()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self.whole_class,), self.__getstate__()
+
+
+def chain_model(
+    loader: BlockLoader, blocks: RemoteSequential, ends: Sequence[BalancedRemoteExpert]
+) -> ChainForCausalLM:
+    """It is thin if it is given `ends`, the embedding and the head."""
+    model, family = loader.empty_model(), dense_family(loader.config)
+    base = model.base_model
+    setattr(base, family.layers, nn.ModuleList())
+    for name, child in list(base.named_children()):
+        if list(child.buffers()) and not child.state_dict():  # such as rotary tables, which servers have
+            delattr(base, name)
+    within = {
+        "embedding.tokens": family.tokens,
+        "embedding.positions": family.positions,
+        "embedding.after": family.tokens_norm,
+        "head.norm": family.norm,
+    }
+    paths = {name: f"{family.base}.{own}" for name, own in within.items() if own} | {"head.linear": "lm_head"}
+    if ends:
+        for name, path in paths.items():
+            end, _, own = name.partition(".")
+            model.set_submodule(path, end_part(model.get_submodule(path), ends[end == "head"], own))
+        model.register_buffer("_anchor", torch.empty(0, dtype=loader.dtype), persistent=False)
+    else:
+        loader.fill(model)
+        model.tie_weights()
+    for block in blocks._blocks:
+        show_layer(block)
+    setattr(base, family.layers, blocks)
+    links = [*ends[:1], *blocks._blocks, *ends[1:]]
+    chain = Chain(links, blocks.micro_batches, blocks.context) if ends else blocks
+    vars(model).update(chain=chain, _ends=paths, loss_type="ForCausalLM")
+    vars(base)["forward"] = _refuse_base
+    model.__class__ = _chained(type(model))
+    model.register_load_state_dict_pre_hook(_rename_first_release)
+    chained: ChainForCausalLM = model
+    return chained
+
+
+@functools.cache
+def _chained(whole: Any) -> Any:
+    return type(whole.__name__, (ChainForCausalLM, whole), {"whole_class": whole, "__module__": __name__})
+
+
+def _blank(whole: Any) -> Any:
+    return object.__new__(_chained(whole))
+
+
+def _refuse_base(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError("the base of a model of remote blocks cannot be called: call the model, or its blocks")
+
+
+def _rename_first_release(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Release 0.1.0 saved `embedding`, `blocks` and `head`, and all that was remote again under `chain`."""
+    family, count = dense_family(model.config), len(model.blocks)
+    layers = [f"{family.base}.{family.layers}.{at}" for at in range(count)]
+    paths = {**model._ends, **{f"blocks.{at}.{LAYER}": path for at, path in enumerate(layers)}}
+    was_thin = state_dict.pop(f"{prefix}anchor", None) is not None
+    links = ["embedding"] * was_thin + [f"blocks.{at}" for at in range(count)] + ["head"] * was_thin
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        words = key.removeprefix(prefix).split(".")
+        if words[0] == "chain" and words[1].isdigit() and int(words[1]) < len(links):
+            words[:2] = links[int(words[1])].split(".")
+        for length in (2, 3):
+            if path := paths.get(".".join(words[:length])):
+                state_dict[prefix + ".".join([path, *words[length:]])] = state_dict.pop(key)

@@ -60,6 +60,9 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
+    def lies_in(self, folder: Path) -> bool:
+        return self._path("config.json").parent.samefile(folder)
+
     def stored_config(self) -> dict[str, Any]:
         return self._stored
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +13,12 @@ from torch import nn
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
 from experts.models.checkpoint import Checkpoint
+from experts.models.expert_loading import CheckpointExperts
+from experts.models.export import Frozen, make_exportable
 from experts.models.families import default_moe_prefix, layer_prefix, moe_family
 from experts.models.fingerprint import loaded_digest
 from experts.models.served import find_served, require
+from experts.models.stand_ins import StackedExperts
 from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
@@ -43,17 +47,26 @@ def offload_experts(
         for index in range(len(_router(block)))
     }
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
+    digests, named = (
+        None,
+        partial(Checkpoint, config.name_or_path, revision=getattr(config, "_commit_hash", None)),
+    )
     if any(weight.is_meta for block in blocks.values() for weight in block.experts.parameters()):
         # They were left on the disk, and so are still the checkpoint's.
-        checkpoint = Checkpoint(config.name_or_path, revision=getattr(config, "_commit_hash", None))
-        choice = ModelChoice(uids, checkpoint.fingerprint, None, dtype, trained)
+        choice = ModelChoice(uids, named().fingerprint, None, dtype, trained)
     else:
         with ThreadPoolExecutor(torch.get_num_threads(), "experts-hash") as threads:
             digests = dict(zip(uids, threads.map(lambda place: _digest(*place), uids.values()), strict=True))
         choice = ModelChoice(uids, "", digests, dtype, trained)
     find_served(dht, choice, config.model_type, f"the experts of this {type(model).__name__}")
     swap_experts(model, dht, prefix, choice, options)
+    inner = next(one for one in model.modules() if isinstance(one, transformers.PreTrainedModel))
+    make_exportable(inner, type(inner), Frozen(named, partial(stored_experts, prefix), digests))
     return model
+
+
+def stored_experts(prefix: str, checkpoint: Checkpoint, dtype: str) -> CheckpointExperts:
+    return CheckpointExperts(checkpoint, None, dtype, prefix)
 
 
 def swap_experts(
@@ -62,7 +75,7 @@ def swap_experts(
     blocks, banks = dict(_moe_blocks(model)), []
     for layer, block in blocks.items():
         uid_prefix, count = layer_prefix(prefix, layer), len(_router(block))
-        banks.append(RemoteExperts(dht=dht, uid_prefix=uid_prefix, num_experts=count, **options))
+        banks.append(StackedExperts(dht=dht, uid_prefix=uid_prefix, num_experts=count, **options))
         require(banks[-1], choice)
     for block, bank in zip(blocks.values(), banks, strict=True):
         block.experts = bank.train(block.training)

@@ -9,6 +9,7 @@ from torch import nn
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.client.pool.choice import ModelChoice, served_models
 from experts.errors import NoReplicaError, SwarmError
+from experts.models.stand_ins import StandIn
 from experts.swarm.dial import reach
 from experts.swarm.dial.hosting import ask_hosted
 from experts.swarm.records import ReplicaRecord
@@ -74,7 +75,7 @@ def follow_dtype(model: Any, choice: ModelChoice, await_choice: Callable[[], obj
 
 
 def _local_weights(module: nn.Module) -> list[nn.Parameter]:
-    if isinstance(module, BalancedRemoteExpert):
+    if isinstance(module, BalancedRemoteExpert | StandIn):
         return []
     return [
         *module.parameters(recurse=False),

@@ -203,7 +203,7 @@ def test_a_client_follows_the_served_dtype_even_if_it_came_first(swarm, tmp_path
 @pytest.mark.parametrize(("kind", "train"), [("llama", "sync"), ("mixtral", "sync"), ("llama", "async")])
 def test_trained_weights_go_only_to_trainers_and_to_those_who_ask(swarm, tmp_path, kind, train):
     def step(model):
-        optimizer = RemoteOptimizer(model, lr=0.1) if train == "sync" else None
+        optimizer = RemoteOptimizer(model, lr=0.1, job="tuning") if train == "sync" else None
         model.train()(IDS, labels=IDS).loss.backward()
         if optimizer:
             optimizer.step()

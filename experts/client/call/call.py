@@ -130,12 +130,13 @@ class Call:
         self._returns: dict[Pool, Sequence[str]] = {}
         carried: list[torch.Tensor] = []
         handles: dict[int, torch.Tensor] = {}
+        slices: dict[int, dict[Pool, torch.Tensor]] = {}
         modes = dict(zip(pools, train_modes(pools, timeouts), strict=True))
         for pool, mode in modes.items():
             if pool.carried and pool.carried.own:
                 if named := pool.carried.trainable():
                     self._returns[pool] = list(named)
-                    carried += named.values()
+                    carried += [_own_part(one, pool, slices) for one in named.values()]
             elif mode == "sync" and (slots := _ledger_with_handles(pool, timeouts).trainable()):
                 self._slots[pool] = slots
                 handles |= {id(one): one for one in slots.values() if one is not None}
@@ -166,6 +167,16 @@ class Call:
     def _forward(self, tensors: Tensors, request: Request) -> Result:
         self._planner = self._plan(request, tensors)
         return run(self._planner.forward(tensors))
+
+
+def _own_part(handle: Any, pool: Pool, slices: dict[int, dict[Pool, torch.Tensor]]) -> Any:
+    """A stacked handle is cut once for all its experts, so that autograd joins their gradients once."""
+    if not handle.stacked:
+        return handle
+    if id(handle) not in slices:
+        pools = [weights.pool for weights, _ in handle.places]
+        slices[id(handle)] = dict(zip(pools, handle.unbind(), strict=True))
+    return slices[id(handle)][pool]
 
 
 def with_randomness(
