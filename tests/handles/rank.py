@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from experts import ExpertsError, connect
 from tests.handles.network import local_network, remote_network, with_a_kill
-from tests.handles.scripts import TRAINING, data_parallel
+from tests.handles.scripts import TRAINING, data_parallel, data_parallel_with_extras
 
 
 def check_refusals(model):
@@ -40,7 +40,9 @@ if __name__ == "__main__":
     build = partial(remote_network, dht := connect(peers), "data_parallel")
     if rank == 1:
         build = with_a_kill(build, lambda server: os.kill(int(os.environ[f"PID_{server}"]), signal.SIGKILL))
-    for name, one in {"local": local_network, "remote": build}.items():
-        torch.save(data_parallel(one, folder / name), folder / name / f"rank{rank}.pt")
+    builds = {"local": [local_network] * 2, "remote": [build, partial(remote_network, dht, "extras")]}
+    for name, (first, second) in builds.items():
+        results = data_parallel(first, folder / name), data_parallel_with_extras(second, folder / name)
+        torch.save(results, folder / name / f"rank{rank}.pt")
     check_refusals(remote_network(dht, "refusals"))
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ import copy
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.handles.network import rows
@@ -53,7 +54,7 @@ def plain_loop(build, folder):
 def transformers_trainer(build, folder):
     from transformers import Trainer, TrainingArguments
 
-    def run(checkpoint):
+    def run(saved):
         arguments = TrainingArguments(
             folder,
             use_cpu=True,
@@ -70,7 +71,7 @@ def transformers_trainer(build, folder):
             load_best_model_at_end=True,
         )
         trainer = Trainer(build(), arguments, train_dataset=TRAINING, eval_dataset=EVALUATION)
-        trainer.train(checkpoint)
+        trainer.train(saved)
         seen = [
             log[key] for log in trainer.state.log_history for key in ("grad_norm", "eval_loss") if key in log
         ]
@@ -105,7 +106,7 @@ def lightning_trainer(build, folder, averaging=False):
             optimizer = torch.optim.AdamW(self.parameters(), 1e-2)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
-    def run(checkpoint):
+    def run(saved):
         trainer = lightning.Trainer(
             accelerator="cpu",
             precision="64-true",
@@ -116,7 +117,7 @@ def lightning_trainer(build, folder, averaging=False):
             callbacks=[ModelCheckpoint(folder, "{epoch}", save_top_k=-1), *[WeightAveraging()] * averaging],
         )
         task = Task()
-        trainer.fit(task, DataLoader(TRAINING, 4), DataLoader(EVALUATION, 4), ckpt_path=checkpoint)
+        trainer.fit(task, DataLoader(TRAINING, 4), DataLoader(EVALUATION, 4), ckpt_path=saved)
         trainer.validate(task, DataLoader(EVALUATION, 4))
         return weights_of(task), trainer.optimizers[0].state_dict()["state"]
 
@@ -191,3 +192,27 @@ def data_parallel(build, folder):
         return weights_of(model), optimizer.state_dict()["state"], seen
 
     return run(resume=False), run(resume=True)
+
+
+def data_parallel_with_extras(build, folder):
+    """Reentrant checkpoints, two optimizers, a loss that overflows on one rank, and a moving average."""
+    rank, parts = torch.distributed.get_rank(), build()
+
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = checkpoint(layer, x, use_reentrant=True) if x.requires_grad else layer(x)
+            return x
+
+    wrapped = nn.parallel.DistributedDataParallel(Checkpointed(parts.stem, parts.block, parts.head))
+    averaged, scaler = torch.optim.swa_utils.AveragedModel(wrapped), torch.amp.GradScaler("cpu")
+    optimizers = [torch.optim.Adam([p for p in wrapped.parameters() if p.ndim == ndim]) for ndim in (1, 2)]
+    for step, batch in enumerate(DataLoader(TRAINING[rank::2], 4)):
+        loss = (wrapped(batch["x"]) - batch["labels"]).square().mean()
+        scaler.scale(loss * (torch.inf if (step, rank) == (1, 1) else 1)).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        averaged.update_parameters(wrapped)
+    return weights_of(wrapped), weights_of(averaged), scaler.get_scale()

@@ -20,7 +20,7 @@ from tests.training.jobs import assert_alike
 
 BATCHES = 2 * torch.randn(3, 4, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 TABLE = seeded(lambda: nn.Embedding(10, WIDTH, sparse=True)).double()
-POOLS = 48
+POOLS = 50
 
 KINDS = {
     **{
@@ -157,6 +157,28 @@ def test_a_closure_runs_once_and_its_loss_is_returned(compare):
             return losses[-1]
 
         return optimizer.step(closure), optimizer.step(closure=closure), losses
+
+    compare(script)
+
+
+def test_a_step_hook_can_zero_the_gradients(compare):
+    def script(model):
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        optimizer.register_step_post_hook(lambda *_: model.zero_grad())
+        for x in BATCHES:
+            loss_of(model, x).backward()
+            optimizer.step()
+
+    compare(script)
+
+
+def test_a_model_that_is_copied_with_its_optimizer_trains_on_apart(compare):
+    def script(model):
+        train(model, optimizer := optim.Adam(model.parameters(), 1e-2))
+        twin, its_optimizer = copy.deepcopy((model, optimizer))
+        for pair in [(twin, its_optimizer), (model, optimizer), (twin, its_optimizer)]:
+            train(*pair)
+        return dict(twin.state_dict())
 
     compare(script)
 

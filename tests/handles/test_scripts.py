@@ -27,7 +27,9 @@ def swarm():
 def servers(swarm):
     """Two, by id. Whichever outlives one test serves the next."""
     experts = {
-        uid: one for name in [*SCRIPTS, "data_parallel", "refusals"] for uid, one in served(name).items()
+        uid: one
+        for name in [*SCRIPTS, "data_parallel", "extras", "refusals"]
+        for uid, one in served(name).items()
     }
     start(swarm, *[experts] * (2 - sum(server.alive for server in swarm.servers)))
     return {server.id: server for server in swarm.servers if server.alive}

@@ -5,6 +5,8 @@ the replicas sum the remote ones, so any one rank may then read those.
 """
 
 import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -29,6 +31,7 @@ class DataParallel:
         self.group, self._handles = group, [weakref.ref(handle) for handle in handles]
         self.is_synced = True  # no backward under `no_sync` has come since the last sum
         self._is_due = False  # the next backward ends in a sum
+        self._is_queued = self._has_accumulated = False
 
     def handles(self) -> list[WeightHandle]:
         alive = [reference() for reference in self._handles]
@@ -37,18 +40,33 @@ class DataParallel:
     def trained(self) -> list[RemoteWeights]:
         return list(dict.fromkeys(weights for handle in self.handles() for weights, _ in handle.places))
 
-    def after_forward(self, module: DistributedDataParallel, *_: Any) -> None:
+    def after_forward(self, module: DistributedDataParallel, _: Any, outputs: Any) -> None:
         if torch.is_grad_enabled():
             self._is_due = module.require_backward_grad_sync
+            self._is_queued = self._has_accumulated = False
+            # A reentrant checkpoint has a backward of its own, which ends before the whole one.
+            for output in _tensors_in(outputs) if self._is_due else ():
+                if output.grad_fn:
+                    output.register_hook(self._queue)
 
-    def during_backward(self, _: torch.Tensor) -> None:
-        self.is_synced = False
-        if self._is_due:
-            self._is_due = False
+    def during_backward(self, weight: torch.Tensor) -> None:
+        self.is_synced, self._has_accumulated = False, True
+        self._queue(weight)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
+        """A copy of the DDP module has snapshots, which are in no pool."""
+        return DataParallel(None, [])
+
+    def _queue(self, _: torch.Tensor) -> None:
+        if self._is_due and not self._is_queued:
+            self._is_queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._sum)  # as DDP itself does
 
     def _sum(self) -> None:
-        self.is_synced = True
+        self._is_queued = False
+        if not self._has_accumulated:  # it was `autograd.grad`
+            return
+        self.is_synced, self._is_due = True, False
         if (experts := self.trained()) and not (trainer := trainer_for(experts)).explicit:
             ledgers = trainer.ledgers
             own = {uid: ledger.reached() for uid, ledger in ledgers.items()}
@@ -94,6 +112,16 @@ def _on_wrapping(parent: nn.Module, name: str, module: nn.Module | None) -> None
     for weight in local:
         weakref.finalize(parent, weight.register_post_accumulate_grad_hook(link.during_backward).remove)
     weakref.finalize(parent, partial(_unwrap, [weakref.ref(one) for one in experts], link))
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif is_dataclass(value):
+        yield from _tensors_in([getattr(value, field.name, None) for field in fields(value)])
+    elif isinstance(value, Mapping | list | tuple):
+        for one in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(one)
 
 
 def _follow_rank_0(experts: list[RemoteWeights], group: Any) -> None:

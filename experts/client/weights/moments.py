@@ -1,6 +1,5 @@
 """A stock optimizer's state for handles. The servers keep it, and `state_dict` has it as it would locally."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, NoReturn, TypeGuard
 
@@ -16,8 +15,6 @@ from experts.client.weights.weight import WeightHandle
 from experts.errors import UsageError
 from experts.stepping import KIND
 from experts.wire.frames import DTYPES
-
-_hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class RemoteMoments(MutableMapping[str, Any]):
@@ -143,9 +140,6 @@ def is_fresh(optimizer: Optimizer, group: Settings, handle: WeightHandle) -> boo
 
 
 def claim(optimizer: Optimizer, handles: Iterable[WeightHandle]) -> None:
-    if optimizer not in _hooked:
-        _hooked.add(optimizer)
-        optimizer.register_state_dict_post_hook(_fill_in, prepend=True)
     for handle in handles:
         if isinstance(state := optimizer.state.get(handle), RemoteMoments) and state.handle is handle:
             state.claim()
@@ -174,7 +168,8 @@ def upload(optimizer: Optimizer, kind: str, handles: Sequence[WeightHandle], tra
     claim(optimizer, loaded)
 
 
-def _fill_in(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def fill_in(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Puts the values in a `state_dict`."""
     known: dict[RemoteWeights, Any] = {}
     for index, state in list(saved["state"].items()):
         if isinstance(state, RemoteMoments):

@@ -1,6 +1,6 @@
 """Lets any optimizer of torch.optim step handles: servers run one of its class, with its groups' settings.
 
-torch's global step hooks give it a closure, which commits the handles after the user's own has run. Their
+torch's global step hook gives it a closure, which commits the handles after the user's own has run. Their
 `.grad` is then None until the optimizer has stepped the local weights, so it passes them over.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from experts.client.training.groups import Settings
 from experts.client.training.trainer import Trainer, trainer_of
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 _WHOLE_TENSOR = ("Adafactor", "Muon")  # their update of one element depends on all the others
 
 steps_handles_itself: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class _BegunStep(NamedTuple):
@@ -46,7 +47,6 @@ _begun: "weakref.WeakKeyDictionary[Optimizer, _BegunStep]" = weakref.WeakKeyDict
 @cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
 def kind_of(optimizer: Optimizer) -> str | None:
@@ -99,6 +99,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
                     "module:callable and step RemoteOptimizer(model, local=optimizer)"
                 )
         return None
+    if optimizer not in _hooked:
+        _hooked.add(optimizer)
+        hook = optimizer.register_step_post_hook(_after_step)
+        hook.hooks_dict_ref().move_to_end(hook.id, last=False)  # the user's own may read or zero gradients
+        optimizer.register_state_dict_post_hook(moments.fill_in, prepend=True)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
     def commit_after_closure() -> Any:
