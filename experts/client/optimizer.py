@@ -145,6 +145,8 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
             self._trainer.resume()
         else:
             self._trainer.check_open()
+            trained = (handle for handle in self._handles if handle.requires_grad)
+            self._trainer.check_own(weights.pool.uid for handle in trained for weights, _ in handle.places)
             self._follow_local()
             groups = [{k: v for k, v in group.items() if k != "params"} for group in self._own_groups]
             wanted = [

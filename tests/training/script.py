@@ -70,7 +70,7 @@ def linger(expert):
 
 
 def load_on_every_rank(expert, rank):
-    """One expert is this rank's own, and both load another."""
+    """One expert is this rank's own, and both load and reset another."""
     own, shared = expert(1 + rank), expert(3)
     scaled = [{key: value * factor for key, value in EXPERT.state_dict().items()} for factor in (2, 3, 4)]
     for module, weights in [(own, scaled[rank]), (shared, scaled[2])]:
@@ -84,6 +84,12 @@ def load_on_every_rank(expert, rank):
         shared.load_state_dict(scaled[0])
         assert_alike(dict(shared.state_dict()), scaled[0])
         dist.barrier()
+        shared.reset_parameters()
+        assert_alike(shared, EXPERT)
+        shared.load_state_dict(scaled[0])
+    shared.reset_parameters()  # each by itself, at the same moment
+    dist.barrier()
+    assert_alike(shared, EXPERT)
 
 
 def data_parallel(expert, folder):

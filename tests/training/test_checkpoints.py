@@ -208,7 +208,7 @@ def test_kill_9_during_a_write_leaves_the_last_checkpoint_and_the_next_save_clea
     path, draft = tmp_path / "ffn.0.safetensors", tmp_path / ".ffn.0.unfinished"
     options = {"train": "sync", "checkpoint_dir": tmp_path, "checkpoint_every_s": 0.01}
     with local_swarm({"ffn.0": seeded(Ffn, 256)}, **options) as swarm:
-        expert = remote(swarm)
+        expert = remote(swarm, job="run")
         optimizer, server = RemoteOptimizer(expert), psutil.Process(swarm.servers[0].pid)
 
         def step():
@@ -228,7 +228,7 @@ def test_kill_9_during_a_write_leaves_the_last_checkpoint_and_the_next_save_clea
         expert.close()
         last = saved_step(path)
         swarm.add_server()
-        expert = remote(swarm)
+        expert = remote(swarm, job="run")
         optimizer = RemoteOptimizer(expert)
         step()
         eventually(lambda: saved_step(path) == last + 1 and not draft.exists())

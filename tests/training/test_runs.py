@@ -144,6 +144,31 @@ def test_a_loaded_state_makes_the_pool_the_loaders(build, make):
         run(build(job="first"), [2])
 
 
+@pytest.mark.parametrize("make", [stock, wrapped])
+def test_another_jobs_expert_is_refused_before_a_gradient_reaches_it_unless_it_is_frozen(build, make):
+    run(build()[1], [0])
+    model = build()
+    optimizer = make(model)
+    with pytest.raises(TrainerConflict, match=ANOTHER_JOB):
+        train(model[0], optimizer, [5])
+    assert_alike(model[0], FIRST)
+    model[1].requires_grad_(False)
+    train(model[0], optimizer, [0])
+    assert_alike([*model.state_dict().values()], [*local([0], count=1).state_dict().values()] * 2)
+
+
+@pytest.mark.parametrize(
+    "train_it",
+    [lambda model: stock(model).step(), lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1)],
+)
+def test_a_loaded_state_reaches_all_of_its_pools_together_whichever_has_a_gradient(build, train_it):
+    model = build()
+    model.load_state_dict(local([7]).state_dict())
+    model[0](torch.ones(1, DIM).double()).sum().backward()
+    train_it(model)
+    assert_alike(build()[1], local([7])[1])
+
+
 def test_an_expert_that_a_job_never_changed_is_not_its_own(build):
     model = build()
     with wrapped(model) as optimizer:

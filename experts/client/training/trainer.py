@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from experts.client.call.info import ledger_of
 from experts.client.call.retry import Timeouts
@@ -103,7 +103,7 @@ class Trainer:
         lacks_norms = norms and any(ledger.norms is None for ledger in ledgers.values())
         if not (again or lacks_norms) and self.hold.summed.issuperset(ledgers):
             return
-        self.load_carried(uids)
+        self.load_carried()  # also where there is no gradient yet, so that the pools are of one state
         if self._mismatches:
             raise OutOfStepError(next(iter(self._mismatches.values())))
         self._norms |= norms
@@ -175,9 +175,9 @@ class Trainer:
         for ledger in self.ledgers.values():
             ledger.clear()
 
-    def check_own(self, uids: Collection[str]) -> None:
+    def check_own(self, uids: Iterable[str]) -> None:
         """Raises TrainerConflict if changing these pools would carry on another job's run."""
-        for uid in self._foreign.keys() & uids:
+        for uid in sorted(self._foreign.keys() & uids) if self._foreign else ():
             carried = self.by_uid[uid].carried
             if not (carried and carried.loaded):
                 self._refuse_foreign(uid)
@@ -349,7 +349,7 @@ class Trainer:
         jobs = {uid: pool.job for uid, pool in self._coordinator.pools.items()}
         return {uid: {key: status[key] for key in keys} for uid, status in found.items()}, jobs, self.job
 
-    def _refuse_foreign(self, uid: str) -> None:
+    def _refuse_foreign(self, uid: str) -> NoReturn:
         if not (self.explicit or self.changed):  # or its lease would keep the pool's own job out
             self.close()
         raise TrainerConflict.other_run(uid, self._foreign[uid])

@@ -92,9 +92,22 @@ def _with_neighbours(expert: RemoteWeights) -> list[RemoteWeights]:
     for one in list(alive.values()):
         pool, ledger = one.pool, one.ledger
         is_free = pool.membership.dht is expert.pool.membership.dht and not (ledger.hold or one.ranks)
-        if is_free and ledger.pending and pool.membership.alive and (ledger.looked or not pool.carried):
+        is_due = ledger.pending and (ledger.looked or not pool.carried)
+        if (
+            is_free
+            and pool.job == expert.pool.job
+            and pool.membership.alive
+            and (is_due or _is_loaded_with(one, expert))
+        ):
             found.setdefault(pool.uid, one)
     return list(found.values())
+
+
+def _is_loaded_with(one: RemoteWeights, expert: RemoteWeights) -> bool:
+    """What one `load_state_dict` gave to trained experts reaches their pools in one load."""
+    if not (isinstance(one.loading, tuple) and isinstance(expert.loading, tuple)) or one.is_snapshot:
+        return False
+    return bool(one.loading[0] is expert.loading[0] and one.pool.carried and one.ledger.trainable())
 
 
 def _check_distinct(pools: Collection[Pool]) -> None:

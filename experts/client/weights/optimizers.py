@@ -136,7 +136,7 @@ def _commit(optimizer: Optimizer, kind: str, loss: Any) -> None:
     trained = [handle for _, handle in handles if handle.requires_grad] + stepped
     trainer = trainer_for(dict.fromkeys(weights for handle in trained for weights, _ in handle.places))
     trainer.check_whole()
-    trainer.check_own({weights.pool.uid for handle in stepped for weights, _ in handle.places})
+    trainer.check_own(weights.pool.uid for handle in trained for weights, _ in handle.places)
     groups = [{**settings_of(optimizer, group), KIND: kind} for group in optimizer.param_groups]
     moments.upload(optimizer, kind, stepped, trainer)
     wanted = [

@@ -34,7 +34,7 @@ def reset(experts: Sequence[RemoteWeights]) -> None:
 def _reset_unclaimed(experts: Sequence[RemoteWeights]) -> None:
     """All the ranks of a script may be doing this, or only one."""
     pools = [one.pool for one in experts]
-    insisting = [pool for pool in pools if pool.membership.untrained]
+    before = [(pool, pool.job, pool.membership.untrained) for pool in pools]  # which a trainer changes
     has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     deadline = time.monotonic() + has_ranks * max(one.timeouts.wait_s for one in experts)
     while True:
@@ -49,5 +49,5 @@ def _reset_unclaimed(experts: Sequence[RemoteWeights]) -> None:
                 raise
             time.sleep(random.SystemRandom().uniform(0, _RETRY_S))  # not the script's own generator
         finally:
-            for pool in insisting:
-                pool.membership.untrained = True
+            for pool, job, untrained in before:
+                pool.job, pool.membership.untrained = job, untrained
