@@ -110,6 +110,18 @@ class Trapped(Wrapper):
                 return
 
 
+class Mixture(nn.ModuleList):
+    """The local twin of RemoteExperts."""
+
+    def forward(self, x, chosen, gates):
+        total = torch.zeros_like(x)
+        for index, expert in enumerate(self):
+            tokens, places = torch.where(chosen == index)
+            if len(tokens):
+                total = total.index_add(0, tokens, expert(x[tokens]) * gates[tokens, places, None])
+        return total
+
+
 def seeded(make, *args, seed=0, **kwargs):
     with torch.random.fork_rng():
         torch.manual_seed(seed)

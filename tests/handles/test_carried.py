@@ -21,20 +21,11 @@ from tests.helpers import (
     serving,
     swarm_in_this_process,
 )
-from tests.modules import Paced, seeded
+from tests.modules import Mixture, Paced, seeded
 from tests.pipeline.links import DIM, Link, sample
 
 WIDE = 128
 WIDE_BYTES = (WIDE + 1) * WIDE * 8
-
-
-class Mixture(nn.ModuleList):
-    def forward(self, x, chosen, gates):
-        total = torch.zeros_like(x)
-        for index, expert in enumerate(self):
-            tokens, places = torch.where(chosen == index)
-            total = total.index_add(0, tokens, expert(x[tokens]) * gates[tokens, places, None])
-        return total
 
 
 class Counted(nn.Linear):
@@ -245,3 +236,20 @@ def test_only_a_snapshot_keeps_weights_after_a_step_and_a_forgotten_model_keeps_
         del served, snapshot, module
         eventually(lambda: not copies_of(stepped) and all(one() is None for one in kept), pause_s=0.2)
         assert KeptBackward.total_bytes <= kept_bytes
+
+
+def test_pieces_of_one_experts_tokens_count_once_when_they_are_replayed_on_one_server():
+    local = Mixture([Paced(linear(), 4000)])
+    local[0].example_inputs = lambda count: (rows(count),)
+    args = rows(200), torch.zeros(200, 1, dtype=torch.long), torch.ones(200, 1).double()
+    with swarm_in_this_process({"ffn.0": local[0]}, train="sync") as swarm:
+        second = swarm.add_server({"ffn.0": local[0]})
+        served = await_replicas(RemoteExperts(dht=swarm.dht, uid_prefix="ffn.", num_experts=1))
+        modules = [local, served, await_replicas(copy.deepcopy(served))]
+        losses = [module(*args).sin().sum() for module in modules]
+        assert all(stats.rows for module in modules[1:] for stats in serving(module[0]))
+        second.close()
+        for loss in losses:
+            loss.backward()
+        expected, *found = [[one.grad.clone() for one in module.parameters()] for module in modules]
+        assert_close(found, [expected, expected])

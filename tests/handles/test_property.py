@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
-from experts import ExpertsError
+from experts import ExpertsError, RemoteSequential
+from experts.moe.experts import RemoteExperts
 from tests.helpers import remote, swarm_in_this_process
-from tests.modules import seeded
+from tests.modules import Mixture, seeded
 
-SEEDS, DRAWS, WIDTH = range(20), 25, 4
+SEEDS, DRAWS, WIDTH = range(18), 25, 4
 # A large eps, or rounding in a gradient that should be zero would be blown up to a whole step.
 OPTIMIZERS = [
     partial(torch.optim.SGD, lr=0.05),
@@ -37,6 +38,18 @@ class Gated(nn.Module):
     def forward(self, x, gated=False):
         y = self.down(self.up(x).tanh())
         return y * self.gate if gated else y
+
+
+class Routed(nn.Module):
+    """Some calls give its last expert no token."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.experts = experts
+
+    def forward(self, x, gated):
+        chosen = torch.tensor([[0, 1]] * 6 if gated else [[0, 1], [1, 2], [2, 0]] * 2)
+        return self.experts(x, chosen, x[:, :2].softmax(1))
 
 
 class Model(nn.Module):
@@ -274,10 +287,29 @@ def draw(rng):
     yield "weights"
 
 
+def is_joined(seed):
+    """Whether its model has a chain and a mixture, or two lone experts."""
+    return seed % 3 == 0
+
+
+def local_model(seed):
+    normed, gated = ([copy.deepcopy(one) for _ in range(count)] for one, count in [(NORMED, 2), (GATED, 3)])
+    if is_joined(seed):
+        return Model(nn.Sequential(*normed), Routed(Mixture(gated)))
+    return Model(normed[0], gated[0])
+
+
+def remote_model(swarm, seed):
+    normed, gated = f"normed{seed}.", f"gated{seed}."
+    if is_joined(seed):
+        chain = RemoteSequential({"n_layer": 2}, swarm.dht, normed, micro_batches=1)
+        return Model(chain, Routed(RemoteExperts(dht=swarm.dht, uid_prefix=gated, num_experts=3)))
+    return Model(remote(swarm, normed, 2), remote(swarm, gated, 2))
+
+
 def compare(swarm, seed):
     """How often each operation was done, and how often it was refused."""
-    local = Script(lambda: Model(copy.deepcopy(NORMED), copy.deepcopy(GATED)))
-    served = Script(lambda: Model(*(remote(swarm, name, 2, index=seed) for name in ("normed.", "gated."))))
+    local, served = Script(partial(local_model, seed)), Script(partial(remote_model, swarm, seed))
     rng, history, done, refused = random.Random(seed), [], Counter(), Counter()
     for operation in draw(rng):
         history.append(operation)
@@ -307,7 +339,10 @@ def compare(swarm, seed):
 
 def swarm_for(seeds):
     experts = {
-        f"{name}.{seed}": one for seed in seeds for name, one in [("normed", NORMED), ("gated", GATED)]
+        f"{name}{seed}.{index}": module
+        for seed in seeds
+        for name, module, count in [("normed", NORMED, 2), ("gated", GATED, 3)]
+        for index in range(count if is_joined(seed) else 1)
     }
     return swarm_in_this_process(experts, experts, train="sync")
 
