@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -157,6 +158,14 @@ def test_a_closure_runs_once_and_its_loss_is_returned(compare):
             return losses[-1]
 
         return optimizer.step(closure), optimizer.step(closure=closure), losses
+
+    compare(script)
+
+
+def test_a_compiled_step_is_the_local_one(compare):
+    def script(model):
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        train(model, SimpleNamespace(step=torch.compile(lambda: optimizer.step(), backend="eager")))
 
     compare(script)
 

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from experts.client.autograd import uncompiled
 from experts.client.training.groups import Settings
 from experts.client.training.trainer import Trainer, trainer_of
 from experts.client.weights import moments
@@ -84,6 +85,11 @@ def remove_handles(optimizer: Optimizer, unwanted: Callable[[WeightHandle], bool
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if optimizer in steps_handles_itself or not any(handles_in(optimizer)):
         return None
+    return uncompiled(_with_commit)(optimizer, args, kwargs)
+
+
+def _with_commit(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    """The arguments of `step`, with our closure."""
     if any(_has_own_optimizer(handle) for _, handle in handles_in(optimizer)):
         gc.collect()
         logger.warning(
@@ -101,7 +107,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return None
     if optimizer not in _hooked:
         _hooked.add(optimizer)
-        hook = optimizer.register_step_post_hook(_after_step)
+        hook = optimizer.register_step_post_hook(lambda *given: uncompiled(_after_step)(*given))
         hook.hooks_dict_ref().move_to_end(hook.id, last=False)  # the user's own may read or zero gradients
         optimizer.register_state_dict_post_hook(moments.fill_in, prepend=True)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -115,7 +121,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         _commit(optimizer, kind, loss)
         return loss
 
-    return args[:1], {**kwargs, "closure": commit_after_closure}
+    return args[:1], {**kwargs, "closure": lambda: uncompiled(commit_after_closure)()}
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
