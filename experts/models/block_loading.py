@@ -53,8 +53,9 @@ class BlockLoader:
         return int(copies * self.dtype.itemsize * self.config.vocab_size * self.config.hidden_size)
 
     def empty_model(self) -> Any:
+        whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         with torch.device("meta"):
-            return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)](self.config)
+            return whole(self.config)
 
     def empty_layer(self, index: int) -> nn.Module:
         with torch.device("meta"):

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from experts.client.expert import BalancedRemoteExpert
+from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.errors import UsageError
 from experts.models.block_loading import BlockLoader
 from experts.models.blocks import Embedding, LmHead
@@ -53,7 +53,7 @@ class RemoteCache(transformers.Cache):
         self.session.reset()
 
 
-class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.GenerationMixin):
     """Is mixed into transformers' own class, `whole_class`, whose layers are then the chain `blocks`.
 
     A thin one's `chain` also has the embedding and the head, and it has no weights of its own.
@@ -145,6 +145,9 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
             check_context(int(position_ids.max()) + 1, self.blocks.context)
         if (embedding := self.embedding) is not None:
             x = embedding(x, None, position_ids)
+        elif torch.is_grad_enabled():  # a call makes those of only one part of each end
+            for name in self._ends:
+                self._end(name).make_handles(wait=False)
         tail = logits_to_keep if isinstance(logits_to_keep, int) else 0
         if cache is None:
             x = self.chain(x, attention_mask=attention_mask, position_ids=position_ids)[:, -tail:]
@@ -198,13 +201,17 @@ class ChainForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixi
     def get_output_embeddings(self) -> Any:
         return None if self.is_thin else self._end("head.linear")
 
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_thin:
+            super().tie_weights(*args, **kwargs)
+
     def close(self) -> None:
         for block in self.chain.children():
             assert isinstance(block, BalancedRemoteExpert)
             block.close()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self.whole_class,), self.__getstate__()
+        return _blank, (self.whole_class,), vars(self)
 
 
 def chain_model(
@@ -239,7 +246,8 @@ def chain_model(
     chain = Chain(links, blocks.micro_batches, blocks.context) if ends else blocks
     vars(model).update(chain=chain, _ends=paths, loss_type="ForCausalLM")
     vars(base)["forward"] = _refuse_base
-    model.__class__ = _chained(type(model))
+    whole: Any = type(model)
+    model.__class__ = _chained(whole)
     model.register_load_state_dict_pre_hook(_rename_first_release)
     chained: ChainForCausalLM = model
     return chained

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 
+from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
 from experts.models.checkpoint import Checkpoint
@@ -19,7 +20,6 @@ from experts.models.families import default_moe_prefix, layer_prefix, moe_family
 from experts.models.fingerprint import loaded_digest
 from experts.models.served import find_served, require
 from experts.models.stand_ins import StackedExperts
-from experts.moe.experts import RemoteExperts
 from experts.swarm.upstream import DHT
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -71,7 +71,7 @@ def stored_experts(prefix: str, checkpoint: Checkpoint, dtype: str) -> Checkpoin
 
 def swap_experts(
     model: nn.Module, dht: DHT, prefix: str, choice: ModelChoice, options: dict[str, Any]
-) -> list[RemoteExperts]:
+) -> list[StackedExperts]:
     blocks, banks = dict(_moe_blocks(model)), []
     for layer, block in blocks.items():
         uid_prefix, count = layer_prefix(prefix, layer), len(_router(block))
@@ -79,6 +79,7 @@ def swap_experts(
         require(banks[-1], choice)
     for block, bank in zip(blocks.values(), banks, strict=True):
         block.experts = bank.train(block.training)
+    vars(model)["reset_parameters"] = partial(Resettable.reset_parameters, model)  # type: ignore[arg-type]
     return banks
 
 

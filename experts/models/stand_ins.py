@@ -1,6 +1,7 @@
 """Modules that stand in transformers' tree for remote ones, and show `sync` weights under its names."""
 
 import copy
+import weakref
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -31,6 +32,12 @@ class StandIn(nn.Module):
         self._is_known = False
         for expert in experts:
             expert._stand_in = _hidden
+            expert._pool.make_handles = weakref.WeakMethod(self.make_handles)
+
+    def make_handles(self, wait: bool) -> None:
+        """Only replicas can tell whether there are any."""
+        if not self._is_known and (wait or self._all_seen()):
+            self._learn()
 
     def _learn(self) -> dict[str, WeightHandle]:
         handles: dict[str, WeightHandle] = vars(self)["_parameters"]
@@ -64,11 +71,11 @@ class StandIn(nn.Module):
         vars(self)["_parameters"] = members
 
     def __getattr__(self, name: str) -> Any:
-        if name[0] != "_" and not self._is_known and self._all_seen():
-            self._learn()
+        if name[0] != "_":
+            self.make_handles(wait=False)
         return super().__getattr__(name)
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+    def register_parameter(self, name: str, param: torch.Tensor | None) -> None:
         if self._learn().get(name) is not param:
             raise UsageError(f"{name} of {self._experts[0].uid} is on servers, so it cannot be replaced")
 
@@ -140,8 +147,10 @@ class StackedExperts(StandIn, RemoteExperts):
 class EndPart(StandIn):
     """One module of a thin model's embedding or head."""
 
-    def __init__(self, expert: BalancedRemoteExpert, path: str) -> None:
+    def __init__(self, like: nn.Module, expert: BalancedRemoteExpert, path: str) -> None:
         nn.Module.__init__(self)
+        vars(self).update({name: value for name, value in vars(like).items() if name[0] != "_"})
+        vars(self).update({name: None for name, weight in like._parameters.items() if weight is None})
         self._hold([expert], f"{path}.", stacked=False)
         self._modules["expert"] = expert
 
@@ -152,12 +161,13 @@ class EndPart(StandIn):
         return "remote"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank_end, (type(self).__bases__[-1],), self.__getstate__()
+        return _blank_end, (type(self).__bases__[-1],), vars(self)
 
 
 def end_part(like: nn.Module, expert: BalancedRemoteExpert, path: str) -> EndPart:
     """An instance of `like`'s class, since scripts group weights by that."""
-    return _end_class(type(like))(expert, path)
+    kind: Any = type(like)
+    return _end_class(kind)(like, expert, path)
 
 
 def show_layer(block: BalancedRemoteExpert) -> None:
@@ -189,9 +199,9 @@ def _read(handle: WeightHandle) -> torch.Tensor:
 
 
 @cache
-def _end_class(kind: type[nn.Module]) -> type[EndPart]:
+def _end_class(kind: Any) -> type[EndPart]:
     return type(kind.__name__, (EndPart, kind), {})
 
 
-def _blank_end(kind: type[nn.Module]) -> EndPart:
+def _blank_end(kind: Any) -> EndPart:
     return object.__new__(_end_class(kind))

@@ -144,6 +144,19 @@ def test_a_deep_copy_of_stacked_experts_trains_as_the_local_model(tmp_path):
         assert_close(model.state_dict(), load(base).state_dict())
 
 
+@pytest.mark.parametrize(("kind", "way"), [("mixtral", "whole"), ("qwen2", "thin")])
+def test_a_reset_takes_the_remote_weights_back_to_the_checkpoint(tmp_path, kind, way):
+    first = load(base := save(tmp_path, kind)).state_dict()
+    with served(base, way=way) as model:
+        loss = model(IDS, labels=IDS).loss  # before anything has asked for its parameters
+        remote = {name: one for name, one in model.named_parameters() if way == "thin" or ".experts." in name}
+        loss.backward(inputs=list(remote.values()))
+        torch.optim.SGD(remote.values(), 1.0).step()
+        assert not any(torch.equal(one, first[name]) for name, one in remote.items())
+        model.reset_parameters()
+        assert_close(model.state_dict(), first)
+
+
 def test_a_thin_model_trains_with_tied_ends_only_if_they_are_frozen(tmp_path):
     local = load(base := save(tmp_path / "base", "llama"))
     with served(base, way="thin") as model:
