@@ -244,7 +244,7 @@ def chain_model(
     setattr(base, family.layers, blocks)
     links = [*ends[:1], *blocks._blocks, *ends[1:]]
     chain = Chain(links, blocks.micro_batches, blocks.context) if ends else blocks
-    vars(model).update(chain=chain, _ends=paths, loss_type="ForCausalLM")
+    vars(model).update(chain=chain, _ends=paths)
     vars(base)["forward"] = _refuse_base
     whole: Any = type(model)
     model.__class__ = _chained(whole)

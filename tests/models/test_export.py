@@ -186,7 +186,7 @@ def test_a_layer_of_which_only_some_experts_train_shows_and_saves_those(tmp_path
     assert_loads_as(tmp_path / "saved", local)
 
 
-@pytest.mark.parametrize(("kind", "shard"), [("mixtral", "2GB"), ("qwen3_moe", "40KB"), ("llama", "2GB")])
+@pytest.mark.parametrize(("kind", "shard"), [("mixtral", "2GB"), ("qwen3_moe", "40KB"), ("gpt2", "2GB")])
 def test_trainer_trains_saves_and_resumes_to_the_local_runs_weights(tmp_path, kind, shard):
     def run(model, name, resume=None):
         arguments = transformers.TrainingArguments(
@@ -196,7 +196,9 @@ def test_trainer_trains_saves_and_resumes_to_the_local_runs_weights(tmp_path, ki
         transformers.Trainer(model, arguments, train_dataset=data).train(resume)
         return model.state_dict()
 
-    expected = run(load(base := save(tmp_path / "base", kind)), "local")
+    # Servers in this process would draw their dropout masks from Trainer's generator.
+    base = save(tmp_path / "base", kind, attn_pdrop=0.0, resid_pdrop=0.0)
+    expected = run(load(base), "local")
     with served(base) as model:
         own = model.save_pretrained
         model.save_pretrained = lambda *given, **options: own(*given, **options, max_shard_size=shard)
