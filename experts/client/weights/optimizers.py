@@ -108,7 +108,8 @@ def _with_commit(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if optimizer not in _hooked:
         _hooked.add(optimizer)
         hook = optimizer.register_step_post_hook(lambda *given: uncompiled(_after_step)(*given))
-        hook.hooks_dict_ref().move_to_end(hook.id, last=False)  # the user's own may read or zero gradients
+        if hooks := hook.hooks_dict_ref():
+            hooks.move_to_end(hook.id, last=False)  # the user's own may read or zero gradients
         optimizer.register_state_dict_post_hook(moments.fill_in, prepend=True)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
@@ -137,7 +138,7 @@ def _commit(optimizer: Optimizer, kind: str, loss: Any) -> None:
     homes = [(at, handle) for at, handle in handles if handle.grad is not None]
     stepped = [handle for _, handle in homes]
     # A fused optimizer does GradScaler's work itself.
-    if not stepped or getattr(optimizer, "found_inf", 0):
+    if not stepped or getattr(optimizer, "found_inf", False):
         return _hide(stepped)
     trained = [handle for _, handle in handles if handle.requires_grad] + stepped
     trainer = trainer_for(dict.fromkeys(weights for handle in trained for weights, _ in handle.places))
