@@ -7,6 +7,7 @@ from torch import nn
 
 from experts import RemoteOptimizer
 from experts.server.training.peers import PoolPeers
+from experts.stepping import KIND
 from experts.swarm.records.discover import Directory
 from experts.wire.frames import Op
 from experts.wire.messages import Version
@@ -64,7 +65,8 @@ def state_on(swarm, server, uid):
     command = {"floor": Version(), "weights": True, "moments": True}
     peers = PoolPeers(swarm.dht, "test", {uid: record.identity})
     state = peers.ask((record.id, record.address), Op.STATE, {uid: command})[0][uid]
-    return state["weights"], state["moments"]
+    # The optimizer's name goes into the key, since torch compares no strings.
+    return state["weights"], {(name, one.pop(KIND, None)): one for name, one in state["moments"].items()}
 
 
 def assert_alike(actual, expected):

@@ -258,7 +258,9 @@ def test_a_second_trainer_is_refused_by_name_until_the_first_lets_go(swarm):
         RemoteOptimizer(remote(swarm, index=index))
     train(model, first, [0])
     first.close()
-    RemoteOptimizer(remote(swarm, index=index)).step()
+    second = remote(swarm, index=index)
+    second.load_state_dict(second.state_dict())
+    RemoteOptimizer(second).step()
 
 
 def test_a_trainer_of_the_same_job_fences_the_old_one_and_drops_its_backwards(swarm):
