@@ -238,7 +238,7 @@ class RemoteOptimizer(torch.optim.Optimizer, Closing):
                 f"the saved (experts, groups, local optimizer) are {saved}, but this one has {own}"
             )
         if self.local:
-            self.local.load_state_dict(state_dict["local"])
+            self.local.load_state_dict(_without_anchor(state_dict["local"], self.local))
         self._trainer.load_saved(state_dict["state"])
         self._spoiled = False
         self._own_groups = self._plan(followed)
@@ -308,6 +308,13 @@ def _followed(local: torch.optim.Optimizer | None) -> Followed | None:
         if spec.slot is not None
     }
     return Followed(kind, [optimizers.settings_of(local, group) for group in local.param_groups], homes)
+
+
+def _without_anchor(saved: dict[str, Any], local: torch.optim.Optimizer) -> dict[str, Any]:
+    """In release 0.1.0, a thin model had one empty parameter, which was never stepped."""
+    if saved["state"] or any(group["params"] for group in local.param_groups):
+        return saved
+    return {**saved, "param_groups": [{**group, "params": []} for group in saved["param_groups"]]}
 
 
 def _hand_over(local: torch.optim.Optimizer, handles: Sequence[WeightHandle]) -> None:

@@ -216,8 +216,7 @@ def test_a_state_that_the_first_release_saved_resumes(tmp_path, kind, way):
         weight.data = (torch.arange(weight.numel()).view_as(weight) % 7 - 3) / 8
     model.save_pretrained(tmp_path / "base")
     with served(tmp_path / "base", way=way) as model:
-        local = None if way == "thin" else torch.optim.AdamW(model.parameters(), 1e-2)
-        optimizer = RemoteOptimizer(model, local=local, lr=1e-2)
+        optimizer = RemoteOptimizer(model, local=torch.optim.AdamW(model.parameters(), 1e-2), lr=1e-2)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         train(model, optimizer, [saved["ids"]])
