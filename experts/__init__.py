@@ -7,6 +7,7 @@ from experts.errors import ExpertsError as ExpertsError
 from experts.errors import NonFiniteGradientError as NonFiniteGradientError
 from experts.errors import NoReplicaError as NoReplicaError
 from experts.errors import RemoteExpertError as RemoteExpertError
+from experts.errors import TrainerConflict as TrainerConflict
 
 if TYPE_CHECKING:
     from experts.client.expert import BalancedRemoteExpert as BalancedRemoteExpert
@@ -39,7 +40,13 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = ["ExpertsError", "NoReplicaError", "NonFiniteGradientError", "RemoteExpertError"]
+    __all__ = [
+        "ExpertsError",
+        "NoReplicaError",
+        "NonFiniteGradientError",
+        "RemoteExpertError",
+        "TrainerConflict",
+    ]
     # Without the two names that need transformers, so that `import *` works without it.
     __all__ += [name for name, home in _HOMES.items() if not home.startswith("experts.models.")]
 

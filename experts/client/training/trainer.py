@@ -23,7 +23,7 @@ from experts.client.training.coordinator import Beyond, Coordinator, Reduced
 from experts.client.training.membership import Held, Key
 from experts.client.training.ranks import TrainerRanks
 from experts.client.training.transport import Transport
-from experts.errors import ExpertsError, OutOfStepError, TrainerConflict, UsageError, few
+from experts.errors import ExpertsError, OutOfStepError, TrainerConflict, UsageError, WeightsChanged, few
 from experts.wire.frames import Header, Op
 from experts.wire.manifest import Plan
 from experts.wire.messages import Version
@@ -406,7 +406,13 @@ class Trainer:
             }
         views, lost = question
         self._show_views(views)
-        replay(entry for uid, holders in lost.items() for entry in self.ledgers[uid].held_by(holders))
+        try:
+            replay(entry for uid, holders in lost.items() for entry in self.ledgers[uid].held_by(holders))
+        except WeightsChanged as error:
+            raise WeightsChanged(
+                f"a backward through {few(sorted(lost))} must be done again, but {error}. Call zero_grad(), "
+                "and step all the blocks of a chain with one optimizer"
+            ) from None
         return None
 
 
