@@ -9,7 +9,6 @@ import math
 import secrets
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,6 +63,7 @@ class Hold:
 
     epoch: int = 0
     ranks: int = 1
+    explicit: bool = False  # it is a RemoteOptimizer's
     refusal: str | None = None
     summed: set[str] = field(default_factory=set)  # the experts whose replicas hold their present sum
 
@@ -77,7 +77,7 @@ class Ledger:
         self.handles: list[weakref.ref[torch.Tensor]] = []  # by slot, once they are made
         self.owners: dict[int | None, object] = {}  # stands for the optimizer whose moments the pool has
         self.hidden: set[int] = set()  # stepped, while their optimizer steps its local weights
-        self.lives: Counter[int] = Counter()  # a gradient that was set to None is not the next one
+        self.lives = [0] * slots  # a gradient that was set to None is not the next one
         self.asked = self.looked = False  # for its parameters, ever; at its gradient, since the last backward
         self.factors: dict[int, float] = {}
         self.bounds: dict[int, tuple[float, float]] = {}
@@ -176,8 +176,9 @@ class Ledger:
     def forget(self, slot: int, to_zeros: bool = False) -> None:
         """As setting its `.grad` to None does, or filling it with zeros."""
         with self._lock:
-            for table in (self.factors, self.bounds, self.lost):
-                table.pop(slot, None)
+            self.factors.pop(slot, None)
+            self.bounds.pop(slot, None)
+            self.lost.pop(slot, None)
             self.hidden.discard(slot)
             (self.zeros.add if to_zeros else self.zeros.discard)(slot)
             self.lives[slot] += not to_zeros
@@ -190,7 +191,7 @@ class Ledger:
 
     def clear(self) -> None:
         with self._lock:
-            self.lives.update(range(self.slots))
+            self.lives = [life + 1 for life in self.lives]
             self.factors, self.bounds, self.lost, self.zeros, self.hidden = {}, {}, {}, set(), set()
             self._drop_sum()
             self._changed()

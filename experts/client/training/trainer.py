@@ -58,7 +58,7 @@ class Trainer:
         self._ranks = TrainerRanks(group, self._answer, alone=group is None and not explicit)
         # Two optimizers over one module are one job: the second replaces the first.
         self.job: str = job or next((pool.job for pool in pools if pool.job), None) or _default_job()
-        self.hold = Hold(ranks=self._ranks.size)
+        self.hold = Hold(ranks=self._ranks.size, explicit=explicit)
         self._transport = Transport(self.by_uid, min(timeouts.forward_s, timeouts.backward_s))
         self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, timeouts.wait_s)
         self._stopped, self._pid = threading.Event(), os.getpid()

@@ -35,9 +35,6 @@ class GradientHandle(Handle):
             assert spec.slot is not None
             yield weights, weights.ledger, spec.slot
 
-    def present_life(self) -> int:
-        return sum(ledger.lives[slot] for _, ledger, slot in self.slots())
-
     def read(self) -> Tensor:
         self._check_current()
         parts = []
@@ -78,7 +75,10 @@ class GradientHandle(Handle):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _check_current(self) -> None:
-        if self.whole.life != self.present_life():
+        life = 0
+        for weights, spec in self.places:
+            life += weights.ledger.lives[spec.slot or 0]
+        if self.whole.life != life:
             raise UsageError(
                 f"this gradient of {self.label} has been set to None since: clone() one to keep it"
             )

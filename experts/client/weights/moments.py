@@ -30,14 +30,16 @@ class RemoteMoments(MutableMapping[str, Any]):
     def claim(self) -> None:
         self._token = object()
         self.changed: dict[str, Any] | None = None
-        self._outline: dict[str, Any] | None = None
+        self._outline: dict[str, Any] = {}
         for weights, spec in self.handle.places:
             weights.ledger.owners[spec.slot] = self._token
 
     @property
     def is_current(self) -> bool:
-        places = self.handle.places
-        return all(weights.ledger.owners.get(spec.slot) is self._token for weights, spec in places)
+        for weights, spec in self.handle.places:
+            if weights.ledger.owners.get(spec.slot) is not self._token:
+                return False
+        return True
 
     def fetch(self, known: dict[RemoteWeights, Any] | None = None) -> dict[str, Any]:
         """`known` saves asking an expert once for each of its weights."""
@@ -104,7 +106,7 @@ class RemoteMoments(MutableMapping[str, Any]):
 
     def _forms(self) -> dict[str, Any]:
         """Each tensor's shape and dtype."""
-        if self._outline is None:
+        if not self._outline:  # a weight that no backward has reached has none yet
             weights, spec = self.handle.places[0]
             found = fetch(weights.pool, weights.timeouts, outline=spec.key) if self.is_current else None
             self._outline = (
@@ -130,6 +132,10 @@ class MomentHandle(Handle):
         return self._view_of(torch.empty(self.whole.shape, dtype=self.whole.dtype, device="meta"))
 
 
+def is_on_servers(optimizer: Optimizer, handle: WeightHandle) -> bool:
+    return _is_remote(state := optimizer.state.get(handle)) and state.handle is handle and state.is_current
+
+
 def is_fresh(optimizer: Optimizer, group: Settings, handle: WeightHandle) -> bool:
     """Whether the pool has to drop what moments it has. Raises UsageError if it has dropped this one's."""
     if not _is_remote(state := optimizer.state.get(handle)):
@@ -147,7 +153,13 @@ def claim(optimizer: Optimizer, handles: Iterable[WeightHandle]) -> None:
             optimizer.state[handle] = RemoteMoments(handle)
 
 
-def upload(optimizer: Optimizer, kind: str, handles: Sequence[WeightHandle], trainer: Trainer) -> None:
+def upload(
+    optimizer: Optimizer,
+    kind: str,
+    handles: Sequence[WeightHandle],
+    trainer: Trainer,
+    trained: Iterable[RemoteWeights],
+) -> None:
     """Moves to the servers what `load_state_dict`, or the optimizer's constructor, has left in its state."""
     loaded = [one for one in handles if not _is_remote(state := optimizer.state.get(one)) and state]
     if not loaded:
@@ -163,7 +175,7 @@ def upload(optimizer: Optimizer, kind: str, handles: Sequence[WeightHandle], tra
                 for key, one in values.items()
             }
             moments.setdefault(weights.pool.uid, {})[spec.key] = {**own, KIND: kind}
-    trainer.load_carried({weights.pool.uid for handle in handles for weights, _ in handle.places})
+    trainer.load_carried({weights.pool.uid for weights in trained if weights.pool.carried})
     trainer.load_moments(moments)
     claim(optimizer, loaded)
 
@@ -179,7 +191,7 @@ def fill_in(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def _is_remote(state: Any) -> TypeGuard[RemoteMoments]:
-    return isinstance(state, RemoteMoments) and state.changed is None
+    return type(state) is RemoteMoments and state.changed is None
 
 
 def _values(one: Any) -> Any:

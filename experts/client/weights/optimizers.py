@@ -18,9 +18,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from experts.client.autograd import uncompiled
 from experts.client.training.groups import Settings
-from experts.client.training.trainer import Trainer, trainer_of
+from experts.client.training.trainer import Trainer
 from experts.client.weights import moments
 from experts.client.weights.jobs import trainer_for
+from experts.client.weights.remote import RemoteWeights
 from experts.client.weights.step import Stepped, prepare
 from experts.client.weights.weight import WeightHandle
 from experts.errors import UsageError
@@ -90,14 +91,16 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _with_commit(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     """The arguments of `step`, with our closure."""
-    if any(_has_own_optimizer(handle) for _, handle in handles_in(optimizer)):
+    handles = list(handles_in(optimizer))
+    if any(_has_own_optimizer(handle) for _, handle in handles):
         gc.collect()
         logger.warning(
             "%s leaves to a RemoteOptimizer the experts that that trains", type(optimizer).__name__
         )
         remove_handles(optimizer, _has_own_optimizer)
+        handles = list(handles_in(optimizer))
     if not (kind := kind_of(optimizer)):
-        for _, handle in handles_in(optimizer):
+        for _, handle in handles:
             if handle.requires_grad or isinstance(optimizer, torch.optim.LBFGS):
                 raise UsageError(
                     f"{type(optimizer).__name__} cannot step {handle.label}: servers run the optimizers of "
@@ -119,7 +122,7 @@ def _with_commit(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             _finish(optimizer, step)
             return step.loss
         loss = closure() if closure else None
-        _commit(optimizer, kind, loss)
+        _commit(optimizer, kind, handles, loss)
         return loss
 
     return args[:1], {**kwargs, "closure": lambda: uncompiled(commit_after_closure)()}
@@ -131,25 +134,30 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             weights.ledger.hidden.discard(spec.slot)
 
 
-def _commit(optimizer: Optimizer, kind: str, loss: Any) -> None:
-    handles = list(handles_in(optimizer))
-    for _, handle in handles:
-        _check_steppable(handle, kind)
-    homes = [(at, handle) for at, handle in handles if handle.grad is not None]
+def _commit(optimizer: Optimizer, kind: str, handles: list[tuple[int, WeightHandle]], loss: Any) -> None:
+    homes, trained = [], dict[RemoteWeights, None]()
+    for at, handle in handles:
+        if handle.stacked or handle.places[0].spec.slot is None:
+            _check_steppable(handle, kind)
+        if has_gradient := handle.grad is not None:
+            homes.append((at, handle))
+        for weights, _ in handle.places if has_gradient or handle.requires_grad else ():
+            trained[weights] = None
     stepped = [handle for _, handle in homes]
     # A fused optimizer does GradScaler's work itself.
     if not stepped or getattr(optimizer, "found_inf", False):
         return _hide(stepped)
-    trained = [handle for _, handle in handles if handle.requires_grad] + stepped
-    trainer = trainer_for(dict.fromkeys(weights for handle in trained for weights, _ in handle.places))
+    trainer = trainer_for(trained)
     trainer.check_whole()
-    trainer.check_own(weights.pool.uid for handle in trained for weights, _ in handle.places)
+    trainer.check_own(weights.pool.uid for weights in trained)
     groups = [{**settings_of(optimizer, group), KIND: kind} for group in optimizer.param_groups]
-    moments.upload(optimizer, kind, stepped, trainer)
+    # After the first step there are usually none.
+    unclaimed = [(at, handle) for at, handle in homes if not moments.is_on_servers(optimizer, handle)]
+    moments.upload(optimizer, kind, [handle for _, handle in unclaimed], trainer, trained)
+    fresh = {id(handle) for at, handle in unclaimed if moments.is_fresh(optimizer, groups[at], handle)}
     wanted = [
-        Stepped(weights.pool.uid, spec.slot, at, fresh)
+        Stepped(weights.pool.uid, spec.slot, at, id(handle) in fresh)
         for at, handle in homes
-        for fresh in [moments.is_fresh(optimizer, groups[at], handle)]
         for weights, spec in handle.places
         if spec.slot is not None
     ]
@@ -159,7 +167,9 @@ def _commit(optimizer: Optimizer, kind: str, loss: Any) -> None:
     for other in [other for other, step in _begun.items() if step.trainer is trainer]:
         del _begun[other]  # a load has given up its step
     _begun[optimizer] = step = _BegunStep(trainer, stepped, loss)
-    moments.claim(optimizer, [handle for handle in stepped if handle.places[0].weights.pool.uid in plans])
+    moments.claim(
+        optimizer, [handle for _, handle in unclaimed if handle.places[0].weights.pool.uid in plans]
+    )
     trainer.apply(order, plans)
     _finish(optimizer, step)
 
@@ -195,8 +205,8 @@ def _check_steppable(handle: WeightHandle, kind: str) -> None:
 
 
 def _has_own_optimizer(handle: WeightHandle) -> bool:
-    trainer = trainer_of(handle.places[0].weights.pool)
-    return bool(trainer and trainer.explicit)
+    hold = handle.places[0].weights.ledger.hold
+    return bool(hold and hold.explicit)
 
 
 def _is_inherited(kind: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from experts.client.training.trainer import trainer_of
 from experts.client.weights.gradient import GradientHandle
 from experts.client.weights.handle import Handle, View
 from experts.client.weights.remote import Place
@@ -42,13 +41,17 @@ class WeightHandle(Handle):
             return Tensor.grad.__get__(self)  # type: ignore[no-any-return, union-attr]
         present, life = False, 0
         for weights, spec in self.places:
-            if (slot := spec.slot) is not None and not weights.is_second:  # or it would be clipped twice
-                ledger = weights.ledger
+            if (slot := spec.slot) is None:
+                continue
+            ledger = weights.pool.ledger or weights.ledger  # a call less: a step reads this six times
+            if (hold := ledger.hold) and hold.explicit:
+                if weights.is_second:  # or it would be clipped twice
+                    continue
                 # The ranks of a RemoteOptimizer cannot tell which of them has one, and must all do the same.
-                trainer = ledger.hold and ledger.hold.ranks > 1 and trainer_of(weights.pool)
-                present |= ledger.has(slot) or bool(trainer and trainer.explicit and self.requires_grad)
-                life += ledger.lives[slot]
-                ledger.looked = True
+                present = present or (hold.ranks > 1 and self.requires_grad)
+            present = present or ledger.has(slot)
+            life += ledger.lives[slot]
+            ledger.looked = True
         if not present:
             return None
         if self._gradient is None or self._gradient.life != life:
