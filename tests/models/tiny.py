@@ -1,8 +1,9 @@
-"""Tiny random checkpoints of each supported family."""
+"""Tiny random checkpoints: of any architecture, and of the first release's with their own settings."""
 
 import tokenizers
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 COMMON = {
     "vocab_size": 97,
@@ -33,6 +34,66 @@ DENSE = {
     "qwen2": SLIDING,
     "qwen3": {"head_dim": 16},
 }
+
+# Each value, with the names that configs give it. A config gets those that it has.
+SIZES = {
+    1: "n_group topk_group first_k_dense_replace bos_token_id",
+    2: "num_key_value_heads num_experts_per_tok linear_num_key_heads moe_k moe_topk top_k_experts",
+    4: "num_hidden_layers num_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    "linear_num_value_heads",
+    8: "mamba_n_heads hidden_size_per_layer_input",
+    16: "head_dim global_head_dim linear_key_head_dim linear_value_head_dim mamba_d_head mamba_d_state "
+    "mamba_chunk_size",
+    24: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size",
+    48: "intermediate_size ffn_dim ffn_hidden_size dense_intermediate_size intermediate_size_mlp",
+    64: "hidden_size",
+    128: "vocab_size vocab_size_per_layer_input",
+    256: "max_position_embeddings",
+}
+LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "head_dim": 8,
+    "num_key_value_heads": 4,
+}
+SPECIAL = {  # what an architecture needs besides, to be small or to have its usual layers
+    "gemma4_text": {"enable_moe_block": True},
+}
+_MAX_WEIGHTS = 5_000_000
+
+
+def architectures():
+    """Every causal language model that transformers has. Not all of them can be made tiny."""
+    return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def config(model_type, **settings):
+    usual = transformers.AutoConfig.for_model(model_type)
+    wanted = {name: size for size, names in SIZES.items() for name in names.split()}
+    wanted |= {"initializer_range": 0.1, "pad_token_id": 0, "eos_token_id": 2}
+    wanted |= LATENT if hasattr(usual, "kv_lora_rank") else {}
+    wanted |= {"sliding_window": 8} if getattr(usual, "sliding_window", None) else {}
+    own = {
+        name: value
+        for name, value in wanted.items()
+        if name in vars(usual) or usual.attribute_map.get(name) in vars(usual)
+    }
+    return transformers.AutoConfig.for_model(model_type, **own | SPECIAL.get(model_type, {}) | settings)
+
+
+def model(model_type, **settings):
+    """Raises ValueError, before it takes any memory, if it would not be tiny."""
+    small = config(model_type, **settings)
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(small).num_parameters()
+    if count > _MAX_WEIGHTS:
+        raise ValueError(f"{model_type} would have {count:,} weights")
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(small).eval()
 
 
 def save(folder, kind, seed=0, **settings):
