@@ -1,7 +1,7 @@
 """A Hugging Face checkpoint, read tensor by tensor. Only the shards that hold them are fetched."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,6 +15,8 @@ import transformers
 
 from experts.errors import ExpertsError, UsageError, one_line
 from experts.models import fingerprint
+from experts.models.files import DiskFile
+from experts.models.tensors import File, FileTensor, ShardedTensors, StoredTensor, read_header
 from experts.swarm.records import Origin
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -51,6 +53,9 @@ class Checkpoint:
             raise UsageError(
                 f"the model {name_or_path} cannot be read: {one_line(error):.300}{why}"
             ) from None
+        self._headers: dict[str, dict[str, FileTensor]] = {}
+        # All that the loader reads. A quantized format wraps or replaces it.
+        self.tensors: Mapping[str, StoredTensor] = ShardedTensors(self._files, self._header)
         if getattr(self.config, "quantization_config", None):
             raise UsageError(f"the model {name_or_path} is quantized, and only plain weights can be served")
 
@@ -113,6 +118,14 @@ class Checkpoint:
                     f"but its config needs {list(target.shape)}"
                 )
             target.copy_(mapped)
+
+    def file(self, name: str) -> File:
+        return DiskFile(self._path(name), f"{name} of the model {self.name}")
+
+    def _header(self, name: str) -> dict[str, FileTensor]:
+        if name not in self._headers:
+            self._headers[name] = read_header(self.file(name))
+        return self._headers[name]
 
     @contextmanager
     def _open(self, key: str) -> Iterator[Any]:
