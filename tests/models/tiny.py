@@ -60,8 +60,20 @@ LATENT = {
     "head_dim": 8,
     "num_key_value_heads": 4,
 }
+HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+NARROW_WINDOWS = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 16}
 SPECIAL = {  # what an architecture needs besides, to be small or to have its usual layers
+    "bailing_hybrid": {**HYBRID, "expert_swiglu_limit_list": [0, 0, 0.5, 1.0]},
+    "deepseek_v4": {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "index_n_heads": 2},
+    "dots1": {"n_shared_experts": 1},
     "gemma4_text": {"enable_moe_block": True},
+    "granitemoehybrid": HYBRID,
+    "inkling2_text": {**NARROW_WINDOWS, "unpadded_vocab_size": 128},
+    "inkling_text": NARROW_WINDOWS,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {**HYBRID, "linear_head_dim": 8, "linear_num_heads": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 _MAX_WEIGHTS = 5_000_000
 
