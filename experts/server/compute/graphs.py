@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from experts.packed import PackedWeight
 from experts.wire.messages import TrainingMode, Version
 
 Handle = tuple[str, int]  # the client's id, and its forward's request id
@@ -51,7 +52,7 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
 
 
 def _note(tensor: torch.Tensor, sizes: dict[int, int]) -> None:
-    if tensor.layout is torch.strided and not tensor.is_nested:
+    if type(tensor) is not PackedWeight and tensor.layout is torch.strided and not tensor.is_nested:
         storage = tensor.untyped_storage()
         sizes[storage.data_ptr()] = storage.nbytes()
 

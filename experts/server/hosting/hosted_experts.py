@@ -141,5 +141,8 @@ class HostedExperts:
                 return self._modules[uid]
 
         module = self._worker.call(make)  # a factory seeds the generators that forwards draw from
-        self._sizes[uid] = sum(t.numel() * t.element_size() for t in identity.weights(module).values())
+        self._sizes[uid] = sum(
+            one.nbytes if one.layout is torch.strided else one.numel() * one.element_size()
+            for one in identity.weights(module).values()
+        )
         return module

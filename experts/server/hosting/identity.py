@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
+from experts.packed import stored
 from experts.server.hosting import attributes, user_code
 from experts.wire import frames
 
@@ -118,7 +119,7 @@ def weights(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def checksum(values: Iterable[torch.Tensor], salt: str = "") -> str:
     digest = hashlib.sha256(salt.encode())
-    for value in values:
+    for value in (part for whole in values for part in stored(whole)):
         dense = value.detach() if value.layout is torch.strided else value.detach().to_dense()
         _, owner, nbytes = frames.describe(dense.contiguous())
         if nbytes:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from experts.kv_cache import Step
+from experts.packed import PackedWeight
 from experts.server.compute.device import Clock, Generators
 from experts.server.hosting import identity
 from experts.server.hosting.attributes import Memo
@@ -107,7 +108,7 @@ class HostedReplica:
         self.resident = {  # where its weights lie
             weight.untyped_storage().data_ptr()
             for weight in identity.weights(module).values()
-            if weight.layout is torch.strided
+            if weight.layout is torch.strided and not isinstance(weight, PackedWeight)
         }
         self.buffers = [
             (owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False)
