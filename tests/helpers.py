@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from experts import BalancedRemoteExpert, MetricsCollector
+from experts.client.expert import experts_in
 from experts.errors import ConnectionFault
 from experts.server.options import ServerOptions
 from experts.server.server import Server
@@ -59,7 +60,7 @@ def serving(expert):
 
 
 def experts_of(module):
-    return [one for one in module.modules() if isinstance(one, BalancedRemoteExpert)]
+    return list(dict.fromkeys(experts_in(module)))
 
 
 def replicas_of(module):

@@ -37,7 +37,6 @@ from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
 from experts.wire.messages import INITIAL, TrainingMode, count_rows
 
-_MEMBERS = ("_parameters", "_buffers", "_modules")
 MAX_CONVERSIONS = 8  # later ones override the earlier
 
 _initialised: "ContextVar[set[Pool] | None]" = ContextVar("initialised", default=None)  # by this `apply`
@@ -191,12 +190,25 @@ class BalancedRemoteExpert(Resettable, Closing):
         """`fn` also meets stand-ins for a `sync` expert's modules, and may write their weights."""
         with _applying() as initialised:
             if (served := self._learn(wait=True)) is not None:
-                before = self._pool.carried and self._pool.carried.writes
-                served.apply(fn)
-                if before != (self._pool.carried and self._pool.carried.writes):
+                at_first = self._writes
+                for child in served.children():
+                    child.apply(fn)
+                before = self._writes
+                fn(served)
+                if self._writes != at_first:
                     initialised.add(self._pool)
+                if self._writes != before:  # this has the same weights, which must not be written twice
+                    return self
             fn(self)
         return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self._learn(wait=True)
+        return super().named_modules(*args, **kwargs)
+
+    @property
+    def _writes(self) -> int | None:
+        return self._pool.carried.writes if self._pool.carried else None
 
     @property
     def _mode(self) -> TrainingMode:
@@ -244,7 +256,10 @@ class BalancedRemoteExpert(Resettable, Closing):
         return self._served
 
     def _show(self, served: skeleton.Submodule) -> None:
-        vars(self).update({name: vars(served)[name] for name in _MEMBERS}, _served=served)
+        for kind in skeleton.MEMBERS:
+            for name, own in vars(self)[kind].items():  # added before it was known, as by a subclass
+                vars(served)[kind][name] = own
+        vars(self).update({kind: vars(served)[kind] for kind in skeleton.MEMBERS}, _served=served)
 
     # torch reads these three of every module. A list of parameters that lacked the handles would be wrong.
 
@@ -283,8 +298,11 @@ class BalancedRemoteExpert(Resettable, Closing):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._served is not None and name[0] != "_" and self._served.has(name):
-            setattr(self._served, name, value)
+        served = self._learn(wait=False) if name[0] != "_" and name != "training" else None
+        if served is not None and served.has(name):
+            setattr(served, name, value)
+        elif isinstance(value, nn.Module) and not self._is_known:  # torch's way would wait for a replica
+            vars(self)["_modules"][name] = value
         else:
             super().__setattr__(name, value)
 
@@ -295,6 +313,9 @@ class BalancedRemoteExpert(Resettable, Closing):
         return twin
 
     def _apply(self, fn: Any, recurse: bool = True) -> "BalancedRemoteExpert":
+        for child in vars(self)["_modules"].values() if recurse else ():
+            if child is not None and not isinstance(child, skeleton.Submodule):  # a subclass's own
+                child._apply(fn)
         if self._served is not None:
             skeleton.convert(self._served, fn)
         elif not self._is_known:

@@ -86,7 +86,11 @@ class LoadBalancer(Closing):
         return twin
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"the client of {self._pool.uid} holds live connections and cannot be pickled: save the model's "
-            "state_dict(), or give the other process the peers' address"
-        )
+        refuse_pickling(self._pool)
+
+
+def refuse_pickling(pool: Pool) -> NoReturn:
+    raise TypeError(
+        f"the client of {pool.uid} holds live connections and cannot be pickled: save the model's "
+        "state_dict(), or give the other process the peers' address"
+    )

@@ -209,7 +209,8 @@ class MixCall:
             by_server[server][1].add(reservation)
 
         fresh = [part for part in parts if part not in retries]
-        whole = backward or not may_cut(request, [part.pool for part in parts])
+        pools = [part.pool for part in parts]
+        whole = backward or not may_cut(request, pools) or any(pool.membership.batch_norm for pool in pools)
         planned = dict(zip(fresh, Pool.split_jointly([(p.pool, work(p)) for p in fresh], whole), strict=True))
         for part, reservations in planned.items():
             for piece, reservation in zip(_divide(part, reservations), reservations, strict=False):

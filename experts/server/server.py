@@ -242,6 +242,7 @@ class Server(Closing):
                 load=self._load.ratio,
                 cpu_share=self._load.cpu_share,
                 rowwise=replica.rowwise,
+                batch_norm=replica.batch_norm,
                 demand=demand.get(uid, 0.0),
                 **self._standing(replica),
                 **replica.origin._asdict(),

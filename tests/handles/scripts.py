@@ -196,7 +196,7 @@ def data_parallel(build, folder):
 
 def data_parallel_with_extras(build, folder):
     """Reentrant checkpoints, two optimizers, a loss that overflows on one rank, and a moving average."""
-    rank, parts = torch.distributed.get_rank(), build()
+    rank, parts, seen = torch.distributed.get_rank(), build(), []
 
     class Checkpointed(nn.Sequential):
         def forward(self, x):
@@ -210,9 +210,14 @@ def data_parallel_with_extras(build, folder):
     for step, batch in enumerate(DataLoader(TRAINING[rank::2], 4)):
         loss = (wrapped(batch["x"]) - batch["labels"]).square().mean()
         scaler.scale(loss * (torch.inf if (step, rank) == (1, 1) else 1)).backward()
+        if step == 2:
+            optimizers[0].zero_grad(set_to_none=False)
+            seen += [one.grad.clone() for one in wrapped.parameters() if rank == 1]
         for optimizer in optimizers:
             scaler.step(optimizer)
             optimizer.zero_grad()
+            if rank == 0 and step != 1:
+                seen.append([one.grad.norm() for one in wrapped.parameters() if one.grad is not None])
         scaler.update()
         averaged.update_parameters(wrapped)
-    return weights_of(wrapped), weights_of(averaged), scaler.get_scale()
+    return weights_of(wrapped), weights_of(averaged), scaler.get_scale(), seen

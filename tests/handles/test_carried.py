@@ -224,7 +224,7 @@ def test_only_a_snapshot_keeps_weights_after_a_step_and_a_forgotten_model_keeps_
             module(x).sum().backward()
             nn.utils.clip_grad_norm_(module.parameters(), 1.0)
             torch.optim.AdamW(module.parameters()).step()
-        stepped = nn.Parameter(served.state_dict()["weight"])
+        stepped = nn.Parameter(served.state_dict()["weight"].clone())
         assert_close(stepped, local.weight)
         assert copies_of(loaded, stepped) == 0
 

@@ -1,7 +1,11 @@
 """A `sync` expert's parameters and buffers behave as the local module's, or refuse."""
 
 import copy
+import io
 import itertools
+import pickle
+import threading
+import time
 
 import pytest
 import torch
@@ -10,10 +14,11 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 from experts import ExpertsError
-from tests.helpers import remote, swarm_in_this_process
+from experts.moe.experts import RemoteExperts
+from tests.helpers import eventually, remote, serving, swarm_in_this_process
 from tests.modules import seeded
 
-DIM, POOLS = 4, 20
+DIM, POOLS = 4, 32
 X = torch.randn(3, 6, DIM, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 INDICES = itertools.count()
 
@@ -138,6 +143,44 @@ def weights_go_through_a_vector(model):
     yield loss_of(model)
 
 
+def writes_to_a_state_dict_reach_the_model(model):
+    model.state_dict()["up.bias"].data[:2] = 3
+    yield loss_of(model)
+    earlier = model.state_dict()
+    loss_of(model).backward()
+    step(model)
+    with torch.inference_mode():
+        earlier["up.weight"].view(-1).mul_(0.5)
+    torch._foreach_add_([earlier["norm.running_var"], earlier["norm.bias"]], 1)
+    yield loss_of(model.eval())
+
+
+def an_average_is_written_through_a_copys_state_dict(model):
+    average = copy.deepcopy(model).eval()
+    for at in range(2):
+        loss_of(model, at).backward()
+        step(model)
+        for kept, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            kept.data.copy_(0.9 * kept + 0.1 * new)
+        yield loss_of(average)
+
+
+def a_state_dict_serves_as_ordinary_tensors(model):
+    state, twin = model.state_dict(), copy.deepcopy(BLOCK)
+    torch.save(state, file := io.BytesIO())
+    yield dict(torch.load(io.BytesIO(file.getvalue())))
+    yield state["up.bias"].tolist(), state["up.bias"].numpy(), model.eval()(state["up.weight"])
+    twin.load_state_dict(state, assign=True)
+    twin.up.bias.data = state["down.bias"]
+    step(twin := twin.float())
+    yield [type(one) is nn.Parameter for one in copy.deepcopy(twin).parameters()], dict(twin.state_dict())
+
+
+def apply_meets_each_weight_once(model):
+    model.apply(lambda module: [one.data.mul_(0.5) for one in module.parameters(recurse=False)])
+    yield loss_of(model)
+
+
 @pytest.mark.parametrize(
     "script",
     [
@@ -151,6 +194,10 @@ def weights_go_through_a_vector(model):
         an_average_is_kept_in_a_copy,
         data_that_was_kept_has_the_old_values,
         weights_go_through_a_vector,
+        writes_to_a_state_dict_reach_the_model,
+        an_average_is_written_through_a_copys_state_dict,
+        a_state_dict_serves_as_ordinary_tensors,
+        apply_meets_each_weight_once,
     ],
 )
 def test_as_locally(served, script):
@@ -191,6 +238,9 @@ REFUSED = {
     "no hook": lambda model: model.up.weight.register_hook(print),
     "call the expert": lambda model: model.up(X[0]),
     "change the module that is served": lambda model: setattr(model.norm, "momentum", None),
+    "down cannot be replaced": lambda model: setattr(model, "down", nn.Identity()),
+    "weight cannot be replaced": lambda model: nn.utils.parametrizations.weight_norm(model.up),
+    "bias cannot be replaced": lambda model: torch.func.functional_call(model, {"up.bias": X[0, 0]}, X[0]),
 }
 
 
@@ -200,3 +250,58 @@ def test_what_cannot_reach_the_servers_says_what_to_do(served, advice):
     with pytest.raises(ExpertsError, match=advice):
         REFUSED[advice](served)
     assert_close(served.state_dict(), BLOCK.state_dict())
+
+
+def test_pickling_a_model_says_what_to_save(served):
+    assert list(served.parameters())
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(served)
+
+
+def test_an_expert_whose_server_starts_late_shows_its_modules_beside_those_that_it_was_given(swarm):
+    late, replaced = remote(swarm, "late."), remote(swarm, "late.")
+    late.extra = replaced.down = nn.Linear(1, 1)
+    late.double()
+    starting = threading.Timer(0.5, swarm.add_server, [{"late.0": BLOCK}])
+    starting.start()
+    names = [name for name, _ in late.named_modules()]
+    starting.join()
+    assert names == [*(name for name, _ in BLOCK.named_modules()), "extra"]
+    assert late.extra.weight.dtype == torch.float64
+    with pytest.raises(ExpertsError, match="down cannot be replaced"):
+        list(replaced.parameters())
+
+
+def test_a_refused_model_does_not_stop_another_from_reading_its_gradient(swarm, served):
+    loss_of(first := remote(swarm, index=(index := next(INDICES)))).backward()
+    step(first)
+    first.close()
+    refused = remote(swarm, index=index)
+    refused.up.bias.data.zero_()
+    loss_of(refused).backward()
+    with pytest.raises(ExpertsError, match="another job"):
+        step(refused)
+    for model in (served, local := copy.deepcopy(BLOCK)):
+        loss_of(model).backward()
+    assert_close(gradients(served), gradients(local))
+
+
+class Slow(nn.Sequential):
+    """So that dividing its rows would pay."""
+
+    def forward(self, x):
+        time.sleep(len(x) * 1e-5)
+        return super().forward(x)
+
+
+def test_a_mixture_does_not_divide_the_tokens_of_an_expert_with_batch_norm():
+    module, x = (
+        seeded(lambda: nn.Sequential(nn.Linear(DIM, DIM), nn.BatchNorm1d(DIM))),
+        torch.randn(4096, DIM),
+    )
+    with swarm_in_this_process(*[{"mixed.0": Slow(module)}] * 2) as swarm:
+        experts = RemoteExperts(dht=swarm.dht, uid_prefix="mixed.", num_experts=1)
+        eventually(lambda: len(serving(experts[0])) == 2)
+        for rows in (4096, 1024) * 4:
+            found = experts(x[:rows], torch.zeros(rows, 1, dtype=torch.long), torch.ones(rows, 1))
+            assert_close(found, module(x[:rows]))

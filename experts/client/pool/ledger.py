@@ -66,6 +66,10 @@ class Hold:
     explicit: bool = False  # it is a RemoteOptimizer's
     refusal: str | None = None
     summed: set[str] = field(default_factory=set)  # the experts whose replicas hold their present sum
+    readable: set[str] = field(default_factory=set)  # those, and any that have only been zeroed in part since
+
+    def note_sum(self, uids: Collection[str]) -> None:
+        self.summed, self.readable = set(uids), set(uids)
 
 
 class Ledger:
@@ -185,9 +189,12 @@ class Ledger:
             if slot in self._reached or (self.hold and self.hold.ranks > 1):  # or nothing need be replayed
                 self._stale.add(slot)
             self._reached.discard(slot)
+            norms = None if self.not_finite else self.norms
             if not self._reached:
                 self._drop_sum()
             self._changed()
+            if norms and self.hold and self.hold.ranks > 1:  # one rank may ask, and summing needs them all
+                self.norms = [0.0 if at == slot else norm for at, norm in enumerate(norms)]
 
     def clear(self) -> None:
         with self._lock:

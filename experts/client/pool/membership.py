@@ -50,6 +50,7 @@ class Membership:
         self.untrained = False  # calls insist on a checkpoint's own weights
         self.settled = False  # a call has succeeded, so the identity can no longer change
         self.splittable = False  # there are several members, and all say that rows are independent
+        self.batch_norm = False  # its rows are known to depend on each other
         self.train: str | None = None  # the servers' mode, once one has been seen
         self.unit = "rows"  # of its capacity
         self.description: frames.Header = {}  # a replica's reply to INFO
@@ -259,6 +260,7 @@ class Membership:
     def _install(self, update: _Update) -> None:
         if last := next(reversed(update.published.values()), None):
             self.unit, self.train = last.record.unit, last.record.train
+            self.batch_norm = last.record.batch_norm
         self._offers, self.members = update.offers, update.members
         self.published = update.published  # after those: an update that was read before this is thrown away
         self._newest, self.splittable = update.newest, update.splittable

@@ -115,7 +115,7 @@ class Trainer:
             reduced, pools = self._coordinator.reduce(wanted, self._norms), self._coordinator.pools
             return tuple(reduced), (pools.epoch, pools.commit)
 
-        self.hold.summed = set()
+        self.hold.note_sum(())
         with timed("commit"):
             outcome, self.commit = self._lead("summing gradients", decide)
         reduced = Reduced(*outcome)
@@ -127,7 +127,8 @@ class Trainer:
                 )
         for uid in reduced.forgotten:
             ledgers[uid].lose_carry()
-        self.hold.summed, self.ready = set(ledgers), set(reduced.norms)
+        self.hold.note_sum(ledgers)
+        self.ready = set(reduced.norms)
 
     def apply(self, order: Header, plans: Mapping[str, Plan]) -> None:
         """Steps on the last sum. The step is `unfinished` until `finish` is called."""
@@ -149,7 +150,8 @@ class Trainer:
         with timed("commit"):
             self._lead("stepping", lambda: self._coordinator.apply(order, plans))
         self.owns_moments = True
-        self.hold.summed, self._loaded = set(), set()
+        self.hold.note_sum(())
+        self._loaded = set()
         for uid in plans:
             for pool in self._clients[uid]:
                 pool.stepped(before[uid][0], self._views[uid][0], self.hold.ranks == 1)
@@ -366,7 +368,7 @@ class Trainer:
 
     def _load(self, states: Mapping[str, Header]) -> dict[str, str]:
         self.check_open()
-        self.hold.summed = set()
+        self.hold.note_sum(())
         checksums: dict[str, str] = self._lead("loading", lambda: self._coordinator.load(states), states)
         self._note_changing(states)
         if self._open:  # that step is given up, and nobody knows whose moments it left

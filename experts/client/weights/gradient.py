@@ -41,12 +41,13 @@ class GradientHandle(Handle):
         for weights, ledger, slot in self.slots():
             trainer, spec = summed(weights), self.places[0].spec
             ledger.check(slot)
-            if ledger.uid not in trainer.hold.summed:
+            is_zero = ledger.uid not in trainer.hold.summed and ledger.norms and not ledger.norms[slot]
+            if not is_zero and ledger.uid not in trainer.hold.readable:
                 raise UsageError(
                     f"under DDP, the gradient of {self.label} has only its 2-norm after step(): read it first"
                 )
             total = None
-            if ledger.uid in trainer.ready:
+            if not is_zero and ledger.uid in trainer.ready:
                 total = fetch(weights.pool, weights.timeouts, gradient=(trainer.commit, slot))["gradient"]
             if total is None:
                 total = torch.full(
@@ -56,7 +57,7 @@ class GradientHandle(Handle):
             parts.append(total.clamp(*ledger.bounds[slot]) if slot in ledger.bounds else total)
         return torch.stack(parts) if self.stacked else parts[0]
 
-    def write(self, change: Callable[[Tensor], None], operation: str) -> None:
+    def write(self, change: Callable[[Tensor], object], operation: str) -> None:
         raise UsageError(
             f"the gradient of {self.label} is on servers, and {operation} cannot change it. It can be "
             "zeroed, clamped, and multiplied or divided by a number, each in place and as a whole"

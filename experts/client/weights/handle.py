@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from experts.errors import UsageError
 
 _FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "randint", "empty_strided"}
 
+T = TypeVar("T")
 View = Callable[[Tensor], Tensor]
 
 
@@ -51,7 +52,7 @@ class Handle(Tensor):
         """The whole, on the CPU. It must not be changed."""
         raise NotImplementedError
 
-    def write(self, change: Callable[[Tensor], None], operation: str) -> None:
+    def write(self, change: Callable[[Tensor], object], operation: str) -> None:
         """Has `change` work on the whole, in place."""
         raise NotImplementedError
 
@@ -136,17 +137,22 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
     return [args[0].alias(one, partial(view, at=at)) for at, one in enumerate(like)]
 
 
-def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
-    """Runs it on copies, and writes back those that it changes."""
+def written_by(func: Any, args: Any, kwargs: Any, kind: type[T]) -> list[T]:
+    """The arguments of that `kind` which the operation changes."""
     schema = func._schema.arguments
     given = dict(zip((one.name for one in schema), args, strict=False)) | kwargs
-    changed = [
+    return [
         one
         for argument in schema
         if argument.alias_info and argument.alias_info.is_write
         for one in _listed(given.get(argument.name))
-        if isinstance(one, Handle)
+        if isinstance(one, kind)
     ]
+
+
+def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs it on copies, and writes back those that it changes."""
+    changed = written_by(func, args, kwargs, Handle)
     for handle in changed:  # before anything has changed, if one of them refuses
         handle.write(lambda whole: None, func.overloadpacket.__name__)
     copies: dict[int, Tensor] = {}

@@ -47,10 +47,12 @@ def summed(expert: RemoteWeights, norms: bool = False) -> Trainer:
     if not (trainer := trainer_of(expert.pool)):
         try:
             trainer = trainer_for([expert] if expert.ranks else _with_neighbours(expert))
+            if not expert.ranks:
+                trainer.check_own(pool.uid for pool in trainer.pools if pool.carried)
         except TrainerConflict:  # which may be about a neighbour that is only being called
             trainer = trainer_for([expert])
-    if expert.ranks and ledger.norms is not None and ledger.uid in trainer.ready and not trainer.explicit:
-        return trainer  # its norms outlive a step, and summing again would need every rank
+    if expert.ranks and ledger.norms is not None and not trainer.explicit:
+        return trainer  # its norms outlive a step and zero_grad, and summing again would need every rank
     if ledger.uid not in trainer.hold.summed or (norms and ledger.norms is None):
         everything = trainer.hold.ranks > 1
         uids = [

@@ -122,7 +122,7 @@ class MomentHandle(Handle):
     def read(self) -> torch.Tensor:
         return self.whole.moments.fetch()[self.whole.key].cpu()  # type: ignore[no-any-return]
 
-    def write(self, change: Callable[[torch.Tensor], None], operation: str) -> None:
+    def write(self, change: Callable[[torch.Tensor], object], operation: str) -> None:
         change(self.whole.moments.take()[self.whole.key])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -19,6 +19,10 @@ from experts.wire.frames import DTYPES
 from experts.wire.messages import Version, flatten, unflatten
 
 alive: "weakref.WeakValueDictionary[Pool, RemoteWeights]" = weakref.WeakValueDictionary()
+_CHANGED = (
+    "its weights were changed between a backward and its step (change them after step(), or for an update of "
+    "your own, clone all the gradients before the first write)"
+)
 
 
 class WeightSpec(NamedTuple):
@@ -147,7 +151,7 @@ class RemoteWeights:
         values |= {key: values[spec.key] for key, spec in self.specs.items() if spec.key in values}
         if (trainer := trainer_of(self.pool)) and trainer.explicit and changed:
             self.ledger.clear()
-        self.ledger.lose_backwards("its weights were changed between a backward and its step")
+        self.ledger.lose_backwards(_CHANGED)
         self.pool.carry(carried := Carried({key: values[key] for key in self.layout["keys"]}))
         return carried
 

@@ -10,9 +10,36 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from experts.client.load_balancer import refuse_pickling
 from experts.client.weights.remote import Place, RemoteWeights
+from experts.client.weights.saved import SavedWeight
 from experts.client.weights.weight import WeightHandle
 from experts.errors import UsageError
+
+MEMBERS = ("_parameters", "_buffers", "_modules")
+
+
+class _Members(dict[str, Any]):
+    """Pruning, parametrizations and `functional_call` change these directly, which no call would see."""
+
+    served: frozenset[str] = frozenset()
+    owner = ""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self and value is not self[name]:
+            self._check(name)
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._check(name)
+        super().__delitem__(name)
+
+    def _check(self, name: str) -> None:
+        if name in self.served:
+            raise UsageError(
+                f"{self.owner} is on servers, so its {name} cannot be replaced: change the module that is "
+                "served, or load other values with load_state_dict"
+            )
 
 
 class Submodule(nn.Module):
@@ -65,6 +92,9 @@ class Submodule(nn.Module):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse_pickling(self._weights.pool)
+
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         convert(self, fn)
         return self
@@ -76,7 +106,11 @@ class Submodule(nn.Module):
         load(self._weights, self._path, state_dict, prefix, *found[:2])
 
     def _refuse(self, what: str) -> NoReturn:
-        raise UsageError(f"{self._path or 'the module'} of {self._weights.pool.uid} is on servers, so {what}")
+        raise UsageError(f"{self._label} is on servers, so {what}")
+
+    @property
+    def _label(self) -> str:
+        return f"{self._path or 'the module'} of {self._weights.pool.uid}"
 
 
 def build(weights: RemoteWeights, device: torch.device, mode: list[bool]) -> Submodule:
@@ -96,6 +130,10 @@ def build(weights: RemoteWeights, device: torch.device, mode: list[bool]) -> Sub
             handles[spec.key] = WeightHandle.of([Place(weights, spec)], device)
         path, _, own = key.rpartition(".")
         (modules[path]._parameters if spec.is_parameter else modules[path]._buffers)[own] = handles[spec.key]
+    for module in modules.values():
+        for kind in MEMBERS:
+            vars(module)[kind] = members = _Members(vars(module)[kind])
+            members.served, members.owner = frozenset(members), module._label
     return modules[""]
 
 
@@ -125,16 +163,16 @@ def save(
 ) -> None:
     """All that lies under `path`, in one request. The submodules then find their part done."""
     if (keys := _keys_under(weights, path)) and prefix + next(iter(keys)) not in destination:
-        kept = (
-            {**dict(module.named_parameters(remove_duplicate=False)), **dict(module.named_buffers())}
-            if keep_vars
-            else {}
-        )
-        wanted = [key for name, key in keys.items() if name not in kept]
+        handles: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
+        handles.update(module.named_buffers(remove_duplicate=False))
+        wanted = [key for name, key in keys.items() if not (keep_vars and name in handles)]
         values = weights.read(wanted) if wanted else {}
-        destination.update(
-            {prefix + name: kept[name] if name in kept else values[key] for name, key in keys.items()}
-        )
+        for name, key in keys.items():
+            if name not in handles:
+                destination[prefix + name] = values[key]
+            else:
+                handle = handles[name]
+                destination[prefix + name] = handle if keep_vars else SavedWeight.of(values[key], handle)
 
 
 def load(

@@ -117,12 +117,14 @@ class WeightHandle(Handle):
         parts: list[Tensor] = [weights.read([spec.key])[spec.key] for weights, spec in self.places]
         return torch.stack(parts) if self.stacked else parts[0]
 
-    def write(self, change: Callable[[Tensor], None], operation: str) -> None:
+    def write(self, change: Callable[[Tensor], object], operation: str) -> None:
         if self.whole._former is not None:
-            return change(self.whole._former)
+            change(self.whole._former)
+            return
         parts = [weights.write(spec.key) for weights, spec in self.places]
         if not self.stacked:
-            return change(parts[0])
+            change(parts[0])
+            return
         change(whole := torch.stack(parts))
         for part, changed in zip(parts, whole, strict=True):
             part.copy_(changed)

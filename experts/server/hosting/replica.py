@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from experts.kv_cache import Step
 from experts.packed import PackedWeight
@@ -76,6 +77,7 @@ class HostedReplica:
         self.schemas_from_examples = False  # and not guessed from a call
         self.random_modes: set[TrainingMode] = set()  # those in which it has drawn
         self.rowwise = False
+        self.batch_norm = any(isinstance(part, _BatchNorm) for part in module.modules())
         self.files: FilesRead | None = None  # if its calls may reach anything outside the module
         self.calls_to_sample = 0  # that may yet be looked at for one that rechecks can repeat
         self.training: TrainedReplica | None = None

@@ -37,6 +37,7 @@ class ReplicaRecord:
     source: str = ""
     dtype: str = ""
     digests: tuple[str, ...] = ()
+    batch_norm: bool = False  # so not even a mixture may divide its rows
 
 
 class Origin(NamedTuple):
