@@ -143,6 +143,12 @@ def _commit(optimizer: Optimizer, kind: str, handles: list[tuple[int, WeightHand
             homes.append((at, handle))
         for weights, _ in handle.places if has_gradient or handle.requires_grad else ():
             trained[weights] = None
+    for weights in trained:
+        if weights.ranks and not weights.ranks.is_synced:
+            raise UsageError(
+                f"the ranks have not averaged the gradient of {weights.pool.uid}: make the last backward "
+                "before step() through the DistributedDataParallel module, and outside its no_sync()"
+            )
     stepped = [handle for _, handle in homes]
     # A fused optimizer does GradScaler's work itself.
     if not stepped or getattr(optimizer, "found_inf", False):
@@ -187,11 +193,6 @@ def _hide(handles: list[WeightHandle]) -> None:
 
 
 def _check_steppable(handle: WeightHandle, kind: str) -> None:
-    if (ranks := handle.places[0].weights.ranks) and not ranks.is_synced:
-        raise UsageError(
-            f"the ranks have not averaged the gradient of {handle.label}: make the last backward before "
-            "step() through the DistributedDataParallel module, and outside its no_sync()"
-        )
     if handle.places[0].spec.slot is None and handle.requires_grad:
         raise UsageError(
             f"{handle.label} is frozen in the module that is served, so it cannot be trained: unfreeze it "
