@@ -72,7 +72,7 @@ class RemoteModelForCausalLM:
         dtype = choice.chosen[1] if choice.chosen and asked == "auto" else asked
         follows = dtype == "auto" and not thin
         if isinstance(parts, CheckpointExperts):
-            model = _load_moe(checkpoint, {**options, **checkpoint.where, "dtype": dtype})
+            model = load_without_experts(checkpoint, dtype, options)
             bank = swap_experts(model, dht, parts.prefix, choice, settings)[0]
             make_exportable(
                 model,
@@ -97,17 +97,6 @@ class RemoteModelForCausalLM:
             follow_dtype(model, choice, lambda: RouteFinder(pools, timeouts).route(0, len(pools), Work(0)))
         model.generation_config = generation or model.generation_config
         return model.eval()
-
-
-def _load_moe(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
-    """Overrides of the config apply to the layers here, and the servers know nothing of them."""
-    model = load_without_experts(checkpoint.source, checkpoint.config, options)
-    if (own := model.config.hidden_act) != (served := checkpoint.config.hidden_act):
-        raise UsageError(
-            f"hidden_act is {own}, but the servers of {checkpoint.name} run its experts with {served}: "
-            "change its config.json, and serve that"
-        )
-    return model
 
 
 def _load_chain(loader: BlockLoader, dht: DHT, prefix: str, thin: bool, settings: dict[str, Any]) -> Any:

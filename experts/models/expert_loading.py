@@ -1,40 +1,28 @@
 """The experts of a checkpoint, as modules for a server to host."""
 
-from collections.abc import Sequence
+import copy
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers.activations import ACT2FN
+from transformers.initialization import meta_device_safe_creation_ops
 
-from experts.errors import ExpertsError, UsageError
+from experts.errors import UsageError, one_line
 from experts.models.checkpoint import Checkpoint
-from experts.models.families import default_moe_prefix, layer_prefix, moe_family
 from experts.models.fingerprint import stored_digests
+from experts.models.loading import empty_model, load
+from experts.models.stacks import GatedExpert, describe, find_stacks, routers_of, weight_names
 from experts.server.hosting.loading import OnDemand
-from experts.server.parallel.plan import Cut, ShardPlan
-
-
-class GatedExpert(nn.Module):
-    """One slice of transformers' stacked experts, under the same parameter names."""
-
-    def __init__(self, gate_up: torch.Tensor, down: torch.Tensor, activation: str) -> None:
-        super().__init__()
-        self.gate_up_proj, self.down_proj = nn.Parameter(gate_up), nn.Parameter(down)
-        self.act_fn = ACT2FN[activation]
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate, up = nn.functional.linear(x.to(self.down_proj.dtype), self.gate_up_proj).chunk(2, -1)
-        return nn.functional.linear(self.act_fn(gate) * up, self.down_proj)
-
-    def prepare_shard(self, rank: int, size: int) -> ShardPlan:
-        return ShardPlan({"gate_up_proj": Cut(0, fused=2), "down_proj": Cut(1)}, enter=[""], leave=[""])
-
-    def example_inputs(self, rows: int) -> tuple[torch.Tensor]:
-        return (torch.randn(rows, len(self.down_proj), dtype=self.down_proj.dtype),)
 
 
 class CheckpointExperts(OnDemand):
-    """The experts with these `indices` in every MoE layer, by name. Each is read when it is asked for."""
+    """The experts with these `indices` in every MoE layer, by name. Each is read when it is asked for.
+
+    Raises UsageError, with the reason, if the architecture cannot be served so.
+    """
 
     def __init__(
         self,
@@ -43,47 +31,66 @@ class CheckpointExperts(OnDemand):
         dtype: str = "auto",
         prefix: str | None = None,
     ) -> None:
-        self._checkpoint = checkpoint
-        self._family, self._dtype = moe_family(checkpoint.config), checkpoint.dtype(dtype)
-        layers = range(checkpoint.config.num_hidden_layers)
-        routers = {
-            layer: checkpoint.read(key, torch.float32)
-            for layer in layers
-            if (key := self._key(layer, self._family.router)) in checkpoint
-        }
-        if not routers:
-            raise ExpertsError(
-                f"the model {checkpoint.name} has no tensor like {self._key(0, self._family.router)}"
-            )
-        count = len(next(iter(routers.values())))
+        self._checkpoint, self._dtype = checkpoint, checkpoint.dtype(dtype)
+        # Digests are of the weights before a narrower dtype rounds them.
+        self._model = empty_model(checkpoint, torch.promote_types(self._dtype, checkpoint.dtype("auto")))
+        self._stacks = find_stacks(self._model)
+        count = min(stack.module.num_experts for stack in self._stacks.values())
         if indices and max(indices) >= count:
             raise UsageError(
                 f"--experts asks for expert {max(indices)}, but each layer has {count}, from 0 to {count - 1}"
             )
-        self.prefix = prefix or default_moe_prefix(checkpoint.config, routers.values())
+        if not prefix:
+            routers = [key for stack in self._stacks.values() for key in routers_of(stack)]
+            stored = load(self._model, checkpoint, routers)
+            prefix = default_moe_prefix(self._model.config, (stored[key] for key in routers))
+        self.prefix = prefix
         self._places = {
             f"{layer_prefix(self.prefix, layer)}{expert}": (layer, expert)
-            for layer in routers
-            for expert in indices or range(count)
+            for layer, stack in self._stacks.items()
+            for expert in indices or range(stack.module.num_experts)
         }
         self.origin = checkpoint.origin(self._dtype)
         super().__init__(self._places, self._read)
 
     def _read(self, uid: str) -> nn.Module:
         layer, expert = self._places[uid]
-
-        def read(name: str) -> torch.Tensor:
-            key = self._key(layer, name.format(expert=expert))
-            return self._checkpoint.read(key, None, None if "{expert}" in name else expert)
-
-        parts = [read(name) for name in self._family.gate_up]
-        gate_up, down = parts[0] if len(parts) == 1 else torch.cat(parts), read(self._family.down)
-        module = GatedExpert(
-            gate_up.to(self._dtype), down.to(self._dtype), self._checkpoint.config.hidden_act
-        )
-        digests = stored_digests([gate_up, down], type(module.act_fn).__name__)
+        path, stack, _ = self._stacks[layer]
+        keys = {name: f"{path}.{name}" for name in weight_names(stack)}
+        stored = load(self._model, self._checkpoint, list(keys.values()), [expert])
+        weights = {name: stored[key][0] for name, key in keys.items()}
+        module = GatedExpert(stack, {name: one.to(self._dtype) for name, one in weights.items()})
+        digests = stored_digests(list(weights.values()), describe(stack))
         vars(module)["origin"] = self.origin._replace(digests=digests)
         return module
 
-    def _key(self, layer: int, name: str) -> str:
-        return f"model.layers.{layer}.{self._family.block}.{name}.weight"
+
+def why_not_by_experts(config: Any) -> str | None:
+    """None if a model with this config can be served by its experts. It needs no weights."""
+    text = config.get_text_config(decoder=True)
+    config = copy.deepcopy(text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config)
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # a constructor may raise anything
+        return f"transformers makes no causal language model of it: {one_line(error):.200}"
+    try:
+        find_stacks(model)
+    except UsageError as error:
+        return str(error).partition(": ")[2]
+    return None
+
+
+def default_moe_prefix(config: Any, routers: Iterable[torch.Tensor]) -> str:
+    """Names a model by the signs of its routers' weights.
+
+    Client and server both have those, whatever the dtype or the folder, and two trainings never share them.
+    """
+    digest = hashlib.sha256()
+    for router in routers:
+        digest.update(router.detach().cpu().signbit().numpy().tobytes())
+    return f"{config.get_text_config().model_type}-{digest.hexdigest()[:8]}"
+
+
+def layer_prefix(prefix: str, layer: int) -> str:
+    return f"{prefix.removesuffix('.')}.{layer}."

@@ -34,6 +34,7 @@ class _RemotePart(NamedTuple):
     experts: list[BalancedRemoteExpert]
     root: str  # of its keys in theirs
     stacked: bool
+    local: tuple[str, ...] = ()  # its children whose weights are here
 
 
 def make_exportable(model: nn.Module, whole: type, frozen: Frozen) -> None:
@@ -114,9 +115,11 @@ class _RemoteTensors:
             self._weights_of(others[0])
 
     def owner(self, key: str) -> str | None:
-        while key and key not in self._parts:
-            key = key.rpartition(".")[0]
-        return key or None
+        path = key
+        while path and path not in self._parts:
+            path = path.rpartition(".")[0]
+        is_local = path and key[len(path) + 1 :].partition(".")[0] in self._parts[path].local
+        return None if is_local else path or None
 
     def __getitem__(self, key: str) -> Tensor:
         path = self.owner(key) or ""
@@ -142,7 +145,7 @@ class _RemoteTensors:
 
 def _remote_parts(module: nn.Module, path: str) -> Iterator[tuple[str, _RemotePart]]:
     if isinstance(module, StandIn):
-        yield path, _RemotePart(module._experts, module._root, module._stacked)
+        yield path, _RemotePart(module._experts, module._root, module._stacked, module._local)
     elif isinstance(module, RemoteSequential):
         for at, block in enumerate(module._blocks):
             yield f"{path}.{at}", _RemotePart([block], f"{LAYER}.", False)

@@ -2,13 +2,13 @@
 
 import hashlib
 import importlib
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from experts.errors import ExpertsError, UsageError
 from experts.models.checkpoint import Checkpoint
+from experts.models.expert_loading import why_not_by_experts
 
 
 class DenseFamily(NamedTuple):
@@ -59,12 +59,12 @@ def dense_family(config: Any) -> DenseFamily:
 
 def is_moe(config: Any) -> bool:
     """Whether it is served by its experts, and not as blocks. Raises UsageError if it can be neither."""
-    if config.model_type not in {*MOE_FAMILIES, *DENSE_FAMILIES}:
+    if (why := why_not_by_experts(config)) and config.model_type not in DENSE_FAMILIES:
         raise UsageError(
             f"the architecture {config.model_type} is not supported. As blocks: {', '.join(DENSE_FAMILIES)}. "
-            f"By their experts: {', '.join(MOE_FAMILIES)}"
+            f"By its experts: {why}"
         )
-    return config.model_type in MOE_FAMILIES
+    return not why
 
 
 def find_in_transformers(config: Any, name: str) -> Any:
@@ -94,50 +94,3 @@ def default_prefix(checkpoint: Checkpoint) -> str:
 def ends_prefix(prefix: str) -> str:
     """Of the embedding, which is number 0, and the head, which is number 1."""
     return f"{prefix.removesuffix('.')}.ends."
-
-
-class MoeFamily(NamedTuple):
-    """Keys within a layer, as the published checkpoints have them."""
-
-    block: str
-    router: str
-    gate_up: tuple[str, ...]  # joined in this order; without "{expert}", all experts are stacked in one
-    down: str
-
-
-_QWEN = MoeFamily(
-    "mlp", "gate", ("experts.{expert}.gate_proj", "experts.{expert}.up_proj"), "experts.{expert}.down_proj"
-)
-MOE_FAMILIES = {
-    "granitemoe": MoeFamily("block_sparse_moe", "router.layer", ("input_linear",), "output_linear"),
-    "mixtral": MoeFamily(
-        "block_sparse_moe", "gate", ("experts.{expert}.w1", "experts.{expert}.w3"), "experts.{expert}.w2"
-    ),
-    "olmoe": _QWEN,
-    "qwen2_moe": _QWEN,
-    "qwen3_moe": _QWEN,
-}
-
-
-def moe_family(config: Any) -> MoeFamily:
-    kind = getattr(config, "model_type", type(config).__name__)
-    if kind not in MOE_FAMILIES:
-        raise UsageError(
-            f"the architecture {kind} is not a supported MoE; those are: {', '.join(MOE_FAMILIES)}"
-        )
-    return MOE_FAMILIES[kind]
-
-
-def default_moe_prefix(config: Any, routers: Iterable[torch.Tensor]) -> str:
-    """Names a model by the signs of its routers' weights.
-
-    Client and server both have those, whatever the dtype or the folder, and two trainings never share them.
-    """
-    digest = hashlib.sha256()
-    for router in routers:
-        digest.update(router.detach().cpu().signbit().numpy().tobytes())
-    return f"{config.model_type}-{digest.hexdigest()[:8]}"
-
-
-def layer_prefix(prefix: str, layer: int) -> str:
-    return f"{prefix.removesuffix('.')}.{layer}."

@@ -1,7 +1,6 @@
 """A transformers MoE model whose experts are on the swarm."""
 
-import re
-from collections.abc import Iterator
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -14,17 +13,16 @@ from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
 from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.expert_loading import CheckpointExperts, default_moe_prefix, layer_prefix
 from experts.models.export import Frozen, make_exportable
-from experts.models.families import default_moe_prefix, layer_prefix, moe_family
 from experts.models.fingerprint import loaded_digest
+from experts.models.loading import empty_model, load
 from experts.models.served import find_served, require
-from experts.models.stand_ins import StackedExperts
+from experts.models.stacks import describe, find_stacks, norms_of, routers_of, weight_names
+from experts.models.stand_ins import NormedExperts, StackedExperts
 from experts.swarm.upstream import DHT
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_EXPERT_KEYS = [r"\.experts\.", r"\.(input|output)_linear\."]
 
 
 def offload_experts(
@@ -38,20 +36,20 @@ def offload_experts(
     model as it was, if the swarm serves other experts and not these.
     """
     config: Any = getattr(model, "config", model)
-    moe_family(config)
-    blocks = dict(_moe_blocks(model))
-    prefix = prefix or default_moe_prefix(config, map(_router, blocks.values()))
+    stacks = find_stacks(model)
+    routers = [model.get_parameter(key) for stack in stacks.values() for key in routers_of(stack)]
+    prefix = prefix or default_moe_prefix(config, routers)
     uids = {
-        f"{layer_prefix(prefix, layer)}{index}": (block.experts, index)
-        for layer, block in blocks.items()
-        for index in range(len(_router(block)))
+        f"{layer_prefix(prefix, layer)}{index}": (stack.module, index)
+        for layer, stack in stacks.items()
+        for index in range(stack.module.num_experts)
     }
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     digests, named = (
         None,
         partial(Checkpoint, config.name_or_path, revision=getattr(config, "_commit_hash", None)),
     )
-    if any(weight.is_meta for block in blocks.values() for weight in block.experts.parameters()):
+    if any(weight.is_meta for stack in stacks.values() for weight in stack.module.parameters()):
         # They were left on the disk, and so are still the checkpoint's.
         choice = ModelChoice(uids, named().fingerprint, None, dtype, trained)
     else:
@@ -72,59 +70,88 @@ def stored_experts(prefix: str, checkpoint: Checkpoint, dtype: str) -> Checkpoin
 def swap_experts(
     model: nn.Module, dht: DHT, prefix: str, choice: ModelChoice, options: dict[str, Any]
 ) -> list[StackedExperts]:
-    blocks, banks = dict(_moe_blocks(model)), []
-    for layer, block in blocks.items():
-        uid_prefix, count = layer_prefix(prefix, layer), len(_router(block))
-        banks.append(StackedExperts(dht=dht, uid_prefix=uid_prefix, num_experts=count, **options))
+    stacks, banks = find_stacks(model), list[StackedExperts]()
+    for layer, (_, stack, _) in stacks.items():
+        own = {"dht": dht, "uid_prefix": layer_prefix(prefix, layer), "num_experts": stack.num_experts}
+        banks.append(
+            NormedExperts(norms_of(stack), type(stack)._apply_post_expert_norm, **own, **options)
+            if stack.has_post_expert_norm
+            else StackedExperts(**own, **options)
+        )
         require(banks[-1], choice)
-    for block, bank in zip(blocks.values(), banks, strict=True):
-        block.experts = bank.train(block.training)
+    for (path, _, block), bank in zip(stacks.values(), banks, strict=True):
+        setattr(block, path.rpartition(".")[2], bank.train(block.training))
     vars(model)["reset_parameters"] = partial(Resettable.reset_parameters, model)  # type: ignore[arg-type]
     return banks
 
 
-def _router(block: Any) -> torch.Tensor:
-    weight: torch.Tensor = (block.router if hasattr(block, "router") else block.gate).weight
-    return weight
+def _digest(stack: Any, index: int) -> str:
+    return loaded_digest(
+        [getattr(stack, key).detach()[index] for key in weight_names(stack)], describe(stack)
+    )
 
 
-def _digest(experts: Any, index: int) -> str:
-    weights = dict(experts.named_parameters())
-    if weights.keys() != {"gate_up_proj", "down_proj"}:
-        raise UsageError(
-            f"this model's experts are a {type(experts).__name__}, and only transformers' plain ones can be "
-            "offloaded: load it again, or merge their adapters"
-        )
-    own = [weights[name].detach()[index] for name in ("gate_up_proj", "down_proj")]
-    return loaded_digest(own, type(experts.act_fn).__name__)
+def load_without_experts(checkpoint: Checkpoint, dtype: str, options: dict[str, Any]) -> Any:
+    """transformers' own model, ready for `swap_experts`. The experts' weights are never read.
 
-
-def load_without_experts(name_or_path: str, config: Any, options: dict[str, Any]) -> Any:
-    """transformers' own model, ready for `swap_experts`. The experts' weights are never read."""
-    whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    `options` are those of its `from_pretrained`. Raises UsageError if they would change the experts.
+    """
+    served = empty_model(checkpoint, dtype)
+    whole: Any = type(served)
+    config = copy.deepcopy(options.get("config") or served.config)
+    overrides = {key: value for key, value in options.items() if hasattr(config, key)}
+    config.update(overrides)
+    layouts = _hollow_out(served)
 
     def build_without_experts(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         whole.__init__(self, *args, **kwargs)  # on the meta device
-        for _, block in _moe_blocks(self):
-            block.experts = nn.Identity()
+        if any(layout not in layouts for layout in _hollow_out(self)):
+            keys = [key for key, value in vars(served.config).items() if vars(config).get(key) != value]
+            raise UsageError(
+                ", and ".join(f"{key} is {getattr(config, key)}" for key in keys if key[0] != "_")
+                + f", but the servers of {checkpoint.name} run its experts with "
+                + " and ".join(str(getattr(served.config, key)) for key in keys if key[0] != "_")
+                + ": change its config.json, and serve that"
+            )
 
+    shapes = served.state_dict()
+    weights = load(served, checkpoint, [key for key, one in shapes.items() if one.numel()])
+    # transformers gets only the shape of a packed weight, which it would unpack.
+    plain = {key: one for key, one in weights.items() if type(one) is torch.Tensor}
+    given = {key: torch.zeros((), dtype=one.dtype).expand(one.shape) for key, one in shapes.items()} | plain
     # The name and module tell transformers which checkpoint layouts to expect.
-    members = {
-        "__init__": build_without_experts,
-        "__module__": whole.__module__,
-        "_keys_to_ignore_on_load_unexpected": _EXPERT_KEYS,
-    }
+    members = {"__init__": build_without_experts, "__module__": whole.__module__}
     hollow: Any = type(whole.__name__, (whole,), members)
-    model = hollow.from_pretrained(name_or_path, **options)
+    others = {key: value for key, value in options.items() if key not in overrides}
+    model = hollow.from_pretrained(
+        None, **others | {"config": config, "state_dict": given, "dtype": checkpoint.dtype(dtype)}
+    )
     model.__class__ = whole
+    _put(model, weights)
+    model.name_or_path = model.config.name_or_path = checkpoint.source
+    if "generation_config" not in options:
+        model.generation_config = checkpoint.generation_config() or model.generation_config
     return model
 
 
-def _moe_blocks(model: nn.Module) -> Iterator[tuple[int, Any]]:
-    found = False
-    for name, module in model.named_modules():
-        if hasattr(module, "experts") and (match := re.search(r"\blayers\.(\d+)\.\w+$", name)):
-            found = True
-            yield int(match[1]), module
-    if not found:
-        raise UsageError(f"this {type(model).__name__} has no MoE layer")
+def _hollow_out(model: nn.Module) -> list[object]:
+    """Leaves each stack with no expert. Returns what servers must agree on."""
+    layouts: list[object] = []
+    for path, stack, _ in find_stacks(model).values():
+        for name in weight_names(stack):
+            weight = getattr(stack, name)
+            layouts.append((path, describe(stack), weight.shape))
+            setattr(stack, name, nn.Parameter(weight[:0]))
+    return layouts
+
+
+def _put(model: Any, weights: dict[str, torch.Tensor]) -> None:
+    """Exactly these, where transformers has placed them: it takes them for a file's, and may convert them."""
+    for key, own in model.state_dict(keep_vars=True).items():
+        if key not in weights or own.is_meta or type(own) not in (torch.Tensor, nn.Parameter):
+            continue
+        if type(weight := weights[key]) is torch.Tensor:
+            own.data = weight.to(own.device)
+        else:
+            path, _, name = key.rpartition(".")
+            setattr(model.get_submodule(path), name, nn.Parameter(weight.to(own.device), False))

@@ -75,8 +75,10 @@ def follow_dtype(model: Any, choice: ModelChoice, await_choice: Callable[[], obj
 
 
 def _local_weights(module: nn.Module) -> list[nn.Parameter]:
-    if isinstance(module, BalancedRemoteExpert | StandIn):
+    if isinstance(module, BalancedRemoteExpert):
         return []
+    if isinstance(module, StandIn):
+        return [one for name in module._local for one in module.get_submodule(name).parameters()]
     return [
         *module.parameters(recurse=False),
         *(one for child in module.children() for one in _local_weights(child)),

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from experts.client.weights import skeleton
 from experts.client.weights.remote import Place, RemoteWeights
 from experts.client.weights.weight import WeightHandle
 from experts.errors import UsageError
+from experts.moe.call import Slots
 from experts.moe.experts import RemoteExperts
 
 LAYER = "layer"  # where a served block has transformers' own module
@@ -24,6 +26,7 @@ class StandIn(nn.Module):
     _experts: list[BalancedRemoteExpert]
     _root = ""
     _stacked = False
+    _local: tuple[str, ...] = ()  # children whose weights are here
     _is_known = True  # whether they are `sync`. torch's own constructor must not wait to find out
 
     def _hold(self, experts: list[BalancedRemoteExpert], root: str, stacked: bool) -> None:
@@ -56,7 +59,7 @@ class StandIn(nn.Module):
                     expert._show(skeleton.build(weights, torch.device("cpu"), expert._shared_mode))
         self._is_known, conversions, self._conversions = True, self._conversions, []
         for conversion in conversions:
-            self._apply(conversion)
+            StandIn._apply(self, conversion)
         return handles
 
     def _all_seen(self) -> bool:
@@ -102,7 +105,8 @@ class StandIn(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, _: Any, __: Any, *found: Any) -> None:
         """Stacked experts may also be given one by one, as release 0.1.0 saved them."""
         missing, unexpected, count = found[0], found[1], len(self._experts)
-        own = [key for key in state_dict if key.startswith(prefix)]
+        local = tuple(f"{prefix}{name}." for name in self._local)
+        own = [key for key in state_dict if key.startswith(prefix) and not key.startswith(local)]
         if not (own or self._is_known or self._all_seen()):
             return
         handles, synced = self._learn(), [expert._weights for expert in self._experts]
@@ -142,6 +146,31 @@ class StackedExperts(StandIn, RemoteExperts):
     def __init__(self, **options: Any) -> None:
         RemoteExperts.__init__(self, **options)
         self._hold(self._experts, "", stacked=True)
+
+
+class NormedExperts(StackedExperts):
+    """Each expert's output passes a norm before the sum. That runs here, so servers return each choice."""
+
+    def __init__(
+        self, norms: Mapping[str, nn.Module], normalize: Callable[..., torch.Tensor], **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self._normalize, self._local = normalize, tuple(norms)
+        self._modules.update(norms)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        for name in self._local:
+            self.get_submodule(name)._apply(fn)  # type: ignore[no-untyped-call]
+        return self
+
+    def _mix(self, x: torch.Tensor, gates: torch.Tensor, choices: Mapping[int, Slots]) -> torch.Tensor:
+        chosen = torch.zeros(gates.numel(), dtype=torch.long, device="cpu")
+        for expert, slots in choices.items():
+            chosen[slots] = expert
+        each = super()._mix(x.repeat_interleave(gates.shape[1], 0), x.new_ones(len(chosen), 1), choices)
+        each = self._normalize(self, each, chosen.to(x.device))
+        return (each.unflatten(0, gates.shape) * gates[..., None]).sum(1).to(x.dtype)
 
 
 class EndPart(StandIn):

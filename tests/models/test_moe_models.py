@@ -112,7 +112,7 @@ def test_what_cannot_be_served_is_refused_by_name(swarm, folders, tmp_path):
         lambda: offload_experts(tiny.load(dense), dht=swarm.dht),
         lambda: RemoteModelForCausalLM.from_pretrained(dense, dht=swarm.dht),
     ):
-        with pytest.raises(ValueError, match=r"architecture gemma .*mixtral"):
+        with pytest.raises(ValueError, match=r"architecture gemma .*experts interface"):
             attempt()
     with pytest.raises(ValueError, match="expert 15, but each layer has 4"):
         CheckpointExperts(Checkpoint(folders["olmoe"]), range(16))

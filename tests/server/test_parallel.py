@@ -18,7 +18,7 @@ from experts import (
 from experts.errors import UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import GatedExpert
+from experts.models.stacks import GatedExpert, find_stacks, weight_names
 from experts.server.parallel.plan import make_shard, open_whole
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import eventually, output_and_grad, remote
@@ -28,10 +28,20 @@ from tests.modules import DIM, Ffn, seeded
 IDS = torch.randint(2, 97, (3, 7), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(7) >= torch.tensor([[0], [3], [5]])).long()
 CPU = torch.device("cpu")
+
+
+def one_expert(kind):
+    stack = next(iter(find_stacks(tiny.model(kind, hidden_size=DIM)).values())).module
+    shapes = {name: getattr(stack, name).shape[1:] for name in weight_names(stack)}
+    return GatedExpert(stack, {name: torch.randn(shape) / 4 for name, shape in shapes.items()})
+
+
 EXPERTS_BY_NAME = {
     "ffn.0": seeded(lambda: nn.Sequential(nn.LayerNorm(DIM), Ffn(), nn.Dropout(0.5))),
     "kept.0": seeded(lambda: nn.Sequential(nn.Dropout(0.5).eval(), Ffn())),
-    "gated.0": seeded(lambda: GatedExpert(torch.randn(24, DIM), torch.randn(DIM, 12), "silu")),
+    "gated.0": seeded(lambda: one_expert("mixtral")),
+    "interleaved.0": seeded(lambda: one_expert("gpt_oss")),
+    "ungated.0": seeded(lambda: one_expert("ergo")),
 }
 
 

@@ -28,6 +28,7 @@ class ShardPlan:
     cuts: dict[str, Cut] = field(default_factory=dict)  # by parameter
     enter: list[str] = field(default_factory=list)  # submodules that take a whole input
     leave: list[str] = field(default_factory=list)  # submodules whose outputs add up to the whole
+    once: list[str] = field(default_factory=list)  # terms of those outputs, besides a submodule's `bias`
 
     def add(self, name: str, layer: nn.Module, style: str, fused: int = 1) -> None:
         """`style` is "colwise" or "rowwise", as in torch and transformers."""
@@ -79,7 +80,7 @@ def make_shard(
     """
     if not (plan := plan_for(uid, module, rank, size)).cuts:
         return plan
-    once = {f"{name}.bias" for name in plan.leave}  # or the sum would hold it `size` times
+    once = {*plan.once, *(f"{name}.bias" for name in plan.leave)}  # or the sum has it `size` times
     for name, whole in list(module.named_parameters()):
         if name in plan.cuts:
             dim, fused = plan.cuts[name]
