@@ -9,7 +9,7 @@ from experts.kv_cache import KVCache
 @pytest.mark.parametrize("seed", range(20))
 def test_rows_hold_what_plain_lists_would_through_padding_rewinds_and_reorders(seed):
     rng, grants = random.Random(seed), []
-    store, lists = KVCache(grants.append), []
+    store, lists = KVCache(lambda rows, length: grants.append(rows * length)), []
     for _ in range(60):
         if not lists or rng.random() < 0.3:
             order = [rng.randrange(-1, len(lists)) for _ in range(rng.choice([1, 3, 4, 20]))]

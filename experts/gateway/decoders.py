@@ -12,8 +12,9 @@ import torch
 from experts.client.expert import experts_in
 from experts.errors import NoReplicaError
 from experts.kv_cache import KVCache
-from experts.models.attention import StepCache, visible, window_of
+from experts.models.attention import count_states, next_logits
 from experts.models.causal import ChainForCausalLM
+from experts.models.rotary import isolate_rows
 
 
 class CacheFull(Exception):
@@ -108,9 +109,8 @@ class MoeDecoder(Decoder):
 
     def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
         super().__init__(model, virtual)
-        self._store, config = KVCache(), model.config
-        kinds = getattr(config, "layer_types", None) or ["all"]
-        self._windows = {kind: window_of(config, layer) for layer, kind in enumerate(kinds)}
+        self._store, self._states = KVCache(), count_states(model.config)
+        isolate_rows(model)
 
     def arrange(self, order: Sequence[int]) -> None:
         if order:
@@ -125,15 +125,7 @@ class MoeDecoder(Decoder):
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
         step = self._store.begin(len(self._store.lengths), first, starts, positions)
-        masks = {kind: visible(step.slots, step.length, window) for kind, window in self._windows.items()}
-        logits: torch.Tensor = self._model(
-            inputs_embeds=self._embed(tokens),
-            attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
-            position_ids=positions.clamp(min=0),
-            cache=StepCache(step),
-            logits_to_keep=1,
-            output_router_logits=False,
-        ).logits
+        logits = next_logits(self._model, step, self._states, inputs_embeds=self._embed(tokens))
         step.finish()
         return logits
 

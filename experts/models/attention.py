@@ -1,36 +1,199 @@
-"""What transformers' attention layers need from a session's step: a mask, and something to call a cache.
+"""Shows a session's step to transformers as what it knows: a batch padded on the left, and a `Cache`.
 
-Shapes: B rows, T new tokens, L tokens in all, H heads of size E.
+Its own code then makes the masks. Shapes: B rows, T new tokens, L tokens in all, H heads of size E.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
+from torch import Tensor
+from transformers import cache_utils
 
+from experts.errors import UsageError
 from experts.kv_cache import Step
 
+_KEYS_ONLY = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
+_WITH_STATES = (
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
 
-class StepCache:
-    """Has the one method of transformers' `Cache` that a layer calls."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+def count_states(config: Any) -> list[int]:
+    """How many states each layer keeps of a row. Raises UsageError if a session cannot keep its cache."""
+    kinds, options = cache_utils.get_layer_types_and_kwargs(config)
+    classes = [cache_utils.DYNAMIC_LAYER_TYPE_MAPPING.get(kind) for kind in kinds]
+    for kind, found in zip(kinds, classes, strict=True):
+        if found not in (*_KEYS_ONLY, *_WITH_STATES):
+            raise UsageError(f"a session cannot keep the cache of its {kind} layers")
+    return [
+        own.get("number_of_states", 1) if found in _WITH_STATES else 0
+        for found, own in zip(classes, options, strict=True)
+    ]
+
+
+class StepCache(transformers.Cache):
+    """For some `rows` of a step, or all. Give the model `take` of its inputs, `attention_mask` and
+    `position_ids`, and call `keep` when it has run.
+    """
+
+    # Every layer is given all of its keys, so one entry answers for all.
+    is_sliding = is_linear = is_dummy = (False,)  # type: ignore[assignment]
+    is_compileable = False
+
+    def __init__(self, step: Step, states: Sequence[int], rows: Sequence[int] | None = None) -> None:
+        self._step, self._own = step, range(len(step.starts)) if rows is None else rows
+        self.layers: Any = _States(step, states, self._own)
+        self.was_measured = False  # whether the model has asked for the length, which padding adds to
+        self.attention_mask: Tensor | None = None
+        self._taken: tuple[Tensor, Tensor] | None = None
+        self._read: tuple[Tensor, Tensor] | None = None
+        if step.even:
+            self.position_ids, self._length = step.positions, step.length
+        else:
+            self._align()
+        self._past = self._length - self.position_ids.shape[1]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of the step's tokens, in their places."""
+        return self._taken is None
+
+    def take(self, x: Tensor) -> Tensor:
+        """Its share of the step's `x` [B, T, ...]."""
+        return x if self._taken is None else x[self._taken]
+
+    def put(self, whole: Tensor, own: Tensor) -> None:
+        """The reverse of `take`."""
+        whole[self._taken or ...] = own
+
+    def keep(self) -> None:
+        """Stores the states of the layers that have run."""
+        if self.layers.loaded:
+            self.layers.store()
 
     def update(
-        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         """[B, H, T, E] in, [B, H, L, E] out."""
-        all_keys = self._step.extend(("keys", layer), keys.transpose(1, 2))
-        all_values = self._step.extend(("values", layer), values.transpose(1, 2))
+        extend = self._step.extend if self._read is None else self._extend
+        all_keys = extend(("keys", layer_idx), keys.transpose(1, 2))
+        all_values = extend(("values", layer_idx), values.transpose(1, 2))
         return all_keys.transpose(1, 2), all_values.transpose(1, 2)
 
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        self.was_measured = True
+        return self._past
 
-def visible(slots: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
-    """[B, 1, T, L]: which tokens are seen from each of `slots` [B, T]."""
-    distance = slots[:, None, :, None] - torch.arange(length, device=slots.device)
-    return (distance >= 0) & (distance < window) if window else distance >= 0
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self._past
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._length, 0
+
+    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
+        if layer_idx is None:
+            return self._step.starts[self._own[0]] > 0
+        return super().has_previous_state(layer_idx, state_idx)
+
+    def _align(self) -> None:
+        """Each row's tokens, old and new, move to the right, with no padding between them."""
+        step, positions = self._step, self._step.positions
+        ends = [step.ends[row] for row in self._own]
+        counts = [step.ends[row] - step.starts[row] for row in self._own]
+        rows, width = positions.new_tensor(self._own)[:, None], max(counts)
+        if len(ends) < len(positions) or min(counts) < positions.shape[1]:
+            self._taken = (rows, (positions[rows[:, 0]] >= 0).byte().argsort(dim=1, stable=True)[:, -width:])
+        own, self._length = self.take(positions), max(ends)
+        self.position_ids = own.clamp(min=0)
+        slots = torch.arange(-self._length, 0, device=own.device) + own.new_tensor(ends)[:, None]
+        if min(ends) < self._length:
+            self.attention_mask = slots >= 0
+        self._read = (rows + step.first, slots.clamp(min=0))
+        self._real = None if min(counts) == width else (own >= 0).nonzero(as_tuple=True)
+        self._written = (self._read[0], slots[:, -width:])
+        if self._real:
+            self._written = (self._read[0][self._real[0], 0], self._written[1][self._real])
+
+    def _extend(self, name: Any, values: Tensor) -> Tensor:
+        buffer = self._step.store.buffer(name, values)
+        buffer[self._written] = (values[self._real] if self._real else values).to(buffer.dtype)
+        return buffer[self._read]
 
 
-def window_of(config: Any, layer: int) -> int | None:
-    kinds = getattr(config, "layer_types", None)
-    return None if kinds and kinds[layer] != "sliding_attention" else getattr(config, "sliding_window", None)
+class _States:
+    """transformers' cache layers for linear attention, each filled from the store when it is asked for."""
+
+    def __init__(self, step: Step, counts: Sequence[int], rows: Sequence[int]) -> None:
+        self._step, self._counts, self._own = step, counts, rows
+        self.loaded: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __getitem__(self, index: int) -> Any:
+        if index not in self.loaded and self._counts[index]:
+            layer = self.loaded[index] = cache_utils.LinearAttentionLayer(self._counts[index])
+            if self._step.starts[self._own[0]]:
+                rows, sides = self._places()
+                for at in range(self._counts[index]):
+                    if (state := self._step.store.states.get(("conv", index, at))) is not None:
+                        layer.update_conv_state(state[rows, sides], at)
+                    if (state := self._step.store.states.get(("recurrent", index, at))) is not None:
+                        layer.update_recurrent_state(state[rows, sides], at)
+                    layer.has_previous_state[at] = True
+        return self.loaded.get(index)
+
+    def store(self) -> None:
+        rows, sides = self._places()
+        for index, layer in self.loaded.items():
+            for kind, states in (("conv", layer.conv_states), ("recurrent", layer.recurrent_states)):
+                for at, state in states.items():
+                    if state is not None:
+                        self._step.store.state((kind, index, at), state)[rows, [1 - s for s in sides]] = state
+        self.loaded = {}
+
+    def _places(self) -> tuple[list[int], list[int]]:
+        rows = [self._step.first + row for row in self._own]
+        return rows, self._step.sides(rows)
+
+
+def step_caches(step: Step, states: Sequence[int], unpadded: bool = False) -> list[StepCache]:
+    """One for each group of rows that can run together. `states` is `count_states` of the model.
+
+    Padding would enter a state, so with states only rows that bring equally many tokens are together.
+    With `unpadded`, they must also have had equally many.
+    """
+    if step.even:
+        return [StepCache(step, states)]
+    groups: dict[object, list[int]] = {}
+    has_states = any(states)
+    for row, (start, end) in enumerate(zip(step.starts, step.ends, strict=True)):
+        if end > start:
+            key = (start, end) if unpadded else has_states and (end - start, start > 0)
+            groups.setdefault(key, []).append(row)
+    return [StepCache(step, states, rows) for rows in groups.values()]
+
+
+def next_logits(model: Any, step: Step, states: Sequence[int], **inputs: Tensor) -> Tensor:
+    """[B, 1, V]: runs a whole model on a step in which each row has a token. `inputs` are [B, T, ...]."""
+    found: list[Tensor] = []
+    caches = step_caches(step, states)
+    for cache in caches:
+        output = model(
+            **{name: cache.take(value) for name, value in inputs.items()},
+            attention_mask=cache.attention_mask,
+            position_ids=cache.position_ids,
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+            output_router_logits=False,
+        )
+        found.append(output.logits[:, -1:])
+        cache.keep()
+    if len(found) == 1:
+        return found[0]
+    return torch.cat(found)[torch.tensor([row for cache in caches for row in cache._own]).argsort()]

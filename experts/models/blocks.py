@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from experts.errors import UsageError
 from experts.kv_cache import Step
-from experts.models.attention import StepCache, visible, window_of
 from experts.models.families import dense_family, find_in_transformers
 from experts.server.parallel.plan import ShardPlan
 
@@ -55,7 +54,7 @@ class Block(nn.Module):
             plain = step.even and hidden.shape[1] in (1, step.length) and not self._needs_mask(step.length)
             mask = None if plain else visible(step.slots, step.length, self._window)
             step.shared[key] = self._context(x, step.positions.clamp(min=0), mask, None)
-        return self._run(x, step.shared[key], StepCache(step))
+        return self._run(x, step.shared[key], _Cache(step))
 
     def example_inputs(self, rows: int) -> tuple[Tensor]:
         return (torch.randn(rows, 1, self._config.hidden_size, dtype=self.dtype),)
@@ -94,7 +93,7 @@ class Block(nn.Module):
             "alibi": by_rank[:, rank].flatten(0, 1),
         }
 
-    def _run(self, x: Tensor, context: dict[str, Any], cache: StepCache | None) -> Tensor:
+    def _run(self, x: Tensor, context: dict[str, Any], cache: Any) -> Tensor:
         y: Tensor = (
             self.layer(x, layer_past=cache, **context)[0]
             if self._alibi
@@ -196,3 +195,29 @@ def _shard_layer(layer: Any, config: Any, size: int) -> ShardPlan:
         fused = 3 if name == "attn.c_attn" else 1  # BLOOM's lie head by head, and need no care
         plan.add(f"layer.{name}", layer.get_submodule(name), "colwise" if name in ups else "rowwise", fused)
     return plan
+
+
+class _Cache:
+    """Has the one method of transformers' `Cache` that a layer calls."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """[B, H, T, E] in, [B, H, L, E] out."""
+        all_keys = self._step.extend(("keys", layer), keys.transpose(1, 2))
+        all_values = self._step.extend(("values", layer), values.transpose(1, 2))
+        return all_keys.transpose(1, 2), all_values.transpose(1, 2)
+
+
+def visible(slots: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
+    """[B, 1, T, L]: which tokens are seen from each of `slots` [B, T]."""
+    distance = slots[:, None, :, None] - torch.arange(length, device=slots.device)
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def window_of(config: Any, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    return None if kinds and kinds[layer] != "sliding_attention" else getattr(config, "sliding_window", None)

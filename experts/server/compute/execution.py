@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
+from experts.kv_cache import shared_in_call
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
 from experts.server.hosting.replica import HostedReplica
@@ -113,11 +114,15 @@ def chain(
     parts: Sequence[Part], functions: Functions, x: torch.Tensor, /, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """Each expert takes the output of the one before it, and the other arguments."""
-    for part, function in zip(parts, functions, strict=True):
-        if not isinstance(x := function(x, *args, **kwargs), torch.Tensor):
-            raise TypeError(
-                f"{part.replica.uid} should return one tensor in a chain, not a {type(x).__name__}"
-            )
+    outer = shared_in_call.set({})
+    try:
+        for part, function in zip(parts, functions, strict=True):
+            if not isinstance(x := function(x, *args, **kwargs), torch.Tensor):
+                raise TypeError(
+                    f"{part.replica.uid} should return one tensor in a chain, not a {type(x).__name__}"
+                )
+    finally:
+        shared_in_call.reset(outer)
     return x
 
 

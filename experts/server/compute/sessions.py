@@ -49,11 +49,12 @@ class StepRequest(NamedTuple):
         if len(request.tensors) != 2:
             raise FrameError(f"a step has two tensors, not {len(request.tensors)}")
         hidden, positions = request.tensors
-        if positions.dtype is not torch.int64 or not positions.numel() or positions.ndim != 2:
+        is_per_token = positions.ndim == 2 or positions.shape[2:] == (2,)
+        if positions.dtype is not torch.int64 or not positions.numel() or not is_per_token:
             raise FrameError(
                 f"positions should be int64 [rows, tokens], not {positions.dtype} {positions.shape}"
             )
-        if positions.shape != hidden.shape[:2] or len(positions) != len(starts):
+        if positions.shape[:2] != hidden.shape[:2] or len(positions) != len(starts):
             raise FrameError(f"{len(starts)} rows came with shapes {hidden.shape} and {positions.shape}")
         arrangement = None
         if (order := optional(header, "order", list)) is not None:
@@ -69,7 +70,7 @@ class StepRequest(NamedTuple):
 
 
 class _Session:
-    def __init__(self, uids: Sequence[str], grant: Callable[[int], None]) -> None:
+    def __init__(self, uids: Sequence[str], grant: Callable[[int, int], None]) -> None:
         self.uids = uids
         self.cache = KVCache(grant)
         self.serial = self.nbytes = 0
@@ -99,8 +100,7 @@ class Sessions:
         if request.arrangement and request.arrangement[0] != session.serial:
             session.serial, arranged = request.arrangement
             session.cache.arrange(arranged)
-        have = session.cache.lengths[request.first :] + [0] * len(request.starts)
-        if any(start > length for start, length in zip(request.starts, have, strict=False)):
+        if not session.cache.can_resume(request.first, request.starts):
             raise GraphLost("it no longer holds the session")
         return session.cache, arranged
 
@@ -122,7 +122,12 @@ class Sessions:
         uids = [part.replica.uid for part in program.parts]
         if (session := self._sessions.get(handle)) is None:
             token_bytes = sum(part.replica.token_bytes for part in program.parts) or 1
-            session = _Session(uids, lambda tokens: self._grant(handle, _BASE_BYTES + tokens * token_bytes))
+            row_bytes = sum(part.replica.row_bytes for part in program.parts)
+
+            def grant(rows: int, length: int) -> None:
+                self._grant(handle, _BASE_BYTES + rows * (row_bytes + length * token_bytes))
+
+            session = _Session(uids, grant)
             with self._lock:
                 self._sessions[handle] = session
         elif session.uids != uids:

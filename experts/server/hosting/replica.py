@@ -83,6 +83,7 @@ class HostedReplica:
         self.training: TrainedReplica | None = None
         self.example_inputs: Callable[[int], Any] | None = getattr(module, "example_inputs", None)
         self.token_bytes: int = getattr(module, "token_bytes", 0)
+        self.row_bytes: int = getattr(module, "row_bytes", 0)
         self._look_into_module()
 
     def with_weights(self, weights: Mapping[str, Any]) -> "HostedReplica":

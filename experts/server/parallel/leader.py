@@ -206,7 +206,7 @@ class Sharded(nn.Module):
             begin = BeginStepCommand(
                 _sessions[step.store], len(step.store.lengths), step.first, step.starts, step.order
             )
-            with in_step(self.ranks, begin, [step.positions]):
+            with in_step(self.ranks, begin, [step.given]):
                 pass  # rank 0 has begun already
         with in_step(self.ranks, DecodeCommand(self.uid, *self._autocast_and_random_states()), [hidden]):
             y: torch.Tensor = shard.forward_cached(hidden, step)
