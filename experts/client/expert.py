@@ -1,16 +1,12 @@
 """`BalancedRemoteExpert`: a pool of replicas that looks like one `nn.Module`."""
 
-import copy
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from balancer.calls.measure import Work
@@ -20,26 +16,20 @@ from experts.client.background import Background
 from experts.client.call.call import Call, Planner, branch_generator, describe_call
 from experts.client.call.compression import Compression, Setting
 from experts.client.call.info import ExpertInfo, describe
-from experts.client.call.retry import Timeouts, duration, train_modes
+from experts.client.call.retry import Timeouts, duration
 from experts.client.call.runner import Steps, until_served
 from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Share, Tensors
 from experts.client.call.split import SplitCall, per_row_tensors, slices
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool.pool import Booking, Pool
 from experts.client.training.trainer import trainer_of
-from experts.client.weights import skeleton
-from experts.client.weights.ddp import watch_ddp
-from experts.client.weights.optimizers import watch_optimizers
-from experts.client.weights.remote import RemoteWeights
-from experts.client.weights.reset import reset
+from experts.client.weights.module import MAX_CONVERSIONS as MAX_CONVERSIONS
+from experts.client.weights.module import HandleModule
+from experts.client.weights.reset import applying, is_initialised, reset
 from experts.closing import Closing
 from experts.errors import NoReplicaError, UsageError
 from experts.swarm.upstream import DHT
 from experts.wire.messages import INITIAL, TrainingMode, count_rows
-
-MAX_CONVERSIONS = 8  # later ones override the earlier
-
-_initialised: "ContextVar[set[Pool] | None]" = ContextVar("initialised", default=None)  # by this `apply`
 
 
 class Resettable(nn.Module):
@@ -52,8 +42,7 @@ class Resettable(nn.Module):
         stay. On a snapshot it resets only the snapshot. Raises TrainerConflict while another job trains it,
         and UsageError if it is `async`, or if its servers can no longer make those weights.
         """
-        spared = _initialised.get() or ()
-        experts = [one for one in experts_in(self) if one._pool not in spared]
+        experts = [one for one in experts_in(self) if not is_initialised(one._pool)]
         found = [weights for one in experts if (weights := one._weights)]
         for one in experts:
             if one._pool.membership.train == "async":
@@ -64,22 +53,12 @@ class Resettable(nn.Module):
         reset(found)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Any:
-        with _applying():
+        """`fn` also meets stand-ins for a `sync` expert's modules, and may write their weights."""
+        with applying():
             return super().apply(fn)
 
 
-@contextmanager
-def _applying() -> Iterator[set[Pool]]:
-    """`apply` meets parents last, and their `reset_parameters` must not undo what it drew for the layers."""
-    pools = _initialised.get()
-    token = _initialised.set(pools := set() if pools is None else pools)
-    try:
-        yield pools
-    finally:
-        _initialised.reset(token)
-
-
-class BalancedRemoteExpert(Resettable, Closing):
+class BalancedRemoteExpert(HandleModule, Resettable, Closing):
     """Calls the expert `{uid_prefix}{index}` on whichever of its replicas is best.
 
     A replica that dies, freezes or is full costs time and never changes a number: the call goes to
@@ -96,9 +75,6 @@ class BalancedRemoteExpert(Resettable, Closing):
     `hivemind_servers` also uses stock hivemind experts named `{uid_prefix}{index}.N`. Nothing checks their
     weights, and each backward steps one of them, so a retry may train twice: see docs/hivemind.md.
     """
-
-    _served: skeleton.Submodule | None = None  # stands for a `sync` expert's module, once it is known
-    _is_known = True  # whether it is `sync`. torch's own constructor must not wait to find out
 
     def __init__(
         self,
@@ -144,12 +120,8 @@ class BalancedRemoteExpert(Resettable, Closing):
         )
         self._background = Background()
         self._train_mode: TrainingMode = INITIAL
-        self._siblings: list[Pool] = []  # if all that are seen are frozen, so it is taken to be
-        self._conversions: list[Any] = []  # by `to` and the like, until it is known
-        self._shared_mode = [True]
-        self._stand_in: Callable[..., skeleton.Submodule] = skeleton.build  # a model may show only a part
-        self._pool.job, self._is_known = job, False
-        self._pool.make_handles = weakref.WeakMethod(self._learn)
+        self._pool.job = job
+        self._await_handles()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return autograd.uncompiled(self._forward)(args, kwargs)
@@ -181,34 +153,9 @@ class BalancedRemoteExpert(Resettable, Closing):
         """Sets all of the remote module's submodules. Until then they are as their factory left them."""
         if not isinstance(mode, bool):
             raise UsageError(f"train() takes True or False, not {mode!r}")
-        self._train_mode, self.training, self._shared_mode[0] = True, mode, mode
-        if self._served is not None:
-            self._served.train(mode)
+        self._train_mode, self.training = True, mode
+        self._show_mode()
         return self
-
-    def apply(self, fn: Callable[[nn.Module], None]) -> "BalancedRemoteExpert":
-        """`fn` also meets stand-ins for a `sync` expert's modules, and may write their weights."""
-        with _applying() as initialised:
-            if (served := self._learn(wait=True)) is not None:
-                at_first = self._writes
-                for child in served.children():
-                    child.apply(fn)
-                before = self._writes
-                fn(served)
-                if self._writes != at_first:
-                    initialised.add(self._pool)
-                if self._writes != before:  # this has the same weights, which must not be written twice
-                    return self
-            fn(self)
-        return self
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        self._learn(wait=True)
-        return super().named_modules(*args, **kwargs)
-
-    @property
-    def _writes(self) -> int | None:
-        return self._pool.carried.writes if self._pool.carried else None
 
     @property
     def _mode(self) -> TrainingMode:
@@ -226,116 +173,6 @@ class BalancedRemoteExpert(Resettable, Closing):
         """
         pool = self._pool
         return ExpertInfo(describe(pool, self._timeouts, fresh=not pool.membership.description.get("inputs")))
-
-    @property
-    def _weights(self) -> RemoteWeights | None:
-        """Of a `sync` expert."""
-        return None if (served := self._learn(wait=True)) is None else served._weights
-
-    def _learn(self, wait: bool) -> skeleton.Submodule | None:
-        """Only a replica can tell whether an expert is `sync`. It may `wait` for one, as a call does."""
-        if self._is_known:
-            return self._served
-        membership = self._pool.membership
-        if membership.train is None and not membership.closed:
-            membership.await_alive()
-            if wait and not _are_frozen(self._siblings):
-                train_modes([self._pool], self._timeouts)
-        if membership.train == "sync":
-            watch_optimizers()
-            watch_ddp()
-            self._shared_mode[0] = self.training
-            served = self._stand_in(
-                RemoteWeights(self._pool, self._timeouts), torch.device("cpu"), self._shared_mode
-            )
-            for conversion in self._conversions:
-                skeleton.convert(served, conversion)
-            self._show(served)
-        if membership.train:
-            self._is_known, self._conversions = True, []
-        return self._served
-
-    def _show(self, served: skeleton.Submodule) -> None:
-        for kind in skeleton.MEMBERS:
-            for name, own in vars(self)[kind].items():  # added before it was known, as by a subclass
-                vars(served)[kind][name] = own
-        vars(self).update({kind: vars(served)[kind] for kind in skeleton.MEMBERS}, _served=served)
-
-    # torch reads these three of every module. A list of parameters that lacked the handles would be wrong.
-
-    @property
-    def _parameters(self) -> Any:
-        if (served := self._learn(wait=True)) is not None:
-            served._weights.ledger.asked = True
-        return vars(self)["_parameters"]
-
-    @_parameters.setter
-    def _parameters(self, members: Any) -> None:
-        vars(self)["_parameters"] = members
-
-    @property
-    def _buffers(self) -> Any:
-        self._learn(wait=False)
-        return vars(self)["_buffers"]
-
-    @_buffers.setter
-    def _buffers(self, members: Any) -> None:
-        vars(self)["_buffers"] = members
-
-    @property
-    def _modules(self) -> Any:
-        self._learn(wait=False)
-        return vars(self)["_modules"]
-
-    @_modules.setter
-    def _modules(self, members: Any) -> None:
-        vars(self)["_modules"] = members
-
-    def __getattr__(self, name: str) -> Any:
-        """The served module's weights, submodules and plain attributes."""
-        if name[0] != "_" and (served := self._learn(wait=False)) is not None and name in served._settings:
-            return served._settings[name]
-        return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        served = self._learn(wait=False) if name[0] != "_" and name != "training" else None
-        if served is not None and served.has(name):
-            setattr(served, name, value)
-        elif isinstance(value, nn.Module) and not self._is_known:  # torch's way would wait for a replica
-            vars(self)["_modules"][name] = value
-        else:
-            super().__setattr__(name, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "BalancedRemoteExpert":
-        self._learn(wait=True)
-        memo[id(self)] = twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
-
-    def _apply(self, fn: Any, recurse: bool = True) -> "BalancedRemoteExpert":
-        for child in vars(self)["_modules"].values() if recurse else ():
-            if child is not None and not isinstance(child, skeleton.Submodule):  # a subclass's own
-                child._apply(fn)
-        if self._served is not None:
-            skeleton.convert(self._served, fn)
-        elif not self._is_known:
-            self._conversions = [*self._conversions[-MAX_CONVERSIONS:], fn]
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A `sync` expert's weights stand under the local module's own keys. Raises if they are gone."""
-        if (served := self._learn(wait=True)) is not None:
-            served._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, *others)
-        given = [key for key in state_dict if key.startswith(prefix)]
-        if (served := self._learn(wait=bool(given))) is not None:
-            served._load_from_state_dict(state_dict, prefix, *others)
-        else:
-            _, _, _, unexpected_keys, _ = others
-            unexpected_keys += given
 
     def close(self) -> None:
         """Stops watching the pool and drops its connections. Forgetting the module does the same."""
@@ -380,12 +217,6 @@ class _ExpertCall:
                 self._pool, share.request.timeouts, replay, attempt_on, share.book_holder()
             )
         )
-
-
-def _are_frozen(pools: list[Pool]) -> bool:
-    for pool in pools:
-        pool.membership.await_alive()
-    return {pool.membership.train for pool in pools} - {None} == {"frozen"}
 
 
 def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:

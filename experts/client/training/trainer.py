@@ -1,41 +1,31 @@
 """One training job's hold on its pools: the lease, the ledgers, and the coordinator on rank 0."""
 
-import _thread
 import gc
 import math
 import os
 import secrets
 import socket
-import threading
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from experts.client.call.info import ledger_of
 from experts.client.call.retry import Timeouts
 from experts.client.observe.stopwatch import timed
-from experts.client.pool.carried import Carried
 from experts.client.pool.ledger import Hold, Ledger, replay
 from experts.client.pool.pool import Pool
+from experts.client.training import others
 from experts.client.training.coordinator import Beyond, Coordinator, Reduced
-from experts.client.training.membership import Held, Key
+from experts.client.training.lease import Heartbeat, close_aside
+from experts.client.training.membership import Held
 from experts.client.training.ranks import TrainerRanks
 from experts.client.training.transport import Transport
 from experts.errors import ExpertsError, OutOfStepError, TrainerConflict, UsageError, WeightsChanged, few
-from experts.wire.frames import Header, Op
+from experts.wire.frames import Header
 from experts.wire.manifest import Plan
 from experts.wire.messages import Version
-from experts.wire.tcp import HEARTBEAT_S, SILENCE_S
 
-_RESIGN_S = 1.0  # leaving must be quick, and the lease runs out anyway
 _owners: dict[Pool, "Trainer"] = {}  # until they close
-_trained: "weakref.WeakSet[Pool]" = weakref.WeakSet()  # clients that take their pool's weights for their own
-_DISPLACED = (
-    "the weights that this model trained in {} are gone, since another model has taken over its pool: load a "
-    "saved state into it. To keep a model while another trains, make a deep copy of it first"
-)
 
 
 class Trainer:
@@ -61,7 +51,8 @@ class Trainer:
         self.hold = Hold(ranks=self._ranks.size, explicit=explicit)
         self._transport = Transport(self.by_uid, min(timeouts.forward_s, timeouts.backward_s))
         self._coordinator = Coordinator(self._transport, self, list(self.by_uid), self.job, timeouts.wait_s)
-        self._stopped, self._pid = threading.Event(), os.getpid()
+        self._heartbeat: Heartbeat | None = None
+        self._pid = os.getpid()
         self.closed: str | None = None
         self._views: dict[str, Any] = {}  # each pool's version and members
         self.changed: set[str] = set()  # the pools that it has stepped or loaded
@@ -91,9 +82,7 @@ class Trainer:
             else:
                 pool.job = self.job
         if self._ranks.rank == 0:
-            threading.Thread(
-                target=_beat, args=[weakref.ref(self), self._stopped], name="experts-lease", daemon=True
-            ).start()
+            self._heartbeat = Heartbeat(self._transport, self._coordinator)
 
     def reduce(self, uids: Collection[str], norms: bool = False, again: bool = False) -> None:
         """Has the replicas hold these pools' sums, unless they do. The ledgers learn how that went."""
@@ -228,7 +217,7 @@ class Trainer:
             self._loaded.discard(uid)
             self.changed.discard(uid)
             for pool in self._clients[uid]:
-                _trained.discard(pool)
+                others.forget(pool)
                 pool.renamed, pool.buffers = {}, None
                 pool.carry(None)
 
@@ -268,14 +257,10 @@ class Trainer:
         if self.closed or self._pid != os.getpid():
             return
         self.closed = reason
-        self._stopped.set()
         if self.explicit:
             self.discard()
-        if self._ranks.rank == 0:
-            everyone = [(uid, key) for uid in self.by_uid for key in self._transport.servers(uid)]
-            common = {**self._coordinator.pools.claim, "resign": True}
-            with suppress(ExpertsError):
-                self._transport.ask(Op.STATUS, common, {key: {} for key in everyone}, _RESIGN_S)
+        if self._heartbeat:
+            self._heartbeat.resign(self.by_uid)
         for pool in self.pools:
             if _owners.get(pool) is self:
                 del _owners[pool]
@@ -284,22 +269,8 @@ class Trainer:
 
     def abandon(self) -> None:
         """`close`, for a finalizer: the collector may have stopped this thread inside one of our locks."""
-        if self.closed or self._pid != os.getpid():
-            return
-        done = threading.Lock()
-        done.acquire()
-
-        def close() -> None:
-            try:
-                self.close()
-            finally:
-                done.release()
-
-        try:
-            _thread.start_new_thread(close, ())  # `Thread.start` takes a lock too
-        except RuntimeError:  # the interpreter is shutting down, which ends the lease as well
-            return
-        done.acquire(timeout=_RESIGN_S)
+        if not self.closed and self._pid == os.getpid():
+            close_aside(self.close)
 
     def check_open(self) -> None:
         if self._pid != os.getpid():
@@ -322,21 +293,6 @@ class Trainer:
     def replay(self, lost: Mapping[str, Collection[str]]) -> None:
         self._ranks.ask((self._current_views(), {uid: list(holders) for uid, holders in lost.items()}))
 
-    def renew(self) -> None:
-        """Each server on a thread of its own, so that a frozen one does not cost us the others' leases."""
-        common, orders = self._coordinator.heartbeat()
-        by_server: dict[str, dict[Key, Header]] = {}
-        for key, order in orders.items():
-            by_server.setdefault(key[1], {})[key] = order
-
-        def send(theirs: dict[Key, Header]) -> None:
-            with suppress(ExpertsError):  # the next commit meets the same trouble, and reports it
-                if not self._stopped.is_set():
-                    self._transport.ask(Op.STATUS, common, theirs, 2 * SILENCE_S)
-
-        for theirs in by_server.values():
-            threading.Thread(target=send, args=[theirs], name="experts-lease", daemon=True).start()
-
     def _take_over(self) -> Any:
         """Each expert's description, the job that last changed it, and this job's name."""
         epoch = time.time_ns() // 1_000_000  # so that it also outranks a trainer that no replica here has met
@@ -357,14 +313,9 @@ class Trainer:
         raise TrainerConflict.other_run(uid, self._foreign[uid])
 
     def _note_changing(self, uids: Collection[str]) -> None:
-        """Another model of this process that has trained them must not go on with this one's weights."""
         if pools := [pool for uid in uids if uid not in self.changed for pool in self._clients[uid]]:
             self.changed.update(uids)
-            for other in _beside(pools, _trained):
-                _trained.discard(other)
-                if not other.carried:
-                    other.carry(Carried({}, refusal=_DISPLACED.format(other.uid)))
-            _trained.update(() if self.explicit else pools)
+            others.displace(pools, remember=not self.explicit)
 
     def _load(self, states: Mapping[str, Header]) -> dict[str, str]:
         self.check_open()
@@ -425,19 +376,7 @@ def trainer_of(pool: Pool) -> Trainer | None:
 def trainers_beside(pools: Sequence[Pool]) -> dict[Pool, Trainer]:
     """This process's other clients of the same replicas that have a trainer."""
     owners = dict(_owners)
-    return {other: owners[other] for other in _beside(pools, owners)}
-
-
-def _beside(pools: Sequence[Pool], others: Iterable[Pool]) -> list[Pool]:
-    own = {pool.uid: pool for pool in pools}
-    given = set(pools)
-    return [
-        other
-        for other in list(others)
-        if other not in given
-        and other.uid in own
-        and other.membership.published.keys() & own[other.uid].membership.published.keys()
-    ]
+    return {other: owners[other] for other in others.beside(pools, owners)}
 
 
 def _are_close(first: Mapping[int, float], second: Mapping[int, float]) -> bool:
@@ -447,10 +386,3 @@ def _are_close(first: Mapping[int, float], second: Mapping[int, float]) -> bool:
 
 def _default_job() -> str:
     return f"process {os.getpid()} on {socket.gethostname()} (run {secrets.token_hex(4)})"
-
-
-def _beat(reference: "weakref.ref[Trainer]", stopped: threading.Event) -> None:
-    with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
-        while not stopped.wait(HEARTBEAT_S) and (trainer := reference()):
-            trainer.renew()
-            del trainer

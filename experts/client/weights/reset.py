@@ -2,10 +2,13 @@
 
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch.distributed as dist
 
+from experts.client.pool.pool import Pool
 from experts.client.training.state import fetch
 from experts.client.training.trainer import Trainer, trainer_of
 from experts.client.weights.jobs import take_over
@@ -13,6 +16,23 @@ from experts.client.weights.remote import RemoteWeights
 from experts.errors import TrainerConflict
 
 _RETRY_S = 0.5  # at most, before a rank tries again for a lease that another has for a moment
+
+_initialised: "ContextVar[set[Pool] | None]" = ContextVar("initialised", default=None)  # by this `apply`
+
+
+@contextmanager
+def applying() -> Iterator[set[Pool]]:
+    """`apply` meets parents last, and their `reset_parameters` must not undo what it drew for the layers."""
+    pools = _initialised.get()
+    token = _initialised.set(pools := set() if pools is None else pools)
+    try:
+        yield pools
+    finally:
+        _initialised.reset(token)
+
+
+def is_initialised(pool: Pool) -> bool:
+    return pool in (_initialised.get() or ())
 
 
 def reset(experts: Sequence[RemoteWeights]) -> None:
