@@ -86,6 +86,9 @@ class ModelFlags:
         bool, typer.Option("--ends", help="Its embedding and head, for thin clients; alone, only those.")
     ] = False
     dtype: Annotated[str | None, typer.Option(help="Of its weights. Default: the checkpoint's.")] = None
+    quantize: Annotated[
+        str | None, typer.Option(metavar="int8|int4", help="Pack its layers' weights as they load.")
+    ] = None
     prefix: Prefix = None
 
 
@@ -110,7 +113,7 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Sour
             from experts.models.expert_loading import CheckpointExperts
             from experts.models.families import default_prefix, is_moe
 
-        checkpoint, dtype = Checkpoint(name_or_path), flags.dtype or "auto"
+        checkpoint, dtype = Checkpoint(name_or_path, flags.quantize or ""), flags.dtype or "auto"
         if experts is not None or (not as_blocks and is_moe(checkpoint.config)):
             return CheckpointExperts(checkpoint, experts, dtype, flags.prefix), ""
         loader = BlockLoader(checkpoint, dtype)

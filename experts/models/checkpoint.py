@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint, read tensor by tensor. Only the shards that hold them are fetched."""
 
 import json
+import struct
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,9 +15,10 @@ import torch
 import transformers
 
 from experts.errors import ExpertsError, UsageError, one_line
-from experts.models import fingerprint
+from experts.models import fingerprint, formats
 from experts.models.files import DiskFile
 from experts.models.tensors import File, FileTensor, ShardedTensors, StoredTensor, read_header
+from experts.packed import KINDS
 from experts.swarm.records import Origin
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -27,11 +29,14 @@ _AT_ONCE = 8  # files that are hashed, or asked about
 class Checkpoint:
     """Raises UsageError if `name_or_path` is not a folder or hub model with a config and safetensors.
 
-    `where` holds the hub's options, such as `revision`.
+    `where` holds the hub's options, such as `revision`. `quantize` has its layers packed as they are loaded.
+    A name that ends in .gguf is that of a GGUF file.
     """
 
-    def __init__(self, name_or_path: str, **where: Any) -> None:
-        self.name, self.where = name_or_path, where
+    def __init__(self, name_or_path: str, quantize: str = "", **where: Any) -> None:
+        self.name, self.quantize, self.where = name_or_path, quantize, where
+        name_or_path, self._gguf = formats.split_gguf(name_or_path)
+        self._config_file = self._gguf or "config.json"
         folder = Path(name_or_path).expanduser()
         self._folder = folder if folder.is_dir() else None
         self.source = str(self._folder or name_or_path)
@@ -42,12 +47,17 @@ class Checkpoint:
         try:
             if not self._folder:  # a branch may move while we read
                 depth = len(Path(where.get("subfolder") or "").parts)
-                self.where["revision"] = self._path("config.json").parents[depth].name
+                depth += self._gguf.count("/")
+                self.where["revision"] = self._path(self._config_file).parents[depth].name
+            gguf = {"gguf_file": self._gguf} if self._gguf else {}
             self.config: Any = transformers.AutoConfig.from_pretrained(
-                self.source, trust_remote_code=False, **self.where
+                self.source, trust_remote_code=False, **gguf, **self.where
             )
-            self._files, self._stored = self._list(), dict(self._read_json("config.json"))
-        except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+            if gguf:  # the file's hash covers its config
+                self._files, self._stored = {"": self._gguf}, {"model_type": self.config.model_type}
+            else:
+                self._files, self._stored = self._list(), dict(self._read_json("config.json"))
+        except (OSError, ValueError, LookupError, struct.error, safetensors.SafetensorError) as error:
             # transformers says that a config is not JSON, and only the error under its own says why.
             why = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
             raise UsageError(
@@ -56,8 +66,24 @@ class Checkpoint:
         self._headers: dict[str, dict[str, FileTensor]] = {}
         # All that the loader reads. A quantized format wraps or replaces it.
         self.tensors: Mapping[str, StoredTensor] = ShardedTensors(self._files, self._header)
-        if getattr(self.config, "quantization_config", None):
-            raise UsageError(f"the model {name_or_path} is quantized, and only plain weights can be served")
+        self._open_format()
+
+    def _open_format(self) -> None:
+        """Sets `packing`: the format in which its weights are held, or ""."""
+        if self._gguf:
+            from experts.models.gguf_file import GgufTensors  # few need the libraries that it imports
+
+            found = GgufTensors(DiskFile(self._path(self._gguf), f"the model {self.name}"), self.config)
+            self.tensors, stored = found, found.packing
+        else:
+            self.tensors, stored = formats.as_plain(self.config, self.tensors, self.name)
+        if self.quantize and self.quantize not in KINDS:
+            raise UsageError(f"--quantize {self.quantize} is not {' or '.join(KINDS)}")
+        if self.quantize and stored:
+            raise UsageError(
+                f"--quantize is for plain weights, and the model {self.name} is {stored} already"
+            )
+        self.packing = self.quantize or stored
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
@@ -66,7 +92,7 @@ class Checkpoint:
         return iter(self._files)
 
     def lies_in(self, folder: Path) -> bool:
-        return self._path("config.json").parent.samefile(folder)
+        return self._path(self._config_file).parent.samefile(folder)
 
     def stored_config(self) -> dict[str, Any]:
         return self._stored
@@ -82,7 +108,7 @@ class Checkpoint:
         )
 
     def origin(self, dtype: torch.dtype) -> Origin:
-        return Origin(self.fingerprint, self.name[-200:], str(dtype).removeprefix("torch."))
+        return Origin(self.fingerprint, self.name[-200:], str(dtype).removeprefix("torch."), self.packing)
 
     def generation_config(self) -> Any:
         """None if there is none. transformers would pass over a broken one, and lose its end tokens."""
@@ -164,12 +190,12 @@ class Checkpoint:
     def _published_hash(self, name: str) -> str:
         """The hub gives a large file's SHA-256 as its ETag, and its cache names the file so."""
         where = {key: self.where.get(key) for key in ("subfolder", "revision")}
-        url = huggingface_hub.hf_hub_url(self.name, name, **where)
+        url = huggingface_hub.hf_hub_url(self.source, name, **where)
         if known := fingerprint.recall(url):
             return known
         try:
             offline = {**self.where, "local_files_only": True}
-            found = Path(huggingface_hub.hf_hub_download(self.name, name, **offline)).resolve().name
+            found = Path(huggingface_hub.hf_hub_download(self.source, name, **offline)).resolve().name
         except huggingface_hub.errors.LocalEntryNotFoundError:
             if self.where.get("local_files_only"):
                 raise
@@ -199,6 +225,6 @@ class Checkpoint:
             self._paths[name] = (
                 self._folder / self.where.get("subfolder", "") / name
                 if self._folder
-                else Path(huggingface_hub.hf_hub_download(self.name, name, **self.where))
+                else Path(huggingface_hub.hf_hub_download(self.source, name, **self.where))
             )
         return self._paths[name]

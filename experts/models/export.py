@@ -17,6 +17,7 @@ from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError, few, one_line
 from experts.models.checkpoint import Checkpoint
 from experts.models.stand_ins import LAYER, StandIn
+from experts.packed import PackedWeight
 from experts.pipeline.sequential import RemoteSequential
 
 _SHARD_SIZE = "2GB"  # the client holds one at a time, and transformers' own default is 50GB
@@ -64,6 +65,7 @@ def _save_pretrained(
     if state_dict is None:
         own = model.state_dict(keep_vars=True)
         state_dict = {key: one.detach() for key, one in own.items() if not remote.owner(key)}
+    state_dict = _unpacked(state_dict)
     config = copy.deepcopy(model.config)
     empty = _empty(whole, config, model.dtype)
 
@@ -85,6 +87,17 @@ def _save_pretrained(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
         empty.save_pretrained(save_directory, state_dict=tensors, max_shard_size=max_shard_size, **arguments)
+
+
+def _unpacked(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Tied weights stay one tensor."""
+    made: dict[int, Tensor] = {}
+    for weight in weights.values():
+        if isinstance(weight, PackedWeight) and id(weight.parts) not in made:
+            made[id(weight.parts)] = weight.unpack()
+    return {
+        key: made[id(one.parts)] if isinstance(one, PackedWeight) else one for key, one in weights.items()
+    }
 
 
 def _empty(whole: Any, config: Any, dtype: torch.dtype) -> Any:
@@ -140,7 +153,7 @@ class _RemoteTensors:
                 f"the model cannot be saved, since its frozen expert {expert.uid} is not the one in "
                 f"{self._checkpoint.name}: load the model from the checkpoint that is served"
             )
-        return dict(module.state_dict())
+        return _unpacked(module.state_dict())
 
 
 def _remote_parts(module: nn.Module, path: str) -> Iterator[tuple[str, _RemotePart]]:

@@ -15,7 +15,9 @@ from experts.allocator import empty_weights
 from experts.errors import ExpertsError, UsageError, few, one_line
 from experts.models.checkpoint import Checkpoint
 from experts.models.conversion import Recipe, find_recipes
+from experts.models.packing import pack, packable
 from experts.models.tensors import FileTensor
+from experts.packed import PackedWeight, packed_bytes
 
 _readers: WeakKeyDictionary[nn.Module, "_Reader"] = WeakKeyDictionary()
 
@@ -54,6 +56,23 @@ def load(
     Raises ExpertsError for a tensor that is missing or does not fit.
     """
     return _reader(model, checkpoint).load(list(names), experts)
+
+
+def load_unrounded(
+    model: Any, checkpoint: Checkpoint, names: Iterable[str], expert: int
+) -> dict[str, Tensor]:
+    """`load` for one expert, before `--quantize` rounds it. `packed` does the rest."""
+    return _reader(model, checkpoint).load_unrounded(list(names), expert)
+
+
+def packed(model: Any, checkpoint: Checkpoint, name: str, weight: Tensor) -> Tensor:
+    reader = _reader(model, checkpoint)
+    return reader.pack(reader.names[name], weight)
+
+
+def weight_bytes(model: Any, checkpoint: Checkpoint, names: Iterable[str]) -> int:
+    """The memory that these weights will take. It reads only the files' headers."""
+    return sum(map(_reader(model, checkpoint).nbytes, names))
 
 
 def fill(model: Any, checkpoint: Checkpoint, names: Iterable[str] | None = None) -> None:
@@ -115,7 +134,7 @@ class _Reader:
         self.tensors, self._label, self._config = checkpoint.tensors, checkpoint.name, whole.config
         self.empty: dict[str, Tensor] = model.state_dict()
         self._whole: dict[str, Tensor] = self.empty if whole is model else whole.state_dict()
-        self._names = _names_in(whole, model)
+        self.names = _names_in(whole, model)
         self._recipes = find_recipes(whole, self.tensors, self._whole)
         self._stacked = {
             f"{path}.{name}"
@@ -123,6 +142,9 @@ class _Reader:
             if hasattr(module, "is_transposed") or "Experts" in type(module).__name__
             for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         }
+        self._quantize, self._stored_packed = checkpoint.quantize, checkpoint.packing != checkpoint.quantize
+        found = packable(model, self._stacked) if checkpoint.packing else {}
+        self._packable = {self.names[name]: found[name] for name in found if name in self.names}
         self._ties: dict[str, list[str]] = {}
         for target, source in whole.all_tied_weights_keys.items():
             self._ties[target] = self._ties.setdefault(source, [source])
@@ -147,14 +169,34 @@ class _Reader:
                 made[name] = made[source]
         return {name: made[stored[name]] for name in names}
 
+    def load_unrounded(self, names: list[str], expert: int) -> dict[str, Tensor]:
+        plain = copy.copy(self)
+        plain._packable = {}
+        return plain.load(names, [expert])
+
+    def pack(self, name: str, weight: Tensor) -> Tensor:
+        return pack(weight, self._quantize, self._packable.get(name))
+
+    def nbytes(self, name: str) -> int:
+        like = self._whole[stored := self._stored_as(name) or self.names[name]]
+        if self._quantize and stored in self._packable:
+            return packed_bytes(like.mT.shape if self._packable[stored] else like.shape, self._quantize)
+        keys = self._recipes[stored].keys if self._stored_packed and stored in self._recipes else []
+        sources = [self.tensors[key] for key in keys]
+        if not sources or not all(one.packed_bytes for one in sources):
+            return like.nbytes
+        values = sum(one.shape.numel() for one in sources)  # a recipe may make several weights
+        return sum(one.packed_bytes for one in sources) * like.numel() // values
+
     def _stored_as(self, name: str) -> str:
-        own = self._names.get(name, "")
+        own = self.names.get(name, "")
         return next((one for one in [own, *self._ties.get(own, ())] if one in self._recipes), "")
 
     def _reserve(self, names: list[str]) -> dict[str, Tensor]:
         shapes: dict[torch.dtype, dict[str, torch.Size]] = {}
         for name in names:
             plain = all(isinstance(self.tensors[key], FileTensor) for key in self._recipes[name].keys)
+            plain &= not (self._quantize and name in self._packable)
             # A copy of a tied weight may be dropped.
             if plain and self._ties.get(name, [name])[0] == name:
                 shapes.setdefault(self._whole[name].dtype, {})[name] = self._whole[name].shape
@@ -162,18 +204,22 @@ class _Reader:
 
     def _make(self, recipe: Recipe, room: dict[str, Tensor]) -> dict[str, Tensor]:
         like = self._whole[recipe.first]
-        if recipe.stacks and recipe.keeps_experts_apart:  # one at a time, so that no second copy is held
+        stacked = recipe.stacks or (recipe.first in self._packable and like.ndim == 3)
+        if stacked and recipe.keeps_experts_apart:  # one at a time, so that no second copy is held
             return self._make_experts(recipe, range(len(like)), room)
         if not recipe.converter and isinstance(stored := self.tensors[recipe.keys[0]], FileTensor):
             self._check(recipe.first, stored.shape, like.shape)
             target = room[recipe.first] if recipe.first in room else torch.empty_like(like, device="cpu")
-            return {recipe.first: stored.read_into(target)}
+            return {recipe.first: self.pack(recipe.first, stored.read_into(target))}
         made = recipe.make(
             lambda key: self.tensors[key].read().to(like.dtype), self._whole.__getitem__, self._config
         )
         for name, one in made.items():
             self._check(name, one.shape, self._whole[name].shape)
-        return {name: room[name].copy_(one) if name in room else one for name, one in made.items()}
+        return {
+            name: room[name].copy_(one) if name in room else self.pack(name, one)
+            for name, one in made.items()
+        }
 
     def _make_experts(
         self, recipe: Recipe, experts: Sequence[int], room: dict[str, Tensor] | None = None
@@ -190,17 +236,20 @@ class _Reader:
                 )
         if len(experts) == 1:
             return self._make_expert(recipe, experts[0])
-        made, packed = dict[str, Tensor](), dict[str, list[Tensor]]()
+        made: dict[str, Tensor] = {}
         for at, expert in enumerate(experts):
             for name, one in self._make_expert(recipe, expert).items():
-                if type(one) is not Tensor:
-                    packed.setdefault(name, []).append(one)
+                if isinstance(one, PackedWeight) and name not in made:
+                    made[name] = one.repeated(len(experts))
+                if isinstance(stack := made.get(name), PackedWeight):
+                    if not stack.put(at, one):
+                        raise UsageError(f"the experts of {name} of the model {self._label} differ in format")
                     continue
                 if name not in made:
                     shape = (len(experts), *one.shape[1:])
                     made[name] = room[name] if room and name in room else one.new_empty(shape)
                 made[name][at : at + 1] = one
-        return made | {name: torch.cat(parts) for name, parts in packed.items()}
+        return made
 
     def _make_expert(self, recipe: Recipe, expert: int) -> dict[str, Tensor]:
         dtype, rows = self._whole[recipe.first].dtype, None if recipe.stacks else slice(expert, expert + 1)
@@ -212,7 +261,7 @@ class _Reader:
         )
         for name, one in made.items():
             self._check(f"an expert of {name}", one.shape[1:], self._whole[name].shape[1:])
-        return made
+        return {name: self.pack(name, one) for name, one in made.items()}
 
     def _check(self, name: str, found: torch.Size, due: torch.Size) -> None:
         if found != due:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from experts.client.expert import BalancedRemoteExpert, experts_in
-from experts.client.pool.choice import ModelChoice, served_models
+from experts.client.pool.choice import ModelChoice, Served, served_models
 from experts.errors import NoReplicaError, SwarmError
 from experts.models.stand_ins import StandIn
 from experts.swarm.dial import reach
@@ -89,7 +89,7 @@ class _FollowDtype:
     """An object and not a closure, so that a copy of the model casts its own weights."""
 
     def __init__(
-        self, weights: list[nn.Parameter], dtype: torch.dtype, chosen: Callable[[], tuple[str, str] | None]
+        self, weights: list[nn.Parameter], dtype: torch.dtype, chosen: Callable[[], Served | None]
     ) -> None:
         self._weights, self._loaded_in, self._chosen = weights, dtype, chosen
 

@@ -37,6 +37,7 @@ class StoredTensor(ABC):
 
     shape: torch.Size
     dtype: torch.dtype
+    packed_bytes = 0  # that it takes once read, if it is quantized
 
     @abstractmethod
     def read(self, rows: slice | None = None) -> torch.Tensor:

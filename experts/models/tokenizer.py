@@ -8,6 +8,7 @@ import jinja2
 import transformers
 
 from experts.errors import UsageError, one_line
+from experts.models.formats import split_gguf
 
 _CONTEXT = 6  # tokens before a new one that can change how it is written: a character has at most 4 bytes
 
@@ -15,7 +16,9 @@ _CONTEXT = 6  # tokens before a new one that can change how it is written: a cha
 def load_tokenizer(name_or_path: str) -> Any:
     try:
         source = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        source, file = split_gguf(source)
+        gguf = {"gguf_file": file} if file else {}
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **gguf)
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise UsageError(f"the tokenizer of {name_or_path} cannot be read: {one_line(error):.300}") from None
 

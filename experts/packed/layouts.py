@@ -62,7 +62,7 @@ class Int8(Layout):
 
 @dataclass(frozen=True)
 class Fp8(Layout):
-    """The bytes of E4M3 values, and a float32 scale for each group. The last group may be short."""
+    """E4M3 bytes, and for each group a float32 scale or a biased exponent. The last group may be short."""
 
     def unpack(self, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
         return _scale(parts[0].view(torch.float8_e4m3fn).float(), parts[1], self.group)
@@ -78,7 +78,7 @@ class Mxfp4(Layout):
         codes, exponents = parts
         pairs = _fp4_pairs(codes.device).index_select(0, codes.flatten().int())
         values = pairs.view(torch.float32).view(len(codes), -1)
-        return _scale(values, (exponents.float() - 127).exp2(), self.group)
+        return _scale(values, exponents, self.group)
 
 
 @dataclass(frozen=True)
@@ -187,6 +187,7 @@ def _halves(pairs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _scale(values: torch.Tensor, scales: torch.Tensor, group: int) -> torch.Tensor:
+    scales = (scales.float() - 127).exp2() if scales.dtype is torch.uint8 else scales
     if values.shape[1] % group:
         return values.mul_(scales.repeat_interleave(group, 1)[:, : values.shape[1]])
     return values.unflatten(1, (-1, group)).mul_(scales[..., None]).flatten(1)

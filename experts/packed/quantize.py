@@ -2,7 +2,6 @@
 
 import torch
 
-from experts.errors import UsageError
 from experts.packed.layouts import AffineInt4, Int8, Layout, Parts, joined, paired
 from experts.packed.products import pieces
 from experts.packed.weight import PackedWeight
@@ -13,8 +12,6 @@ _GROUP = 32  # the smallest that torch's kernel takes, and so the most exact
 
 def quantize(weight: torch.Tensor, kind: str) -> PackedWeight:
     """`weight` is [..., outputs, inputs]. If its inputs make no whole groups, int4 gives int8."""
-    if kind not in KINDS:
-        raise UsageError(f"--quantize {kind} is not {' or '.join(KINDS)}")
     columns = weight.shape[-1]
     grouped = kind == "int4" and not columns % _GROUP
     layout: Layout = AffineInt4(_GROUP) if grouped else Int8()
@@ -28,6 +25,11 @@ def quantize(weight: torch.Tensor, kind: str) -> PackedWeight:
                 part[index, rows] = one
     parts = tuple(part.view(*weight.shape[:-1], -1) for part in parts)
     return PackedWeight(layout, parts, columns, weight.dtype)
+
+
+def packed_bytes(shape: torch.Size, kind: str) -> int:
+    """What `quantize` makes of a weight of this shape."""
+    return quantize(torch.zeros(1, shape[-1], device="cpu"), kind).nbytes * shape[:-1].numel()
 
 
 def _int8(values: torch.Tensor) -> Parts:

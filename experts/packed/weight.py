@@ -6,6 +6,7 @@ An operation that is not listed here runs on an unpacked copy, which lives no lo
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -63,6 +64,18 @@ class PackedWeight(torch.Tensor):
             return self
         return PackedWeight(*self.packing.for_kernel(self.parts), self.columns, self.dtype, self.transposed)
 
+    def repeated(self, count: int) -> "PackedWeight":
+        """Room for `count` weights like this one along its first dimension, which `put` fills in turn."""
+        return _each(self, lambda part: part.new_empty_strided((count, *part.shape[1:]), _dense(part)))
+
+    def put(self, at: int, other: torch.Tensor) -> bool:
+        """False if `other` is not packed in the same way."""
+        if not isinstance(other, PackedWeight) or _kind(other) != _kind(self):
+            return False
+        for part, source in zip(self.parts, other.parts, strict=True):
+            part[at : at + 1] = source
+        return True
+
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self.parts)
@@ -109,7 +122,7 @@ class PackedWeight(torch.Tensor):
             # Under inference mode, operations arrive before torch has split them into simpler ones.
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-            with torch.inference_mode(torch.is_inference_mode_enabled() and not func.is_view):
+            with torch.inference_mode(False) if func.is_view else nullcontext():
                 args, kwargs = tree_map_only(PackedWeight, PackedWeight.unpack, (args, kwargs))
                 return func(*args, **kwargs)
 
@@ -149,6 +162,15 @@ def _each(weight: PackedWeight, change: Callable[[torch.Tensor], torch.Tensor]) 
 def _by_rows(weight: PackedWeight) -> PackedWeight:
     layout, parts = weight.packing.by_rows(weight.parts)
     return PackedWeight(layout, parts, weight.columns, weight.dtype, weight.transposed)
+
+
+def _kind(weight: PackedWeight) -> object:
+    return weight.packing, weight.columns, weight.transposed, *(part.dtype for part in weight.parts)
+
+
+def _dense(part: torch.Tensor) -> tuple[int, ...]:
+    """Its strides, with the first dimension outermost."""
+    return part[0].numel(), *torch.empty_like(part[0], device="meta").stride()
 
 
 def _stored_dim(weight: PackedWeight, dim: int) -> int:
@@ -390,8 +412,7 @@ def _cat(weights: Sequence[Any], dim: int = 0) -> Any:
     if (dim := _stored_dim(weights[0], dim)) == -1:
         return None
     weights = [_by_rows(one) for one in weights]
-    kinds = {(one.packing, one.columns, one.transposed, *(p.dtype for p in one.parts)) for one in weights}
-    if len(kinds) > 1:
+    if len(set(map(_kind, weights))) > 1:
         return None
     return _with(weights[0], (torch.cat(same, dim) for same in zip(*(w.parts for w in weights), strict=True)))
 

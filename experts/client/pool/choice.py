@@ -1,4 +1,4 @@
-"""Which checkpoint, in which dtype, all the pools of one model use."""
+"""Which checkpoint, in which dtype and packing, all the pools of one model use."""
 
 import weakref
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from typing import Any
 
 from experts.errors import few
 from experts.swarm.records import ReplicaRecord
+
+Served = tuple[str, str, str]  # a model, its dtype and its packing
 
 
 class ModelChoice:
@@ -25,27 +27,28 @@ class ModelChoice:
     ) -> None:
         self.uids, self.model, self.trained = frozenset(uids), model, trained
         self._digests, self._dtype = digests or {}, dtype
-        self.chosen: tuple[str, str] | None = None  # a model and its dtype
+        self.chosen: Served | None = None
         self.memberships: weakref.WeakSet[Any] = weakref.WeakSet()  # under the lock that they share
 
-    def offers(self, records: Iterable[ReplicaRecord]) -> dict[tuple[str, str], set[str]]:
-        """The uids that each model and dtype could serve, those of the oldest server first."""
-        found: dict[tuple[str, str], set[str]] = {}
+    def offers(self, records: Iterable[ReplicaRecord]) -> dict[Served, set[str]]:
+        """The uids that each model, dtype and packing could serve, those of the oldest server first."""
+        found: dict[Served, set[str]] = {}
         for record in sorted(records, key=lambda record: record.started):
             if record.model and record.uid in self.uids and not self.misfit(record):
-                found.setdefault((record.model, record.dtype), set()).add(record.uid)
+                found.setdefault(_served(record), set()).add(record.uid)
         return found
 
     def choose(self, records: Iterable[ReplicaRecord], anew: bool = False) -> None:
-        """Takes the offer that covers the most."""
+        """Takes the offer that covers the most, and of equal ones an unquantized one."""
         if offers := self.offers(records):
-            best = max(offers, key=lambda kind: (len(offers[kind]), kind[1] == self._dtype))
+            best = max(offers, key=lambda kind: (len(offers[kind]), not kind[2], kind[1] == self._dtype))
             self.chosen = best if anew else self.chosen or best
 
     def objection(self, record: ReplicaRecord) -> str | None:
-        if (why := self.misfit(record)) or not record.model or (record.model, record.dtype) == self.chosen:
+        if (why := self.misfit(record)) or not record.model or _served(record) == self.chosen:
             return why
-        return f"it serves {_label(record)}, and this model uses {' in '.join(self.chosen or ('another',))}"
+        used = _name(*self.chosen) if self.chosen else "another"
+        return f"it serves {_label(record)}, and this model uses {used}"
 
     def misfit(self, record: ReplicaRecord) -> str | None:
         if self.model and record.model != self.model:
@@ -65,5 +68,13 @@ def served_models(records: Iterable[ReplicaRecord]) -> str:
     return f" The swarm serves {few(labels)}." if labels else ""
 
 
+def _served(record: ReplicaRecord) -> Served:
+    return record.model, record.dtype, record.packing
+
+
+def _name(model: str, dtype: str, packing: str) -> str:
+    return f"{model} in {dtype}" + f", packed as {packing}" * bool(packing)
+
+
 def _label(record: ReplicaRecord) -> str:
-    return f"{record.source} ({record.model} in {record.dtype})" if record.model else "a module of its own"
+    return f"{record.source} ({_name(*_served(record))})" if record.model else "a module of its own"

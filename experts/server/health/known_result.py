@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy
 import torch
 
+from experts.packed import PackedWeight
 from experts.server.compute import execution
 from experts.server.compute.execution import Inputs, Outputs, Part, Program
 from experts.server.health.module_state import ModuleState, writes_to
@@ -133,7 +134,11 @@ class KnownResult:
     def _sum_weights(self) -> str:
         """Far cheaper than a checksum, which would be due after each step of training."""
         plain = [one.detach() for one in self._tensors() if type(one) in (torch.Tensor, torch.nn.Parameter)]
-        return repr([float(one.sum()) for one in plain if one.is_floating_point() and one.element_size() > 1])
+        sums = [float(one.sum()) for one in plain if one.is_floating_point() and one.element_size() > 1]
+        packed = [part for one in self._tensors() if isinstance(one, PackedWeight) for part in one.parts]
+        return repr(
+            [sums, [int(part.sum(dtype=part.dtype)) for part in packed if not part.is_floating_point()]]
+        )
 
     def _checksum(self) -> str:
         return identity.checksum(self._tensors())

@@ -24,11 +24,11 @@ class Neighbour:
 
 
 class Neighbours:
-    """For one thread. Servers of another checkpoint than `origin`, or in another dtype, are no neighbours."""
+    """For one thread. Servers of another checkpoint, dtype or packing than `origin` are no neighbours."""
 
     def __init__(self, dht: DHT, me: str, prefixes: set[str], origin: Origin) -> None:
         self._directory, self._me, self._prefixes = Directory.of(dht), me, tuple(prefixes)
-        self._dht, self._model = dht, (origin.model, origin.dtype)
+        self._dht, self._model = dht, (origin.model, origin.dtype, origin.packing)
         self.known: dict[str, Neighbour] = {}
         self.own: dict[str, ReplicaRecord] = {}  # as the swarm sees them, so as old as the others'
 
@@ -37,7 +37,7 @@ class Neighbours:
         listed: dict[str, dict[str, ReplicaRecord]] = {}
         for uid, pool in self._directory.pools(LOOKUP_S).items():
             for record in pool:
-                ours = (record.model, record.dtype) == self._model
+                ours = (record.model, record.dtype, record.packing) == self._model
                 if ours and record.protocol == frames.VERSION and record.state == "serving":
                     listed.setdefault(record.id, {})[uid] = record
         self.own = listed.pop(self._me, {})

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from experts.errors import ReplicaFault, UsageError
+from experts.packed import PackedWeight
 from experts.server.hosting import identity
 from experts.stepping import KIND, OPTIMIZERS, StepWatch
 from experts.wire.frames import DTYPE_NAMES, Header
@@ -32,6 +33,10 @@ class TrainState:
 
     def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer, given: Sequence[str] = ()) -> None:
         named = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        if packed := [name for name, weight in module.named_parameters() if isinstance(weight, PackedWeight)]:
+            raise UsageError(
+                f"--train cannot train {packed[0]}, which is quantized: serve the unquantized model instead"
+            )
         if not named:
             raise UsageError(f"{type(module).__name__} has no parameter that requires a gradient to train")
         self.module = module

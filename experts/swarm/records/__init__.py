@@ -33,9 +33,10 @@ class ReplicaRecord:
     hostname: str = ""  # for people to read
     metrics_port: int = 0  # on the address's host, if the server has --metrics-port
     p2p: tuple[str, ...] = ()  # its own libp2p address, and then its relays'
-    model: str = ""  # this and the next three are its Origin, if it is part of a checkpoint
+    model: str = ""  # this and the next four are its Origin, if it is part of a checkpoint
     source: str = ""
     dtype: str = ""
+    packing: str = ""
     digests: tuple[str, ...] = ()
     batch_norm: bool = False  # so not even a mixture may divide its rows
 
@@ -46,6 +47,7 @@ class Origin(NamedTuple):
     model: str = ""  # the checkpoint's fingerprint
     source: str = ""  # its name or folder, for people to read
     dtype: str = ""  # that it is served in
+    packing: str = ""  # the format in which its weights are quantized, if they are
     digests: tuple[str, ...] = ()  # of an expert's weights, for a client that has them in memory
 
 
