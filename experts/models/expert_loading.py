@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from transformers.initialization import meta_device_safe_creation_ops
 from experts.errors import UsageError, one_line
 from experts.models.checkpoint import Checkpoint
 from experts.models.fingerprint import stored_digests
-from experts.models.loading import empty_model, load
+from experts.models.loading import empty_model, load, load_unrounded, packed
 from experts.models.stacks import GatedExpert, describe, find_stacks, routers_of, weight_names
+from experts.packed import unpacked
 from experts.server.hosting.loading import OnDemand
 
 
@@ -57,10 +59,13 @@ class CheckpointExperts(OnDemand):
         layer, expert = self._places[uid]
         path, stack, _ = self._stacks[layer]
         keys = {name: f"{path}.{name}" for name in weight_names(stack)}
-        stored = load(self._model, self._checkpoint, list(keys.values()), [expert])
+        stored = load_unrounded(self._model, self._checkpoint, keys.values(), expert)
         weights = {name: stored[key][0] for name, key in keys.items()}
-        module = GatedExpert(stack, {name: one.to(self._dtype) for name, one in weights.items()})
-        digests = stored_digests(list(weights.values()), describe(stack))
+        digests = stored_digests(list(map(unpacked, weights.values())), describe(stack))
+        pack = partial(packed, self._model, self._checkpoint)
+        module = GatedExpert(
+            stack, {name: pack(keys[name], one.to(self._dtype)) for name, one in weights.items()}
+        )
         vars(module)["origin"] = self.origin._replace(digests=digests)
         return module
 
