@@ -72,8 +72,7 @@ class ChainDecoder(Decoder):
 
     def __init__(self, model: ChainForCausalLM, virtual: torch.Tensor | None) -> None:
         super().__init__(model, virtual)
-        self._stages, self._embedding = model.chain.stages(), model.embedding
-        self._head: Any = model.head
+        self._stages = model.chain.stages()
 
     def arrange(self, order: Sequence[int]) -> None:
         if order:
@@ -87,10 +86,12 @@ class ChainDecoder(Decoder):
     def _run(
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
-        if self._embedding is None:
-            return self._pass(tokens, positions, first)
-        hidden = self._embedding(self._embed(tokens), None, positions.clamp(min=0))
-        logits: torch.Tensor = self._head(self._pass(hidden, positions, first))
+        logits: torch.Tensor = self._model.around_blocks(
+            tokens if self._virtual is None else self._embed(tokens),
+            lambda hidden: self._pass(hidden, positions, first),
+            1,
+            position_ids=positions.clamp(min=0),
+        )
         return logits
 
     def _pass(self, x: torch.Tensor, positions: torch.Tensor, first: int) -> torch.Tensor:

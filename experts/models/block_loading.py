@@ -5,20 +5,20 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
-import transformers
 from torch import nn
 
 from balancer.route import weakest_span
-from experts.allocator import empty_weights
 from experts.errors import UsageError
+from experts.models.anatomy import Anatomy
 from experts.models.blocks import Block, Embedding, LmHead
 from experts.models.checkpoint import Checkpoint
-from experts.models.families import base_key, default_prefix, dense_family, ends_prefix, find_in_transformers
+from experts.models.families import default_prefix, ends_prefix
+from experts.models.loading import empty_model, fill, load
+from experts.models.rotary import isolate_rows
 from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Index, Read
 from experts.swarm.records.discover import Directory
@@ -32,111 +32,94 @@ logger = logging.getLogger(__name__)
 
 
 class BlockLoader:
-    """Raises UsageError for an unsupported architecture, and ExpertsError for a tensor that does not fit."""
+    """Raises UsageError if the model has no chain of blocks, and ExpertsError for a tensor that is wrong."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: str = "auto") -> None:
-        self.checkpoint, self._family = checkpoint, dense_family(checkpoint.config)
-        self.dtype = checkpoint.dtype(dtype)
-        self.config = copy.deepcopy(checkpoint.config)
-        self.config._attn_implementation = "eager" if self._family.alibi else "sdpa"
+        self.checkpoint, self.dtype = checkpoint, checkpoint.dtype(dtype)
+        self.model = self._empty_model()
+        self.config, self.anatomy = self.model.config, Anatomy(self.model)
         # The file and not the object, whose defaults change with transformers' version.
         stored = {key: value for key, value in checkpoint.stored_config().items() if key not in _NOT_SETTINGS}
         self._settings = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()[:16]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.model = self._empty_model()
+
     @property
     def block_bytes(self) -> int:
-        return self.dtype.itemsize * sum(weight.numel() for weight in self.empty_layer(0).parameters())
+        """Of the largest block."""
+        return max(sum(weight.nbytes for weight in layer.parameters()) for layer in self._layers)
 
     @property
     def ends_bytes(self) -> int:
-        copies = 1 if self.config.tie_word_embeddings else 2
-        return int(copies * self.dtype.itemsize * self.config.vocab_size * self.config.hidden_size)
-
-    def empty_model(self) -> Any:
-        whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        with torch.device("meta"):
-            return whole(self.config)
-
-    def empty_layer(self, index: int) -> nn.Module:
-        with torch.device("meta"):
-            layer: nn.Module = find_in_transformers(self.config, self._family.layer)(
-                self.config, layer_idx=index
-            )
-        return layer
+        parts = nn.ModuleList(map(self.model.get_submodule, self.anatomy.shell.weighted))
+        return sum(weight.nbytes for weight in parts.parameters())
 
     def block(self, index: int) -> Block:
-        layer = self._load(lambda: self.empty_layer(index), self._layer_key(index))
-        return Block(layer, self.config, index, self._settings).eval()
+        layers, empty = self._layers, self._layers[index]
+        layers[index] = layer = self._empty_layer(index)
+        try:
+            fill(self.model, self.checkpoint, [self._key(index, name) for name in layer.state_dict()])
+        finally:
+            layers[index] = empty
+        return self._block(layer, index)
 
     def skeleton(self, index: int) -> tuple[Block, Read]:
-        """The block without its weights, and a way to read parts of them."""
+        """The block without its parameters, and a way to read parts of them."""
 
         def read(name: str, part: Index) -> torch.Tensor:
-            return self.checkpoint.read(
-                self._layer_key(index) + name.removeprefix("layer"), self.dtype, part or None
-            )
+            key = self._key(index, name.removeprefix("layer."))
+            return load(self.model, self.checkpoint, [key])[key][part].clone()
 
-        return Block(self.empty_layer(index).to(self.dtype), self.config, index, self._settings).eval(), read
+        layer = self._empty_layer(index)
+        stored = layer.state_dict().keys() & dict(layer.named_buffers()).keys()
+        layer.load_state_dict({name: read(name, ()) for name in stored}, strict=False, assign=True)
+        return self._block(layer, index), read
 
     def embedding(self) -> Embedding:
-        config, family, positions = self.config, self._family, None
-        if family.positions:
-            shape = (config.max_position_embeddings, config.hidden_size)
-            positions = self._load(lambda: nn.Embedding(*shape), base_key(self.checkpoint, family.positions))
-        after = (
-            self._norm(family.tokens_norm)
-            if family.tokens_norm
-            else nn.Dropout(getattr(config, "embd_pdrop", 0))
-        )
-        return Embedding(
-            self._tokens, positions, after, self.empty_model().get_input_embeddings().padding_idx
-        ).eval()
+        return Embedding(self.anatomy, self.with_ends()).eval()
 
     def head(self) -> LmHead:
-        with torch.device("meta"):
-            linear = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
-        if self.config.tie_word_embeddings:
-            linear.weight = self._tokens.weight
-        else:
-            self._load(lambda: linear, "lm_head")
-        return LmHead(self._norm(self._family.norm), linear).eval()
+        return LmHead(self.anatomy, self.with_ends()).eval()
 
-    def fill(self, model: nn.Module) -> None:
-        """Reads the weights of transformers' own model, as far as it has any. Tie them afterwards."""
-        weights = empty_weights({name: one.shape for name, one in model.named_parameters()}, self.dtype)
-        for name, weight in weights.items():
-            within = name.removeprefix(f"{self._family.base}.")
-            self.checkpoint.read_into(name if within == name else base_key(self.checkpoint, within), weight)
-        model.load_state_dict(weights, strict=False, assign=True)
+    def with_ends(self) -> Any:
+        """`model`, once all of its weights outside the layers have been read."""
+        inside = f"{self.anatomy.shell.layers_path}."
+        names = [
+            name
+            for name, one in self.model.state_dict().items()
+            if one.is_meta and not name.startswith(inside)
+        ]
+        fill(self.model, self.checkpoint, names)
+        return self.model
 
-    def _layer_key(self, index: int) -> str:
-        return base_key(self.checkpoint, f"{self._family.layers}.{index}")
+    @property
+    def _layers(self) -> nn.ModuleList:
+        layers: nn.ModuleList = self.model.get_submodule(self.anatomy.shell.layers_path)
+        return layers
 
-    @cached_property
-    def _tokens(self) -> nn.Embedding:
-        shape = (self.config.vocab_size, self.config.hidden_size)
-        return self._load(lambda: nn.Embedding(*shape), base_key(self.checkpoint, self._family.tokens))
+    def _empty_model(self) -> Any:
+        # torch has no grouped product in float64.
+        options = {"experts_implementation": "eager"} if self.dtype is torch.float64 else {}
+        return empty_model(self.checkpoint, self.dtype, **options)
 
-    def _norm(self, key: str) -> nn.Module:
-        config, name = self.config, self._family.rms_norm
-        kind, eps = (
-            (find_in_transformers(config, name), config.rms_norm_eps)
-            if name
-            else (nn.LayerNorm, config.layer_norm_epsilon)
+    def _empty_layer(self, index: int) -> nn.Module:
+        return copy.deepcopy(self._layers[index], {id(self.model.config): self.model.config})
+
+    def _key(self, index: int, name: str) -> str:
+        return f"{self.anatomy.shell.layers_path}.{index}.{name}"
+
+    def _block(self, layer: nn.Module, index: int) -> Block:
+        isolate_rows(layer)
+        path = self.anatomy.rotary
+        rotary = (
+            copy.deepcopy(self.model.get_submodule(path), {id(self.config): self.config}) if path else None
         )
-        norm: nn.Module = self._load(
-            lambda: kind(config.hidden_size, eps=eps), base_key(self.checkpoint, key)
-        )
-        return norm
-
-    def _load(self, build: Callable[[], M], key: str) -> M:
-        with torch.device("meta"):
-            module = build()
-        weights = empty_weights({name: one.shape for name, one in module.state_dict().items()}, self.dtype)
-        for name, weight in weights.items():
-            self.checkpoint.read_into(f"{key}.{name}", weight)
-        module.load_state_dict(weights, assign=True)
-        return module
+        return Block(layer, rotary, self.anatomy, index, self._settings, self.dtype).eval()
 
 
 class CheckpointBlocks(OnDemand):

@@ -1,142 +1,238 @@
-"""The three kinds of link in a language model's chain, around transformers' own layers.
+"""The three kinds of link in a language model's chain, around transformers' own modules.
 
 Each takes the output of the one before, an attention mask and position ids, and can decode from a cache.
-Shapes: B rows, T new tokens, L tokens in all, D features.
+Shapes: B rows, T new tokens, D features.
 """
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from experts.errors import UsageError
-from experts.kv_cache import Step
-from experts.models.families import dense_family, find_in_transformers
+from experts.errors import UsageError, one_line
+from experts.kv_cache import KVCache, Step, shared_in_call
+from experts.models.anatomy import Anatomy
+from experts.models.attention import StepCache, step_caches
+from experts.models.block_shards import shard_layer
+from experts.models.rotary import isolated, replayed_reach
+from experts.models.shell import LayerCall
 from experts.server.parallel.plan import ShardPlan
+
+_Runs = list[tuple[StepCache, list[LayerCall]]]
+
+
+class _CacheUse(NamedTuple):
+    token_bytes: int
+    row_bytes: int = 0
+    counts_padding: bool = False
 
 
 class Block(nn.Module):
     """`settings` stands for the config in the block's identity."""
 
-    def __init__(self, layer: nn.Module, config: Any, index: int, settings: str) -> None:
+    def __init__(
+        self,
+        layer: nn.Module,
+        rotary: nn.Module | None,
+        anatomy: Anatomy,
+        index: int,
+        settings: str,
+        dtype: torch.dtype,
+    ) -> None:
         super().__init__()
-        family = dense_family(config)
-        self.layer = layer
-        self.rotary = find_in_transformers(config, family.rotary)(config) if family.rotary else None
-        self.dtype = next(layer.parameters()).dtype
-        self._config, self._alibi, self._settings = config, family.alibi, settings
-        self._window, self._shard = window_of(config, index), (0, 1)  # the rank, and how many there are
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self.token_bytes = 2 * heads * head_size * self.dtype.itemsize
+        self.layer, self.rotary, self.dtype = layer, rotary, dtype
+        self._anatomy, self._index, self._settings = anatomy, index, settings
+        self._config, self._shard = anatomy.shell.config, (0, 1)  # the rank, and how many there are
+
+    @property
+    def token_bytes(self) -> int:
+        return self._cache_use.token_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self._cache_use.row_bytes
 
     def forward(
         self, hidden: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
         """[B, T, D] to [B, T, D]."""
         self._check(hidden)
-        (rows, tokens), x = hidden.shape[:2], hidden.to(self.dtype)
-        slots = torch.arange(tokens, device=x.device).expand(rows, tokens)
-        real = None if attention_mask is None else attention_mask != 0
-        mask = visible(slots, tokens, self._window) if real is not None or self._needs_mask(tokens) else None
-        if mask is not None and real is not None:
-            mask = mask & real[:, None, None, :]
-        context = self._context(x, slots if position_ids is None else position_ids, mask, real)
-        return self._run(x, context, None).to(hidden.dtype)
+        if not hidden.numel():
+            return hidden.clone()
+        x, shared = hidden.to(self.dtype), shared_in_call.get()
+        key = (self._settings, self.dtype, self._shard, x.shape)
+        if shared is None or (calls := shared.get(key)) is None:
+            calls = self._record(x, attention_mask=attention_mask, position_ids=position_ids)
+            if shared is not None:
+                shared[key] = calls
+        return self._run(x, calls).to(hidden.dtype)
 
     def forward_cached(self, hidden: Tensor, step: Step) -> Tensor:
         if hidden.dtype is not self.dtype:
             return self.forward_cached(hidden.to(self.dtype), step).to(hidden.dtype)
-        x, key = hidden, (self._settings, self._window, self.dtype)
-        if key not in step.shared:
-            self._check(hidden)
-            # Without a mask, attention is causal from the first token, or sees everything if T is 1.
-            plain = step.even and hidden.shape[1] in (1, step.length) and not self._needs_mask(step.length)
-            mask = None if plain else visible(step.slots, step.length, self._window)
-            step.shared[key] = self._context(x, step.positions.clamp(min=0), mask, None)
-        return self._run(x, step.shared[key], _Cache(step))
+        unpadded = not step.even and self._cache_use.counts_padding
+        if (runs := step.shared.get(key := (self._settings, self.dtype, unpadded))) is None:
+            runs = step.shared[key] = self._plan(hidden, step, unpadded)
+        output = None
+        for cache, calls in runs:
+            y = self._run(hidden if cache.is_whole else cache.take(hidden), calls)
+            if cache.layers.loaded:
+                cache.keep()
+            if cache.is_whole:
+                return y
+            cache.put(output := hidden.clone() if output is None else output, y.to(hidden.dtype))
+        return hidden if output is None else output
 
     def example_inputs(self, rows: int) -> tuple[Tensor]:
-        return (torch.randn(rows, 1, self._config.hidden_size, dtype=self.dtype),)
+        return (torch.randn(rows, 1, self._anatomy.chain_width, dtype=self.dtype),)
 
     def prepare_shard(self, rank: int, size: int) -> ShardPlan:
-        self._shard = (rank, size)
-        return _shard_layer(self.layer, self._config, size)
+        config, self._shard = self._config, (rank, size)
+        plan = shard_layer(self.layer, config, size)
+        # One rank cannot try the layer alone, but only plain attention is sharded.
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self._cache_use = _CacheUse(2 * heads * head_size * self.dtype.itemsize)
+        return plan
 
     def extra_repr(self) -> str:
-        return f"settings={self._settings}, window={self._window}"
+        """Server checkpoints store an identity, which includes this."""
+        kinds, window = (getattr(self._config, name, None) for name in ("layer_types", "sliding_window"))
+        slides = not kinds or kinds[self._index] == "sliding_attention"
+        return f"settings={self._settings}, window={window if slides else None}"
 
     def _check(self, hidden: Tensor) -> None:
-        if hidden.ndim != 3 or hidden.shape[2] != self._config.hidden_size:
+        if hidden.ndim != 3 or hidden.shape[2] != self._anatomy.chain_width:
             raise ValueError(
-                f"a block takes [rows, tokens, {self._config.hidden_size}], not {list(hidden.shape)}"
+                f"a block takes [rows, tokens, {self._anatomy.chain_width}], not {list(hidden.shape)}"
             )
 
-    def _needs_mask(self, length: int) -> bool:
-        return self._alibi or length > (self._window or length)
+    def _record(self, x: Tensor, **inputs: Any) -> list[LayerCall]:
+        path = self._anatomy.rotary
+        return self._anatomy.shell.record(x, {path: isolated(self.rotary)} if path else {}, **inputs)
 
-    def _context(
-        self, x: Tensor, positions: Tensor, mask: Tensor | None, real: Tensor | None
-    ) -> dict[str, Any]:
-        """The layer's arguments that are the same for every block."""
-        if self.rotary is not None:
-            return {"attention_mask": mask, "position_embeddings": self.rotary(x, positions)}
-        if not self._alibi:
-            return {"attention_mask": mask}
-        assert mask is not None
-        counted = mask.new_ones(len(x), mask.shape[-1]) if real is None else real
-        build = find_in_transformers(self._config, "build_alibi_tensor")
-        alibi, (rank, size) = build(counted.long(), self._config.num_attention_heads, x.dtype), self._shard
-        by_rank = alibi.unflatten(0, (len(x), size, self._config.num_attention_heads // size))
-        return {
-            "attention_mask": x.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(x.dtype).min),
-            "alibi": by_rank[:, rank].flatten(0, 1),
-        }
+    def _plan(self, hidden: Tensor, step: Step, unpadded: bool) -> _Runs:
+        self._check(hidden)
+        if step.reach is not None and not self._is_causal:
+            raise ValueError(
+                "its attention is not causal, so a lost cache cannot be rebuilt: reset the session"
+            )
+        runs = []
+        for cache in step_caches(step, self._anatomy.states, unpadded):
+            outer = replayed_reach.set(None if step.reach is None else cache.take(step.reach))
+            try:
+                inputs = {"attention_mask": cache.attention_mask, "position_ids": cache.position_ids}
+                runs.append((cache, self._record(cache.take(hidden), cache=cache, **inputs)))
+            finally:
+                replayed_reach.reset(outer)
+            cache.was_measured = False
+        return runs
 
-    def _run(self, x: Tensor, context: dict[str, Any], cache: Any) -> Tensor:
-        y: Tensor = (
-            self.layer(x, layer_past=cache, **context)[0]
-            if self._alibi
-            else self.layer(x, cache=cache, **context)
+    def _run(self, x: Tensor, calls: list[LayerCall]) -> Tensor:
+        anatomy, call, rest = self._anatomy, calls[self._index], None
+        if anatomy.chain_width > anatomy.width:
+            call = call.changed({slot: x[..., own] for slot, own in anatomy.carried[self._index].items()})
+            x, rest = x[..., : anatomy.width].contiguous(), x[..., anatomy.width :]
+        if self._shard[1] > 1 and (alibi := call.kwargs.get("alibi")) is not None:
+            by_rank = alibi.unflatten(0, (len(x), self._shard[1], -1))
+            call = call.changed({"alibi": by_rank[:, self._shard[0]].flatten(0, 1)})
+        output = self.layer(x, *call.args, **call.kwargs)
+        y: Tensor = output[0] if anatomy.shell.extra_outputs else output
+        return y if rest is None else torch.cat([y, rest], -1)
+
+    @property
+    def _is_causal(self) -> bool:
+        return all(
+            getattr(one, "is_causal", None) is not False for one in (self._config, *self.layer.modules())
         )
-        return y
+
+    @cached_property
+    def _cache_use(self) -> _CacheUse:
+        """Decodes a few tokens. Raises UsageError if that fails, or differs from a forward over them all."""
+        device, store = next(self.layer.parameters()).device, KVCache()
+        x = torch.randn(1, 3, self._anatomy.chain_width, generator=torch.Generator().manual_seed(0))
+        x, positions = x.to(device, self.dtype), torch.arange(3, device=device)[None]
+        refusal = f"{self._config.model_type} cannot be served by blocks: its layer {self._index}"
+        modes = {module: module.training for module in self.modules()}
+        try:
+            with torch.no_grad():
+                self.eval()
+                for own in (slice(0, 2), slice(2, 3)):
+                    step = store.begin(1, 0, [own.start], positions[:, own])
+                    ((cache, calls),) = self._plan(x[:, own], step, False)
+                    y = self._run(x[:, own], calls)
+                    cache.keep()
+                    step.finish()
+                # In 16 bits, rounding alone may change a token's experts.
+                whole = self.forward(x)[:, 2:] if self._is_causal and self.dtype.itemsize > 2 else y
+        except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{refusal} cannot decode from a session's cache ({one_line(error):.200})"
+            ) from error
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        if (y - whole).norm() > 0.01 * whole.norm():
+            raise UsageError(f"{refusal} gives other numbers from a session's cache than without one")
+        token_bytes = sum(buffer[0, 0].nbytes for buffer in store.buffers.values())
+        return _CacheUse(
+            token_bytes, sum(state[0].nbytes for state in store.states.values()), cache.was_measured
+        )
 
 
 class _End(nn.Module):
+    """`paths` has each part's path in the model, by its name here."""
+
+    def __init__(self, anatomy: Anatomy, paths: Mapping[str, str], model: nn.Module) -> None:
+        super().__init__()
+        self._anatomy, self._paths = anatomy, paths
+        for name, path in paths.items():
+            self.add_module(name, model.get_submodule(path))
+
     def prepare_shard(self, rank: int, size: int) -> ShardPlan:
         return ShardPlan()  # it stays whole
+
+    def _parts(self) -> dict[str, Any]:
+        return {path: self._modules[name] for name, path in self._paths.items()}
 
 
 class Embedding(_End):
     """Tokens [B, T], or their embeddings [B, T, D], to the first block's input."""
 
-    def __init__(
-        self,
-        tokens: nn.Embedding,
-        positions: nn.Embedding | None,
-        after: nn.Module,
-        padding: int | None = None,
-    ) -> None:
-        """`padding` gets no gradient. As `tokens.padding_idx`, it would change the expert's identity."""
-        super().__init__()
-        self._padding = padding
-        self.tokens, self.positions, self.after = tokens, positions, after
+    tokens: nn.Embedding
+
+    def __init__(self, anatomy: Anatomy, model: nn.Module) -> None:
+        super().__init__(anatomy, anatomy.embedding, model)
+        # Server checkpoints store an identity, which has an `after`, and no `padding_idx`.
+        self._padding, self.tokens = self.tokens.padding_idx, _with_padding(self.tokens, None)
+        if "after" not in anatomy.embedding:
+            self.after = nn.Dropout(0)
 
     def forward(
         self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
-        given, x = x, x.to(self.tokens.weight.dtype) if x.is_floating_point() else self.tokens(x)
-        if self._padding is not None and x.requires_grad and not given.is_floating_point():
-            x = torch.where((given == self._padding)[..., None], x.detach(), x)
-        if self.positions is not None:
-            ids = torch.arange(x.shape[1], device=x.device) if position_ids is None else position_ids
-            if ids.numel() and int(ids.max()) >= (most := self.positions.num_embeddings):
+        if isinstance(table := self._modules.get("positions"), nn.Embedding) and x.numel():
+            last = x.shape[1] - 1 if position_ids is None else int(position_ids.max())
+            if last >= table.num_embeddings:
                 raise ValueError(
-                    f"position {int(ids.max())} is past the {most} tokens that this model can take"
+                    f"position {last} is past the {table.num_embeddings} tokens that this model can take"
                 )
-            x = x + self.positions(ids)
-        y: Tensor = self.after(x)
-        return y
+        dtype, parts = self.tokens.weight.dtype, self._parts()
+        if self._padding is not None and torch.is_grad_enabled():
+            parts[self._paths["tokens"]] = _with_padding(self.tokens, self._padding)
+        given = {"inputs_embeds": x.to(dtype)} if x.is_floating_point() else {"input_ids": x}
+        calls = self._anatomy.shell.enter(
+            x.new_empty((*x.shape[:2], 0), dtype=dtype),
+            parts,
+            self.training,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            **given,
+        )
+        return self._anatomy.pack(calls)
 
     def forward_cached(self, x: Tensor, step: Step) -> Tensor:
         return self.forward(x, None, step.positions.clamp(min=0))
@@ -148,76 +244,38 @@ class Embedding(_End):
 class LmHead(_End):
     """The last block's output to logits."""
 
-    def __init__(self, norm: nn.Module, linear: nn.Linear) -> None:
-        super().__init__()
-        self.norm, self.linear = norm, linear
+    linear: nn.Linear
+
+    def __init__(self, anatomy: Anatomy, model: nn.Module) -> None:
+        super().__init__(anatomy, anatomy.head, model)
 
     def forward(
         self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
-        logits: Tensor = self.linear(self.norm(x.to(self.linear.weight.dtype)))
-        return logits
+        if x.ndim != 3:
+            return self.forward(x.reshape(1, -1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+        if x.shape[2] != self._anatomy.chain_width:
+            raise ValueError(
+                f"the head takes [rows, tokens, {self._anatomy.chain_width}], not {list(x.shape)}"
+            )
+        y = x[..., : self._anatomy.width].to(self.linear.weight.dtype)
+        tokens = x.new_zeros(x.shape[:2], dtype=torch.long)
+        return self._anatomy.shell.around(y, self._parts(), self.training, lambda _: y, input_ids=tokens)
 
     def forward_cached(self, x: Tensor, step: Step) -> Tensor:
-        return self.forward(x if step.tail is None else x[:, max(0, x.shape[1] - step.tail) :])
+        if step.tail == 0:
+            return self.forward(x[:, -1:])[:, :0]
+        return self.forward(x if step.tail is None else x[:, -step.tail :])
 
     def example_inputs(self, rows: int) -> tuple[Tensor]:
-        return (torch.randn(rows, 1, self.linear.in_features, dtype=self.linear.weight.dtype),)
+        return (torch.randn(rows, 1, self._anatomy.chain_width, dtype=self.linear.weight.dtype),)
 
 
 LmHead.__name__ = "Head"  # an identity includes class names, and server checkpoints store identities
 
 
-def _shard_layer(layer: Any, config: Any, size: int) -> ShardPlan:
-    """Cuts by heads and by feed-forward features, and shrinks the sizes that the layer itself stores."""
-    heads = config.num_attention_heads
-    for count, kind in ((heads, "heads"), (getattr(config, "num_key_value_heads", heads), "key-value heads")):
-        if count % size:
-            raise UsageError(f"the model's {count} {kind} do not divide among {size} ranks")
-    # transformers has plans for the Llama-like families, but none for these two, whose q, k and v are fused.
-    if config.model_type == "gpt2":
-        ups, downs = ["attn.c_attn", "mlp.c_fc"], ["attn.c_proj", "mlp.c_proj"]
-        layer.attn.split_size //= size
-        layer.attn.c_attn.nf //= size
-        layer.mlp.c_fc.nf //= size
-    elif config.model_type == "bloom":
-        ups, downs = (
-            ["self_attention.query_key_value", "mlp.dense_h_to_4h"],
-            ["self_attention.dense", "mlp.dense_4h_to_h"],
-        )
-        layer.self_attention.num_heads //= size
-        layer.self_attention.slow_but_exact = layer.mlp.slow_but_exact = False  # it would bypass the sums
-    else:
-        styles = {name.removeprefix("layers.*."): style for name, style in config.base_model_tp_plan.items()}
-        ups, downs = ([name for name in styles if styles[name] == style] for style in ("colwise", "rowwise"))
-    plan = ShardPlan()
-    for name in [*ups, *downs]:
-        fused = 3 if name == "attn.c_attn" else 1  # BLOOM's lie head by head, and need no care
-        plan.add(f"layer.{name}", layer.get_submodule(name), "colwise" if name in ups else "rowwise", fused)
-    return plan
-
-
-class _Cache:
-    """Has the one method of transformers' `Cache` that a layer calls."""
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-
-    def update(
-        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """[B, H, T, E] in, [B, H, L, E] out."""
-        all_keys = self._step.extend(("keys", layer), keys.transpose(1, 2))
-        all_values = self._step.extend(("values", layer), values.transpose(1, 2))
-        return all_keys.transpose(1, 2), all_values.transpose(1, 2)
-
-
-def visible(slots: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
-    """[B, 1, T, L]: which tokens are seen from each of `slots` [B, T]."""
-    distance = slots[:, None, :, None] - torch.arange(length, device=slots.device)
-    return (distance >= 0) & (distance < window) if window else distance >= 0
-
-
-def window_of(config: Any, layer: int) -> int | None:
-    kinds = getattr(config, "layer_types", None)
-    return None if kinds and kinds[layer] != "sliding_attention" else getattr(config, "sliding_window", None)
+def _with_padding(tokens: nn.Embedding, padding: int | None) -> nn.Embedding:
+    """It shares the weight."""
+    twin = copy.copy(tokens)
+    twin.padding_idx = padding
+    return twin

@@ -5,7 +5,8 @@ Shapes: B rows, T tokens, D features.
 
 import copy
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,9 +16,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.errors import UsageError
+from experts.models.anatomy import Anatomy
 from experts.models.block_loading import BlockLoader
 from experts.models.blocks import Embedding, LmHead
-from experts.models.families import dense_family
+from experts.models.shell import LayerCall
 from experts.models.stand_ins import LAYER, end_part, show_layer
 from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential
@@ -30,6 +32,9 @@ class RemoteCache(transformers.Cache):
     def __init__(self, session: InferenceSession) -> None:
         super().__init__(layers=[])
         self.session = session
+
+    def __bool__(self) -> bool:
+        return True
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.session.position
@@ -61,15 +66,15 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
 
     whole_class: Any
     chain: Chain
+    _anatomy: Anatomy
     _anchor: Tensor  # gives a thin model a device and a dtype
     _ends: dict[str, str]  # the path here of each module of the embedding and the head
 
-    # An architecture's own may expect its own kind of cache.
-    prepare_inputs_for_generation = transformers.GenerationMixin.prepare_inputs_for_generation
+    _is_stateful = False  # a session can be rewound, whatever its layers keep
 
     @property
     def blocks(self) -> RemoteSequential:
-        blocks: RemoteSequential = getattr(self.base_model, dense_family(self.config).layers)
+        blocks: RemoteSequential = self._part(self._anatomy.shell.layers_path)
         return blocks
 
     @property
@@ -78,14 +83,11 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
 
     @property
     def embedding(self) -> Embedding | None:
-        if self.is_thin:
-            return None
-        after = self._end("embedding.after") or getattr(self.base_model, "drop", None) or nn.Identity()
-        return Embedding(self._end("embedding.tokens"), self._end("embedding.positions"), after)
+        return None if self.is_thin else Embedding(self._anatomy, self)
 
     @property
     def head(self) -> LmHead | None:
-        return None if self.is_thin else LmHead(self._end("head.norm"), self._end("head.linear"))
+        return None if self.is_thin else LmHead(self._anatomy, self)
 
     @property
     def device(self) -> torch.device:
@@ -104,7 +106,42 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
             )
 
     def _end(self, name: str) -> Any:
-        return self.get_submodule(self._ends[name]) if name in self._ends else None
+        return self._part(self._ends[name])
+
+    def _part(self, path: str) -> Any:
+        module: Any = self
+        for name in path.split("."):
+            module = module._modules[name]
+        return module
+
+    def around_blocks(
+        self, x: Tensor, cross: Callable[[Tensor], Tensor], logits_to_keep: int | Tensor, **inputs: Any
+    ) -> Tensor:
+        """The logits for tokens or embeddings `x`. `cross` runs `chain`, for its last outputs or all."""
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        if self.is_thin:
+            return cross(x)[:, kept]
+        anatomy = self._anatomy
+
+        def layers(calls: list[LayerCall]) -> Tensor:
+            y = cross(anatomy.pack(calls))[..., : anatomy.width]
+            return y if y.shape[1] == x.shape[1] else nn.functional.pad(y, (0, 0, x.shape[1] - y.shape[1], 0))
+
+        parts = {path: self._part(path) for path in (*anatomy.embedding.values(), *anatomy.head.values())}
+        inputs["inputs_embeds" if x.is_floating_point() else "input_ids"] = x
+        if _keeps_logits(self.whole_class):
+            return anatomy.shell.around(
+                x, parts, self.training, layers, logits_to_keep=logits_to_keep, **inputs
+            )
+        return anatomy.shell.around(x, parts, self.training, layers, **inputs)[:, kept]
+
+    def prepare_inputs_for_generation(self, *args: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:
+        """An architecture's own may drop the cache, as Phi-3's does when its LongRoPE changes."""
+        inputs = super().prepare_inputs_for_generation(*args, inputs_embeds=inputs_embeds, **kwargs)
+        if isinstance(cache := kwargs.get("cache"), RemoteCache) and inputs.get("cache") is not cache:
+            cache.reset()
+            inputs["cache"] = cache
+        return inputs
 
     def forward(
         self,
@@ -126,6 +163,14 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         loss_options = {
             key: kwargs.pop(key) for key in ("num_items_in_batch", "shift_labels") if key in kwargs
         }
+        balances = kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", None))
+        if labels is not None and (balances or getattr(self.config, "z_loss_coefficient", 0)):
+            raise UsageError(
+                "a model of remote blocks cannot add an auxiliary loss, as the routers are on servers: give "
+                "output_router_logits=False, or serve it by its experts"
+                if balances
+                else "a model of remote blocks cannot add a z-loss: set z_loss_coefficient to 0"
+            )
         if refused := [key for key, value in kwargs.items() if value is not None and value is not False]:
             raise UsageError(f"a model of remote blocks does not take {refused[0]}")
         if (x := input_ids if inputs_embeds is None else inputs_embeds) is None or (
@@ -138,24 +183,27 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
             cache = self.new_cache()
         if cache is not None and not isinstance(cache, RemoteCache):
             raise UsageError(f"the cache should come from model.new_cache(), not be a {type(cache).__name__}")
-        if position_ids is None:
-            past = 0 if cache is None else cache.session.position
+        if position_ids is None and cache is not None:
+            past = cache.session.position
             position_ids = torch.arange(past, past + x.shape[1], device=x.device)[None]
-        if position_ids.numel():
-            check_context(int(position_ids.max()) + 1, self.blocks.context)
-        if (embedding := self.embedding) is not None:
-            x = embedding(x, None, position_ids)
-        elif torch.is_grad_enabled():  # a call makes those of only one part of each end
+        if x.numel():
+            check_context(
+                x.shape[1] if position_ids is None else int(position_ids.max()) + 1, self.blocks.context
+            )
+        if self.is_thin and torch.is_grad_enabled():  # a call makes those of only one part of each end
             for name in self._ends:
                 self._end(name).make_handles(wait=False)
-        tail = logits_to_keep if isinstance(logits_to_keep, int) else 0
         if cache is None:
-            x = self.chain(x, attention_mask=attention_mask, position_ids=position_ids)[:, -tail:]
+            inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
+            logits = self.around_blocks(x, functools.partial(self.chain, **inputs), logits_to_keep, **inputs)
         else:
-            x = cache.session.step(x, attention_mask, position_ids, tail=tail or None)
-        if isinstance(logits_to_keep, Tensor):
-            x = x[:, logits_to_keep]
-        logits = x if (head := self.head) is None else head(x)
+            step, tail = cache.session.step, logits_to_keep if isinstance(logits_to_keep, int) else 0
+            logits = self.around_blocks(
+                x,
+                lambda hidden: step(hidden, attention_mask, position_ids, tail=tail or None),
+                logits_to_keep,
+                position_ids=position_ids,
+            )
         if self.is_thin and self.config.tie_word_embeddings and logits.requires_grad:
             logits.register_hook(self._check_ends_frozen)
         loss = (
@@ -217,35 +265,26 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
 def chain_model(
     loader: BlockLoader, blocks: RemoteSequential, ends: Sequence[BalancedRemoteExpert]
 ) -> ChainForCausalLM:
-    """It is thin if it is given `ends`, the embedding and the head."""
-    model, family = loader.empty_model(), dense_family(loader.config)
-    base = model.base_model
-    setattr(base, family.layers, nn.ModuleList())
-    for name, child in list(base.named_children()):
-        if list(child.buffers()) and not child.state_dict():  # such as rotary tables, which servers have
-            delattr(base, name)
-    within = {
-        "embedding.tokens": family.tokens,
-        "embedding.positions": family.positions,
-        "embedding.after": family.tokens_norm,
-        "head.norm": family.norm,
+    """It is thin if it is given `ends`, the embedding and the head. It takes over the loader's model."""
+    model, anatomy = loader.model if ends else loader.with_ends(), loader.anatomy
+    paths = {
+        f"{end}.{name}": path
+        for end, own in (("embedding", anatomy.embedding), ("head", anatomy.head))
+        for name, path in own.items()
+        if path in anatomy.shell.weighted
     }
-    paths = {name: f"{family.base}.{own}" for name, own in within.items() if own} | {"head.linear": "lm_head"}
     if ends:
         for name, path in paths.items():
             end, _, own = name.partition(".")
             model.set_submodule(path, end_part(model.get_submodule(path), ends[end == "head"], own))
         model.register_buffer("_anchor", torch.empty(0, dtype=loader.dtype), persistent=False)
-    else:
-        loader.fill(model)
-        model.tie_weights()
     for block in blocks._blocks:
         show_layer(block)
-    setattr(base, family.layers, blocks)
+    model.set_submodule(anatomy.shell.layers_path, blocks)
     links = [*ends[:1], *blocks._blocks, *ends[1:]]
     chain = Chain(links, blocks.micro_batches, blocks.context) if ends else blocks
-    vars(model).update(chain=chain, _ends=paths)
-    vars(base)["forward"] = _refuse_base
+    vars(model).update(chain=chain, _ends=paths, _anatomy=anatomy)
+    vars(model.get_submodule(anatomy.shell.layers_path.rpartition(".")[0]))["forward"] = _refuse_base
     whole: Any = type(model)
     model.__class__ = _chained(whole)
     model.register_load_state_dict_pre_hook(_rename_first_release)
@@ -258,6 +297,11 @@ def _chained(whole: Any) -> Any:
     return type(whole.__name__, (ChainForCausalLM, whole), {"whole_class": whole, "__module__": __name__})
 
 
+@functools.cache
+def _keeps_logits(whole: Any) -> bool:
+    return "logits_to_keep" in inspect.signature(whole.forward).parameters
+
+
 def _blank(whole: Any) -> Any:
     return object.__new__(_chained(whole))
 
@@ -268,8 +312,8 @@ def _refuse_base(*args: Any, **kwargs: Any) -> NoReturn:
 
 def _rename_first_release(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Release 0.1.0 saved `embedding`, `blocks` and `head`, and all that was remote again under `chain`."""
-    family, count = dense_family(model.config), len(model.blocks)
-    layers = [f"{family.base}.{family.layers}.{at}" for at in range(count)]
+    count = len(model.blocks)
+    layers = [f"{model._anatomy.shell.layers_path}.{at}" for at in range(count)]
     paths = {**model._ends, **{f"blocks.{at}.{LAYER}": path for at, path in enumerate(layers)}}
     was_thin = state_dict.pop(f"{prefix}anchor", None) is not None
     links = ["embedding"] * was_thin + [f"blocks.{at}" for at in range(count)] + ["head"] * was_thin

@@ -46,6 +46,14 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto", **opt
     return model.eval()
 
 
+def empty_text_model(config: Any) -> Any:
+    """Like `empty_model`, from a config alone, so nothing can be loaded into it."""
+    text = config.get_text_config(decoder=True)
+    config = copy.deepcopy(text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config)
+    _compute_buffers(model := _build(transformers.AutoModelForCausalLM, config, torch.float32, {}))
+    return model.eval()
+
+
 def load(
     model: Any, checkpoint: Checkpoint, names: Iterable[str], experts: Sequence[int] | None = None
 ) -> dict[str, Tensor]:

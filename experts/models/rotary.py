@@ -19,8 +19,14 @@ replayed_reach: ContextVar[Tensor | None] = ContextVar("replayed_reach", default
 def isolate_rows(model: nn.Module) -> None:
     """Changes those of its rotary embeddings that depend on the length."""
     for module in model.modules():
-        if hasattr(module, "rope_type") and (steady := steady_length(getattr(module, "config", None))):
-            vars(module)["forward"] = partial(_by_reach, module, steady)
+        if (forward := isolated(module)) is not module:
+            vars(module)["forward"] = forward
+
+
+def isolated(module: Any) -> Any:
+    """What to call in its place."""
+    steady = hasattr(module, "rope_type") and steady_length(getattr(module, "config", None))
+    return partial(_by_reach, module, steady) if steady else module
 
 
 def steady_length(config: Any) -> int | None:

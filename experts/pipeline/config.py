@@ -25,9 +25,12 @@ def context_of(config: Any) -> int | None:
     if not (most := setting(config, "max_position_embeddings")):
         return None
     rope = setting(config, "rope_parameters") or {}
-    if rope.get("rope_type") in ("linear", "yarn"):  # such a config often keeps the unscaled limit
-        most = max(most, (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or most))
-    return int(most)
+    scaled = [  # such a config often keeps the unscaled limit
+        (own.get("factor") or 1) * (own.get("original_max_position_embeddings") or most)
+        for own in (rope, *rope.values())
+        if isinstance(own, Mapping) and own.get("rope_type") in ("linear", "yarn", "dynamic")
+    ]
+    return int(max([most, *scaled]))
 
 
 def check_context(tokens: int, context: int | None) -> None:

@@ -137,7 +137,7 @@ class Stages:
         try:
             while not (passed := run(self._try(finder, request, step, hidden, tail))):
                 pass
-            step.extend("positions", positions)
+            step.extend("positions", _with_reach(positions))
             for stage, inputs in zip(self._stages, passed, strict=False):
                 assert stage.cache
                 stage.cache.order = None
@@ -159,7 +159,7 @@ class Stages:
 
         def micro_batch(rows: slice) -> Steps[list[Result]]:
             passed = [Result(None, [hidden[rows]], [], request.random_state)]
-            place = (step.first + rows.start, step.starts[rows], step.positions[rows])
+            place = (step.first + rows.start, step.starts[rows], step.given[rows])
             for stage in self._stages:
                 if not all(one.cache for one in self._stages):
                     break
@@ -204,7 +204,7 @@ class Stages:
         for at in range(0, length, width):
             kept = (slice(len(lengths)), slice(at, min(at + width, length)))
             inputs, positions = (self._store.buffers[name][kept] for name in (stage.start, "positions"))
-            positions = positions.masked_fill(torch.arange(at, kept[1].stop) >= lengths, -1)
+            positions = positions.masked_fill((torch.arange(at, kept[1].stop) >= lengths)[..., None], -1)
             starts, tail = [min(own, at) for own in self.lengths], None if stop < stage.stop else 0
             result = yield from self._ask(finder, request, cache, inputs, 0, starts, positions, tail)
             if not result:
@@ -272,7 +272,9 @@ class Stages:
         if length:
             kept = (slice(first, first + rows), slice(length))
             inputs, earlier = (self._store.buffers[name][kept] for name in (span.start, "positions"))
-            earlier = earlier.masked_fill(torch.arange(length) >= torch.tensor(starts)[:, None], -1)
+            earlier = earlier.masked_fill(
+                (torch.arange(length) >= torch.tensor(starts)[:, None])[..., None], -1
+            )
             past = other._store.begin(rows, 0, [0] * rows, earlier)
             past.extend(0, inputs)
             past.extend("positions", earlier)
@@ -291,3 +293,10 @@ class Stages:
 
     def _work(self, hidden: torch.Tensor) -> Work:
         return Work(size_of(self._pools, [hidden]), hidden.nbytes)
+
+
+def _with_reach(positions: torch.Tensor) -> torch.Tensor:
+    """[B, T, 2]: with the last of each row beside each, since a rotary embedding may depend on it."""
+    if positions.shape[1] == 1:
+        return positions.unsqueeze(2).expand(-1, 1, 2)
+    return torch.stack([positions, positions.amax(1, keepdim=True).expand_as(positions)], 2)

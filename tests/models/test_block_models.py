@@ -229,8 +229,8 @@ def test_mistakes_are_refused_by_name(swarm, folders, tmp_path):
         model(IDS, attention_mask=torch.ones(3, 1, 7, 7))
     with pytest.raises(UsageError, match="device_map"):
         both(swarm, folders["llama"], device_map="auto")
-    with pytest.raises(UsageError, match=r"architecture opt is not supported\. As blocks: bloom"):
-        both(swarm, tiny.save(tmp_path / "opt", "opt", ffn_dim=8))
+    with pytest.raises(UsageError, match="openai-gpt cannot be served by blocks: its layers do not take"):
+        both(swarm, tiny.save(tmp_path / "gpt", "openai-gpt"))
     with pytest.raises(UsageError, match="block 9, but the model has 4"):
         CheckpointBlocks(BlockLoader(Checkpoint(folders["llama"])), range(10))
     wrong = Checkpoint(folders["llama"])
