@@ -55,7 +55,9 @@ class Recipe:
         try:
             made = converter.convert(self.first, model=SimpleNamespace(get_parameter=like), config=config)
         except (RuntimeError, ValueError) as error:
-            raise UsageError(f"the tensors for {self.first} do not make it up: {one_line(error)}") from None
+            raise UsageError(
+                f"the tensors given for {self.first} do not make it up: {one_line(error)}"
+            ) from None
         return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
 
 

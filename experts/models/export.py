@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import core_model_loading as conversions
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from experts.client.expert import BalancedRemoteExpert
-from experts.errors import UsageError, few, one_line
+from experts.errors import UsageError, few
 from experts.models.checkpoint import Checkpoint
+from experts.models.conversion import find_recipes
 from experts.models.stand_ins import LAYER, StandIn
 from experts.packed import PackedWeight
 from experts.pipeline.sequential import RemoteSequential
@@ -169,25 +168,9 @@ def _remote_parts(module: nn.Module, path: str) -> Iterator[tuple[str, _RemotePa
 
 def _convert_stored_keys(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Files may name and cut tensors otherwise than the model does, and Trainer resumes from them."""
-    mapping = get_model_conversion_mapping(model, add_legacy=False)
-    renamings = [one for one in mapping if isinstance(one, conversions.WeightRenaming)]
-    converters = [one for one in mapping if isinstance(one, conversions.WeightConverter)]
-    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     stored = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-    gathered: dict[str, Any] = {}
-    for key in sorted(stored, key=conversions.dot_natural_key) if mapping else ():
-        name, pattern = conversions.rename_source_key(key, renamings, converters)
-        if pattern is not None:
-            if name not in gathered:
-                gathered[name] = copy.deepcopy(by_pattern[pattern])
-            gathered[name].add_tensor(name, key, pattern, state_dict.pop(prefix + key))
-        elif name != key:
-            state_dict[prefix + name] = state_dict.pop(prefix + key)
-    for name, converter in gathered.items():
-        try:
-            made = converter.convert(name, model=model, config=model.config)
-        except (RuntimeError, ValueError) as error:
-            raise UsageError(f"the tensors given for {name} do not make it up: {one_line(error)}") from None
-        state_dict.update(
-            {prefix + key: one[0] if isinstance(one, list) else one for key, one in made.items()}
-        )
+    made: dict[str, Tensor] = {}
+    for recipe in dict.fromkeys(find_recipes(model, stored, None).values()):
+        if recipe.converter or recipe.keys != [recipe.first]:
+            made |= recipe.make(lambda key: state_dict.pop(prefix + key), model.get_parameter, model.config)
+    state_dict.update({prefix + name: one for name, one in made.items()})

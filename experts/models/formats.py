@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from experts.errors import UsageError
-from experts.models.tensors import StoredTensor
+from experts.models.tensors import FileTensor, StoredTensor
 from experts.packed import PackedWeight
 from experts.packed.layouts import Fp8, Int4, Mxfp4, nibbles
 
@@ -90,6 +90,10 @@ class _Packed(StoredTensor):
         if rows is not None and len(self.shape) == 2:
             return self.read()[rows].clone()
         return self._make(*(one.read(rows if one.shape else None) for one in self._sources))
+
+    def parts(self, rows: slice | None = None) -> list[FileTensor]:
+        rows = rows if len(self.shape) > 2 else None
+        return [part for one in self._sources for part in one.parts(rows if one.shape else None)]
 
 
 class _Joined(Tensors):

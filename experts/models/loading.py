@@ -13,10 +13,11 @@ from transformers.initialization import meta_device_safe_creation_ops
 
 from experts.allocator import empty_weights
 from experts.errors import ExpertsError, UsageError, few, one_line
+from experts.models.adapter import Adapter
 from experts.models.checkpoint import Checkpoint
 from experts.models.conversion import Recipe, find_recipes
 from experts.models.packing import pack, packable
-from experts.models.tensors import FileTensor
+from experts.models.tensors import FileTensor, fetch
 from experts.packed import PackedWeight, packed_bytes
 
 _readers: WeakKeyDictionary[nn.Module, "_Reader"] = WeakKeyDictionary()
@@ -70,7 +71,7 @@ def load_unrounded(
     model: Any, checkpoint: Checkpoint, names: Iterable[str], expert: int
 ) -> dict[str, Tensor]:
     """`load` for one expert, before `--quantize` rounds it. `packed` does the rest."""
-    return _reader(model, checkpoint).load_unrounded(list(names), expert)
+    return _reader(model, checkpoint).unrounded().load(list(names), [expert])
 
 
 def packed(model: Any, checkpoint: Checkpoint, name: str, weight: Tensor) -> Tensor:
@@ -116,6 +117,8 @@ def _build(auto: Any, config: Any, dtype: torch.dtype, options: dict[str, Any]) 
         raise UsageError(
             f"transformers cannot build this {config.model_type}: {one_line(error):.300}"
         ) from None
+    if not all(weight.is_meta for weight in model.state_dict().values()):  # torch.normal ignores the device
+        model.to("meta").tie_weights()
     if plan := model._get_dtype_plan(dtype):  # some weights stay in float32
         pattern, globs, _ = build_glob_alternation(list(plan))
         for name, weight in model.state_dict(keep_vars=True).items():
@@ -153,19 +156,32 @@ class _Reader:
         self._quantize, self._stored_packed = checkpoint.quantize, checkpoint.packing != checkpoint.quantize
         found = packable(model, self._stacked) if checkpoint.packing else {}
         self._packable = {self.names[name]: found[name] for name in found if name in self.names}
+        self._adapter = checkpoint.adapter and Adapter(checkpoint.adapter, copy.deepcopy(whole))
         self._ties: dict[str, list[str]] = {}
         for target, source in whole.all_tied_weights_keys.items():
             self._ties[target] = self._ties.setdefault(source, [source])
             self._ties[target].append(target)
 
     def load(self, names: list[str], experts: Sequence[int] | None) -> dict[str, Tensor]:
+        if not (adapter := self._adapter):
+            return self._load(names, experts)
+        weights = self._load([one for one in names if not adapter.changes(self.names.get(one, ""))], experts)
+        for name in [name for name in names if name not in weights]:
+            own, cut = self.names[name], experts if name in self._stacked else None
+            merged = adapter.merge(own, self.unrounded()._load([name], cut)[name], cut)
+            weights[name] = self.pack(own, merged)
+        return weights
+
+    def _load(self, names: list[str], experts: Sequence[int] | None) -> dict[str, Tensor]:
         stored = {name: self._stored_as(name) for name in names}
         if missing := [name for name, found in stored.items() if not found]:
             raise ExpertsError(f"the model {self._label} has no tensor for {few(missing)}")
+        cuts = {name: experts if name in self._stacked else None for name in names}
+        fetch(part for name in names for part in self._parts(self._recipes[stored[name]], cuts[name]))
         made: dict[str, Tensor] = {}
-        for name in names if experts is not None else ():
-            if name in self._stacked and stored[name] not in made:
-                made |= self._make_experts(self._recipes[stored[name]], experts or [])
+        for name, cut in cuts.items():
+            if cut is not None and stored[name] not in made:
+                made |= self._make_experts(self._recipes[stored[name]], cut)
         rest = [name for name in dict.fromkeys(stored.values()) if name not in made]
         room = self._reserve(rest)
         for name in rest:
@@ -177,10 +193,25 @@ class _Reader:
                 made[name] = made[source]
         return {name: made[stored[name]] for name in names}
 
-    def load_unrounded(self, names: list[str], expert: int) -> dict[str, Tensor]:
+    def _parts(self, recipe: Recipe, experts: Sequence[int] | None) -> list[FileTensor]:
+        if experts is None or not recipe.keeps_experts_apart:
+            return [part for key in recipe.keys for part in self.tensors[key].parts()]
+        self._check_experts(recipe, experts)
+        return [
+            part
+            for keys in recipe.sources.values()
+            for at in experts
+            for part in (
+                self.tensors[keys[at]].parts()
+                if recipe.stacks
+                else self.tensors[keys[0]].parts(slice(at, at + 1))
+            )
+        ]
+
+    def unrounded(self) -> "_Reader":
         plain = copy.copy(self)
         plain._packable = {}
-        return plain.load(names, [expert])
+        return plain
 
     def pack(self, name: str, weight: Tensor) -> Tensor:
         return pack(weight, self._quantize, self._packable.get(name))
@@ -232,16 +263,9 @@ class _Reader:
     def _make_experts(
         self, recipe: Recipe, experts: Sequence[int], room: dict[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        count = len(self._whole[recipe.first])
-        if wrong := [expert for expert in experts if not 0 <= expert < count]:
-            raise UsageError(f"{recipe.first} has {count} experts, and so no expert {wrong[0]}")
         if not recipe.keeps_experts_apart:
             return {name: one[list(experts)] for name, one in self._make(recipe, {}).items()}
-        for keys in recipe.sources.values():
-            if (found := len(keys) if recipe.stacks else self.tensors[keys[0]].shape[0]) != count:
-                raise ExpertsError(
-                    f"the model {self._label} has {found} experts like {keys[0]}, and needs {count}"
-                )
+        self._check_experts(recipe, experts)
         if len(experts) == 1:
             return self._make_expert(recipe, experts[0])
         made: dict[str, Tensor] = {}
@@ -270,6 +294,16 @@ class _Reader:
         for name, one in made.items():
             self._check(f"an expert of {name}", one.shape[1:], self._whole[name].shape[1:])
         return {name: self.pack(name, one) for name, one in made.items()}
+
+    def _check_experts(self, recipe: Recipe, experts: Sequence[int]) -> None:
+        count = len(self._whole[recipe.first])
+        if wrong := [expert for expert in experts if not 0 <= expert < count]:
+            raise UsageError(f"{recipe.first} has {count} experts, and so no expert {wrong[0]}")
+        for keys in recipe.sources.values():
+            if (found := len(keys) if recipe.stacks else self.tensors[keys[0]].shape[0]) != count:
+                raise ExpertsError(
+                    f"the model {self._label} has {found} experts like {keys[0]}, and needs {count}"
+                )
 
     def _check(self, name: str, found: torch.Size, due: torch.Size) -> None:
         if found != due:

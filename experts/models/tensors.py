@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,8 @@ _DTYPES = {
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _STEP_BYTES = 4 << 20  # of a tensor that changes its dtype as it is read
 
+Span = tuple[int, int]  # of bytes; the end is excluded
+
 
 class StoredTensor(ABC):
     """A tensor that has not been read yet."""
@@ -43,14 +45,19 @@ class StoredTensor(ABC):
     def read(self, rows: slice | None = None) -> torch.Tensor:
         """All of it, or these `rows` of its first dimension, in memory of its own. Raises ExpertsError."""
 
+    def parts(self, rows: slice | None = None) -> "list[FileTensor]":
+        """What `read` will need, if that is known, so that the hub can be asked for many at once."""
+        return []
+
 
 class File(Protocol):
     """On a disk or on the hub. What fails raises ExpertsError."""
 
     label: str  # for errors
 
-    @property
-    def size(self) -> int: ...
+    size: int
+
+    def fetch(self, spans: Iterable[Span]) -> None: ...
 
     def read_into(self, offset: int, target: memoryview) -> None: ...
 
@@ -65,6 +72,9 @@ class FileTensor(StoredTensor):
         part = self if rows is None else self.part(rows)
         return part.read_into(torch.empty(part.shape, dtype=self.dtype, device="cpu"))
 
+    def parts(self, rows: slice | None = None) -> "list[FileTensor]":
+        return [self if rows is None else self.part(rows)]
+
     def part(self, rows: slice) -> "FileTensor":
         (start, stop, _), row = rows.indices(self.shape[0]), self.shape[1:]
         offset = self.offset + start * row.numel() * self.dtype.itemsize
@@ -72,6 +82,7 @@ class FileTensor(StoredTensor):
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
         """`target` is contiguous, and has this shape and any dtype."""
+        fetch([self])
         flat, size = target.view(-1), self.dtype.itemsize
         step = max(len(flat), 1) if target.dtype == self.dtype else _STEP_BYTES // size
         for start in range(0, len(flat), step):
@@ -81,6 +92,17 @@ class FileTensor(StoredTensor):
             if raw is not piece:
                 piece.copy_(raw)
         return target
+
+
+def fetch(tensors: Iterable[FileTensor]) -> None:
+    """Brings them to this machine, in few requests. Raises ExpertsError."""
+    spans: dict[File, list[Span]] = {}
+    for one in tensors:
+        spans.setdefault(one.file, []).append(
+            (one.offset, one.offset + one.shape.numel() * one.dtype.itemsize)
+        )
+    for file, own in spans.items():
+        file.fetch(own)
 
 
 def read_header(file: File) -> dict[str, FileTensor]:

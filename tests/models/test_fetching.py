@@ -1,0 +1,152 @@
+"""A host fetches from the hub what it reads, and once."""
+
+import copy
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants
+
+from experts import ExpertsError
+from experts.models import hub as fetching
+from experts.models.checkpoint import Checkpoint
+from experts.models.loading import empty_model, load
+from experts.models.range_cache import RangeCache
+from tests.models import tiny
+from tests.models.hub import Hub
+
+NAME = "some/model"
+STACKED = ["model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"]
+HEAD = ["lm_head.weight"]
+
+
+@pytest.fixture(scope="module")
+def local():
+    return tiny.model("mixtral")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, local):
+    local.save_pretrained(tmp_path / "served")
+    with closing(Hub(tmp_path / "served")) as hub:
+        settings = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr(fetching, "_PAUSES_S", (0.0, 0.0))
+        yield hub
+
+
+def fetch(local, names, experts=None, **where):
+    """As a new process would. Returns the weights' bytes."""
+    checkpoint = Checkpoint(NAME, **where)
+    weights = load(empty_model(checkpoint), checkpoint, names, experts)
+    for name in names:
+        assert torch.equal(weights[name], local.state_dict()[name][experts or ...])
+    return sum(one.nbytes for one in weights.values())
+
+
+def headers(hub):
+    """With the one byte that asks for each file's size."""
+    return sum(9 + int.from_bytes(one.read_bytes()[:8], "little") for one in hub.folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_only_the_experts_that_are_read_are_fetched_and_a_restart_fetches_nothing(hub, local, fused):
+    local.save_pretrained(hub.folder, save_original_format=not fused)
+    due = fetch(local, STACKED, [3, 1], token="secret") + headers(hub)
+    assert (hub.sent, hub.tokens_at_storage) == (due, {None})
+    assert Checkpoint(NAME).fingerprint == Checkpoint(str(hub.folder)).fingerprint
+    fetch(local, STACKED, [1])
+    fetch(local, STACKED, [3], local_files_only=True)
+    assert hub.sent == due
+    with pytest.raises(ExpertsError, match="not in the cache"):
+        fetch(local, STACKED, [0], local_files_only=True)
+    assert fetch(local, STACKED) + headers(hub) == hub.sent
+
+
+def test_neighbours_come_in_one_request(hub, local):
+    Checkpoint(NAME)
+    before = hub.requests
+    fetch(local, list(local.state_dict()))
+    assert hub.requests == before + 1
+
+
+def test_a_shard_that_holds_nothing_needed_is_not_opened(hub, local):
+    shutil.rmtree(hub.folder)
+    local.save_pretrained(hub.folder, max_shard_size="100KB")
+    assert Checkpoint(NAME).fingerprint == Checkpoint(str(hub.folder)).fingerprint
+    assert hub.sent == 0
+    assert 0 < -fetch(local, HEAD) + hub.sent < headers(hub) / 2
+
+
+def test_a_single_file_on_the_hub_comes_before_a_stale_index(hub, local):
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert fetch(local, HEAD) + headers(hub) == hub.sent
+
+
+def test_a_fetch_goes_on_where_it_was_cut_off_also_in_the_next_process(hub, local):
+    hub.most_per_reply, hub.most_in_all = 5000, headers(hub) + 12_345
+    with pytest.raises(ExpertsError, match=f"model.safetensors of the model {NAME} cannot be fetched"):
+        fetch(local, HEAD)
+    hub.most_in_all = float("inf")
+    assert fetch(local, HEAD) + headers(hub) == hub.sent
+
+
+def test_a_silent_hub_ends_in_an_error(hub, local, monkeypatch):
+    Checkpoint(NAME)
+    hub.silent = True
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.05)
+    with pytest.raises(ExpertsError, match=r"cannot be fetched: .*timed out"):
+        fetch(local, HEAD)
+
+
+def test_hosts_that_start_together_fetch_a_tensor_once(hub, local):
+    checkpoints = [Checkpoint(NAME) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        heads = list(threads.map(lambda one: one.tensors[HEAD[0]].read(), checkpoints))
+    assert all(torch.equal(head, local.lm_head.weight) for head in heads)
+    assert hub.sent == heads[0].nbytes + headers(hub)
+
+
+def test_a_whole_file_in_the_hubs_cache_is_used_as_it_is(hub, local):
+    huggingface_hub.hf_hub_download(NAME, "model.safetensors")
+    before = hub.requests
+    fetch(local, list(local.state_dict()))
+    assert hub.requests == before
+
+
+def test_a_hub_without_ranges_gives_whole_files(hub, local):
+    hub.ranges = False
+    fetch(local, HEAD)
+    before = hub.requests
+    fetch(local, STACKED, [2])
+    assert hub.requests == before
+
+
+def test_a_cache_that_is_removed_meanwhile_is_filled_again(hub, local, tmp_path):
+    checkpoint = Checkpoint(NAME)
+    checkpoint.tensors[HEAD[0]].read()
+    shutil.rmtree(tmp_path / "assets")
+    assert torch.equal(copy.deepcopy(checkpoint).tensors[HEAD[0]].read(), local.lm_head.weight)
+
+
+def test_the_cache_knows_exactly_what_any_process_has_written(tmp_path):
+    caches, held, rng = [RangeCache(tmp_path / "300", 300) for _ in range(2)], set(), random.Random(0)
+    for _ in range(80):
+        start, length = rng.randrange(290), rng.randrange(1, 10)
+        rng.choice(caches).write(start, [bytes(length)])
+        held |= set(range(start, start + length))
+        span = tuple(sorted(rng.sample(range(301), 2)))
+        gaps = rng.choice(caches).missing(span)
+        assert [at for gap in gaps for at in range(*gap)] == sorted(set(range(*span)) - held)
