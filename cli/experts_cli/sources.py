@@ -89,6 +89,9 @@ class ModelFlags:
     quantize: Annotated[
         str | None, typer.Option(metavar="int8|int4", help="Pack its layers' weights as they load.")
     ] = None
+    variant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Read model.NAME.safetensors, as transformers does.")
+    ] = None
     prefix: Prefix = None
 
 
@@ -113,7 +116,8 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Sour
             from experts.models.expert_loading import CheckpointExperts
             from experts.models.families import default_prefix, is_moe
 
-        checkpoint, dtype = Checkpoint(name_or_path, flags.quantize or ""), flags.dtype or "auto"
+        checkpoint = Checkpoint(name_or_path, flags.quantize or "", flags.variant)
+        dtype = flags.dtype or "auto"
         if experts is not None or (not as_blocks and is_moe(checkpoint.config)):
             return CheckpointExperts(checkpoint, experts, dtype, flags.prefix), ""
         loader = BlockLoader(checkpoint, dtype)

@@ -29,6 +29,8 @@ class Adapter:
             empty.hf_device_map = {"": "cpu"}
             with torch.random.fork_rng(devices=[]):
                 report = empty.load_adapter(str(repo.path(ADAPTER_CONFIG_NAME).parent), _NAME)
+        except KeyError as error:
+            raise UsageError(f"{self._label} names the unknown {error} in {ADAPTER_CONFIG_NAME}") from None
         except Exception as error:  # PEFT, transformers and safetensors each have their own
             raise UsageError(f"{self._label} cannot be read: {one_line(error):.300}") from None
         config = empty.peft_config[_NAME]

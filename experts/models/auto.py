@@ -21,8 +21,8 @@ from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
 
-_WHERE = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
-_OTHER_FILES = ("variant", "gguf_file", "state_dict")  # transformers would read weights that servers do not
+_WHERE = ("revision", "cache_dir", "token", "subfolder", "local_files_only", "variant")
+_OTHER_FILES = ("gguf_file", "state_dict")  # transformers would read weights that servers do not
 
 
 class RemoteModelForCausalLM:

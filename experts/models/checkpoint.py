@@ -15,7 +15,7 @@ from experts.errors import ExpertsError, UsageError, one_line
 from experts.models import fingerprint, formats
 from experts.models.files import DiskFile, Folder
 from experts.models.hub import HubRepo
-from experts.models.tensors import File, FileTensor, ShardedTensors, StoredTensor, read_header
+from experts.models.tensors import FileTensor, ShardedTensors, StoredTensor, read_header
 from experts.packed import KINDS
 from experts.swarm.records import Origin
 
@@ -78,9 +78,6 @@ class Checkpoint:
             )
         self.packing = self.quantize or stored
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._files
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
@@ -111,6 +108,8 @@ class Checkpoint:
             if not self._repo.has(name := "generation_config.json"):
                 return None
             return transformers.GenerationConfig.from_dict(_read_json(self._repo, name))
+        except UsageError:
+            raise
         except (OSError, ValueError, TypeError) as error:
             raise UsageError(
                 f"generation_config.json of the model {self.name} cannot be read: {error}"
@@ -124,33 +123,13 @@ class Checkpoint:
             raise UsageError(f"--dtype {name} is not auto, float32, bfloat16, float16 or float64")
         return dtype
 
-    def read(
-        self, key: str, dtype: torch.dtype | None, index: int | tuple[slice, ...] | None = None
-    ) -> torch.Tensor:
-        """A copy of the tensor, or of the part at `index`. With no `dtype`, as it is stored."""
-        if key not in self._files:
-            raise ExpertsError(f"the model {self.name} has no tensor {key}")
-        stored = ShardedTensors(self._files, self._header)[key]
-        if isinstance(index, int):
-            part = stored.read(slice(index, index + 1))[0]
-        else:
-            part = stored.read(index[0])[(slice(None), *index[1:])] if index else stored.read()
-        return part.to(dtype or part.dtype).contiguous()
-
-    def read_into(self, key: str, target: torch.Tensor) -> None:
-        if (stored := self.read(key, None)).shape != target.shape:
-            raise ExpertsError(
-                f"{key} of the model {self.name} has shape {list(stored.shape)}, "
-                f"but its config needs {list(target.shape)}"
-            )
-        target.copy_(stored)
-
-    def file(self, name: str) -> File:
-        return self._repo.open(name)
+    def first_row(self, key: str) -> torch.Tensor:
+        """As the file has it, under the file's key. Weights are read by `loading.load`."""
+        return ShardedTensors(self._files, self._header)[key].read(slice(0, 1))
 
     def _header(self, name: str) -> dict[str, FileTensor]:
         if name not in self._headers:
-            self._headers[name] = read_header(self.file(name))
+            self._headers[name] = read_header(self._repo.open(name))
         return self._headers[name]
 
     def _follow_adapter(self) -> Folder | HubRepo | None:

@@ -3,8 +3,6 @@
 import hashlib
 from typing import Any
 
-import torch
-
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import why_not_by_experts
 
@@ -24,7 +22,7 @@ def default_prefix(checkpoint: Checkpoint) -> str:
         if key.endswith(".weight") and list(filter(str.isdigit, key.split("."))) == last
     ]
     for key in sorted(keys):
-        digest.update(checkpoint.read(key, torch.float32, 0).numpy().tobytes())
+        digest.update(checkpoint.first_row(key).float().numpy().tobytes())
     if not keys:
         digest.update(checkpoint.fingerprint.encode())
     return f"{config.model_type}-{digest.hexdigest()[:8]}"

@@ -114,9 +114,8 @@ def _build(auto: Any, config: Any, dtype: torch.dtype, options: dict[str, Any]) 
         with torch.device("meta"), meta_device_safe_creation_ops():
             model = auto.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     except (ValueError, TypeError, KeyError, ImportError) as error:
-        raise UsageError(
-            f"transformers cannot build this {config.model_type}: {one_line(error):.300}"
-        ) from None
+        why = f"its config names the unknown {error}" if isinstance(error, KeyError) else one_line(error)
+        raise UsageError(f"transformers cannot build this {config.model_type}: {why:.300}") from None
     if not all(weight.is_meta for weight in model.state_dict().values()):  # torch.normal ignores the device
         model.to("meta").tie_weights()
     if plan := model._get_dtype_plan(dtype):  # some weights stay in float32

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 
@@ -50,8 +51,9 @@ class Swarm:
         self.dht, self._stack = start_node(), stack
         stack.callback(self.dht.shutdown)
 
-    def serve(self, folder, indices=None, dtype="auto", prefix=None, **options):
-        hosted, options = parts(folder, indices, dtype, prefix), ServerOptions(device="cpu", **options)
+    def serve(self, folder, indices=None, dtype="auto", prefix=None, variant=None, **options):
+        hosted = parts(folder, indices, dtype, prefix, variant)
+        options = ServerOptions(device="cpu", **options)
         return self._stack.enter_context(Server(self.dht, lambda: (hosted, ""), options))
 
     def load(self, folder, wait_timeout=5, **options):
@@ -70,8 +72,8 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
 
 
-def parts(folder, indices=None, dtype="auto", prefix=None):
-    checkpoint = Checkpoint(folder)
+def parts(folder, indices=None, dtype="auto", prefix=None, variant=None):
+    checkpoint = Checkpoint(folder, variant=variant)
     if checkpoint.config.model_type in tiny.MOE:
         return CheckpointExperts(checkpoint, indices, dtype, prefix)
     return CheckpointBlocks(BlockLoader(checkpoint, dtype), indices, prefix)
@@ -122,6 +124,23 @@ def test_a_fine_tune_never_runs_on_its_base_and_with_both_served_each_gets_its_o
     swarm.serve(other, prefix=prefix)
     for folder in base, other:
         assert_runs_as(copy.deepcopy(swarm.load(folder, prefix=prefix)), tiny.load(folder))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_variant_or_an_adapter_beside_the_weights_is_another_model(swarm, tmp_path, kind):
+    base = save(tmp_path / "base", kind)
+    tuned(base, "mlp").save_pretrained(tmp_path / "variant", variant="v")
+    shutil.copy(tmp_path / "variant" / "model.v.safetensors", base)
+    adapted = shutil.copytree(base, tmp_path / "adapted")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(tiny.load(base), lora).save_pretrained(adapted)
+    swarm.serve(base, prefix="m")
+    for folder, options in (base, {"variant": "v"}), (str(adapted), {}):
+        with pytest.raises(NoReplicaError, match=f"The swarm serves {base} "):
+            swarm.load(folder, wait_timeout=None, prefix="m", **options)
+    for folder, options in (base, {"variant": "v"}), (str(adapted), {}):
+        swarm.serve(folder, prefix="m", **options)
+        assert_runs_as(swarm.load(folder, prefix="m", **options), tiny.load(folder, **options))
 
 
 def test_a_model_with_other_names_is_told_at_once_what_is_served(swarm, tmp_path):
