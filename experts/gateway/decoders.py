@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from experts.client.expert import experts_in
-from experts.errors import NoReplicaError
+from experts.client.expert import BalancedRemoteExpert, experts_in
+from experts.errors import NoReplicaError, UsageError
 from experts.kv_cache import KVCache
 from experts.models.attention import count_states, next_logits
 from experts.models.causal import ChainForCausalLM
 from experts.models.rotary import isolate_rows
+from experts.models.stand_ins import StandIn
 
 
 class CacheFull(Exception):
@@ -23,6 +24,8 @@ class CacheFull(Exception):
 
 class Decoder(ABC):
     """`virtual` holds a tuned prompt's embeddings. The tokens from -len(virtual) to -1 stand for them."""
+
+    reads_in_parts = True  # whether a row that has tokens may be given several more at once
 
     def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
         self._model, self._virtual = model, virtual
@@ -57,6 +60,9 @@ class Decoder(ABC):
         if self._virtual is not None:
             embedded[tokens < 0] = self._virtual[tokens[tokens < 0]].to(embedded.dtype)
         return embedded
+
+    def _inputs(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"input_ids": tokens} if self._virtual is None else {"inputs_embeds": self._embed(tokens)}
 
     @abstractmethod
     def _lengths(self) -> list[int]: ...
@@ -126,10 +132,70 @@ class MoeDecoder(Decoder):
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
         step = self._store.begin(len(self._store.lengths), first, starts, positions)
-        logits = next_logits(self._model, step, self._states, inputs_embeds=self._embed(tokens))
+        logits = next_logits(self._model, step, self._states, **self._inputs(tokens))
         step.finish()
         return logits
 
 
+class RowDecoder(Decoder):
+    """An MoE whose rows cannot share a cache. Each has transformers' own, and runs alone as in `generate`."""
+
+    reads_in_parts = False
+
+    def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
+        super().__init__(model, virtual)
+        self._rows: list[tuple[int, Any]] = []  # each one's length and cache
+        isolate_rows(model)
+
+    def arrange(self, order: Sequence[int]) -> None:
+        self._rows = [self._rows[row] if row >= 0 else (0, None) for row in order]
+
+    def _lengths(self) -> list[int]:
+        return [length for length, _ in self._rows]
+
+    def _run(
+        self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        logits = []
+        for row, (own, places) in enumerate(zip(tokens, positions, strict=True), first):
+            output = self._model(
+                **self._inputs(own[None, places >= 0]),
+                position_ids=places[None, places >= 0],
+                cache=self._rows[row][1],
+                use_cache=True,
+                logits_to_keep=1,
+                output_router_logits=False,
+            )
+            self._rows[row] = (int(places[-1]) + 1, output.cache)
+            logits.append(output.logits[:, -1:])
+        return torch.cat(logits)
+
+
 def decoder_for(model: Any, virtual: torch.Tensor | None) -> Decoder:
-    return (ChainDecoder if isinstance(model, ChainForCausalLM) else MoeDecoder)(model, virtual)
+    """Raises UsageError if the model cannot take the tuned prompt."""
+    if isinstance(model, ChainForCausalLM):
+        return ChainDecoder(model, virtual)
+    if virtual is not None and (table := _table_by_token(model)):
+        raise UsageError(f"--adapter: this model looks each token up in {table}, so it takes no tuned prompt")
+    return (MoeDecoder if _shares_a_cache(model) else RowDecoder)(model, virtual)
+
+
+def _shares_a_cache(model: Any) -> bool:
+    try:
+        count_states(model.config)
+    except UsageError:
+        return False
+    # Given several tokens, transformers' first Mamba starts from an empty state.
+    forgets = any("dt_proj" in module._modules for module in model.modules())
+    return not forgets and model._supports_default_dynamic_cache()
+
+
+def _table_by_token(model: Any) -> str | None:
+    """Besides the embedding and the head."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    for path, module in model.named_modules():
+        if module not in ends and not isinstance(module, StandIn | BalancedRemoteExpert):
+            tables = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            if any(table.ndim == 2 and len(table) == model.config.vocab_size for table in tables):
+                return str(path)
+    return None

@@ -156,7 +156,7 @@ class Engine:
         while rest := self._running[first:]:
             count = next((n for n in range(1, len(rest)) if not _batchable(rest[: n + 1])), len(rest))
             texts = [[*self._decoder.lead, *job.tokens][job.prefilled :] for job in rest[:count]]
-            partly = len(rest) == 1 and len(texts[0]) > _PREFILL_TOKENS
+            partly = self._decoder.reads_in_parts and len(rest) == 1 and len(texts[0]) > _PREFILL_TOKENS
             try:
                 logits = self._decoder.step(first, [texts[0][:_PREFILL_TOKENS]] if partly else texts)
             except CacheFull:

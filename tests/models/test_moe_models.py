@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import peft
@@ -7,7 +8,10 @@ import torch
 from experts import RemoteModelForCausalLM, local_swarm, offload_experts
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
-from tests.models import tiny
+from experts.models.tensors import FileTensor
+from tests.cli.processes import EXPERTS, Process
+from tests.helpers import remote, swarm_in_this_process
+from tests.models import released_moe, tiny
 
 IDS = torch.randint(2, 97, (2, 7), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(7) >= torch.tensor([[0], [3]])).long()
@@ -97,12 +101,48 @@ def test_another_training_of_the_same_architecture_has_other_names(folders, tmp_
 
 
 def test_a_server_reads_only_its_own_experts_and_the_routers(folders, monkeypatch):
-    keys, read = [], Checkpoint.read
+    checkpoint, offsets, read = Checkpoint(folders["olmoe"]), set(), FileTensor.read_into
     monkeypatch.setattr(
-        Checkpoint, "read", lambda self, key, *rest: keys.append(key) or read(self, key, *rest)
+        FileTensor, "read_into", lambda self, to: offsets.add((self.file, self.offset)) or read(self, to)
     )
-    assert len(dict(CheckpointExperts(Checkpoint(folders["olmoe"]), [2]))) == 3
-    assert all(".experts.2." in key or ".mlp.gate.weight" in key for key in keys)
+    assert len(dict(CheckpointExperts(checkpoint, [2]))) == 3
+    keys = {key for key, one in checkpoint.tensors.items() if (one.file, one.offset) in offsets}
+    assert keys == {key for key in checkpoint.tensors if ".experts.2." in key or ".mlp.gate.weight" in key}
+
+
+def test_servers_checkpoints_of_0_1_0_resume_with_no_flag(tmp_path):
+    saved = shutil.copytree(Path(released_moe.__file__).with_suffix(""), tmp_path / "checkpoints")
+    experts, x = {}, torch.ones(1, 8)
+    for kind in tiny.MOE:
+        experts |= CheckpointExperts(Checkpoint(released_moe.save(tmp_path / kind, kind)), [0])
+    with swarm_in_this_process(experts, train="sync", optimizer="sgd", checkpoint_dir=saved) as swarm:
+        for uid, local in experts.items():
+            local(x).sum().backward()
+            torch.optim.SGD(local.parameters(), 0.1).step()
+            torch.testing.assert_close(remote(swarm, uid[:-1]).state_dict(), local.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_next"])
+def test_generation_goes_on_when_its_only_server_is_killed_and_another_comes(tmp_path, kind):
+    def replace_the_server(ids, scores):
+        if ids.shape[1] == IDS.shape[1] + 2:
+            doomed.popen.kill()
+            swarm.add_server(dict(CheckpointExperts(Checkpoint(str(tmp_path)), None)))
+        return scores
+
+    (local := tiny.model(kind)).save_pretrained(tmp_path)
+    options = {"attention_mask": MASK, "min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False}
+    with (
+        swarm_in_this_process() as swarm,
+        Process(
+            EXPERTS, "serve", "--model", tmp_path, "--experts", "0:4", "--peers", swarm.peers[0]
+        ) as doomed,
+    ):
+        doomed.ready()
+        model = RemoteModelForCausalLM.from_pretrained(tmp_path, dht=swarm.dht)
+        tokens = model.generate(IDS, logits_processor=[replace_the_server], **options)
+        assert doomed.popen.poll() == -9
+    assert torch.equal(tokens, local.generate(IDS, **options))
 
 
 def test_what_cannot_be_served_is_refused_by_name(swarm, folders, tmp_path):
