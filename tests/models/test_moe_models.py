@@ -124,6 +124,7 @@ def test_servers_checkpoints_of_0_1_0_resume_with_no_flag(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_next"])
 def test_generation_goes_on_when_its_only_server_is_killed_and_another_comes(tmp_path, kind):
+    @torch.enable_grad()  # a server's trials would switch it on for the rest of `generate`
     def replace_the_server(ids, scores):
         if ids.shape[1] == IDS.shape[1] + 2:
             doomed.popen.kill()
