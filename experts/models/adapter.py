@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from experts.errors import UsageError, few, one_line
-from experts.models.files import Folder
+from experts.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder
 from experts.models.hub import HubRepo
 
 _NAME = "default"
@@ -25,12 +24,12 @@ class Adapter:
             from peft.tuners.lora import LoraLayer  # it takes seconds to import
             from peft.utils import ModulesToSaveWrapper
 
-            repo.path(ADAPTER_SAFE_WEIGHTS_NAME)
+            repo.path(ADAPTER_WEIGHTS)
             empty.hf_device_map = {"": "cpu"}
             with torch.random.fork_rng(devices=[]):
-                report = empty.load_adapter(str(repo.path(ADAPTER_CONFIG_NAME).parent), _NAME)
+                report = empty.load_adapter(str(repo.path(ADAPTER_CONFIG).parent), _NAME)
         except KeyError as error:
-            raise UsageError(f"{self._label} names the unknown {error} in {ADAPTER_CONFIG_NAME}") from None
+            raise UsageError(f"{self._label} names the unknown {error} in {ADAPTER_CONFIG}") from None
         except Exception as error:  # PEFT, transformers and safetensors each have their own
             raise UsageError(f"{self._label} cannot be read: {one_line(error):.300}") from None
         config = empty.peft_config[_NAME]
@@ -56,11 +55,11 @@ class Adapter:
                     raise UsageError(f"{self._label} has {kind}, which is not merged as it loads: {_REMEDY}")
                 self._layers[f"{path}.{getattr(module, 'parameter_name', 'weight')}"] = module
                 if name := getattr(module, "parameter_name", None):  # PEFT puts its update on that device
-                    like = module.get_param()
+                    like = getattr(module.get_base_layer(), name)
                     stand_in = torch.zeros((), dtype=like.dtype).expand(like.shape)
                     setattr(module.get_base_layer(), name, torch.nn.Parameter(stand_in, False))
         if wrong := sorted({*report.missing_keys, *report.unexpected_keys}):
-            raise UsageError(f"{self._label} does not fit its {ADAPTER_CONFIG_NAME}, at {few(wrong)}")
+            raise UsageError(f"{self._label} does not fit its {ADAPTER_CONFIG}, at {few(wrong)}")
         if wrong := sorted(self._layers.keys() - own):
             raise UsageError(f"{self._label} cannot be merged into {few(wrong)} as it loads: {_REMEDY}")
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from experts.errors import ExpertsError, UsageError, one_line
 from experts.models import fingerprint, formats
-from experts.models.files import DiskFile, Folder
+from experts.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DiskFile, Folder
 from experts.models.hub import HubRepo
 from experts.models.tensors import FileTensor, ShardedTensors, StoredTensor, read_header
 from experts.packed import KINDS
 from experts.swarm.records import Origin
 
+_CONFIG = "config.json"
 _AT_ONCE = 8  # files that are hashed, or asked about
 
 
@@ -34,7 +34,7 @@ class Checkpoint:
     ) -> None:
         self.name, self.quantize = name_or_path, quantize
         name_or_path, self._gguf = formats.split_gguf(name_or_path)
-        self._config_file = self._gguf or CONFIG_NAME
+        self._config_file = self._gguf or _CONFIG
         self._headers: dict[str, dict[str, FileTensor]] = {}
         self._repo = _find(name_or_path, where)
         try:
@@ -48,7 +48,7 @@ class Checkpoint:
             if gguf:  # the file's hash covers its config
                 self._files, self._stored = {"": self._gguf}, {"model_type": self.config.model_type}
             else:
-                self._files, self._stored = self._list(variant), dict(_read_json(self._repo, CONFIG_NAME))
+                self._files, self._stored = self._list(variant), dict(_read_json(self._repo, _CONFIG))
         except UsageError:
             raise
         except Exception as error:  # the hub's client, and its checks of a config, have errors of their own
@@ -95,7 +95,7 @@ class Checkpoint:
             hashes = dict(zip(names, threads.map(partial(_hash, self._repo), names), strict=True))
         files = {key: hashes[name] for key, name in self._files.items()}
         if self.adapter:
-            names = [ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME]
+            names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
             files |= {name: _hash(self.adapter, name) for name in names}
         return fingerprint.model_fingerprint(self._stored, files)
 
@@ -135,13 +135,14 @@ class Checkpoint:
     def _follow_adapter(self) -> Folder | HubRepo | None:
         """transformers applies it to the weights in the same folder, or else to the model that it names."""
         adapter = self._repo
-        if not adapter.has(ADAPTER_CONFIG_NAME):
+        whole = adapter.has(_CONFIG)  # first, since it fixes the revision, for which the cache knows the rest
+        if not adapter.has(ADAPTER_CONFIG):
             return None
-        if not adapter.has(ADAPTER_SAFE_WEIGHTS_NAME):
-            raise ValueError(f"it has an {ADAPTER_CONFIG_NAME}, and no {ADAPTER_SAFE_WEIGHTS_NAME}")
-        if isinstance(adapter, HubRepo) or not adapter.has(CONFIG_NAME):
-            if not (base := _read_json(adapter, ADAPTER_CONFIG_NAME).get("base_model_name_or_path")):
-                raise ValueError(f"its {ADAPTER_CONFIG_NAME} has no base_model_name_or_path")
+        if not adapter.has(ADAPTER_WEIGHTS):
+            raise ValueError(f"it has an {ADAPTER_CONFIG}, and no {ADAPTER_WEIGHTS}")
+        if isinstance(adapter, HubRepo) or not whole:
+            if not (base := _read_json(adapter, ADAPTER_CONFIG).get("base_model_name_or_path")):
+                raise ValueError(f"its {ADAPTER_CONFIG} has no base_model_name_or_path")
             where = {key: one for key, one in adapter.where.items() if key not in ("revision", "subfolder")}
             self._repo = _find(base, where)
         return adapter

@@ -7,6 +7,7 @@ from experts.errors import ExpertsError, UsageError
 from experts.models import fingerprint
 from experts.models.tensors import File, Span
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SUMS = "SHA256SUMS"  # as sha256sum writes it; it stands in for the shards that a folder lacks
 
 

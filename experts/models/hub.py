@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import huggingface_hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
+from huggingface_hub import constants, errors, utils
 
 from experts.errors import ExpertsError, one_line
 from experts.models import fingerprint
@@ -22,6 +21,7 @@ from experts.models.range_cache import RangeCache
 from experts.models.tensors import File, Span
 
 T = TypeVar("T")
+_utils: Any = utils  # its names are documented, and not marked as exported
 
 _AT_ONCE = 8  # requests, as the hub's own client makes
 _PIECE_BYTES = 16 << 20  # of one request, and so the most that a killed process loses of it
@@ -155,7 +155,7 @@ class HubFile:
         repo, ended = self._repo, threading.Event()
         total = repo.fetched_bytes + sum(stop - start for start, stop in pieces)
         style = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
-        bar: Any = tqdm(desc=f"Fetching {repo.name}", initial=repo.fetched_bytes, total=total, **style)
+        bar = _utils.tqdm(desc=f"Fetching {repo.name}", initial=repo.fetched_bytes, total=total, **style)
 
         def chunks(span: Span) -> Iterator[bytes]:
             due = span[1] - span[0]
@@ -193,13 +193,13 @@ class HubFile:
         """The hub redirects to its storage. Going there at once spares its limit on requests."""
         url, wanted = self._location, f"{span[0]}-{span[1] - 1}"
         own = urlsplit(url)[:2] == urlsplit(self._url)[:2]
-        headers = build_hf_headers(token=own and self._repo.where.get("token"))
+        headers = _utils.build_hf_headers(token=own and self._repo.where.get("token"))
         headers |= {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"}
         with huggingface_hub.get_session().stream(
             "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT, follow_redirects=True
         ) as response:
             if response.status_code not in (416, 501):
-                hf_raise_for_status(response)
+                _utils.hf_raise_for_status(response)
             size = self.size or r"\d+"
             if not re.fullmatch(f"bytes {wanted}/{size}", response.headers.get("Content-Range", "")):
                 raise _NoRangesError("the hub did not send the range that it was asked for")

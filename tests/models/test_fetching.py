@@ -7,14 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 from huggingface_hub import constants
 
 from experts import ExpertsError
 from experts.models import hub as fetching
+from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
+from experts.models.expert_loading import CheckpointExperts
 from experts.models.loading import empty_model, load
+from experts.models.offload import load_without_experts
 from experts.models.range_cache import RangeCache
 from tests.models import tiny
 from tests.models.hub import Hub
@@ -73,6 +77,38 @@ def test_only_the_experts_that_are_read_are_fetched_and_a_restart_fetches_nothin
     with pytest.raises(ExpertsError, match="not in the cache"):
         fetch(local, STACKED, [0], local_files_only=True)
     assert fetch(local, STACKED) + headers(hub) == hub.sent
+
+
+@pytest.mark.parametrize("host", ["client", "experts", "block"])
+def test_a_host_fetches_only_its_own_part(hub, local, host):
+    checkpoint, weights = Checkpoint(NAME), local.state_dict()
+    if host == "client":
+        load_without_experts(checkpoint, "auto", {})
+        due = sum(one.nbytes for name, one in weights.items() if ".experts." not in name)
+    elif host == "experts":
+        dict(CheckpointExperts(checkpoint, [2], prefix="m"))
+        due = sum(one[2].nbytes for name, one in weights.items() if ".experts." in name)
+    else:
+        dict(CheckpointBlocks(BlockLoader(checkpoint), [1], "m"))
+        due = sum(one.nbytes for name, one in weights.items() if ".layers.1." in name)
+    assert hub.sent == due + headers(hub)
+
+
+def test_a_host_starts_again_while_the_hub_is_down(hub, local):
+    fetch(local, HEAD)
+    hub.close()
+    fetch(local, HEAD)
+
+
+def test_an_adapter_on_the_hub_is_merged_into_the_model_that_it_names_before_that_is_packed(hub, tmp_path):
+    base = shutil.move(hub.folder, tmp_path / "base")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(tiny.load(base), lora)).save_pretrained(hub.folder)
+    tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
+    name = "model.layers.0.self_attn.q_proj.weight"
+    both = Checkpoint(NAME, "int8"), Checkpoint(str(tmp_path / "merged"), "int8")
+    torch.testing.assert_close(*(load(empty_model(one), one, [name])[name].unpack() for one in both))
+    assert both[0].fingerprint == Checkpoint(str(hub.folder)).fingerprint
 
 
 def test_neighbours_come_in_one_request(hub, local):
