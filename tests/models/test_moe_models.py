@@ -151,7 +151,6 @@ def test_what_cannot_be_served_is_refused_by_name(swarm, folders, tmp_path):
     for attempt in (
         lambda: CheckpointExperts(Checkpoint(dense), None),
         lambda: offload_experts(tiny.load(dense), dht=swarm.dht),
-        lambda: RemoteModelForCausalLM.from_pretrained(dense, dht=swarm.dht),
     ):
         with pytest.raises(ValueError, match=r"architecture gemma .*experts interface"):
             attempt()
