@@ -110,7 +110,7 @@ class Step:
 
     def __init__(self, store: KVCache, first: int, starts: Sequence[int], positions: torch.Tensor) -> None:
         self.store, self.first, self.starts = store, first, list(starts)
-        # A replay joins many steps, and gives [B, T, 2]: each position, and the last one of its own step.
+        # Steps that were joined or cut give [B, T, 2]: each position, and the last one of its original step.
         self.given, self.reach = positions, None
         if positions.ndim == 3:
             positions, self.reach = positions.unbind(2)

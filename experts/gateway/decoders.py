@@ -12,9 +12,9 @@ import torch
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
 from experts.kv_cache import KVCache
-from experts.models.attention import count_states, next_logits
+from experts.models.attention import cache_needs, next_logits
 from experts.models.causal import ChainForCausalLM
-from experts.models.rotary import isolate_rows
+from experts.models.rotary import isolate_rows, steady_length
 from experts.models.stand_ins import StandIn
 
 
@@ -31,6 +31,10 @@ class Decoder(ABC):
         self._model, self._virtual = model, virtual
         self.lead = list(range(0 if virtual is None else -len(virtual), 0))  # comes before every prompt
         self._pools = list(dict.fromkeys(expert._pool for expert in experts_in(model)))
+        # Phi-3 reads its text anew when that grows past this length, because all of its keys change.
+        self.rereads_past = steady_length(model.config) and getattr(
+            model.config, "original_max_position_embeddings", None
+        )
 
     def missing(self) -> list[str]:
         """The blocks or experts that no reachable server has. Any thread may ask."""
@@ -44,15 +48,18 @@ class Decoder(ABC):
     def arrange(self, order: Sequence[int]) -> None:
         """Row i becomes what row `order[i]` was, or empty for -1. With no rows, the caches are freed."""
 
-    def step(self, first: int, texts: Sequence[Sequence[int]]) -> torch.Tensor:
+    def step(self, first: int, texts: Sequence[Sequence[int]], ahead: int = 0) -> torch.Tensor:
         """Adds tokens to the rows from `first` on, and returns each one's next logits, [B, V].
 
+        `ahead` more tokens of the same prompt are yet to come.
         Raises CacheFull, NoReplicaError or RemoteExpertError.
         """
         width, starts = max(map(len, texts)), self._lengths()[first : first + len(texts)]
         tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
         offsets = torch.arange(width) - torch.tensor([[width - len(text)] for text in texts])
         positions = (offsets + torch.tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
+        if ahead:
+            positions = torch.stack([positions, positions[:, -1:].expand_as(positions) + ahead], 2)
         return self._run(first, starts, tokens, positions)[:, -1]
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -96,7 +103,7 @@ class ChainDecoder(Decoder):
             tokens if self._virtual is None else self._embed(tokens),
             lambda hidden: self._pass(hidden, positions, first),
             1,
-            position_ids=positions.clamp(min=0),
+            position_ids=(positions if positions.ndim == 2 else positions[..., 0]).clamp(min=0),
         )
         return logits
 
@@ -116,7 +123,7 @@ class MoeDecoder(Decoder):
 
     def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
         super().__init__(model, virtual)
-        self._store, self._states = KVCache(), count_states(model.config)
+        self._store, self._needs = KVCache(), cache_needs(model.config)
         isolate_rows(model)
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -132,7 +139,7 @@ class MoeDecoder(Decoder):
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
         step = self._store.begin(len(self._store.lengths), first, starts, positions)
-        logits = next_logits(self._model, step, self._states, **self._inputs(tokens))
+        logits = next_logits(self._model, step, self._needs, **self._inputs(tokens))
         step.finish()
         return logits
 
@@ -182,7 +189,7 @@ def decoder_for(model: Any, virtual: torch.Tensor | None) -> Decoder:
 
 def _shares_a_cache(model: Any) -> bool:
     try:
-        count_states(model.config)
+        cache_needs(model.config)
     except UsageError:
         return False
     # Given several tokens, transformers' first Mamba starts from an empty state.

@@ -158,7 +158,11 @@ class Engine:
             texts = [[*self._decoder.lead, *job.tokens][job.prefilled :] for job in rest[:count]]
             partly = self._decoder.reads_in_parts and len(rest) == 1 and len(texts[0]) > _PREFILL_TOKENS
             try:
-                logits = self._decoder.step(first, [texts[0][:_PREFILL_TOKENS]] if partly else texts)
+                if partly:
+                    ahead = len(texts[0]) - _PREFILL_TOKENS
+                    logits = self._decoder.step(first, [texts[0][:_PREFILL_TOKENS]], ahead)
+                else:
+                    logits = self._decoder.step(first, texts)
             except CacheFull:
                 raise
             except Exception as error:  # the other rows are as they were
@@ -173,6 +177,10 @@ class Engine:
             first += count
 
     def _decode(self) -> None:
+        if limit := self._decoder.rereads_past:
+            for row in reversed(range(self._count_decoding())):
+                if len(self._decoder.lead) + len(self._running[row].tokens) == limit + 1:
+                    self._requeue(row)
         if jobs := self._running[: self._count_decoding()]:
             try:
                 logits = self._decoder.step(0, [job.tokens[-1:] for job in jobs])
@@ -199,11 +207,15 @@ class Engine:
         """Every row has the room of the longest, so that one waits, and is read anew when another leaves."""
         rows = range(len(self._running))
         longest = max(reversed(rows), key=lambda row: len(self._running[row].tokens))
-        job = self._running[longest]
-        job.prefilled, job.preempted, self._places = 0, True, len(rows) - 1
+        self._running[longest].preempted, self._places = True, len(rows) - 1
+        self._requeue(longest)
+
+    def _requeue(self, row: int) -> None:
+        job = self._running[row]
+        job.prefilled = 0
         with self._changed:
             self._waiting.appendleft(job)
-            self._keep([row for row in rows if row != longest])
+            self._keep([other for other in range(len(self._running)) if other != row])
 
     def _keep(self, order: Sequence[int]) -> None:
         with self._changed:

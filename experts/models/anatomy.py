@@ -3,7 +3,7 @@
 Shapes: B rows, T tokens, D features.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from experts.errors import UsageError, one_line
 from experts.kv_cache import KVCache
-from experts.models.attention import StepCache, count_states
+from experts.models.attention import StepCache, cache_needs
 from experts.models.loading import empty_text_model
 from experts.models.shell import Inert, LayerCall, Shell, Slot
 
@@ -28,6 +28,19 @@ class _Probe(NamedTuple):
     tokens: Tensor
 
 
+class _Watched:
+    """A part whose calls go to `watch`."""
+
+    def __init__(self, part: Any, watch: Callable[..., Any]) -> None:
+        self._part, self._watch = part, watch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._part, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._watch(self._part, *args, **kwargs)
+
+
 class Anatomy:
     """Raises UsageError, with the reason, if the model cannot be served by blocks.
 
@@ -38,12 +51,24 @@ class Anatomy:
     def __init__(self, model: Any) -> None:
         self.carried: list[dict[Slot, slice]] = []  # for each layer: the features that its arguments are
         try:
-            self.states, self.shell = count_states(model.config), Shell(model)
+            self.needs, self.shell = cache_needs(model.config), Shell(model)
+            for module in model.get_submodule(self.shell.layers_path).modules():
+                if any(
+                    one is None and name.endswith(("_state", "_states")) for name, one in vars(module).items()
+                ):
+                    raise UsageError("its layers keep states outside transformers' usual cache")
+            ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+            if ends - set(map(model.get_submodule, self.shell.weighted)):
+                raise UsageError("its embedding or its head is inside another module")
             with torch.no_grad(), torch.random.fork_rng([]):
                 first = self._find_outputs()
                 self.width = self.chain_width = first.calls[0].hidden.shape[-1]
                 self._find_carried(first)
                 self._check_cache()
+                try:
+                    self._probe(masks=False)
+                except Exception:
+                    self.shell.needs_masks = True
                 self._find_ends(model, first)
         except Exception as error:  # transformers' code may raise anything on a stand-in
             why = (
@@ -67,7 +92,7 @@ class Anatomy:
         }
         return torch.cat([calls[0].hidden, *found.values()], -1)
 
-    def _probe(self, parts_seed: int = 0, layers_seed: int = 1, **inputs: Any) -> _Probe:
+    def _probe(self, parts_seed: int = 0, layers_seed: int = 1, masks: bool = True, **inputs: Any) -> _Probe:
         shell, drawn = self.shell, [torch.Generator().manual_seed(seed) for seed in (parts_seed, layers_seed)]
         found = _Probe([], [], [], {}, torch.randint(7, 40, _POSITIONS.shape, generator=drawn[0]))
         like = torch.zeros(_POSITIONS.shape)
@@ -80,21 +105,22 @@ class Anatomy:
             return tuple(ys) if shell.extra_outputs else ys[0]
 
         def part(path: str, run: Any, *args: Any, **kwargs: Any) -> Any:
-            if found.used.setdefault(path, (len(found.calls), [*args, *kwargs.values()]))[0] != len(
-                found.calls
-            ):
+            first, _ = found.used.setdefault(path, (len(found.calls), [*args, *kwargs.values()]))
+            if path not in shell.weighted:
+                return run(*args, **kwargs)
+            if first != len(found.calls):
                 raise UsageError(f"its {path} runs more than once among its layers")
-            y = run(*args, **kwargs)
-            return torch.rand(y.shape, generator=drawn[0]) if path in shell.weighted else y
+            return torch.rand(run(*args, **kwargs).shape, generator=drawn[0])
 
-        parts = {}
-        for path, run in {
-            **{p: Inert(w, like) for p, w in shell.weighted.items()},
-            **shell.weightless,
-        }.items():
-            parts[path] = partial(part, path, run)
-            vars(parts[path])["weight"] = like.new_empty(0)
-        shell.run(like, parts, False, layer, True, input_ids=found.tokens, position_ids=_POSITIONS, **inputs)
+        parts = {
+            path: _Watched(one, partial(part, path))
+            for path, one in {
+                **{p: Inert(w, like) for p, w in shell.weighted.items()},
+                **shell.weightless,
+            }.items()
+            if not isinstance(one, nn.ModuleList | nn.ModuleDict)
+        }
+        shell.run(like, parts, False, layer, masks, input_ids=found.tokens, position_ids=_POSITIONS, **inputs)
         return found
 
     def _find_outputs(self) -> _Probe:
@@ -146,7 +172,7 @@ class Anatomy:
 
     def _check_cache(self) -> None:
         rows = len(_POSITIONS)
-        cache = StepCache(KVCache().begin(rows, 0, [0] * rows, _POSITIONS), self.states)
+        cache = StepCache(KVCache().begin(rows, 0, [0] * rows, _POSITIONS), self.needs)
         try:
             calls = self._probe(cache=cache).calls
         except Exception:
@@ -182,15 +208,15 @@ class Anatomy:
                 usual = "linear"
             end[path.replace(".", "_") if usual in end else usual] = path
         if "tokens" not in self.embedding or "linear" not in self.head:
-            raise UsageError("its embedding or its head is inside another module")
+            raise UsageError("it does not run its embedding before its layers, and its head after them")
 
 
 def why_not_by_blocks(config: transformers.PreTrainedConfig) -> str | None:
     """None if a model with this config can be served by blocks. It needs no weights."""
     try:
         Anatomy(empty_text_model(config))
-    except UsageError as error:
-        return str(error).partition("cannot be served by blocks: ")[2] or str(error)
+    except Exception as error:  # a constructor may raise anything
+        return str(error).partition("cannot be served by blocks: ")[2] or one_line(error)
     return None
 
 

@@ -3,8 +3,10 @@
 Its own code then makes the masks. Shapes: B rows, T new tokens, L tokens in all, H heads of size E.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -13,6 +15,7 @@ from transformers import cache_utils
 
 from experts.errors import UsageError
 from experts.kv_cache import Step
+from experts.models.rotary import given_reach
 
 _KEYS_ONLY = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 _WITH_STATES = (
@@ -22,17 +25,28 @@ _WITH_STATES = (
 )
 
 
-def count_states(config: Any) -> list[int]:
-    """How many states each layer keeps of a row. Raises UsageError if a session cannot keep its cache."""
+class CacheNeeds(NamedTuple):
+    states: list[int]  # how many each layer keeps of a row
+    has_keys: bool
+    scans_afresh: bool  # several tokens at once would pass over the state that the earlier ones left
+
+
+def cache_needs(config: Any) -> CacheNeeds:
+    """Raises UsageError if a session cannot keep the model's cache."""
     kinds, options = cache_utils.get_layer_types_and_kwargs(config)
     classes = [cache_utils.DYNAMIC_LAYER_TYPE_MAPPING.get(kind) for kind in kinds]
     for kind, found in zip(kinds, classes, strict=True):
         if found not in (*_KEYS_ONLY, *_WITH_STATES):
             raise UsageError(f"a session cannot keep the cache of its {kind} layers")
-    return [
-        own.get("number_of_states", 1) if found in _WITH_STATES else 0
-        for found, own in zip(classes, options, strict=True)
-    ]
+    code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    return CacheNeeds(
+        [
+            own.get("number_of_states", 1) * (one in _WITH_STATES)
+            for one, own in zip(classes, options, strict=True)
+        ],
+        any(one not in (cache_utils.LinearAttentionLayer, cache_utils.DummyLayer) for one in classes),
+        hasattr(code, "mamba_scan_forward"),  # the first Mamba's
+    )
 
 
 class StepCache(transformers.Cache):
@@ -44,9 +58,10 @@ class StepCache(transformers.Cache):
     is_sliding = is_linear = is_dummy = (False,)  # type: ignore[assignment]
     is_compileable = False
 
-    def __init__(self, step: Step, states: Sequence[int], rows: Sequence[int] | None = None) -> None:
+    def __init__(self, step: Step, needs: CacheNeeds, rows: Sequence[int] | None = None) -> None:
         self._step, self._own = step, range(len(step.starts)) if rows is None else rows
-        self.layers: Any = _States(step, states, self._own)
+        self.layers: Any = _States(step, needs.states, self._own)
+        self._needs = needs
         self.was_measured = False  # whether the model has asked for the length, which padding adds to
         self.attention_mask: Tensor | None = None
         self._taken: tuple[Tensor, Tensor] | None = None
@@ -69,6 +84,15 @@ class StepCache(transformers.Cache):
     def put(self, whole: Tensor, own: Tensor) -> None:
         """The reverse of `take`."""
         whole[self._taken or ...] = own
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Within it, rotary embeddings go by the step's `reach`."""
+        outer = given_reach.set(None if self._step.reach is None else self.take(self._step.reach))
+        try:
+            yield
+        finally:
+            given_reach.reset(outer)
 
     def keep(self) -> None:
         """Stores the states of the layers that have run."""
@@ -99,6 +123,10 @@ class StepCache(transformers.Cache):
             return self._step.starts[self._own[0]] > 0
         return super().has_previous_state(layer_idx, state_idx)
 
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """A layer takes this many tokens one by one."""
+        return self.position_ids.shape[1] if self._needs.scans_afresh and self.has_previous_state() else 0
+
     def _align(self) -> None:
         """Each row's tokens, old and new, move to the right, with no padding between them."""
         step, positions = self._step, self._step.positions
@@ -110,7 +138,7 @@ class StepCache(transformers.Cache):
         own, self._length = self.take(positions), max(ends)
         self.position_ids = own.clamp(min=0)
         slots = torch.arange(-self._length, 0, device=own.device) + own.new_tensor(ends)[:, None]
-        if min(ends) < self._length:
+        if min(ends) < self._length and self._needs.has_keys:
             self.attention_mask = slots >= 0
         self._read = (rows + step.first, slots.clamp(min=0))
         self._real = None if min(counts) == width else (own >= 0).nonzero(as_tuple=True)
@@ -161,37 +189,38 @@ class _States:
         return rows, self._step.sides(rows)
 
 
-def step_caches(step: Step, states: Sequence[int], unpadded: bool = False) -> list[StepCache]:
-    """One for each group of rows that can run together. `states` is `count_states` of the model.
+def step_caches(step: Step, needs: CacheNeeds, unpadded: bool = False) -> list[StepCache]:
+    """One for each group of rows that can run together.
 
     Padding would enter a state, so with states only rows that bring equally many tokens are together.
     With `unpadded`, they must also have had equally many.
     """
     if step.even:
-        return [StepCache(step, states)]
+        return [StepCache(step, needs)]
     groups: dict[object, list[int]] = {}
-    has_states = any(states)
+    has_states = any(needs.states)
     for row, (start, end) in enumerate(zip(step.starts, step.ends, strict=True)):
         if end > start:
             key = (start, end) if unpadded else has_states and (end - start, start > 0)
             groups.setdefault(key, []).append(row)
-    return [StepCache(step, states, rows) for rows in groups.values()]
+    return [StepCache(step, needs, rows) for rows in groups.values()]
 
 
-def next_logits(model: Any, step: Step, states: Sequence[int], **inputs: Tensor) -> Tensor:
+def next_logits(model: Any, step: Step, needs: CacheNeeds, **inputs: Tensor) -> Tensor:
     """[B, 1, V]: runs a whole model on a step in which each row has a token. `inputs` are [B, T, ...]."""
     found: list[Tensor] = []
-    caches = step_caches(step, states)
+    caches = step_caches(step, needs)
     for cache in caches:
-        output = model(
-            **{name: cache.take(value) for name, value in inputs.items()},
-            attention_mask=cache.attention_mask,
-            position_ids=cache.position_ids,
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-            output_router_logits=False,
-        )
+        with cache.reaching():
+            output = model(
+                **{name: cache.take(value) for name, value in inputs.items()},
+                attention_mask=cache.attention_mask,
+                position_ids=cache.position_ids,
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+                output_router_logits=False,
+            )
         found.append(output.logits[:, -1:])
         cache.keep()
     if len(found) == 1:

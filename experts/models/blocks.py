@@ -6,6 +6,7 @@ Shapes: B rows, T new tokens, D features.
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from experts.kv_cache import KVCache, Step, shared_in_call
 from experts.models.anatomy import Anatomy
 from experts.models.attention import StepCache, step_caches
 from experts.models.block_shards import shard_layer
-from experts.models.rotary import isolated, replayed_reach
+from experts.models.rotary import isolated
 from experts.models.shell import LayerCall
+from experts.server.compute.out_of_memory import is_out_of_memory
 from experts.server.parallel.plan import ShardPlan
 
 _Runs = list[tuple[StepCache, list[LayerCall]]]
@@ -118,16 +120,13 @@ class Block(nn.Module):
         self._check(hidden)
         if step.reach is not None and not self._is_causal:
             raise ValueError(
-                "its attention is not causal, so a lost cache cannot be rebuilt: reset the session"
+                "its attention is not causal, so its cache cannot be rebuilt, or filled in pieces"
             )
         runs = []
-        for cache in step_caches(step, self._anatomy.states, unpadded):
-            outer = replayed_reach.set(None if step.reach is None else cache.take(step.reach))
-            try:
-                inputs = {"attention_mask": cache.attention_mask, "position_ids": cache.position_ids}
+        for cache in step_caches(step, self._anatomy.needs, unpadded):
+            inputs = {"attention_mask": cache.attention_mask, "position_ids": cache.position_ids}
+            with nullcontext() if step.reach is None else cache.reaching():
                 runs.append((cache, self._record(cache.take(hidden), cache=cache, **inputs)))
-            finally:
-                replayed_reach.reset(outer)
             cache.was_measured = False
         return runs
 
@@ -153,25 +152,25 @@ class Block(nn.Module):
     def _cache_use(self) -> _CacheUse:
         """Decodes a few tokens. Raises UsageError if that fails, or differs from a forward over them all."""
         device, store = next(self.layer.parameters()).device, KVCache()
-        x = torch.randn(1, 3, self._anatomy.chain_width, generator=torch.Generator().manual_seed(0))
-        x, positions = x.to(device, self.dtype), torch.arange(3, device=device)[None]
+        x = torch.randn(2, 5, self._anatomy.chain_width, generator=torch.Generator().manual_seed(0))
+        x, positions = x.to(device, self.dtype), torch.arange(5, device=device).expand(2, 5)
         refusal = f"{self._config.model_type} cannot be served by blocks: its layer {self._index}"
         modes = {module: module.training for module in self.modules()}
         try:
             with torch.no_grad():
                 self.eval()
-                for own in (slice(0, 2), slice(2, 3)):
-                    step = store.begin(1, 0, [own.start], positions[:, own])
+                for own in (slice(0, 2), slice(2, 3), slice(3, 5)):
+                    step = store.begin(2, 0, [own.start] * 2, positions[:, own])
                     ((cache, calls),) = self._plan(x[:, own], step, False)
-                    y = self._run(x[:, own], calls)
+                    y = self._run(x[:, own].contiguous(), calls)
                     cache.keep()
                     step.finish()
                 # In 16 bits, rounding alone may change a token's experts.
-                whole = self.forward(x)[:, 2:] if self._is_causal and self.dtype.itemsize > 2 else y
-        except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"{refusal} cannot decode from a session's cache ({one_line(error):.200})"
-            ) from error
+                whole = self.forward(x)[:, 3:] if self._is_causal and self.dtype.itemsize > 2 else y
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise UsageError(f"{refusal} fails in a session ({one_line(error):.200})") from error
         finally:
             for module, mode in modes.items():
                 module.training = mode

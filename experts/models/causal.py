@@ -70,8 +70,6 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
     _anchor: Tensor  # gives a thin model a device and a dtype
     _ends: dict[str, str]  # the path here of each module of the embedding and the head
 
-    _is_stateful = False  # a session can be rewound, whatever its layers keep
-
     @property
     def blocks(self) -> RemoteSequential:
         blocks: RemoteSequential = self._part(self._anatomy.shell.layers_path)

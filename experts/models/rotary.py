@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# [B, T]: the last position of the step that first brought each token, while several steps are replayed.
-replayed_reach: ContextVar[Tensor | None] = ContextVar("replayed_reach", default=None)
+# [B, T]: the last position that each token comes with, if it is not the last one of its row in this call.
+given_reach: ContextVar[Tensor | None] = ContextVar("given_reach", default=None)
 
 
 def isolate_rows(model: nn.Module) -> None:
@@ -43,7 +43,7 @@ def steady_length(config: Any) -> int | None:
 def _by_reach(
     module: nn.Module, steady: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    if (reach := replayed_reach.get()) is None:
+    if (reach := given_reach.get()) is None:
         reach = position_ids.reshape(-1, *position_ids.shape[-2:])[0].amax(1, keepdim=True)
     reach = reach.clamp(min=steady - 1).expand(position_ids.shape[-2:])
     tables: list[Tensor] = []

@@ -59,6 +59,7 @@ class Shell:
             raise UsageError(f"it has {len(lists)} lists of {self.count} layers, and a chain needs one")
         self.layers_path = lists[0]
         self.extra_outputs = 0  # after the hidden state, if a layer returns a tuple
+        self.needs_masks = False  # also where no layer runs
         self._layers = [_plain(layer) for layer in model.get_submodule(self.layers_path)]
         self.weighted: dict[str, int | None] = {}  # each such part's output features, if not its input's
         self._weightless: dict[torch.device, dict[str, nn.Module]] = {}
@@ -123,7 +124,10 @@ class Shell:
         own |= self._weightless_on(like.device)
         own |= parts
         own[self.layers_path] = [_StandInLayer(at, plain, layer) for at, plain in enumerate(self._layers)]
-        shared = {"config": self.config if masks else self._unmasked, "training": training}
+        shared = {
+            "config": self.config if masks or self.needs_masks else self._unmasked,
+            "training": training,
+        }
         trunk = {path: _shallow_copy(module, shared) for path, module in self._trunk}
         for path, part in (*own.items(), *trunk.items()):
             if path:
@@ -176,7 +180,7 @@ class Inert:
         if self._width is None:
             x: Tensor = args[0]
             return x
-        return self._like.new_zeros(()).expand(*self._like.shape[:2], self._width)
+        return self._like.new_zeros(*self._like.shape[:2], self._width)
 
 
 class _StandInLayer:
@@ -195,7 +199,11 @@ class _StandInLayer:
 
 
 def _plain(layer: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(layer).items() if isinstance(value, str | int | float)}
+    return {
+        name: value
+        for name, value in {**vars(type(layer)), **vars(layer)}.items()
+        if isinstance(value, str | int | float)
+    }
 
 
 def _shallow_copy(module: nn.Module, changes: dict[str, Any]) -> Any:

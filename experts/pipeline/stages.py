@@ -105,7 +105,7 @@ class Stages:
     ) -> torch.Tensor:
         """Adds `hidden` [B, T, ...] to the rows from `first` on, and returns its last `tail` outputs.
 
-        `positions` [B, T] is negative for padding. Without `wait`, each server is tried only once.
+        `positions` is as `Step` takes it. Without `wait`, each server is tried only once.
         Raises RemoteExpertError or NoReplicaError.
         """
         if (autocast := autocast_of([hidden])) != self._request.mode.autocast:
@@ -297,6 +297,8 @@ class Stages:
 
 def _with_reach(positions: torch.Tensor) -> torch.Tensor:
     """[B, T, 2]: with the last of each row beside each, since a rotary embedding may depend on it."""
+    if positions.ndim == 3:
+        return positions
     if positions.shape[1] == 1:
         return positions.unsqueeze(2).expand(-1, 1, 2)
     return torch.stack([positions, positions.amax(1, keepdim=True).expand_as(positions)], 2)

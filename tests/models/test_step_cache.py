@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from experts.kv_cache import KVCache
-from experts.models.attention import count_states, next_logits
+from experts.models.attention import cache_needs, next_logits
 from experts.models.rotary import isolate_rows
 from tests.models import tiny
 
@@ -46,7 +46,7 @@ def test_each_row_gets_its_own_numbers_also_when_a_step_is_made_twice(name):
         for given in (tokens.flip(0), tokens):
             assert store.can_resume(0, starts)
             step = store.begin(3, 0, starts, positions)
-            logits = next_logits(model, step, count_states(model.config), input_ids=given)
+            logits = next_logits(model, step, cache_needs(model.config), input_ids=given)
             step.finish()
         for row, own in enumerate(alone):
             output = own[0](tokens[row : row + 1, -counts[row] :], cache=own[1], use_cache=True)
