@@ -1,6 +1,7 @@
 """A chain of remote blocks gives transformers' own numbers, for every family."""
 
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -14,8 +15,8 @@ from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_prefix
 from experts.models.tokenizer import encode_chat, load_tokenizer
 from experts.server.hosting import identity
-from tests.helpers import eventually, usage
-from tests.models import tiny
+from tests.helpers import eventually, swarm_in_this_process, usage
+from tests.models import released_blocks, tiny
 
 IDS = torch.randint(2, 97, (3, 7), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(7) >= torch.tensor([[0], [3], [6]])).long()
@@ -257,3 +258,17 @@ def test_a_checkpoint_of_the_base_model_alone_loads_in_the_dtype_asked_for(folde
     for link in (loader.embedding(), *map(loader.block, range(BLOCKS)), loader.head()):
         x = link(x)
     assert_close(x, local(IDS).logits.double())
+
+
+@pytest.mark.parametrize("kind", tiny.DENSE)
+def test_a_server_resumes_from_what_the_first_release_saved(tmp_path, kind):
+    saved = torch.load(Path(__file__).with_name("released_blocks.pt"))[kind]
+    folder = released_blocks.save(tmp_path / "model", saved["config"])
+    for name, data in saved["files"].items():
+        (tmp_path / name).write_bytes(data.numpy().tobytes())
+    hosted = dict(CheckpointBlocks(BlockLoader(Checkpoint(folder)), None, ends=True))
+    with swarm_in_this_process(
+        hosted, train="sync", optimizer="sgd", lr=0.5, checkpoint_dir=tmp_path
+    ) as swarm:
+        model = RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht, thin=True, trained=True)
+        assert_close(model(released_blocks.IDS).logits, saved["logits"])
