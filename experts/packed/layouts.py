@@ -174,7 +174,8 @@ def nibbles(codes: torch.Tensor) -> torch.Tensor:
 
 def joined(codes: torch.Tensor) -> torch.Tensor:
     """The inverse of `nibbles`."""
-    return codes[..., ::2] | codes[..., 1::2] << 4
+    wide = codes.contiguous().view(torch.int16)
+    return (wide | wide >> 4).to(torch.uint8)
 
 
 def paired(scales: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -33,8 +33,7 @@ def packed_bytes(shape: torch.Size, kind: str) -> int:
 
 
 def _int8(values: torch.Tensor) -> Parts:
-    least, most = values.aminmax(dim=1, keepdim=True)
-    scales = (torch.maximum(-least, most) / 127).bfloat16()
+    scales = (values.abs().amax(1, keepdim=True) / 127).bfloat16()
     return _round(values, scales).clamp_(-127, 127).to(torch.int8), scales
 
 
