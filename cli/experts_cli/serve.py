@@ -51,6 +51,8 @@ def serve(
     require_consent(swarm.host, swarm.secret_file, swarm.open_to_all)
     if settings.auto and (parts.blocks or parts.ends):
         raise UsageError("--auto moves an MoE model's experts: for blocks, use --blocks auto")
+    if parts.quantize and settings.train != "frozen":
+        raise UsageError("--train cannot train weights that --quantize has packed: give one of them")
     values: dict[str, Any] = vars(settings) | {"rowwise": settings.rowwise or model is not None}
     if parts.blocks == "auto":
         values["memory"] = None  # the budget is then the source's

@@ -17,7 +17,7 @@ from experts.models.anatomy import Anatomy
 from experts.models.blocks import Block, Embedding, LmHead
 from experts.models.checkpoint import Checkpoint
 from experts.models.families import default_prefix, ends_prefix
-from experts.models.loading import empty_model, fill, load
+from experts.models.loading import empty_model, fill, load, weight_bytes
 from experts.models.rotary import isolate_rows
 from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Index, Read
@@ -52,12 +52,18 @@ class BlockLoader:
     @property
     def block_bytes(self) -> int:
         """Of the largest block."""
-        return max(sum(weight.nbytes for weight in layer.parameters()) for layer in self._layers)
+        return max(
+            weight_bytes(
+                self.model, self.checkpoint, [self._key(at, name) for name, _ in layer.named_parameters()]
+            )
+            for at, layer in enumerate(self._layers)
+        )
 
     @property
     def ends_bytes(self) -> int:
-        parts = nn.ModuleList(map(self.model.get_submodule, self.anatomy.shell.weighted))
-        return sum(weight.nbytes for weight in parts.parameters())
+        inside = f"{self.anatomy.shell.layers_path}."
+        names = [name for name, _ in self.model.named_parameters() if not name.startswith(inside)]
+        return weight_bytes(self.model, self.checkpoint, names)
 
     def block(self, index: int) -> Block:
         layers, empty = self._layers, self._layers[index]
@@ -176,7 +182,8 @@ def choose_blocks(dht: DHT, loader: BlockLoader, prefix: str, budget_bytes: int,
         [
             record
             for record in listed.get(f"{prefix.removesuffix('.')}.{index}", ())
-            if record.state == "serving" and (record.model, record.dtype) == (ours.model, ours.dtype)
+            if record.state == "serving"
+            and (record.model, record.dtype, record.packing) == (ours.model, ours.dtype, ours.packing)
         ]
         for index in range(count)
     ]

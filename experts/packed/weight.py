@@ -409,6 +409,8 @@ def _squeeze(weight: PackedWeight, dim: int) -> Any:
 def _cat(weights: Sequence[Any], dim: int = 0) -> Any:
     if not all(isinstance(one, PackedWeight) for one in weights):
         return None
+    if len(weights) == 1:
+        return _clone(weights[0])
     if (dim := _stored_dim(weights[0], dim)) == -1:
         return None
     weights = [_by_rows(one) for one in weights]

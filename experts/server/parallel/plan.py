@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
+from experts.packed import PackedWeight
 
 Index = tuple[slice, ...]
 Read = Callable[[str, Index], torch.Tensor]  # a copy of part of a parameter, by its name
@@ -96,7 +97,9 @@ def make_shard(
         setattr(
             module.get_submodule(owner),
             attribute,
-            nn.Parameter(own.zero_() if rank and name in once else own),
+            nn.Parameter(own.for_kernel(), False)
+            if isinstance(own, PackedWeight)
+            else nn.Parameter(own.zero_() if rank and name in once else own),
         )
     module.to(device)
     return plan
