@@ -93,7 +93,7 @@ def test_a_model_keeps_to_one_packing_and_says_which(tmp_path, swarm, split):
     serve(parts(name, split, "int8", [0]))
     first = serve(parts(name, split, "int4"))
     assert_runs_as(model := load(name), rounded(name, "int4", split))
-    first.shutdown()
+    first.close()
     serve(parts(name, split))
     with pytest.raises(NoReplicaError, match="packed as int4"):
         model(IDS)
