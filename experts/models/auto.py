@@ -89,6 +89,8 @@ class RemoteModelForCausalLM:
         require(model, choice)
         pools, timeouts = model.chain._pools, model.chain._settings[0]
         flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
+        if choice.chosen and choice.chosen[2] != checkpoint.packing:
+            flags += ["--quantize", choice.chosen[2]]
         served_in = choice.chosen[1] if choice.chosen else asked
         note_model(
             pools, flags + ["--dtype", served_in] * (checkpoint.dtype(served_in) != checkpoint.dtype("auto"))

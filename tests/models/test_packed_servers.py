@@ -9,9 +9,10 @@ import pytest
 import torch
 import transformers
 
-from experts import NoReplicaError, RemoteModelForCausalLM
+from experts import NoReplicaError, RemoteModelForCausalLM, RemoteSequential
 from experts.errors import UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
+from experts.models.causal import chain_model
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
 from experts.models.loading import empty_model, fill
@@ -71,13 +72,37 @@ def assert_runs_as(model, local):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("split", ["experts", "blocks"])
-@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "compressed", "ggml"])
-def test_a_published_format_is_served_and_exported_with_its_numbers(tmp_path, swarm, kind, split):
+PUBLISHED = {
+    "fp8": quantized.fp8,
+    "mxfp4": quantized.mxfp4,
+    "int4": quantized.compressed,
+    "gguf": partial(quantized.ggml, architecture="qwen35moe"),
+}
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_a_published_moe_is_served_by_its_blocks_with_its_numbers(tmp_path, swarm, kind):
     serve, load = swarm
-    name, local = getattr(quantized, kind)(
-        tmp_path, **{"architecture": "qwen35moe"} if kind == "ggml" else {}
+    name, local = PUBLISHED[kind](tmp_path)
+    serve(hosted := parts(name, "blocks"))
+    loader = BlockLoader(Checkpoint(name))
+    assert_runs_as(
+        chain_model(loader, RemoteSequential(loader.config, load.keywords["dht"], hosted.prefix), []).eval(),
+        local,
     )
+
+
+@pytest.mark.parametrize(
+    ("write", "split"),
+    [
+        *((write, "experts") for write in PUBLISHED.values()),
+        (partial(quantized.ggml, architecture="llama"), "blocks"),
+    ],
+    ids=[*PUBLISHED, "dense gguf"],
+)
+def test_a_published_format_is_served_and_exported_with_its_numbers(tmp_path, swarm, write, split):
+    serve, load = swarm
+    name, local = write(tmp_path)
     serve(hosted := parts(name, split))
     assert any(isinstance(one, PackedWeight) for one in hosted[next(iter(hosted))].parameters())
     assert_runs_as(model := load(name), local)
@@ -89,7 +114,7 @@ def test_a_published_format_is_served_and_exported_with_its_numbers(tmp_path, sw
 @pytest.mark.parametrize("split", ["experts", "blocks"])
 def test_a_model_keeps_to_one_packing_and_says_which(tmp_path, swarm, split):
     serve, load = swarm
-    name = plain(tmp_path)
+    name = plain(tmp_path, "qwen3_moe" if split == "experts" else "qwen3")
     serve(parts(name, split, "int8", [0]))
     first = serve(parts(name, split, "int4"))
     assert_runs_as(model := load(name), rounded(name, "int4", split))
