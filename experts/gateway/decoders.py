@@ -123,7 +123,7 @@ class MoeDecoder(Decoder):
 
     def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
         super().__init__(model, virtual)
-        self._store, self._needs = KVCache(), cache_needs(model.config)
+        self._store, self._needs = KVCache(), cache_needs(model.config.get_text_config())
         isolate_rows(model)
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -189,12 +189,10 @@ def decoder_for(model: Any, virtual: torch.Tensor | None) -> Decoder:
 
 def _shares_a_cache(model: Any) -> bool:
     try:
-        cache_needs(model.config)
+        cache_needs(model.config.get_text_config())
     except UsageError:
         return False
-    # Given several tokens, transformers' first Mamba starts from an empty state.
-    forgets = any("dt_proj" in module._modules for module in model.modules())
-    return not forgets and model._supports_default_dynamic_cache()
+    return bool(model._supports_default_dynamic_cache())
 
 
 def _table_by_token(model: Any) -> str | None:
@@ -203,6 +201,6 @@ def _table_by_token(model: Any) -> str | None:
     for path, module in model.named_modules():
         if module not in ends and not isinstance(module, StandIn | BalancedRemoteExpert):
             tables = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            if any(table.ndim == 2 and len(table) == model.config.vocab_size for table in tables):
+            if any(table.ndim == 2 and len(table) == ends[0].num_embeddings for table in tables):
                 return str(path)
     return None

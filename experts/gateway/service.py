@@ -66,10 +66,10 @@ class Gateway:
         self.name, self.limits, self.decoder = name, limits, decoder
         self.engine = Engine(decoder, limits)
         self.metrics = GatewayMetrics(self.engine)
-        self._tokenizer, self._vocabulary = tokenizer, model.config.vocab_size
+        self._tokenizer, self._vocabulary = tokenizer, model.config.get_text_config().vocab_size
         ends = model.generation_config.eos_token_id
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
-        context = context_of(model.config)
+        context = context_of(model.config.get_text_config())
         self.context: int = (
             context - len(decoder.lead) if context else limits.max_input_tokens + limits.max_new_tokens
         )

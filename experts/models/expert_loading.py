@@ -35,7 +35,9 @@ class CheckpointExperts(OnDemand):
     ) -> None:
         self._checkpoint, self._dtype = checkpoint, checkpoint.dtype(dtype)
         # Digests are of the weights before a narrower dtype rounds them.
-        self._model = empty_model(checkpoint, torch.promote_types(self._dtype, checkpoint.dtype("auto")))
+        self._model = empty_model(
+            checkpoint, torch.promote_types(self._dtype, checkpoint.dtype("auto")), or_whole=True
+        )
         self._stacks = find_stacks(self._model)
         count = min(stack.module.num_experts for stack in self._stacks.values())
         if indices and max(indices) >= count:
@@ -72,11 +74,13 @@ class CheckpointExperts(OnDemand):
 
 def why_not_by_experts(config: Any) -> str | None:
     """None if a model with this config can be served by its experts. It needs no weights."""
-    text = config.get_text_config(decoder=True)
-    config = copy.deepcopy(text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config)
+    text, causal = config.get_text_config(decoder=True), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    config = copy.deepcopy(text if type(text) in causal else config)
+    whole = type(config) not in causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto: Any = transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
     try:
         with torch.device("meta"), meta_device_safe_creation_ops():
-            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            model = auto.from_config(config, trust_remote_code=False)
     except Exception as error:  # a constructor may raise anything
         return f"transformers makes no causal language model of it: {one_line(error):.200}"
     try:

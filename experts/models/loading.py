@@ -23,18 +23,23 @@ from experts.packed import PackedWeight, packed_bytes
 _readers: WeakKeyDictionary[nn.Module, "_Reader"] = WeakKeyDictionary()
 
 
-def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
+def empty_model(
+    checkpoint: Checkpoint, dtype: torch.dtype | str = "auto", or_whole: bool = False, **options: Any
+) -> Any:
     """Its weights are on the meta device, in the dtypes that they will have, and computed buffers are real.
 
     Of a multimodal checkpoint, it is the text model. `options` are `from_config`'s, such as
-    `attn_implementation`. Raises UsageError if transformers has no causal language model for it.
+    `attn_implementation`. Raises UsageError if transformers has no causal language model for it, unless
+    `or_whole` allows the multimodal model itself then.
     """
     dtype = checkpoint.dtype(dtype) if isinstance(dtype, str) else dtype
     config = copy.deepcopy(checkpoint.config)
     text, causal = config.get_text_config(decoder=True), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) in causal:
         model = whole = _build(transformers.AutoModelForCausalLM, config, dtype, options)
-    elif type(text) in causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    elif (or_whole or type(text) in causal) and type(
+        config
+    ) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         model = whole = _build(transformers.AutoModelForImageTextToText, config, dtype, options)
     else:
         raise UsageError(f"transformers has no causal language model of the type {config.model_type}")

@@ -96,7 +96,7 @@ def load_without_experts(checkpoint: Checkpoint, dtype: str, options: dict[str, 
 
     `options` are those of its `from_pretrained`. Raises UsageError if they would change the experts.
     """
-    served = empty_model(checkpoint, dtype)
+    served = empty_model(checkpoint, dtype, or_whole=True)
     whole: Any = type(served)
     config = copy.deepcopy(options.get("config") or served.config)
     overrides = {key: value for key, value in options.items() if hasattr(config, key)}

@@ -97,13 +97,14 @@ def multimodal(kind):
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5_moe"])
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5_moe", "qwen3_vl_moe"])
 def test_a_multimodal_checkpoint_gives_its_text_model_or_has_its_experts_offloaded(swarm, tmp_path, kind):
     folder = save(multimodal(kind), tmp_path)
     local, whole = (transformers.AutoModelForImageTextToText.from_pretrained(folder) for _ in range(2))
     assert why_not_by_experts(local.config) is None
     with swarm.add_server(parts(folder)):
-        assert_runs_as(RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht), local)
+        assert_runs_as(model := RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht), local)
+        assert_the_gateway_decodes_as(model, local)
         assert_runs_as(offload_experts(whole, dht=swarm.dht), local)
 
 
