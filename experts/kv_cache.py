@@ -32,7 +32,7 @@ class KVCache:
         self.buffers: dict[Hashable, torch.Tensor] = {}
         self.states: dict[Hashable, torch.Tensor] = {}
         self.summed: dict[int, tuple[int, int]] = {}  # by row: the tokens in each side of its states
-        self._room = (0, 0)
+        self.room = (0, 0)  # R and L
         self._grant = grant
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -75,17 +75,17 @@ class KVCache:
     def buffer(self, name: Hashable, like: torch.Tensor) -> torch.Tensor:
         """Made on first use, for values like `like`, which is [B, T, ...]."""
         if (found := self.buffers.get(name)) is None:
-            found = self.buffers[name] = _zeros(self._room, like)
+            found = self.buffers[name] = _zeros(self.room, like)
         return found
 
     def state(self, name: Hashable, like: torch.Tensor) -> torch.Tensor:
         """Made on first use, for values like `like`, which is [B, ...]."""
         if (found := self.states.get(name)) is None:
-            found = self.states[name] = _zeros((self._room[0], 2), like[:, None])
+            found = self.states[name] = _zeros((self.room[0], 2), like[:, None])
         return found
 
     def _fit(self, rows: int, length: int) -> None:
-        had_rows, had_length = self._room
+        had_rows, had_length = self.room
         fits = rows <= had_rows and length <= had_length
         if fits and had_rows * had_length <= _SLACK * rows * (length + _PAGE):
             return
@@ -95,14 +95,14 @@ class KVCache:
             had_length = (length * 5 // 4 // _PAGE + 1) * _PAGE
         room = (had_rows if rows <= had_rows else max(rows, had_rows * 3 // 2), had_length)
         self._grant(*room)
-        kept = (slice(min(room[0], self._room[0])), slice(min(room[1], self._room[1])))
+        kept = (slice(min(room[0], self.room[0])), slice(min(room[1], self.room[1])))
         for name, old in self.buffers.items():
             self.buffers[name] = new = _zeros(room, old)
             new[kept] = old[kept]
-        for name, old in self.states.items() if room[0] != self._room[0] else ():
+        for name, old in self.states.items() if room[0] != self.room[0] else ():
             self.states[name] = new = _zeros((room[0], 2), old)
             new[kept[0]] = old[kept[0]]
-        self._room = room
+        self.room = room
 
 
 class Step:

@@ -180,10 +180,15 @@ class RowDecoder(Decoder):
 
 def decoder_for(model: Any, virtual: torch.Tensor | None) -> Decoder:
     """Raises UsageError if the model cannot take the tuned prompt."""
-    if isinstance(model, ChainForCausalLM):
-        return ChainDecoder(model, virtual)
-    if virtual is not None and (table := _table_by_token(model)):
+    is_chain = isinstance(model, ChainForCausalLM)
+    if (
+        virtual is not None
+        and (not is_chain or any(model._anatomy.carried))
+        and (table := _table_by_token(model))
+    ):
         raise UsageError(f"--adapter: this model looks each token up in {table}, so it takes no tuned prompt")
+    if is_chain:
+        return ChainDecoder(model, virtual)
     return (MoeDecoder if _shares_a_cache(model) else RowDecoder)(model, virtual)
 
 

@@ -26,6 +26,7 @@ class _Probe(NamedTuple):
     outputs: list[Tensor]
     used: dict[str, tuple[int, list[Any]]]  # by part: how many layers had run before it, and its arguments
     tokens: Tensor
+    made: dict[str, Tensor]  # what each part with weights gave, and under "" the logits
 
 
 class _Watched:
@@ -94,11 +95,11 @@ class Anatomy:
 
     def _probe(self, parts_seed: int = 0, layers_seed: int = 1, masks: bool = True, **inputs: Any) -> _Probe:
         shell, drawn = self.shell, [torch.Generator().manual_seed(seed) for seed in (parts_seed, layers_seed)]
-        found = _Probe([], [], [], {}, torch.randint(7, 40, _POSITIONS.shape, generator=drawn[0]))
-        like = torch.zeros(_POSITIONS.shape)
+        found = _Probe([], [], [], {}, torch.randint(7, 40, _POSITIONS.shape, generator=drawn[0]), {})
+        like = torch.zeros(_POSITIONS.shape, dtype=torch.float64)
 
         def layer(index: int, call: LayerCall) -> Any:
-            ys = [torch.rand(call.hidden.shape, generator=drawn[1]) for _ in range(1 + shell.extra_outputs)]
+            ys = [_draw(call.hidden, drawn[1]) for _ in range(1 + shell.extra_outputs)]
             found.calls.append(call)
             found.order.append(index)
             found.outputs.append(ys[0].clone())
@@ -110,7 +111,8 @@ class Anatomy:
                 return run(*args, **kwargs)
             if first != len(found.calls):
                 raise UsageError(f"its {path} runs more than once among its layers")
-            return torch.rand(run(*args, **kwargs).shape, generator=drawn[0])
+            found.made[path] = _draw(run(*args, **kwargs), drawn[0])
+            return found.made[path].clone()
 
         parts = {
             path: _Watched(one, partial(part, path))
@@ -120,7 +122,9 @@ class Anatomy:
             }.items()
             if not isinstance(one, nn.ModuleList | nn.ModuleDict)
         }
-        shell.run(like, parts, False, layer, masks, input_ids=found.tokens, position_ids=_POSITIONS, **inputs)
+        found.made[""] = shell.run(
+            like, parts, False, layer, masks, input_ids=found.tokens, position_ids=_POSITIONS, **inputs
+        )
         return found
 
     def _find_outputs(self) -> _Probe:
@@ -209,6 +213,20 @@ class Anatomy:
             end[path.replace(".", "_") if usual in end else usual] = path
         if "tokens" not in self.embedding or "linear" not in self.head:
             raise UsageError("it does not run its embedding before its layers, and its head after them")
+        self.is_plain = self._has_plain_ends(probe)
+
+    def _has_plain_ends(self, probe: _Probe) -> bool:
+        """Whether in eval mode the model only calls its embedding, its layers, a norm and its head."""
+        if [*self.embedding, *self.head] != ["tokens", "norm", "linear"] or self.chain_width > self.width:
+            return False
+        tokens, norm, linear = *self.embedding.values(), *self.head.values()
+        taken = [
+            probe.calls[0].hidden,
+            *(one for path in (norm, linear) for one in probe.used[path][1]),
+            probe.made[""],
+        ]
+        given = [probe.made[tokens], probe.outputs[-1], probe.made.get(norm), probe.made[linear]]
+        return len(taken) == len(given) and _same(tuple(taken), tuple(given))
 
 
 def why_not_by_blocks(config: transformers.PreTrainedConfig) -> str | None:
@@ -218,6 +236,11 @@ def why_not_by_blocks(config: transformers.PreTrainedConfig) -> str | None:
     except Exception as error:  # a constructor may raise anything
         return str(error).partition("cannot be served by blocks: ")[2] or one_line(error)
     return None
+
+
+def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Wide and exact enough to show any cap or cast."""
+    return torch.randn(like.shape, generator=generator, dtype=torch.float64) * 1e6
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -65,7 +65,7 @@ class StepCache(transformers.Cache):
         self.was_measured = False  # whether the model has asked for the length, which padding adds to
         self.attention_mask: Tensor | None = None
         self._taken: tuple[Tensor, Tensor] | None = None
-        self._read: tuple[Tensor, Tensor] | None = None
+        self._read: Tensor | None = None
         if step.even:
             self.position_ids, self._length = step.positions, step.length
         else:
@@ -103,10 +103,7 @@ class StepCache(transformers.Cache):
         self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """[B, H, T, E] in, [B, H, L, E] out."""
-        extend = self._step.extend if self._read is None else self._extend
-        all_keys = extend(("keys", layer_idx), keys.transpose(1, 2))
-        all_values = extend(("values", layer_idx), values.transpose(1, 2))
-        return all_keys.transpose(1, 2), all_values.transpose(1, 2)
+        return self._extend(("keys", layer_idx), keys), self._extend(("values", layer_idx), values)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.was_measured = True
@@ -140,16 +137,30 @@ class StepCache(transformers.Cache):
         slots = torch.arange(-self._length, 0, device=own.device) + own.new_tensor(ends)[:, None]
         if min(ends) < self._length and self._needs.has_keys:
             self.attention_mask = slots >= 0
-        self._read = (rows + step.first, slots.clamp(min=0))
-        self._real = None if min(counts) == width else (own >= 0).nonzero(as_tuple=True)
-        self._written = (self._read[0], slots[:, -width:])
-        if self._real:
-            self._written = (self._read[0][self._real[0], 0], self._written[1][self._real])
+        # Among the tokens of all of the store's rows, one row after another.
+        places = slots.clamp(min=0) + (rows + step.first) * step.store.room[1]
+        self._read, self._written = places.flatten(), places[:, -width:].flatten()
+        self._real = None if min(counts) == width else (own.flatten() >= 0).nonzero()[:, 0]
+        if self._real is not None:
+            self._written = self._written[self._real]
 
-    def _extend(self, name: Any, values: Tensor) -> Tensor:
-        buffer = self._step.store.buffer(name, values)
-        buffer[self._written] = (values[self._real] if self._real else values).to(buffer.dtype)
-        return buffer[self._read]
+    def _extend(self, name: Any, new: Tensor) -> Tensor:
+        """As `Step.extend`, in fewer calls: this runs twice in each block for each token."""
+        step, (rows, heads, tokens, size) = self._step, new.shape
+        if (buffer := step.store.buffers.get(name)) is None:
+            buffer = step.store.buffer(name, new.transpose(1, 2))
+        shape, token = (rows, heads, self._length, size), heads * size
+        if self._read is None:
+            row = step.store.room[1] * token
+            own = buffer.as_strided(shape, (row, size, token, 1), step.first * row)
+            own.narrow(2, self._past, tokens).copy_(new)
+            return own
+        flat = buffer.view(-1, token)
+        new = (new if tokens == 1 else new.transpose(1, 2)).reshape(-1, token)
+        if new.dtype is not flat.dtype:
+            new = new.to(flat.dtype)
+        flat.index_copy_(0, self._written, new if self._real is None else new[self._real])
+        return flat.index_select(0, self._read).as_strided(shape, (self._length * token, size, token, 1))
 
 
 class _States:

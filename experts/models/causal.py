@@ -120,6 +120,10 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         if self.is_thin:
             return cross(x)[:, kept]
         anatomy = self._anatomy
+        if anatomy.is_plain and not self.training:  # transformers' wrappers cost as much as a small layer
+            tokens, norm, linear = map(self._part, (*anatomy.embedding.values(), *anatomy.head.values()))
+            logits: Tensor = linear(norm(cross(x if x.is_floating_point() else tokens(x))[:, kept]))
+            return logits
 
         def layers(calls: list[LayerCall]) -> Tensor:
             y = cross(anatomy.pack(calls))[..., : anatomy.width]
