@@ -161,7 +161,7 @@ class NormedExperts(StackedExperts):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         for name in self._local:
-            self.get_submodule(name)._apply(fn)  # type: ignore[no-untyped-call]
+            self.get_submodule(name)._apply(fn)
         return self
 
     def _mix(self, x: torch.Tensor, gates: torch.Tensor, choices: Mapping[int, Slots]) -> torch.Tensor:
@@ -170,7 +170,7 @@ class NormedExperts(StackedExperts):
             chosen[slots] = expert
         each = super()._mix(x.repeat_interleave(gates.shape[1], 0), x.new_ones(len(chosen), 1), choices)
         each = self._normalize(self, each, chosen.to(x.device))
-        return (each.unflatten(0, gates.shape) * gates[..., None]).sum(1).to(x.dtype)
+        return (each.reshape(*gates.shape, each.shape[1]) * gates[..., None]).sum(1).to(x.dtype)
 
 
 class EndPart(StandIn):

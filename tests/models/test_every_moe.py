@@ -18,6 +18,17 @@ gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_m
 inkling_text jamba kimi_linear kolibri1 laguna lara_mini lfm2_moe longcat_flash mellum mimo_v2_flash
 minicpm5_moe minimax minimax_m2 minimax_m3_vl_text mixtral nemotron_h olmoe phimoe qwen2_moe qwen3_5_moe_text
 qwen3_moe qwen3_next qwen4_moe_text solar_open zaya"""
+SETTINGS = {
+    "longcat_flash": {"num_layers": 2, "zero_expert_num": 2},
+    "nemotron_h": {
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "chunk_size": 8,
+        "moe_latent_size": 32,
+        "moe_shared_expert_intermediate_size": 24,
+    },
+}
 IDS = torch.randint(3, 128, (2, 11), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(11) >= torch.tensor([[0], [3]])).long()
 
@@ -71,7 +82,8 @@ def parts(folder, indices=None):
 
 @pytest.mark.parametrize("kind", KINDS.split())
 def test_logits_input_gradients_and_greedy_tokens_are_transformers_own(swarm, tmp_path, kind):
-    local = tiny.load(folder := save(tiny.model(kind), tmp_path), experts_implementation="eager")
+    folder = save(tiny.model(kind, **SETTINGS.get(kind, {})), tmp_path)
+    local = tiny.load(folder, experts_implementation="eager")
     with swarm.add_server(parts(folder)):
         model = RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht)
         assert type(model) is type(local)
