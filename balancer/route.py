@@ -1,5 +1,8 @@
 """Plans for a chain of blocks: the fastest route, how finely to cut a batch, and where to join."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -99,9 +102,16 @@ def count_micro_batches(
     return next(count for count in counts if total_s(count) * _WORTH <= least_s)
 
 
-def weakest_span(capacities: Sequence[float], length: int) -> range:
-    """The `length` neighbouring blocks that hold the weakest, then the next weakest, and so on."""
-    length = min(length, len(capacities))
-    starts = range(len(capacities) - length + 1)
-    start = min(starts, key=lambda at: sorted(capacities[at : at + length]))
-    return range(start, start + length)
+def weakest_span(capacities: Sequence[float], sizes: Sequence[int], budget: int) -> range:
+    """The neighbouring blocks that fit, and hold the weakest, then the next weakest, and so on.
+
+    Gaps are filled from the front, so that servers that come one after another leave no slivers.
+    """
+    before = [0, *itertools.accumulate(sizes)]
+    stops = [bisect.bisect_right(before, before[start] + budget) - 1 for start in range(len(sizes))]
+    spans = [range(start, stop) for start, stop in enumerate(stops) if stop > start]
+    gap = next((at for at, capacity in enumerate(capacities) if not capacity and sizes[at] <= budget), None)
+    spans = [span for span in spans if gap is None or gap in span]
+    return min(
+        spans, key=lambda span: [*sorted(capacities[span.start : span.stop]), math.inf], default=range(0)
+    )

@@ -10,7 +10,16 @@ from experts.gateway.limits import Limits
 from experts.hosts import is_loopback
 from experts.importing import importing
 from experts_cli import sources
-from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained, exit_on_signal, run_until_signal
+from experts_cli.running import (
+    JoinFlags,
+    Model,
+    Prefix,
+    Thin,
+    Trained,
+    Variant,
+    exit_on_signal,
+    run_until_signal,
+)
 
 _LOAD_S = 3600.0  # a first run downloads the model
 
@@ -23,6 +32,7 @@ def gateway(
         bool, typer.Option("--local", help="Start a new swarm, with a server of the whole model.")
     ] = False,
     prefix: Prefix = None,
+    variant: Variant = None,
     dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
     thin: Thin = False,
     trained: Trained = False,
@@ -60,7 +70,9 @@ def gateway(
         if local:
             new = stack.enter_context(LocalSwarm({}, {"rowwise": True}, swarm.namespace))
             dht, addresses, own = new.dht, new.peers, new.servers
-            flags = sources.ModelFlags(None, "all" if thin else None, thin, dtype, prefix)
+            flags = sources.ModelFlags(
+                blocks="all" if thin else None, ends=thin, dtype=dtype, variant=variant, prefix=prefix
+            )
             new.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
             dht = stack.enter_context(swarm.joined())
@@ -71,6 +83,8 @@ def gateway(
             "dht": dht,
             "prefix": prefix,
             "dtype": dtype,
+            "variant": variant,
+            "split": "wait",
             "thin": thin,
             "trained": trained,
             "remote": {"wait_timeout": wait_timeout},

@@ -10,7 +10,7 @@ from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts.importing import importing
 from experts.textfile import decode_text
-from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained
+from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained, Variant
 
 if TYPE_CHECKING:
     from experts.models.tokenizer import Detokenizer
@@ -37,6 +37,7 @@ def generate(
     *,
     swarm: JoinFlags,
     prefix: Prefix = None,
+    variant: Variant = None,
     dtype: Annotated[str, typer.Option(help="Of the weights that stay here; auto is the servers'.")] = "auto",
     thin: Thin = False,
     trained: Trained = False,
@@ -67,7 +68,15 @@ def generate(
 
         remote = {"wait_timeout": wait_timeout}
         lm = RemoteModelForCausalLM.from_pretrained(
-            model, dht=dht, prefix=prefix, thin=thin, trained=trained, dtype=dtype, remote=remote
+            model,
+            dht=dht,
+            prefix=prefix,
+            variant=variant,
+            split="wait",
+            thin=thin,
+            trained=trained,
+            dtype=dtype,
+            remote=remote,
         )
         tokenizer = load_tokenizer(model)
         ids = torch.tensor(

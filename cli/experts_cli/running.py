@@ -36,6 +36,9 @@ SecretFile = Annotated[
 ]
 Open = Annotated[bool, typer.Option("--open", help="Let other machines in with no secret.")]
 Model = Annotated[str, typer.Option(metavar="NAME_OR_PATH", help="A Hugging Face model, or its folder.")]
+Variant = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Read model.NAME.safetensors, as transformers does.")
+]
 Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names. Default: from its weights.")]
 Trained = Annotated[bool, typer.Option("--trained", help="Use what servers with --train have made of it.")]
 Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]

@@ -62,7 +62,7 @@ def serve(
         source = sources.from_factory(module, factory, lazy=options.auto or options.tensor_parallel > 1)
     elif model is not None and module is None:
         _refuse_without("--module", factory)
-        source = sources.from_model(model, parts, settings.memory)
+        source = sources.from_model(model, parts, settings.memory, options.id)
     else:
         raise UsageError(
             "give either --module FILE.py:CALLABLE with the experts' names, or --model NAME_OR_PATH"

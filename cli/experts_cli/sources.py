@@ -15,7 +15,7 @@ import typer
 from experts.errors import UsageError
 from experts.importing import importing
 from experts.server.hosting import loading
-from experts_cli.running import Prefix
+from experts_cli.running import Prefix, Variant
 
 if TYPE_CHECKING:
     from torch import nn
@@ -80,7 +80,8 @@ class ModelFlags:
         str | None, typer.Option(metavar="0:16", help="Which experts of each of its layers. Default: all.")
     ] = None
     blocks: Annotated[
-        str | None, typer.Option(metavar="0:15|all|auto", help="Which blocks of a dense model. Default: all.")
+        str | None,
+        typer.Option(metavar="0:15|all|auto", help="Which of its blocks. Default: all, unless it is an MoE."),
     ] = None
     ends: Annotated[
         bool, typer.Option("--ends", help="Its embedding and head, for thin clients; alone, only those.")
@@ -89,19 +90,15 @@ class ModelFlags:
     quantize: Annotated[
         str | None, typer.Option(metavar="int8|int4", help="Pack its layers' weights as they load.")
     ] = None
-    variant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Read model.NAME.safetensors, as transformers does.")
-    ] = None
+    variant: Variant = None
     prefix: Prefix = None
 
 
-def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Source:
-    """`memory` is the budget of `--blocks auto`."""
+def from_model(name_or_path: str, flags: ModelFlags, memory: int | None, server_id: str = "") -> Source:
+    """`memory` is the budget of `--blocks auto`, and `server_id` the name under which it claims them."""
     as_blocks, automatic = flags.blocks is not None or flags.ends, flags.blocks == "auto"
     if as_blocks and flags.experts is not None:
-        raise UsageError(
-            "--experts is for an MoE model, and --blocks and --ends for a dense one: give one kind"
-        )
+        raise UsageError("a server has either --experts, or --blocks and --ends: give one kind")
     if automatic and memory is None:
         raise UsageError("--blocks auto needs a budget for the blocks' weights, such as --memory 4GiB")
     experts = None if flags.experts is None else parse_indices(flags.experts, "--experts")
@@ -111,18 +108,22 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None) -> Sour
 
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
         with importing():
-            from experts.models.block_loading import BlockLoader, CheckpointBlocks, choose_blocks
+            from experts.models.block_choice import choose_blocks
+            from experts.models.block_loading import BlockLoader, CheckpointBlocks
             from experts.models.checkpoint import Checkpoint
             from experts.models.expert_loading import CheckpointExperts
-            from experts.models.families import default_prefix, is_moe
+            from experts.models.prefixes import default_prefix
+            from experts.models.splits import usual_split
 
         checkpoint = Checkpoint(name_or_path, flags.quantize or "", flags.variant)
         dtype = flags.dtype or "auto"
-        if experts is not None or (not as_blocks and is_moe(checkpoint.config)):
+        if experts is not None or (not as_blocks and usual_split(checkpoint) == "experts"):
             return CheckpointExperts(checkpoint, experts, dtype, flags.prefix), ""
         loader = BlockLoader(checkpoint, dtype)
         prefix = flags.prefix or default_prefix(checkpoint)
-        chosen = choose_blocks(dht, loader, prefix, memory or 0, flags.ends) if automatic else blocks
+        chosen = (
+            choose_blocks(dht, loader, prefix, memory or 0, flags.ends, server_id) if automatic else blocks
+        )
         return CheckpointBlocks(
             loader, [] if flags.ends and flags.blocks is None else chosen, prefix, flags.ends
         ), ""

@@ -11,7 +11,7 @@ from experts.errors import SwarmError, UsageError, few
 from experts.importing import importing
 from experts.server.hosting.loading import expand_names
 from experts_cli import sources
-from experts_cli.running import JoinFlags, Prefix
+from experts_cli.running import JoinFlags, Prefix, Variant
 
 
 def wait(
@@ -22,6 +22,7 @@ def wait(
         str | None, typer.Option(metavar="NAME_OR_PATH", help="Wait for all its blocks or experts.")
     ] = None,
     prefix: Prefix = None,
+    variant: Variant = None,
     replicas: Annotated[int, typer.Option(min=1, metavar="N", help="That each must have.")] = 1,
     timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Then it exits 1.")] = 600.0,
     *,
@@ -34,8 +35,6 @@ def wait(
         raise UsageError("name the experts to wait for, such as ffn.0 or moe.0:8, or give --model")
     swarm.require_peers()
     deadline, uids = time.monotonic() + timeout, expand_names(names or [])
-    flags = sources.ModelFlags(prefix=prefix)
-    source = None if model is None else sources.from_model(model, flags, None)
     with importing():
         from experts.client.pool.choice import ModelChoice
         from experts.client.pool.readiness import await_pools
@@ -46,6 +45,16 @@ def wait(
         except SwarmError as error:
             awaited = few([*(names or []), *filter(None, [model])])
             raise SwarmError(f"gave up waiting for {awaited}: {error}") from None
-        parts: Any = source(dht)[0] if source else ()
-        choice = ModelChoice(parts, parts.origin.model) if source else None
-        await_pools(dht, [*uids, *parts], replicas, deadline, choice)
+        if model is None:
+            return await_pools(dht, uids, replicas, deadline)
+        with importing():
+            from experts.models.checkpoint import Checkpoint
+            from experts.models.splits import served_split
+
+        checkpoint = Checkpoint(model, variant=variant)
+        split = served_split(dht, checkpoint, prefix, deadline - time.monotonic())
+        flags = sources.ModelFlags(
+            blocks="all" if split == "blocks" else None, variant=variant, prefix=prefix
+        )
+        parts: Any = sources.from_model(model, flags, None)(dht)[0]
+        await_pools(dht, [*uids, *parts], replicas, deadline, ModelChoice(parts, parts.origin.model))

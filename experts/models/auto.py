@@ -5,18 +5,19 @@ from functools import partial
 from typing import Any
 
 from balancer.calls.measure import Work
-from experts.client.call.retry import Retries
+from experts.client.call.retry import Retries, Timeouts, duration
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
-from experts.models import families
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.causal import chain_model
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
 from experts.models.export import Frozen, make_exportable
 from experts.models.offload import load_without_experts, stored_experts, swap_experts
+from experts.models.prefixes import ends_prefix
 from experts.models.served import find_served, follow_dtype, require
+from experts.models.splits import served_split
 from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
@@ -34,12 +35,16 @@ class RemoteModelForCausalLM:
         *,
         dht: DHT,
         prefix: str | None = None,
+        split: str | None = None,
         thin: bool = False,
         trained: bool = False,
         remote: dict[str, Any] | None = None,
         **options: Any,
     ) -> Any:
-        """An MoE model with its experts on the swarm, or a dense one with its blocks there.
+        """A model whose experts or blocks are on the swarm, whichever that serves.
+
+        `split` insists on "experts" or "blocks". An MoE that has no server yet is split by its experts, or
+        with "wait", as its first server within `wait_timeout` is.
 
         It uses only servers of this very checkpoint, and never loads the remote weights. With `thin`, the
         embedding and the head are remote too. `trained` asks for what servers with `--train` have made of the
@@ -55,9 +60,14 @@ class RemoteModelForCausalLM:
         dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
         asked = str(dtypes[0] or dtypes[1] or "auto").removeprefix("torch.")
         parts: CheckpointExperts | CheckpointBlocks
-        if families.is_moe(config):
+        if split not in (None, "wait", "experts", "blocks"):
+            raise UsageError(f"split should be 'experts', 'blocks', 'wait' or None, not {split!r}")
+        if split in (None, "wait"):
+            wait_s = duration("wait_timeout", settings.get("wait_timeout", Timeouts.wait_s), zero=True)
+            split = "blocks" if thin else served_split(dht, checkpoint, prefix, wait_s if split else 0.0)
+        if split == "experts":
             if thin:
-                raise UsageError(f"thin is for a chain of blocks, and {config.model_type} is an MoE")
+                raise UsageError("thin is for a chain of blocks, and split asks for experts")
             if other := [key for key in _OTHER_FILES if options.get(key) is not None]:
                 raise UsageError(f"{other[0]} names other weights than the model's servers read")
             parts = CheckpointExperts(checkpoint, None, asked, prefix)
@@ -106,7 +116,7 @@ def _load_chain(loader: BlockLoader, dht: DHT, prefix: str, thin: bool, settings
     options = {key: value for key, value in settings.items() if key not in ("max_retries", "micro_batches")}
     options.setdefault("max_crashes", blocks.max_retries + 1)
     ends = [
-        BalancedRemoteExpert(dht=dht, uid_prefix=families.ends_prefix(prefix), index=index, **options)
+        BalancedRemoteExpert(dht=dht, uid_prefix=ends_prefix(prefix), index=index, **options)
         for index in range(2 * thin)
     ]
     model = chain_model(loader, blocks, ends)

@@ -1,34 +1,27 @@
-"""Chooses a server's blocks, and makes them from a checkpoint. Each is built empty, and then filled."""
+"""Makes a server's blocks from a checkpoint. Each is built empty, and then filled."""
 
 import copy
 import hashlib
 import json
-import logging
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from balancer.route import weakest_span
 from experts.errors import UsageError
 from experts.models.anatomy import Anatomy
 from experts.models.blocks import Block, Embedding, LmHead
 from experts.models.checkpoint import Checkpoint
-from experts.models.families import default_prefix, ends_prefix
 from experts.models.loading import empty_model, fill, load, weight_bytes
+from experts.models.prefixes import default_prefix, ends_prefix
 from experts.models.rotary import isolate_rows
 from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Index, Read
-from experts.swarm.records.discover import Directory
-from experts.swarm.upstream import DHT
 
 M = TypeVar("M", bound=nn.Module)
 
 _NOT_SETTINGS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")  # copies differ in these
-
-logger = logging.getLogger(__name__)
 
 
 class BlockLoader:
@@ -52,12 +45,16 @@ class BlockLoader:
     @property
     def block_bytes(self) -> int:
         """Of the largest block."""
-        return max(
+        return max(self.sizes())
+
+    def sizes(self) -> list[int]:
+        """Of each block, in bytes."""
+        return [
             weight_bytes(
                 self.model, self.checkpoint, [self._key(at, name) for name, _ in layer.named_parameters()]
             )
             for at, layer in enumerate(self._layers)
-        )
+        ]
 
     @property
     def ends_bytes(self) -> int:
@@ -166,29 +163,3 @@ class CheckpointBlocks(OnDemand):
     def _signed(self, module: M) -> M:
         vars(module)["origin"] = self.origin
         return module
-
-
-def choose_blocks(dht: DHT, loader: BlockLoader, prefix: str, budget_bytes: int, ends: bool) -> range:
-    """`--blocks auto`: as many as fit, where the swarm is weakest. Raises UsageError or SwarmError."""
-    reserved = loader.ends_bytes if ends else 0
-    if (length := (budget_bytes - reserved) // loader.block_bytes) < 1:
-        raise UsageError(
-            f"--memory is {budget_bytes:,} bytes, but one block takes {loader.block_bytes:,}"
-            + f", and the embedding and head {reserved:,}" * ends
-        )
-    listed, count = Directory.of(dht).pools(), loader.config.num_hidden_layers
-    ours = loader.checkpoint.origin(loader.dtype)
-    pools = [
-        [
-            record
-            for record in listed.get(f"{prefix.removesuffix('.')}.{index}", ())
-            if record.state == "serving"
-            and (record.model, record.dtype, record.packing) == (ours.model, ours.dtype, ours.packing)
-        ]
-        for index in range(count)
-    ]
-    # A token passes all of a server's blocks, so each gets a share of its device.
-    hosted = Counter(record.id for pool in pools for record in pool)
-    span = weakest_span([sum((r.capacity or 0.0) / hosted[r.id] for r in pool) for pool in pools], length)
-    logger.warning("taking blocks %d:%d of %d", span.start, span.stop, count)
-    return span

@@ -61,10 +61,12 @@ def test_servers_that_each_need_all_of_one_hosts_cores_get_whole_batches():
 
 
 def test_newcomers_cover_the_gaps_first_and_then_help_the_weakest():
-    assert weakest_span([0, 0, 0, 0], 3) == range(3)
-    assert weakest_span([5, 0, 5, 9, 0, 0], 3) == range(3, 6)
-    assert weakest_span([9, 2, 1, 3, 9], 2) == range(1, 3)
-    assert weakest_span([1, 1], 5) == range(2)
+    assert weakest_span([0, 0, 0, 0], [1] * 4, 3) == range(3)
+    assert weakest_span([5, 0, 5, 9, 0, 0], [1] * 6, 3) == range(3)
+    assert weakest_span([9, 2, 1, 3, 9], [1] * 5, 2) == range(1, 3)
+    assert weakest_span([0, 0, 0, 0], [3, 1, 1, 1], 3) == range(1)
+    assert not weakest_span([0], [4], 3)
+    assert weakest_span([1, 1], [1, 1], 5) == range(2)
 
 
 def chain(offers, blocks=4, seed=0):

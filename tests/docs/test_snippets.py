@@ -17,7 +17,7 @@ from experts.http import HttpServer
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
 from experts.models.expert_loading import CheckpointExperts
-from experts.models.families import default_prefix
+from experts.models.prefixes import default_prefix
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import addresses, start_node

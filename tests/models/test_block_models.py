@@ -12,7 +12,7 @@ from experts import NoReplicaError, RemoteExpertError, RemoteModelForCausalLM, R
 from experts.errors import ExpertsError, UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
-from experts.models.families import default_prefix
+from experts.models.prefixes import default_prefix
 from experts.models.tokenizer import encode_chat, load_tokenizer
 from experts.server.hosting import identity
 from tests.helpers import eventually, swarm_in_this_process, usage

@@ -64,7 +64,13 @@ class ModelChoice:
 
 def served_models(records: Iterable[ReplicaRecord]) -> str:
     """A sentence for an error, or nothing if no checkpoint is served."""
-    labels = sorted({_label(record) for record in records if record.model})
+    labels = sorted(
+        {
+            f"{_label(one)} by {'blocks' if one.unit == 'tokens' else 'experts'}"
+            for one in records
+            if one.model
+        }
+    )
     return f" The swarm serves {few(labels)}." if labels else ""
 
 

@@ -1,15 +1,8 @@
 """The names under which a model's blocks are served."""
 
 import hashlib
-from typing import Any
 
 from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import why_not_by_experts
-
-
-def is_moe(config: Any) -> bool:
-    """Whether it can be served by its experts."""
-    return not why_not_by_experts(config)
 
 
 def default_prefix(checkpoint: Checkpoint) -> str:
