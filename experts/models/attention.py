@@ -100,10 +100,12 @@ class StepCache(transformers.Cache):
             self.layers.store()
 
     def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """[B, H, T, E] in, [B, H, L, E] out."""
-        return self._extend(("keys", layer_idx), keys), self._extend(("values", layer_idx), values)
+        return self._extend(("keys", layer_idx), key_states), self._extend(
+            ("values", layer_idx), value_states
+        )
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.was_measured = True

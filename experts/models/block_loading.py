@@ -107,7 +107,7 @@ class BlockLoader:
 
     def _empty_model(self) -> Any:
         # torch has no grouped product in float64.
-        options = {"experts_implementation": "eager"} if self.dtype is torch.float64 else {}
+        options: Any = {"experts_implementation": "eager"} if self.dtype is torch.float64 else {}
         return empty_model(self.checkpoint, self.dtype, **options)
 
     def _empty_layer(self, index: int) -> nn.Module:

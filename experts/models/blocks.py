@@ -20,7 +20,8 @@ from experts.models.attention import StepCache, step_caches
 from experts.models.block_shards import shard_layer
 from experts.models.rotary import isolated
 from experts.models.shell import LayerCall
-from experts.server.compute.out_of_memory import is_out_of_memory
+from experts.packed import PackedWeight
+from experts.server.compute.device import is_out_of_memory
 from experts.server.parallel.plan import ShardPlan
 
 _Runs = list[tuple[StepCache, list[LayerCall]]]
@@ -65,11 +66,13 @@ class Block(nn.Module):
         if not hidden.numel():
             return hidden.clone()
         x, shared = hidden.to(self.dtype), shared_in_call.get()
-        key = (self._settings, self.dtype, self._shard, x.shape)
-        if shared is None or (calls := shared.get(key)) is None:
+        key = (self._settings, self.dtype, x.shape, id(attention_mask), id(position_ids))
+        if shared is None or key not in shared:
             calls = self._record(x, attention_mask=attention_mask, position_ids=position_ids)
             if shared is not None:
-                shared[key] = calls
+                shared[key] = (calls, attention_mask, position_ids)  # while they live, their ids are theirs
+        else:
+            calls = shared[key][0]
         return self._run(x, calls).to(hidden.dtype)
 
     def forward_cached(self, hidden: Tensor, step: Step) -> Tensor:
@@ -165,8 +168,10 @@ class Block(nn.Module):
                     y = self._run(x[:, own].contiguous(), calls)
                     cache.keep()
                     step.finish()
-                # In 16 bits, rounding alone may change a token's experts.
-                whole = self.forward(x)[:, 3:] if self._is_causal and self.dtype.itemsize > 2 else y
+                # With fewer bits, rounding alone may change a token's experts.
+                packed = any(isinstance(weight, PackedWeight) for weight in self.parameters())
+                exact = self.dtype.itemsize > 2 and not packed
+                whole = self.forward(x)[:, 3:] if exact and self._is_causal else y
         except Exception as error:
             if is_out_of_memory(error):
                 raise

@@ -103,6 +103,15 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
                 "load it without thin=True, or call requires_grad_(False) on both"
             )
 
+    def _check_loss(self, asked: bool | None) -> None:
+        if getattr(self.config, "output_router_logits", False) if asked is None else asked:
+            raise UsageError(
+                "a model of remote blocks cannot add the routers' auxiliary loss, as they are on servers: "
+                "give output_router_logits=False, or serve it by its experts"
+            )
+        if getattr(self.config, "z_loss_coefficient", 0):
+            raise UsageError("a model of remote blocks cannot add a z-loss: set z_loss_coefficient to 0")
+
     def _end(self, name: str) -> Any:
         return self._part(self._ends[name])
 
@@ -165,14 +174,8 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         loss_options = {
             key: kwargs.pop(key) for key in ("num_items_in_batch", "shift_labels") if key in kwargs
         }
-        balances = kwargs.get("output_router_logits", getattr(self.config, "output_router_logits", None))
-        if labels is not None and (balances or getattr(self.config, "z_loss_coefficient", 0)):
-            raise UsageError(
-                "a model of remote blocks cannot add an auxiliary loss, as the routers are on servers: give "
-                "output_router_logits=False, or serve it by its experts"
-                if balances
-                else "a model of remote blocks cannot add a z-loss: set z_loss_coefficient to 0"
-            )
+        if labels is not None:
+            self._check_loss(kwargs.get("output_router_logits"))
         if refused := [key for key, value in kwargs.items() if value is not None and value is not False]:
             raise UsageError(f"a model of remote blocks does not take {refused[0]}")
         if (x := input_ids if inputs_embeds is None else inputs_embeds) is None or (

@@ -150,7 +150,7 @@ class Shell:
         return self._weightless[device]
 
     def _copy_trunk(self, model: Any) -> None:
-        words, weightless = self.layers_path.split("."), {}
+        words, weightless = self.layers_path.split("."), dict[str, nn.Module]()
         for depth, onward in enumerate(words):
             module = model.get_submodule(owner := ".".join(words[:depth]))
             if loose := [name for name in module.state_dict() if "." not in name]:
