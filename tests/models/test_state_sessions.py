@@ -1,0 +1,89 @@
+"""Sessions over layers that sum up a row in a state reorder, rewind and survive a kill, like any other."""
+
+import pytest
+import torch
+
+from experts import RemoteModelForCausalLM, local_swarm
+from experts.models.block_loading import BlockLoader, CheckpointBlocks
+from experts.models.checkpoint import Checkpoint
+from tests.helpers import eventually, replicas_of, start, usage
+from tests.models import tiny
+
+KINDS = ["qwen3_next", "jamba", "gpt_oss", "gemma4_text"]
+IDS = torch.randint(3, 128, (2, 11), generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(11) >= torch.tensor([[0], [3]])).long()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    found = {kind: str(tmp_path_factory.mktemp(kind)) for kind in KINDS}
+    for kind, folder in found.items():
+        tiny.model(kind).save_pretrained(folder)
+    return found
+
+
+@pytest.fixture(scope="module")
+def swarm(folders):
+    loaders = [BlockLoader(Checkpoint(folder)) for folder in folders.values()]
+    first, rest = (
+        {uid: block for loader in loaders for uid, block in CheckpointBlocks(loader, own).items()}
+        for own in (range(1), range(1, 4))
+    )
+    with local_swarm({}, replicas=0, rowwise=True) as swarm:
+        start(swarm, first, rest, rest)
+        yield swarm
+
+
+def both(swarm, folder):
+    return RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht), tiny.load(folder)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_a_session_rewinds_to_any_position_and_goes_on_in_any_order(swarm, folders, kind):
+    model, local = both(swarm, folders[kind])
+    cache, expected = model.new_cache(), local(IDS).logits
+    model(IDS[:, :6], cache=cache)
+    for steps, kept in [(1, 6), (3, 4)]:
+        for _ in range(steps):
+            model(IDS[:, :2].flip(0), cache=cache)
+        cache.crop(kept)
+        logits = model(IDS[:, kept : kept + 3], cache=cache).logits
+        torch.testing.assert_close(logits, expected[:, kept : kept + 3], rtol=0, atol=1e-4)
+        cache.crop(kept)
+    cache.reorder_cache(torch.tensor(order := [1, 0, 1]))
+    logits = model(IDS[order, 4:], cache=cache).logits
+    torch.testing.assert_close(logits, expected[order, 4:], rtol=0, atol=1e-4)
+
+
+def test_states_count_against_the_budget(swarm, folders):
+    model, local = both(swarm, folders["qwen3_next"])
+    eventually(lambda: not any(usage(model.blocks, "cache_bytes")))
+    cache, layer = model(IDS, use_cache=True).cache, local(IDS, use_cache=True).cache.layers[0]
+    assert usage(model.blocks[0], "cache_bytes")[0] > 2 * layer.recurrent_states[0].nbytes
+    cache.reset()
+
+
+def test_beams_are_unchanged_by_a_kill_in_mid_generation(swarm, folders):
+    """All of the models are in the middle of a generation when a server of the first one is killed."""
+    options = {"attention_mask": MASK, "max_new_tokens": 8, "num_beams": 3, "eos_token_id": None}
+    pairs, caches = [both(swarm, folder) for folder in folders.values()], []
+    eventually(lambda: all(len(replicas_of(model.blocks[1])) == 2 for model, _ in pairs))
+
+    def generate_from(at):
+        if at == len(pairs):
+            used = [cache.session.route[-1][0] for cache in caches]
+            next(server for server in swarm.servers if server.id == used[0]).kill()
+            return
+
+        def interrupt(ids, scores):
+            if ids.shape[1] == IDS.shape[1] + 4:
+                generate_from(at + 1)
+            return scores
+
+        model, local = pairs[at]
+        caches.append(model.new_cache())
+        found = model.generate(IDS, cache=caches[at], logits_processor=[interrupt], **options)
+        assert found.tolist() == local.generate(IDS, **options).tolist()
+
+    generate_from(0)
