@@ -113,7 +113,8 @@ class PackedWeight(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with _plainly():
-            if func in _OPERATIONS and (result := _OPERATIONS[func](*args, **kwargs)) is not None:
+            handler = _OPERATIONS.get(func) or _OPERATIONS.get(func.name())
+            if handler and (result := handler(*args, **kwargs)) is not None:
                 return result
             for formal, value in zip(func._schema.arguments, args, strict=False):
                 if formal.alias_info and formal.alias_info.is_write:
@@ -123,7 +124,7 @@ class PackedWeight(torch.Tensor):
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             with torch.inference_mode(False) if func.is_view else nullcontext():
-                args, kwargs = tree_map_only(PackedWeight, PackedWeight.unpack, (args, kwargs))
+                args, kwargs = tree_map_only(PackedWeight, unpacked, (args, kwargs))
                 return func(*args, **kwargs)
 
 
@@ -255,6 +256,8 @@ def _bmm(x: Any, weight: Any) -> Any:
     return torch.stack([_times_expert(rows, weight, index) for index, rows in enumerate(x)])
 
 
+# By name, since older torch lacks the first. transformers takes the second on such torch, and on older GPUs.
+@_handles(_OPERATIONS, "aten::_grouped_mm", "transformers::grouped_mm_fallback")
 def _grouped_mm(x: Any, weight: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     if x.ndim != 2 or weight.ndim != 3 or bias is not None or out_dtype or not _fits(x, weight):
         return None
@@ -266,8 +269,10 @@ def _grouped_mm(x: Any, weight: Any, offs: Any = None, bias: Any = None, out_dty
     return result
 
 
-if hasattr(aten, "_grouped_mm"):  # since torch 2.8
-    _OPERATIONS[aten._grouped_mm.default] = _grouped_mm
+@_handles(_OPERATIONS, "transformers::grouped_mm_fallback_backward")
+def _grouped_mm_backward(x: Any, weight: Any, offs: Any, grad: Any) -> Any:
+    result = _grouped_mm(grad, _transpose(weight), offs) if isinstance(weight, PackedWeight) else None
+    return None if result is None else (result, x.new_zeros(()).expand(weight.shape))
 
 
 @_handles(_OPERATIONS, aten.embedding.default)

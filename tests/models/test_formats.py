@@ -100,6 +100,17 @@ def test_quantize_packs_the_layers_but_no_router_norm_or_embedding(tmp_path, mod
     torch.testing.assert_close(*map(logits_and_gradient, (model, plain)), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("way", ["eager", "batched_mm", "grouped_mm", "without torch's grouped_mm"])
+def test_transformers_runs_a_stack_of_experts_without_unpacking_it_whole(tmp_path, monkeypatch, way):
+    name, plain = quantized.mxfp4(tmp_path)
+    model, _ = loaded(name)
+    model.set_experts_implementation(way.split()[-1])
+    if "without" in way:
+        monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False)
+    monkeypatch.delattr(PackedWeight, "unpack")
+    torch.testing.assert_close(*map(logits_and_gradient, (model, plain)), atol=1e-4, rtol=1e-4)
+
+
 def compressed_tensors(stored="pack-quantized", scheme=(), **weights):
     group = {"weights": {"num_bits": 4, "type": "int", **weights}, **dict(scheme)}
     return {"quant_method": "compressed-tensors", "format": stored, "config_groups": {"group_0": group}}

@@ -152,6 +152,13 @@ def test_the_shards_of_a_packed_expert_stay_packed_and_add_up(tmp_path, kind):
     torch.testing.assert_close(sum(outputs), hosted[uid](x))
 
 
+def test_a_packed_block_runs_on_two_ranks(tmp_path, swarm):
+    serve, load = swarm
+    name, local = quantized.fp8(tmp_path, "qwen3")
+    serve(parts(name, "blocks"), tensor_parallel=2)
+    assert_runs_as(load(name), local)
+
+
 PEAK = """
 import re, sys, torch
 from experts.models.block_loading import BlockLoader
