@@ -27,6 +27,7 @@ _HUGE_PAGE = 2 << 20  # x86-64 and most arm64 kernels
 HUGE_BYTES = 2 * _HUGE_PAGE  # a block this long holds a whole huge page, however it is aligned
 _WARMING_BYTES = 16 << 20  # glibc learns from blocks of up to 32 MiB
 _ALIGNMENT = 64  # that of torch's own allocator
+_OFF_HEAP_BYTES = 64 << 10  # from here, rounding up to whole pages wastes little
 
 LARGE_BYTES = 16 << 20  # of a request: its module's tensors are then likely to pass glibc's own limit
 KEEP_S = 30.0  # one call in this time pays for fresh memory
@@ -123,3 +124,17 @@ def empty_weights(shapes: Mapping[str, "torch.Size"], dtype: "torch.dtype") -> d
         weights[name] = torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
         offset += size
     return weights
+
+
+def off_heap(tensor: "torch.Tensor") -> "torch.Tensor":
+    """A copy in pages of its own, for a weight that is made among temporaries: it would pin their holes.
+
+    A small one pins little, and glibc gives a large one its own pages anyway.
+    """
+    import torch
+
+    if not _OFF_HEAP_BYTES <= tensor.nbytes < _USUAL_BYTES:
+        return tensor
+    memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)

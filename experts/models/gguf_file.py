@@ -13,12 +13,9 @@ import numpy as np
 import torch
 import transformers
 from transformers import core_model_loading as ops
-from transformers.integrations.gguf import (
-    GgufHeader,
-    dequant,
-    get_gguf_conversion_mapping,
-    is_gguf_arch_supported,
-)
+from transformers.integrations.gguf import dequant
+from transformers.integrations.gguf.reader import GgufHeader
+from transformers.integrations.gguf.utils import get_gguf_conversion_mapping, is_gguf_arch_supported
 from transformers.modeling_gguf_pytorch_utils import (
     TENSOR_PROCESSORS,
     TensorProcessor,
@@ -137,12 +134,13 @@ class GgufTensors(Mapping[str, StoredTensor]):
         recipes: dict[str, Recipe] = {}
         for key in self._stored:
             name, pattern = ops.rename_source_key(key, renamings, converters)
-            recipe = recipes.setdefault(name, Recipe(name, by_pattern.get(pattern)))
+            recipe = recipes.setdefault(name, Recipe(name, by_pattern.get(pattern or "")))
             recipe.sources.setdefault(pattern, []).append(key)
         return {name: (partial(_convert, one, self._config), one.keys) for name, one in recipes.items()}
 
     def _by_processor(self, model: Any) -> dict[str, tuple[Any, list[str]]]:
-        processor = TENSOR_PROCESSORS.get(self._architecture, TensorProcessor)(self._config.to_dict())
+        kind: Any = TENSOR_PROCESSORS.get(self._architecture, TensorProcessor)
+        processor = kind(self._config.to_dict())
         # It would list all of gguf's names anew for each submodule, which takes many seconds.
         base = SimpleNamespace(state_dict=model.base_model.state_dict, named_children=list)
         outline = SimpleNamespace(

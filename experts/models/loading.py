@@ -278,7 +278,7 @@ class _Reader:
                 if isinstance(one, PackedWeight) and name not in made:
                     made[name] = one.repeated(len(experts))
                 if isinstance(stack := made.get(name), PackedWeight):
-                    if not stack.put(at, one):
+                    if not stack.fill_at(at, one):
                         raise UsageError(f"the experts of {name} of the model {self._label} differ in format")
                     continue
                 if name not in made:

@@ -87,7 +87,7 @@ class Int4(Layout):
 
     def unpack(self, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
         codes, scales, *zeros = parts
-        values = nibbles(codes).float().unflatten(1, (-1, self.group))
+        values = _grouped(nibbles(codes).float(), 1, self.group)
         values.sub_(zeros[0].float()[..., None] if zeros else 8).mul_(scales.float()[..., None])
         return values.flatten(1).to(scales.dtype)  # its library rounds so
 
@@ -115,10 +115,10 @@ class AffineInt4(Layout):
     def unpack(self, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
         codes, pairs = parts
         if self.tile:  # which is nearer to the transpose
-            values = _untile(codes, self.tile).float().unflatten(0, (-1, self.group))
+            values = _grouped(_untile(codes, self.tile).float(), 0, self.group)
             scales, offsets = (half[:, None] for half in _halves(pairs.T))
             return values.mul_(scales).add_(offsets - 8 * scales).flatten(0, 1).T
-        values = nibbles(codes).float().unflatten(1, (-1, self.group))
+        values = _grouped(nibbles(codes).float(), 1, self.group)
         scales, offsets = (half[..., None] for half in _halves(pairs))
         return values.mul_(scales).add_(offsets - 8 * scales).flatten(1)
 
@@ -182,6 +182,10 @@ def paired(scales: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     return torch.stack([scales, offsets], -1).view(torch.int32).squeeze(-1)
 
 
+def _grouped(values: torch.Tensor, dim: int, group: int) -> torch.Tensor:
+    return torch.unflatten(values, dim, (-1, group))
+
+
 def _halves(pairs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     pairs = pairs.contiguous()  # a bfloat16 is the upper half of its float32
     return (pairs << 16).view(torch.float32), (pairs & -0x10000).view(torch.float32)
@@ -191,7 +195,7 @@ def _scale(values: torch.Tensor, scales: torch.Tensor, group: int) -> torch.Tens
     scales = (scales.float() - 127).exp2() if scales.dtype is torch.uint8 else scales
     if values.shape[1] % group:
         return values.mul_(scales.repeat_interleave(group, 1)[:, : values.shape[1]])
-    return values.unflatten(1, (-1, group)).mul_(scales[..., None]).flatten(1)
+    return _grouped(values, 1, group).mul_(scales[..., None]).flatten(1)
 
 
 @functools.cache
@@ -207,7 +211,7 @@ def _tiles(codes: torch.Tensor) -> Parts:
 
 
 def _tile(codes: torch.Tensor, tile: int) -> torch.Tensor:
-    low, high = codes.unflatten(0, (-1, 2, tile // 2)).unbind(1)
+    low, high = torch.unflatten(codes, 0, (-1, 2, tile // 2)).unbind(1)
     return (low | high << 4).mT.reshape(len(codes), -1)
 
 

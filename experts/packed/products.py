@@ -49,5 +49,5 @@ def _working_dtype(x: torch.Tensor) -> torch.dtype:
 
 @functools.cache
 def _has_bfloat16() -> bool:
-    found = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
+    found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
     return any(found.get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from experts.allocator import off_heap
 from experts.errors import UsageError
 from experts.packed.layouts import Layout, Parts, Reordered
 from experts.packed.products import pieces, project, project_back
@@ -59,16 +60,19 @@ class PackedWeight(torch.Tensor):
         return values.mT.contiguous() if self.transposed else values
 
     def for_kernel(self) -> "PackedWeight":
-        """The same values, laid out for this processor. Picking rows of it is slower."""
-        if self.dtype is not torch.bfloat16 or not self.is_cpu:
+        """The same values, laid out to be kept and run on this processor. Picking rows of it is slower."""
+        if not self.is_cpu:
             return self
-        return PackedWeight(*self.packing.for_kernel(self.parts), self.columns, self.dtype, self.transposed)
+        layout, parts = self.packing, self.parts
+        if self.dtype is torch.bfloat16:
+            layout, parts = layout.for_kernel(parts)
+        return PackedWeight(layout, tuple(map(off_heap, parts)), self.columns, self.dtype, self.transposed)
 
     def repeated(self, count: int) -> "PackedWeight":
-        """Room for `count` weights like this one along its first dimension, which `put` fills in turn."""
+        """Room for `count` weights like this one along its first dimension, which `fill_at` fills in turn."""
         return _each(self, lambda part: part.new_empty_strided((count, *part.shape[1:]), _dense(part)))
 
-    def put(self, at: int, other: torch.Tensor) -> bool:
+    def fill_at(self, at: int, other: torch.Tensor) -> bool:
         """False if `other` is not packed in the same way."""
         if not isinstance(other, PackedWeight) or _kind(other) != _kind(self):
             return False
@@ -80,7 +84,7 @@ class PackedWeight(torch.Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self.parts)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({self.packing.name}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
