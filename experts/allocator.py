@@ -126,15 +126,16 @@ def empty_weights(shapes: Mapping[str, "torch.Size"], dtype: "torch.dtype") -> d
     return weights
 
 
-def off_heap(tensor: "torch.Tensor") -> "torch.Tensor":
+def off_heap(tensor: "torch.Tensor", copy: bool = True) -> "torch.Tensor":
     """A copy in pages of its own, for a weight that is made among temporaries: it would pin their holes.
 
     A small one pins little, and glibc gives a large one its own pages anyway.
     """
     import torch
 
-    if not _OFF_HEAP_BYTES <= tensor.nbytes < _USUAL_BYTES:
+    if not tensor.is_cpu or not _OFF_HEAP_BYTES <= tensor.nbytes < _USUAL_BYTES:
         return tensor
     memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     strides = torch.empty_like(tensor, device="meta").stride()
-    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+    own = torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, strides)
+    return own.copy_(tensor) if copy else own

@@ -70,7 +70,8 @@ class PackedWeight(torch.Tensor):
 
     def repeated(self, count: int) -> "PackedWeight":
         """Room for `count` weights like this one along its first dimension, which `fill_at` fills in turn."""
-        return _each(self, lambda part: part.new_empty_strided((count, *part.shape[1:]), _dense(part)))
+        room = (part.new_empty_strided((count, *part.shape[1:]), _dense(part)) for part in self.parts)
+        return _with(self, (off_heap(part, copy=False) for part in room))
 
     def fill_at(self, at: int, other: torch.Tensor) -> bool:
         """False if `other` is not packed in the same way."""

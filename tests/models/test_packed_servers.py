@@ -1,5 +1,6 @@
 """Servers run packed weights with the numbers of the unpacked model, and never mix two packings."""
 
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from experts import NoReplicaError, RemoteModelForCausalLM, RemoteSequential
+from experts import NoReplicaError, RemoteModelForCausalLM, RemoteSequential, allocator
 from experts.errors import UsageError
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.causal import chain_model
@@ -163,30 +164,36 @@ PEAK = """
 import re, sys, torch
 from experts.models.block_loading import BlockLoader
 from experts.models.checkpoint import Checkpoint
+from experts.models.expert_loading import CheckpointExperts
 from experts.server.hosting.replica import HostedReplica
-
-def host(loader, index):
-    replica = HostedReplica("m.0", loader.block(index), torch.device("cpu"))
-    x = torch.ones(1, 2, loader.config.hidden_size, dtype=loader.dtype, requires_grad=True)
-    return replica, replica.module(x)  # with its graph
 
 def used(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 
+def host(make):
+    module = HostedReplica("m.0", make(), torch.device("cpu")).module
+    return module, module(torch.ones(1, 2, 256, dtype=torch.bfloat16, requires_grad=True))  # with its graph
+
 torch.set_num_threads(1)
-loader = BlockLoader(Checkpoint(sys.argv[1], "int8"))
-first = host(loader, 0)  # imports what it needs
-before, second = used("VmRSS"), host(loader, 1)
-print((used("VmHWM") - before) / loader.block_bytes)
+checkpoint, kept = Checkpoint(sys.argv[1], "int8"), []
+loader, experts = BlockLoader(checkpoint), CheckpointExperts(checkpoint, [0])
+for make, count in [(lambda: loader.block(0), 8), (lambda: experts[next(iter(experts))], 200)]:
+    kept.append(host(make))  # imports what it needs
+    before = used("VmRSS")
+    kept += [host(make) for _ in range(count)]
+    print((used("VmHWM") - before) / count / sum(weight.nbytes for weight in kept[-1][0].parameters()))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_loading_and_running_a_block_takes_little_more_than_its_packed_weights(tmp_path):
-    config = tiny.config("qwen3_moe", num_hidden_layers=2, num_experts=256, moe_intermediate_size=768)
+def test_loading_and_running_takes_little_more_memory_than_the_packed_weights(tmp_path):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 256, "num_experts": 24, "moe_intermediate_size": 2048}
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for weight in model.to_empty(device="cpu").parameters():
+        model = transformers.AutoModelForCausalLM.from_config(tiny.config("qwen3_moe", **sizes))
+    for weight in model.bfloat16().to_empty(device="cpu").parameters():
         weight.data.fill_(0.01)
     model.save_pretrained(tmp_path)
-    assert float(subprocess.check_output([sys.executable, "-c", PEAK, str(tmp_path)])) < 1.15
+    as_a_server = {**os.environ, **allocator.environment()}
+    ratios = subprocess.check_output([sys.executable, "-c", PEAK, str(tmp_path)], env=as_a_server).split()
+    by_blocks, by_experts = map(float, ratios)
+    assert by_blocks < 1.15 and by_experts < 1.15
