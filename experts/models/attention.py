@@ -39,13 +39,16 @@ def cache_needs(config: Any) -> CacheNeeds:
         if found not in (*_KEYS_ONLY, *_WITH_STATES):
             raise UsageError(f"a session cannot keep the cache of its {kind} layers")
     code = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    scans_afresh = hasattr(code, "mamba_selective_scan")  # the first Mamba's
+    if scans_afresh and not hasattr(code, "mamba_scan_forward"):  # which can take tokens one by one
+        raise UsageError("its state-space layers forget their state when they are given several tokens")
     return CacheNeeds(
         [
             own.get("number_of_states", 1) * (one in _WITH_STATES)
             for one, own in zip(classes, options, strict=True)
         ],
         any(one not in (cache_utils.LinearAttentionLayer, cache_utils.DummyLayer) for one in classes),
-        hasattr(code, "mamba_scan_forward"),  # the first Mamba's
+        scans_afresh,
     )
 
 

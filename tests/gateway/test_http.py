@@ -132,12 +132,12 @@ def test_a_request_too_long_for_the_caches_waits_its_turn_and_its_neighbours_go_
         service, widths, crowded = client.service, [], []
         step = service.decoder.step
 
-        def watched(first, texts):
+        def watched(first, texts, *ahead):
             widths.append(len(texts[0]))
             if max(widths) == 1 and sum(service.engine.load()) < 31:  # until all have come
                 eventually(lambda: sum(service.engine.load()) == 31)
             try:
-                return step(first, texts)
+                return step(first, texts, *ahead)
             except CacheFull:
                 crowded.append(len(service.engine._running))
                 raise

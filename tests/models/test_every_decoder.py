@@ -209,6 +209,7 @@ def test_a_routers_auxiliary_loss_is_refused_and_never_left_out(swarm, tmp_path)
         ),
         ("deepseek_v32", {}, "cache of its indexed_attention layers"),
         ("recurrent_gemma", {}, "states outside"),
+        ("zamba", {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6}, "forget"),
         ("minimax", {}, "usual cache"),
         ("trocr", {}, "does not go by position_ids"),
         ("bert", {}, "inside another module"),
