@@ -57,9 +57,7 @@ def main(options: argparse.Namespace) -> None:
     local = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     config, plain = local.config, perplexity(local, windows)
     del local
-    print(
-        "| weights | split | perplexity | change | same tokens through a kill |\n| --- | --- | ---: | ---: | --- |"
-    )
+    print("| weights | split | perplexity | change | survives a kill |\n| --- | --- | ---: | ---: | --- |")
     print(f"| the checkpoint's | transformers | {plain:.3f} | | |", flush=True)
     counts = {
         "blocks": config.num_hidden_layers,
@@ -85,10 +83,8 @@ def main(options: argparse.Namespace) -> None:
                 found = perplexity(model, windows)
                 same.append(survives(model, windows[:1, :24], servers[:2]))
                 dht.shutdown()
-            print(
-                f"| {packing} | {split} | {found:.3f} | {found / plain - 1:+.2%} | {'yes' if same[-1] else 'no'} |",
-                flush=True,
-            )
+            cells = [packing, split, f"{found:.3f}", f"{found / plain - 1:+.2%}", "yes" if same[-1] else "no"]
+            print(f"| {' | '.join(cells)} |", flush=True)
     sys.exit(not all(same))
 
 
@@ -97,8 +93,6 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument(
-        "--dtype", default="float32", help="of the activations; bfloat16 is slow on older processors"
-    )
+    parser.add_argument("--dtype", default="float32", help="of the activations; bfloat16 is slow on old CPUs")
     parser.add_argument("--windows", type=int, default=4)
     main(parser.parse_args())
