@@ -23,7 +23,6 @@ from experts.client.call.split import SplitCall, per_row_tensors, slices
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool.pool import Booking, Pool
 from experts.client.training.trainer import trainer_of
-from experts.client.weights.module import MAX_CONVERSIONS as MAX_CONVERSIONS
 from experts.client.weights.module import HandleModule
 from experts.client.weights.reset import applying, is_initialised, reset
 from experts.closing import Closing

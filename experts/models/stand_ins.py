@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from experts.client.expert import MAX_CONVERSIONS, BalancedRemoteExpert
+from experts.client.expert import BalancedRemoteExpert
 from experts.client.weights import skeleton
+from experts.client.weights.module import MAX_CONVERSIONS
 from experts.client.weights.remote import Place, RemoteWeights
+from experts.client.weights.saved import SavedWeight
 from experts.client.weights.weight import WeightHandle
 from experts.errors import UsageError
 from experts.moe.call import Slots
@@ -53,6 +55,7 @@ class StandIn(nn.Module):
                     places = [Place(weights, weights.specs[key]) for weights in synced]
                     handle = WeightHandle.of(places, torch.device("cpu"), self._stacked)
                     handles[key.removeprefix(self._root)] = handle
+            handles = vars(self)["_parameters"] = skeleton.guarded(handles, self._experts[0].uid)
         else:  # only some of them train, so no one tensor stands for them all
             for expert, weights in zip(self._experts, found, strict=True):
                 if weights:
@@ -99,8 +102,7 @@ class StandIn(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, handle in self._learn().items():
-            with torch.no_grad():
-                destination[prefix + name] = handle if keep_vars else _read(handle)
+            destination[prefix + name] = handle if keep_vars else SavedWeight.of(handle.read(), handle)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, _: Any, __: Any, *found: Any) -> None:
         """Stacked experts may also be given one by one, as release 0.1.0 saved them."""
@@ -220,11 +222,6 @@ def _hidden(weights: RemoteWeights, device: torch.device, mode: list[bool]) -> s
 
 def _part_of(path: str, weights: RemoteWeights, device: torch.device, mode: list[bool]) -> Any:
     return skeleton.build(weights, device, mode).get_submodule(path)
-
-
-def _read(handle: WeightHandle) -> torch.Tensor:
-    parts = [weights.read([spec.key])[spec.key] for weights, spec in handle.places]
-    return torch.stack(parts) if handle.stacked else parts[0]
 
 
 @cache

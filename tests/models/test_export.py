@@ -157,6 +157,24 @@ def test_a_reset_takes_the_remote_weights_back_to_the_checkpoint(tmp_path, kind,
         assert_close(model.state_dict(), first)
 
 
+@pytest.mark.parametrize(
+    ("kind", "way", "name"),
+    [("mixtral", "whole", "model.layers.1.mlp.experts.down_proj"), ("qwen2", "thin", "lm_head.weight")],
+)
+def test_a_write_to_a_state_dict_reaches_the_model_and_no_weight_is_swapped_in_vain(
+    tmp_path, kind, way, name
+):
+    local = load(base := save(tmp_path / "base", kind))
+    with served(base, way=way) as model:
+        for one in model, local:
+            one.state_dict()[name][1:].mul_(0.5)
+        with pytest.raises(UsageError, match="cannot be replaced"):
+            torch.func.functional_call(model, {name: local.get_parameter(name) * 2}, IDS)
+        assert_close(model(IDS).logits, local(IDS).logits)
+        model.save_pretrained(tmp_path / "saved", state_dict=model.state_dict())
+    assert_loads_as(tmp_path / "saved", local)
+
+
 def test_a_thin_model_trains_with_tied_ends_only_if_they_are_frozen(tmp_path):
     local = load(base := save(tmp_path / "base", "llama"))
     with served(base, way="thin") as model:

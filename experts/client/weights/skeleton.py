@@ -42,6 +42,13 @@ class _Members(dict[str, Any]):
             )
 
 
+def guarded(members: dict[str, Any], owner: str) -> dict[str, Any]:
+    """A copy that refuses to replace or drop these members."""
+    made = _Members(members)
+    made.served, made.owner = frozenset(members), owner
+    return made
+
+
 class Submodule(nn.Module):
     """It cannot be called or changed. Its weights are saved and loaded with the expert's, or alone."""
 
@@ -132,8 +139,7 @@ def build(weights: RemoteWeights, device: torch.device, mode: list[bool]) -> Sub
         (modules[path]._parameters if spec.is_parameter else modules[path]._buffers)[own] = handles[spec.key]
     for module in modules.values():
         for kind in MEMBERS:
-            vars(module)[kind] = members = _Members(vars(module)[kind])
-            members.served, members.owner = frozenset(members), module._label
+            vars(module)[kind] = guarded(vars(module)[kind], module._label)
     return modules[""]
 
 

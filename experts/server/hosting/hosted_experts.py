@@ -53,9 +53,10 @@ class HostedExperts:
     def measure(self) -> None:
         """At start-up. Times one replica of each architecture; its twins share the result."""
         measured: dict[str, HostedReplica] = {}
-        for replica in self.replicas.values():
-            self._prepare(replica, measured.get(replica.architecture))
-            measured.setdefault(replica.architecture, replica)
+        with torch.enable_grad():  # gives the caller its mode back, which a forward does not
+            for replica in self.replicas.values():
+                self._prepare(replica, measured.get(replica.architecture))
+                measured.setdefault(replica.architecture, replica)
 
     def why_not(self, uid: str) -> ExpertsError:
         """The answer to a request for an expert that is not here."""
