@@ -111,7 +111,15 @@ def ggml(folder, architecture="qwen3moe", kinds=(Type.Q8_0, Type.Q4_0, Type.Q4_1
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e4)
     writer.add_rope_dimension_sections([4, 2, 2, 0])
-    writer.add_token_list([f"t{index}" for index in range(128)])
+    letters = [*map(chr, range(33, 127)), "Ġ", "hi", "<end>"]  # in a byte-level vocabulary, Ġ is a space
+    writer.add_token_list(letters + [f"t{index}" for index in range(len(letters), 128)])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if at == 96 else gguf.TokenType.NORMAL for at in range(128)]
+    )
+    writer.add_token_merges(["h i"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_eos_token_id(96)
+    writer.add_chat_template("{% for m in messages %}{{ m.content }}<end>{% endfor %}")
     attention = {
         "attn_q": (64 + 64 * hybrid, 64),
         "attn_k": (32, 64),

@@ -59,6 +59,12 @@ def test_twenty_starts_and_stops_leave_nothing_behind(dht):
     eventually(lambda: footprint() <= before)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_starting_leaves_the_callers_grad_mode_as_it_was(dht, grad):
+    with torch.set_grad_enabled(grad), start(dht, seeded(Ffn), f"mode.{grad:d}", rowwise=True):
+        assert torch.is_grad_enabled() == grad
+
+
 def test_a_large_transfer_holds_up_no_small_call_and_no_heartbeat(dht):
     large = torch.randn((64 << 20) // (4 * DIM), DIM)
     with (
