@@ -23,7 +23,6 @@ from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT
 
 _WHERE = ("revision", "cache_dir", "token", "subfolder", "local_files_only", "variant")
-_OTHER_FILES = ("gguf_file", "state_dict")  # transformers would read weights that servers do not
 
 
 class RemoteModelForCausalLM:
@@ -52,9 +51,9 @@ class RemoteModelForCausalLM:
         `dtype` (by default the servers') and `revision`, are transformers'. Raises UsageError for an
         unsupported architecture, and NoReplicaError if the swarm serves another checkpoint of it instead.
         """
-        checkpoint = Checkpoint(
-            str(name_or_path), **{key: options.pop(key) for key in _WHERE if key in options}
-        )
+        where = {key: options.pop(key) for key in _WHERE if key in options}
+        file = options.pop("gguf_file", None)
+        checkpoint = Checkpoint(f"{name_or_path}/{file}" if file else str(name_or_path), **where)
         generation, config, settings = checkpoint.generation_config(), checkpoint.config, dict(remote or {})
         trained = settings.pop("trained", trained)
         dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
@@ -68,8 +67,8 @@ class RemoteModelForCausalLM:
         if split == "experts":
             if thin:
                 raise UsageError("thin is for a chain of blocks, and split asks for experts")
-            if other := [key for key in _OTHER_FILES if options.get(key) is not None]:
-                raise UsageError(f"{other[0]} names other weights than the model's servers read")
+            if options.get("state_dict") is not None:
+                raise UsageError("state_dict names other weights than the model's servers read")
             parts = CheckpointExperts(checkpoint, None, asked, prefix)
         elif options:
             raise UsageError(
@@ -92,13 +91,17 @@ class RemoteModelForCausalLM:
             pool, timeouts, skips = bank[0]._pool, bank[0]._timeouts, bank.on_missing == "skip"
             if follows:
                 follow_dtype(
-                    model, choice, lambda: skips or Retries(timeouts).search([pool], lambda *_: choice.chosen)
+                    model,
+                    checkpoint,
+                    choice,
+                    lambda: skips or Retries(timeouts).search([pool], lambda *_: choice.chosen),
                 )
             return model
         model = _load_chain(BlockLoader(checkpoint, dtype), dht, parts.prefix, thin, settings)
         require(model, choice)
         pools, timeouts = model.chain._pools, model.chain._settings[0]
         flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
+        flags += ["--variant", where["variant"]] if where.get("variant") else []
         if choice.chosen and choice.chosen[2] != checkpoint.packing:
             flags += ["--quantize", choice.chosen[2]]
         served_in = choice.chosen[1] if choice.chosen else asked
@@ -106,7 +109,9 @@ class RemoteModelForCausalLM:
             pools, flags + ["--dtype", served_in] * (checkpoint.dtype(served_in) != checkpoint.dtype("auto"))
         )
         if follows:
-            follow_dtype(model, choice, lambda: RouteFinder(pools, timeouts).route(0, len(pools), Work(0)))
+            follow_dtype(
+                model, checkpoint, choice, lambda: RouteFinder(pools, timeouts).route(0, len(pools), Work(0))
+            )
         model.generation_config = generation or model.generation_config
         return model.eval()
 

@@ -109,6 +109,8 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
                 "a model of remote blocks cannot add the routers' auxiliary loss, as they are on servers: "
                 "give output_router_logits=False, or serve it by its experts"
             )
+        if not _has_usual_loss(self.whole_class):
+            raise UsageError(f"{self.whole_class.__name__} has a loss of its own: compute it from the logits")
         if getattr(self.config, "z_loss_coefficient", 0):
             raise UsageError("a model of remote blocks cannot add a z-loss: set z_loss_coefficient to 0")
 
@@ -212,9 +214,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         if self.is_thin and self.config.tie_word_embeddings and logits.requires_grad:
             logits.register_hook(self._check_ends_frozen)
         loss = (
-            None
-            if labels is None
-            else self.loss_function(logits, labels, self.config.vocab_size, **loss_options)
+            None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **loss_options)
         )
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
         return output.to_tuple() if as_dict is False else output
@@ -305,6 +305,12 @@ def _chained(whole: Any) -> Any:
 @functools.cache
 def _keeps_logits(whole: Any) -> bool:
     return "logits_to_keep" in inspect.signature(whole.forward).parameters
+
+
+@functools.cache
+def _has_usual_loss(whole: Any) -> bool:
+    """Whisper's, for one, does not shift the labels."""
+    return "loss_function" in inspect.unwrap(whole.forward).__code__.co_names
 
 
 def _blank(whole: Any) -> Any:

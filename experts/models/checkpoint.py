@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from experts.errors import ExpertsError, UsageError, one_line
 from experts.models import fingerprint, formats
@@ -40,7 +42,7 @@ class Checkpoint:
         try:
             self.adapter = None if self._gguf else self._follow_adapter()
             self.source, self.where = self._repo.source, self._repo.where
-            self._repo.path(self._config_file)  # fixes the revision
+            self._find_config()
             gguf = {"gguf_file": self._gguf} if self._gguf else {}
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 self.source, trust_remote_code=False, **gguf, **self.where
@@ -60,6 +62,14 @@ class Checkpoint:
         # All that the loader reads. A quantized format wraps or replaces it.
         self.tensors: Mapping[str, StoredTensor] = ShardedTensors(self._files, self._header)
         self._open_format()
+
+    def _find_config(self) -> None:
+        """It also fixes the revision."""
+        with suppress(RemoteEntryNotFoundError):
+            if self._repo.path(self._config_file).is_file():
+                return
+        advice = "" if self._gguf else f". If it has a GGUF file, name that: {self._repo.name}/FILE.gguf"
+        raise UsageError(f"the model {self._repo.name} has no {self._config_file}{advice}")
 
     def _open_format(self) -> None:
         """Sets `packing`: the format in which its weights are held, or ""."""
@@ -105,7 +115,8 @@ class Checkpoint:
     def generation_config(self) -> Any:
         """None if there is none. transformers would pass over a broken one, and lose its end tokens."""
         try:
-            if not self._repo.has(name := "generation_config.json"):
+            # transformers reads none beside a GGUF file, whose folder may be another model's.
+            if self._gguf or not self._repo.has(name := "generation_config.json"):
                 return None
             return transformers.GenerationConfig.from_dict(_read_json(self._repo, name))
         except UsageError:
@@ -116,7 +127,7 @@ class Checkpoint:
             ) from None
 
     def dtype(self, name: str) -> torch.dtype:
-        """ "auto" is the checkpoint's own."""
+        """ "auto" is the config's, or else float32, which old server checkpoints' identities rest on."""
         own = self.config.dtype or self.config.get_text_config(decoder=True).dtype or torch.float32
         dtype = own if name == "auto" else getattr(torch, name, None)
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:

@@ -64,13 +64,23 @@ class Recipe:
 def find_recipes(model: Any, keys: Iterable[str], wanted: Mapping[str, Tensor] | None) -> dict[str, Recipe]:
     """By the name of the weight. Keys that make none of the `wanted` weights are left out."""
     mapping = get_model_conversion_mapping(model, add_legacy=wanted is not None)
+    return recipes_by(mapping, keys, model.base_model_prefix, wanted)
+
+
+def recipes_by(
+    mapping: list[Any],
+    keys: Iterable[str],
+    base: str | None = None,
+    wanted: Mapping[str, Tensor] | None = None,
+) -> dict[str, Recipe]:
+    """`mapping` holds transformers' renamings and converters, and `base` is the base model's prefix."""
     renamings = [one for one in mapping if isinstance(one, ops.WeightRenaming)]
     converters = [one for one in mapping if isinstance(one, ops.WeightConverter)]
     by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     known: Any = wanted
     recipes: dict[str, Recipe] = {}
     for key in sorted(keys, key=ops.dot_natural_key):
-        name, pattern = ops.rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        name, pattern = ops.rename_source_key(key, renamings, converters, base, known)
         if wanted is not None and name not in wanted:
             if key not in wanted:
                 continue

@@ -12,7 +12,6 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from transformers import core_model_loading as ops
 from transformers.integrations.gguf import dequant
 from transformers.integrations.gguf.reader import GgufHeader
 from transformers.integrations.gguf.utils import get_gguf_conversion_mapping, is_gguf_arch_supported
@@ -23,7 +22,7 @@ from transformers.modeling_gguf_pytorch_utils import (
 )
 
 from experts.errors import UsageError, few, one_line
-from experts.models.conversion import Recipe
+from experts.models.conversion import Recipe, recipes_by
 from experts.models.files import DiskFile
 from experts.models.tensors import FileTensor, StoredTensor
 from experts.packed import PackedWeight, unpacked
@@ -128,15 +127,8 @@ class GgufTensors(Mapping[str, StoredTensor]):
 
     def _by_converters(self) -> dict[str, tuple[Any, list[str]]]:
         mapping = get_gguf_conversion_mapping(self._architecture, self._config)
-        renamings = [one for one in mapping if isinstance(one, ops.WeightRenaming)]
-        converters = [one for one in mapping if isinstance(one, ops.WeightConverter)]
-        by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
-        recipes: dict[str, Recipe] = {}
-        for key in self._stored:
-            name, pattern = ops.rename_source_key(key, renamings, converters)
-            recipe = recipes.setdefault(name, Recipe(name, by_pattern.get(pattern or "")))
-            recipe.sources.setdefault(pattern, []).append(key)
-        return {name: (partial(_convert, one, self._config), one.keys) for name, one in recipes.items()}
+        recipes = recipes_by(mapping, self._stored)
+        return {name: (partial(_convert, name, one, self._config), one.keys) for name, one in recipes.items()}
 
     def _by_processor(self, model: Any) -> dict[str, tuple[Any, list[str]]]:
         kind: Any = TENSOR_PROCESSORS.get(self._architecture, TensorProcessor)
@@ -158,8 +150,8 @@ class GgufTensors(Mapping[str, StoredTensor]):
         }
 
 
-def _convert(recipe: Recipe, config: Any, read: _Read) -> torch.Tensor:
-    return recipe.make(read, read, config)[recipe.first]
+def _convert(name: str, recipe: Recipe, config: Any, read: _Read) -> torch.Tensor:
+    return recipe.make(read, read, config)[name]
 
 
 def _process(processor: Any, names: dict[str, str], name: str, keys: list[str], read: _Read) -> torch.Tensor:

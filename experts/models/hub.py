@@ -50,7 +50,7 @@ class HubRepo:
             except Exception as error:  # the errors of whichever HTTP library the hub's client has
                 if self.has(f"{name}.index.json"):
                     return False
-                raise OSError(f"{name} is not in the cache: {one_line(error)}") from None
+                raise OSError(f"{name} is not in the cache: {_quote(error)}") from None
         try:
             return bool(self.path(name))
         except errors.EntryNotFoundError:
@@ -220,7 +220,7 @@ class HubFile:
                     pauses = iter(_PAUSES_S)
                 if (pause := next(pauses, None)) is None:
                     raise
-                logger.warning("fetching %s again: %.200s", self.label, one_line(error))
+                logger.warning("fetching %s again: %.200s", self.label, _quote(error))
                 self._location = self._url  # the storage's address expires
                 time.sleep(pause)
 
@@ -232,7 +232,12 @@ def _fetching(label: str) -> Iterator[None]:
     except ExpertsError:
         raise
     except Exception as error:  # the hub's client has errors of its own
-        raise ExpertsError(f"{label} cannot be fetched: {one_line(error):.300}") from None
+        raise ExpertsError(f"{label} cannot be fetched: {_quote(error):.300}") from None
+
+
+def _quote(error: Exception) -> str:
+    """Without a URL's query: that of the storage's address lets anyone read a private model."""
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", one_line(error))
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:

@@ -1,6 +1,6 @@
 """Finds a named model in the swarm, and has the client's layers follow the dtype that it is served in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import nn
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.client.pool.choice import ModelChoice, Served, served_models
 from experts.errors import NoReplicaError, SwarmError
+from experts.models.checkpoint import Checkpoint
+from experts.models.loading import empty_model
 from experts.models.stand_ins import StandIn
 from experts.swarm.dial import reach
 from experts.swarm.dial.hosting import ask_hosted
@@ -63,40 +65,55 @@ def require(module: nn.Module, choice: ModelChoice) -> None:
         part._pool.membership.require(choice)
 
 
-def follow_dtype(model: Any, choice: ModelChoice, await_choice: Callable[[], object]) -> None:
+def follow_dtype(
+    model: Any, checkpoint: Checkpoint, choice: ModelChoice, await_choice: Callable[[], object]
+) -> None:
     """For a model that was loaded before it had a server: its first call casts its own weights."""
     hook = _FollowDtype(
-        [weight for weight in _local_weights(model) if weight.dtype == model.dtype],
-        model.dtype,
+        model,
         lambda: choice.chosen or (await_choice() and choice.chosen) or None,
+        lambda dtype: empty_model(checkpoint, dtype, or_whole=True),
     )
     for first in (model, model.get_input_embeddings()):  # either may be called without the other
         first.register_forward_pre_hook(hook)
 
 
-def _local_weights(module: nn.Module) -> list[nn.Parameter]:
+def _local_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(module, BalancedRemoteExpert):
-        return []
-    if isinstance(module, StandIn):
-        return [one for name in module._local for one in module.get_submodule(name).parameters()]
-    return [
-        *module.parameters(recurse=False),
-        *(one for child in module.children() for one in _local_weights(child)),
-    ]
+        return
+    if not isinstance(module, StandIn):
+        yield prefix, module
+    for name, child in module.named_children():
+        yield from _local_modules(child, f"{prefix}{name}.")
 
 
 class _FollowDtype:
-    """An object and not a closure, so that a copy of the model casts its own weights."""
+    """An object and not a closure, so that a copy of the model casts its own weights.
 
-    def __init__(
-        self, weights: list[nn.Parameter], dtype: torch.dtype, chosen: Callable[[], Served | None]
-    ) -> None:
-        self._weights, self._loaded_in, self._chosen = weights, dtype, chosen
+    `empty` makes the model in a dtype, which tells the weights that transformers keeps in float32.
+    """
+
+    def __init__(self, model: Any, chosen: Callable[[], Served | None], empty: Callable[[str], Any]) -> None:
+        self._config, self._chosen, self._empty = model.config, chosen, empty
+        self._loaded: dict[str, tuple[dict[str, Any], torch.dtype]] = {
+            prefix + name: (members, one.dtype)
+            for prefix, module in _local_modules(model, "")
+            for members in (module._parameters, module._buffers)
+            for name, one in members.items()
+            if one is not None
+        }
 
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if self._weights and (chosen := self._chosen()):
-            with torch.inference_mode(False):
-                for weight in self._weights:
-                    if weight.dtype == self._loaded_in:  # else the user has cast it since
-                        weight.data = weight.data.to(getattr(torch, chosen[1]))
-            self._weights = []
+        if self._loaded and (chosen := self._chosen()):
+            if getattr(torch, chosen[1]) != self._config.dtype:
+                with torch.inference_mode(False), torch.random.fork_rng([]):
+                    self._cast_like(self._empty(chosen[1]))
+            self._loaded = {}
+
+    def _cast_like(self, twin: Any) -> None:
+        for key, due in (twin.state_dict() | dict(twin.named_buffers())).items():
+            members, loaded_in = self._loaded.get(key, ({}, None))
+            own = members.get(key.rpartition(".")[2])
+            if own is not None and own.dtype == loaded_in != due.dtype:  # else the user has cast it since
+                own.data = own.data.to(due.dtype) if due.is_meta else due.to(own.device)
+        self._config.dtype = twin.config.dtype

@@ -1,11 +1,13 @@
 """From text to tokens and back: a model's tokenizer, its chat template, and streamed detokenizing."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import transformers
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from experts.errors import UsageError, one_line
 from experts.models.formats import split_gguf
@@ -14,13 +16,26 @@ _CONTEXT = 6  # tokens before a new one that can change how it is written: a cha
 
 
 def load_tokenizer(name_or_path: str) -> Any:
+    """An adapter that has none uses its base model's. Raises UsageError."""
+    source = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
+    source, file = split_gguf(source)
     try:
-        source = str(Path(name_or_path).expanduser()) if name_or_path.startswith("~") else name_or_path
-        source, file = split_gguf(source)
-        gguf = {"gguf_file": file} if file else {}
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **gguf)
+        try:
+            return _read(source, file)
+        except (OSError, ValueError):
+            if file or not (adapter := find_adapter_config_file(source)):
+                raise
+            return _read(json.loads(Path(adapter).read_text("utf-8"))["base_model_name_or_path"], "")
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise UsageError(f"the tokenizer of {name_or_path} cannot be read: {one_line(error):.300}") from None
+
+
+def _read(source: str, file: str) -> Any:
+    gguf = {"gguf_file": file} if file else {}
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **gguf)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
+        raise ValueError("it has no tokenizer.json, nor any other vocabulary")
+    return tokenizer
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> list[int]:

@@ -6,14 +6,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-COMMIT = "c" * 40
+COMMIT, SIGNATURE = "c" * 40, "Signature=private"
 
 
 class Hub:
     """As the real one does, it redirects to the weights in a storage with another address."""
 
     def __init__(self, folder):
-        self.folder, self.ranges = Path(folder), True
+        self.folder, self.ranges, self.expired = Path(folder), True, False
         self.sent, self.requests, self.tokens_at_storage = 0, 0, set()
         self.most_per_reply = self.most_in_all = float("inf")  # it hangs up after so many bytes
         self.silent, self.closed, self.lock = False, threading.Event(), threading.Lock()
@@ -32,7 +32,7 @@ class Hub:
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, name = self.server.hub, self.path.rpartition("/")[2]
+        hub, name = self.server.hub, self.path.partition("?")[0].rpartition("/")[2]
         stored = self.path.startswith("/storage/")
         if not (stored or "/resolve/" in self.path) or not (path := hub.folder / name).is_file():
             return self._reply(404, {"X-Error-Code": "EntryNotFound"})
@@ -41,7 +41,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, {"ETag": hashlib.sha1(data).hexdigest()}, data)
         if not stored:
             linked = {"X-Linked-ETag": hashlib.sha256(data).hexdigest(), "X-Linked-Size": len(data)}
-            return self._reply(302, {"Location": f"{hub.storage}/storage/{name}", **linked})
+            return self._reply(302, {"Location": f"{hub.storage}/storage/{name}?{SIGNATURE}", **linked})
+        if hub.expired:
+            return self._reply(403, {})
         if hub.silent:
             return hub.closed.wait(60)
         status, headers = 200, {"ETag": hashlib.sha256(data).hexdigest()}

@@ -12,7 +12,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from experts import ExpertsError
+from experts import ExpertsError, RemoteModelForCausalLM
 from experts.models import hub as fetching
 from experts.models.block_loading import BlockLoader, CheckpointBlocks
 from experts.models.checkpoint import Checkpoint
@@ -20,8 +20,10 @@ from experts.models.expert_loading import CheckpointExperts
 from experts.models.loading import empty_model, load
 from experts.models.offload import load_without_experts
 from experts.models.range_cache import RangeCache
-from tests.models import tiny
-from tests.models.hub import Hub
+from experts.models.tokenizer import encode_chat, load_tokenizer
+from tests.helpers import swarm_in_this_process
+from tests.models import quantized, tiny
+from tests.models.hub import SIGNATURE, Hub
 
 NAME = "some/model"
 STACKED = ["model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"]
@@ -145,6 +147,45 @@ def test_a_silent_hub_ends_in_an_error(hub, local, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.05)
     with pytest.raises(ExpertsError, match=r"cannot be fetched: .*timed out"):
         fetch(local, HEAD)
+
+
+def test_the_storages_signed_address_is_in_no_error_and_no_log(hub, local, caplog):
+    Checkpoint(NAME)
+    hub.expired = True
+    with pytest.raises(ExpertsError, match="403") as caught:
+        fetch(local, HEAD)
+    assert "403" in caplog.text
+    assert SIGNATURE not in f"{caught.value} {caplog.text}"
+
+
+def test_a_gguf_file_on_the_hub_is_its_copy_and_has_its_own_tokenizer_and_end_token(hub):
+    (hub.folder / "config.json").unlink()
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    path, plain = quantized.ggml(hub.folder, "llama")
+    for name in path, f"{NAME}/tiny.gguf":
+        ids = encode_chat(tokenizer := load_tokenizer(name), [{"role": "user", "content": "hi a"}])
+        assert tokenizer.convert_ids_to_tokens(ids) == ["hi", "Ġ", "a", "<end>"]
+    with swarm_in_this_process(dict(CheckpointBlocks(BlockLoader(Checkpoint(path)), None))) as swarm:
+        for name, options in (f"{NAME}/tiny.gguf", {}), (NAME, {"gguf_file": "tiny.gguf"}):
+            model = RemoteModelForCausalLM.from_pretrained(name, dht=swarm.dht, **options)
+            torch.testing.assert_close(*(one(torch.tensor([ids])).logits for one in (model, plain)))
+            assert model.generation_config.eos_token_id == tokenizer.eos_token_id
+    for name in NAME, str(hub.folder):
+        with pytest.raises(ExpertsError, match=f"has no config.json.*{name}/FILE.gguf"):
+            Checkpoint(name)
+    with pytest.raises(ExpertsError, match=r"has no other\.gguf"):
+        Checkpoint(f"{NAME}/other.gguf")
+
+
+def test_an_adapter_uses_its_base_models_tokenizer_and_none_is_made_up(hub, tmp_path):
+    base = tiny.save(tmp_path / "base", "qwen2")
+    with pytest.raises(ExpertsError, match=r"has no tokenizer\.json"):
+        load_tokenizer(base)
+    tiny.byte_tokenizer().save_pretrained(base)
+    shutil.rmtree(hub.folder)
+    peft.LoraConfig(base_model_name_or_path=base).save_pretrained(hub.folder)
+    for name in NAME, str(hub.folder):
+        assert load_tokenizer(name).get_vocab() == load_tokenizer(base).get_vocab()
 
 
 def test_hosts_that_start_together_fetch_a_tensor_once(hub, local):

@@ -32,6 +32,24 @@ def node(stack):
     return dht
 
 
+@pytest.mark.parametrize(
+    ("kind", "stored", "dtype"),
+    [("deepseek_v3", torch.float32, "bfloat16"), ("gemma4_text", torch.bfloat16, "float32")],
+)
+def test_a_client_that_came_first_takes_each_dtype_that_transformers_would(
+    stack, node, tmp_path, kind, stored, dtype
+):
+    tiny.model(kind, num_hidden_layers=2).to(stored).save_pretrained(tmp_path)
+    early = RemoteModelForCausalLM.from_pretrained(tmp_path, dht=node)
+    hosted = CheckpointExperts(Checkpoint(str(tmp_path)), None, dtype)
+    stack.enter_context(Server(node, lambda: (hosted, ""), ServerOptions(device="cpu")))
+    early(IDS)
+    local = tiny.load(tmp_path, dtype=dtype)
+    ours, theirs = (one.state_dict() | dict(one.named_buffers()) for one in (early, local))
+    torch.testing.assert_close(ours, {key: theirs[key] for key in ours}, rtol=0, atol=0)
+    assert early.config.dtype == local.config.dtype
+
+
 def test_an_moe_is_split_as_its_servers_are(stack, node, tmp_path):
     folder = tiny.save(tmp_path, "mixtral", **tiny.MOE["mixtral"])
     checkpoint, expected = Checkpoint(folder), tiny.load(folder)(IDS).logits
