@@ -200,8 +200,7 @@ def test_a_routers_auxiliary_loss_is_refused_and_never_left_out(swarm, tmp_path)
 
 
 def test_a_loss_that_is_not_the_usual_one_is_refused(swarm, tmp_path):
-    sizes = {"decoder_layers": 2, "encoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 16}
-    model = tiny.model("whisper", **sizes)
+    model = tiny.model("whisper", decoder_attention_heads=4, decoder_ffn_dim=16)
     with both(swarm, model, tmp_path) as (model, local):
         assert_close(model(IDS).logits, local(IDS).logits)
         with pytest.raises(UsageError, match="has a loss of its own"):
