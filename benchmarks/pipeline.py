@@ -18,8 +18,8 @@ from commands import await_ready, running, swarm
 from torch import nn
 
 from experts import RemoteSequential, local_swarm
-from experts.models.block_loading import BlockLoader
-from experts.models.checkpoint import Checkpoint
+from experts.models.blocks.loading import BlockLoader
+from experts.models.storage.checkpoint import Checkpoint
 
 ROWS, ROW_S, DIM = 64, 0.004, 64
 IMPORTS = "import experts.server.server, experts.server.hosting.trials as t; t.warm_up()"
@@ -67,7 +67,7 @@ def report_memory(model: str, blocks: str, dtype: str) -> None:
     idle = []
     for imports in (
         IMPORTS,
-        f"{IMPORTS}; import experts.models.block_loading, transformers.models.{kind}.modeling_{kind}",
+        f"{IMPORTS}; import experts.models.blocks.loading, transformers.models.{kind}.modeling_{kind}",
     ):
         with running(sys.executable, "-c", f"{imports}; print('ready', flush=True); input()") as process:
             await_ready(process)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from experts.client.optimizer import RemoteOptimizer as RemoteOptimizer
     from experts.local.swarm import local_swarm as local_swarm
     from experts.models.auto import RemoteModelForCausalLM as RemoteModelForCausalLM
-    from experts.models.offload import offload_experts as offload_experts
+    from experts.models.mixtures.offload import offload_experts as offload_experts
     from experts.moe.layer import RemoteMoE as RemoteMoE
     from experts.pipeline.sequential import RemoteSequential as RemoteSequential
     from experts.swarm.node.dht import connect as connect
@@ -32,7 +32,7 @@ _HOMES = {
     "profile": "experts.client.observe.profile",
     "RemoteMoE": "experts.moe.layer",
     "RemoteModelForCausalLM": "experts.models.auto",
-    "offload_experts": "experts.models.offload",
+    "offload_experts": "experts.models.mixtures.offload",
     "RemoteOptimizer": "experts.client.optimizer",
     "RemoteSequential": "experts.pipeline.sequential",
     "connect": "experts.swarm.node.dht",

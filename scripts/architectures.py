@@ -10,8 +10,8 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from experts.models.anatomy import why_not_by_blocks
-from experts.models.expert_loading import why_not_by_experts
+from experts.models.blocks.anatomy import why_not_by_blocks
+from experts.models.mixtures.loading import why_not_by_experts
 from tests.models import tiny
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"

@@ -9,8 +9,8 @@ import tokenizers
 import torch
 import transformers
 
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from tests.cli.processes import EXPERTS
 from tests.helpers import swarm_in_this_process
 from tests.models import tiny

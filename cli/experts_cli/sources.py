@@ -108,12 +108,12 @@ def from_model(name_or_path: str, flags: ModelFlags, memory: int | None, server_
 
     def source(dht: "DHT") -> tuple[Mapping[str, "nn.Module"], str]:
         with importing():
-            from experts.models.block_choice import choose_blocks
-            from experts.models.block_loading import BlockLoader, CheckpointBlocks
-            from experts.models.checkpoint import Checkpoint
-            from experts.models.expert_loading import CheckpointExperts
-            from experts.models.prefixes import default_prefix
+            from experts.models.blocks.choice import choose_blocks
+            from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+            from experts.models.blocks.prefixes import default_prefix
+            from experts.models.mixtures.loading import CheckpointExperts
             from experts.models.splits import usual_split
+            from experts.models.storage.checkpoint import Checkpoint
 
         checkpoint = Checkpoint(name_or_path, flags.quantize or "", flags.variant)
         dtype = flags.dtype or "auto"

@@ -48,8 +48,8 @@ def wait(
         if model is None:
             return await_pools(dht, uids, replicas, deadline)
         with importing():
-            from experts.models.checkpoint import Checkpoint
             from experts.models.splits import served_split
+            from experts.models.storage.checkpoint import Checkpoint
 
         checkpoint = Checkpoint(model, variant=variant)
         split = served_split(dht, checkpoint, prefix, deadline - time.monotonic())

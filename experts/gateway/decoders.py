@@ -12,9 +12,9 @@ import torch
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
 from experts.kv_cache import KVCache
-from experts.models.attention import cache_needs, next_logits
-from experts.models.causal import ChainForCausalLM
-from experts.models.rotary import isolate_rows, steady_length
+from experts.models.blocks.attention import cache_needs, next_logits
+from experts.models.blocks.causal import ChainForCausalLM
+from experts.models.blocks.rotary import isolate_rows, steady_length
 from experts.models.stand_ins import StandIn
 
 

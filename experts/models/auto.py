@@ -9,15 +9,15 @@ from experts.client.call.retry import Retries, Timeouts, duration
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.causal import chain_model
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.blocks.causal import chain_model
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.blocks.prefixes import ends_prefix
 from experts.models.export import Frozen, make_exportable
-from experts.models.offload import load_without_experts, stored_experts, swap_experts
-from experts.models.prefixes import ends_prefix
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.mixtures.offload import load_without_experts, stored_experts, swap_experts
 from experts.models.served import find_served, follow_dtype, require
 from experts.models.splits import served_split
+from experts.models.storage.checkpoint import Checkpoint
 from experts.pipeline.routes import RouteFinder, note_model
 from experts.pipeline.sequential import RemoteSequential
 from experts.swarm.upstream import DHT

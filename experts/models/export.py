@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError, few
-from experts.models.checkpoint import Checkpoint
-from experts.models.conversion import find_recipes
 from experts.models.stand_ins import LAYER, StandIn
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.conversion import find_recipes
 from experts.packed import PackedWeight
 from experts.pipeline.sequential import RemoteSequential
 

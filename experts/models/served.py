@@ -9,9 +9,9 @@ from torch import nn
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.client.pool.choice import ModelChoice, Served, served_models
 from experts.errors import NoReplicaError, SwarmError
-from experts.models.checkpoint import Checkpoint
-from experts.models.loading import empty_model
 from experts.models.stand_ins import StandIn
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.loading import empty_model
 from experts.swarm.dial import reach
 from experts.swarm.dial.hosting import ask_hosted
 from experts.swarm.records import ReplicaRecord

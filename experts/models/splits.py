@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Literal
 
 from experts.errors import SwarmError
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts, why_not_by_experts
+from experts.models.mixtures.loading import CheckpointExperts, why_not_by_experts
+from experts.models.storage.checkpoint import Checkpoint
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
 

@@ -10,7 +10,7 @@ import transformers
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from experts.errors import UsageError, one_line
-from experts.models.formats import split_gguf
+from experts.models.storage.formats import split_gguf
 
 _CONTEXT = 6  # tokens before a new one that can change how it is written: a character has at most 4 bytes
 

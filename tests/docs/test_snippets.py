@@ -14,10 +14,10 @@ import experts
 from experts.gateway.app import open_gateway
 from experts.gateway.limits import Limits
 from experts.http import HttpServer
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
-from experts.models.prefixes import default_prefix
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.blocks.prefixes import default_prefix
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import addresses, start_node

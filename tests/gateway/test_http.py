@@ -21,9 +21,9 @@ from experts.gateway.app import open_gateway
 from experts.gateway.decoders import CacheFull
 from experts.gateway.limits import Limits
 from experts.http import HttpServer
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from tests.helpers import eventually, start, usage
 from tests.models import tiny
 

@@ -10,9 +10,9 @@ import transformers
 
 from experts import NoReplicaError, RemoteExpertError, RemoteModelForCausalLM, RemoteSequential, local_swarm
 from experts.errors import ExpertsError, UsageError
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.prefixes import default_prefix
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.blocks.prefixes import default_prefix
+from experts.models.storage.checkpoint import Checkpoint
 from experts.models.tokenizer import encode_chat, load_tokenizer
 from experts.server.hosting import identity
 from tests.helpers import eventually, swarm_in_this_process, usage

@@ -13,9 +13,9 @@ from experts.gateway import engine
 from experts.gateway.decoders import decoder_for
 from experts.gateway.limits import Limits
 from experts.gateway.sampling import Sampler, Sampling
-from experts.models.anatomy import why_not_by_blocks
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
+from experts.models.blocks.anatomy import why_not_by_blocks
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.storage.checkpoint import Checkpoint
 from experts.models.tokenizer import Detokenizer
 from tests.helpers import swarm_in_this_process
 from tests.models import tiny

@@ -7,8 +7,8 @@ import transformers
 from experts import RemoteModelForCausalLM, offload_experts
 from experts.errors import NoReplicaError, UsageError
 from experts.gateway.decoders import decoder_for
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts, why_not_by_experts
+from experts.models.mixtures.loading import CheckpointExperts, why_not_by_experts
+from experts.models.storage.checkpoint import Checkpoint
 from tests.helpers import swarm_in_this_process
 from tests.models import tiny
 

@@ -11,9 +11,9 @@ import transformers
 
 from experts import RemoteModelForCausalLM, RemoteOptimizer, offload_experts
 from experts.errors import UsageError
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from tests.helpers import swarm_in_this_process
 from tests.models import tiny
 

@@ -13,13 +13,13 @@ import torch
 from huggingface_hub import constants
 
 from experts import ExpertsError, RemoteModelForCausalLM
-from experts.models import hub as fetching
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
-from experts.models.loading import empty_model, load
-from experts.models.offload import load_without_experts
-from experts.models.range_cache import RangeCache
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.mixtures.offload import load_without_experts
+from experts.models.storage import hub as fetching
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.loading import empty_model, load
+from experts.models.storage.range_cache import RangeCache
 from experts.models.tokenizer import encode_chat, load_tokenizer
 from tests.helpers import swarm_in_this_process
 from tests.models import quantized, tiny

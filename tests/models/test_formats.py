@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from experts.errors import UsageError
-from experts.models.checkpoint import Checkpoint
-from experts.models.loading import empty_model, fill, load, weight_bytes
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.loading import empty_model, fill, load, weight_bytes
 from experts.packed import PackedWeight
 from tests.models import quantized, tiny
 from tests.models.quantized import Type

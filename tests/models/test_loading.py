@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from experts import ExpertsError
 from experts.errors import UsageError
-from experts.models.checkpoint import Checkpoint
-from experts.models.files import DiskFile
-from experts.models.loading import empty_model, fill, load
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.files import DiskFile
+from experts.models.storage.loading import empty_model, fill, load
 from tests.models import tiny
 
 IDS = torch.randint(3, 97, (2, 7), generator=torch.Generator().manual_seed(0))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from experts import RemoteModelForCausalLM, local_swarm, offload_experts
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
-from experts.models.tensors import FileTensor
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.tensors import FileTensor
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import remote, swarm_in_this_process
 from tests.models import released_moe, tiny

@@ -29,10 +29,10 @@ from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.client.pool.readiness import await_pools
 from experts.errors import UsageError
-from experts.models import fingerprint
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage import fingerprint
+from experts.models.storage.checkpoint import Checkpoint
 from experts.server.hosting import identity
 from experts.server.options import ServerOptions
 from experts.server.server import Server

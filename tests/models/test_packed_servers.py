@@ -12,11 +12,11 @@ import transformers
 
 from experts import NoReplicaError, RemoteModelForCausalLM, RemoteSequential, allocator
 from experts.errors import UsageError
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.causal import chain_model
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
-from experts.models.loading import empty_model, fill
+from experts.models.blocks.causal import chain_model
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.loading import empty_model, fill
 from experts.packed import PackedWeight
 from experts.server.hosting import identity
 from experts.server.options import ServerOptions
@@ -162,9 +162,9 @@ def test_a_packed_block_runs_on_two_ranks(tmp_path, swarm):
 
 PEAK = """
 import re, sys, torch
-from experts.models.block_loading import BlockLoader
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.blocks.loading import BlockLoader
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.mixtures.loading import CheckpointExperts
 from experts.server.hosting.replica import HostedReplica
 
 def used(field):

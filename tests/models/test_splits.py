@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from experts import NoReplicaError, RemoteModelForCausalLM, connect
-from experts.models.block_choice import choose_blocks
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.blocks.choice import choose_blocks
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.swarm.node.dht import addresses, start_node

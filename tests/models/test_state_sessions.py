@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from experts import RemoteModelForCausalLM, local_swarm
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.storage.checkpoint import Checkpoint
 from tests.helpers import eventually, replicas_of, start, usage
 from tests.models import tiny
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from experts.kv_cache import KVCache
-from experts.models.attention import cache_needs, next_logits
-from experts.models.rotary import isolate_rows
+from experts.models.blocks.attention import cache_needs, next_logits
+from experts.models.blocks.rotary import isolate_rows
 from tests.models import tiny
 
 LONG_ROPE = {

@@ -16,9 +16,9 @@ from experts import (
     local_swarm,
 )
 from experts.errors import UsageError
-from experts.models.block_loading import BlockLoader, CheckpointBlocks
-from experts.models.checkpoint import Checkpoint
-from experts.models.stacks import GatedExpert, find_stacks, weight_names
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.stacks import GatedExpert, find_stacks, weight_names
+from experts.models.storage.checkpoint import Checkpoint
 from experts.server.parallel.plan import make_shard, open_whole
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import eventually, output_and_grad, remote

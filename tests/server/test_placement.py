@@ -10,8 +10,8 @@ import torch
 
 from experts import RemoteMoE, connect, local_swarm
 from experts.errors import UsageError
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from experts.server.hosting.loading import build
 from experts.server.options import ServerOptions
 from experts.server.placement import placer

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from experts.errors import UsageError
-from experts.models.anatomy import Anatomy
-from experts.models.blocks import Block, Embedding, LmHead
-from experts.models.checkpoint import Checkpoint
-from experts.models.loading import empty_model, fill, load, weight_bytes
-from experts.models.prefixes import default_prefix, ends_prefix
-from experts.models.rotary import isolate_rows
+from experts.models.blocks.anatomy import Anatomy
+from experts.models.blocks.links import Block, Embedding, LmHead
+from experts.models.blocks.prefixes import default_prefix, ends_prefix
+from experts.models.blocks.rotary import isolate_rows
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.loading import empty_model, fill, load, weight_bytes
 from experts.server.hosting.loading import OnDemand
 from experts.server.parallel.plan import Index, Read
 

@@ -16,10 +16,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.errors import UsageError
-from experts.models.anatomy import Anatomy
-from experts.models.block_loading import BlockLoader
-from experts.models.blocks import Embedding, LmHead
-from experts.models.shell import LayerCall
+from experts.models.blocks.anatomy import Anatomy
+from experts.models.blocks.links import Embedding, LmHead
+from experts.models.blocks.loading import BlockLoader
+from experts.models.blocks.shell import LayerCall
 from experts.models.stand_ins import LAYER, end_part, show_layer
 from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential

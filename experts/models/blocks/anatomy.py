@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from experts.errors import UsageError, one_line
 from experts.kv_cache import KVCache
-from experts.models.attention import StepCache, cache_needs
-from experts.models.loading import empty_text_model
-from experts.models.shell import Inert, LayerCall, Shell, Slot
+from experts.models.blocks.attention import StepCache, cache_needs
+from experts.models.blocks.shell import Inert, LayerCall, Shell, Slot
+from experts.models.storage.loading import empty_text_model
 
 _POSITIONS = torch.arange(4, 7).expand(2, 3)
 

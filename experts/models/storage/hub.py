@@ -15,10 +15,10 @@ import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from experts.errors import ExpertsError, one_line
-from experts.models import fingerprint
-from experts.models.files import DiskFile
-from experts.models.range_cache import RangeCache
-from experts.models.tensors import File, Span
+from experts.models.storage import fingerprint
+from experts.models.storage.files import DiskFile
+from experts.models.storage.range_cache import RangeCache
+from experts.models.storage.tensors import File, Span
 
 T = TypeVar("T")
 _utils: Any = utils  # its names are documented, and not marked as exported

@@ -12,10 +12,10 @@ from torch import nn
 from transformers.initialization import meta_device_safe_creation_ops
 
 from experts.errors import UsageError, one_line
-from experts.models.checkpoint import Checkpoint
-from experts.models.fingerprint import stored_digests
-from experts.models.loading import empty_model, load, load_unrounded, packed
-from experts.models.stacks import GatedExpert, describe, find_stacks, routers_of, weight_names
+from experts.models.mixtures.stacks import GatedExpert, describe, find_stacks, routers_of, weight_names
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.fingerprint import stored_digests
+from experts.models.storage.loading import empty_model, load, load_unrounded, packed
 from experts.packed import unpacked
 from experts.server.hosting.loading import OnDemand
 

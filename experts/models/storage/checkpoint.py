@@ -13,10 +13,10 @@ import transformers
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from experts.errors import ExpertsError, UsageError, one_line
-from experts.models import fingerprint, formats
-from experts.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DiskFile, Folder
-from experts.models.hub import HubRepo
-from experts.models.tensors import FileTensor, ShardedTensors, StoredTensor, read_header
+from experts.models.storage import fingerprint, formats
+from experts.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DiskFile, Folder
+from experts.models.storage.hub import HubRepo
+from experts.models.storage.tensors import FileTensor, ShardedTensors, StoredTensor, read_header
 from experts.packed import KINDS
 from experts.swarm.records import Origin
 
@@ -74,7 +74,7 @@ class Checkpoint:
     def _open_format(self) -> None:
         """Sets `packing`: the format in which its weights are held, or ""."""
         if self._gguf:
-            from experts.models.gguf_file import GgufTensors  # few need the libraries that it imports
+            from experts.models.storage.gguf_file import GgufTensors  # few need the libraries that it imports
 
             found = GgufTensors(DiskFile(self._repo.path(self._gguf), f"the model {self.name}"), self.config)
             self.tensors, stored = found, found.packing

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from experts.models.checkpoint import Checkpoint
+from experts.models.storage.checkpoint import Checkpoint
 
 
 def default_prefix(checkpoint: Checkpoint) -> str:

@@ -13,11 +13,11 @@ from transformers.initialization import meta_device_safe_creation_ops
 
 from experts.allocator import empty_weights
 from experts.errors import ExpertsError, UsageError, few, one_line
-from experts.models.adapter import Adapter
-from experts.models.checkpoint import Checkpoint
-from experts.models.conversion import Recipe, find_recipes
-from experts.models.packing import pack, packable
-from experts.models.tensors import FileTensor, fetch
+from experts.models.storage.adapter import Adapter
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.conversion import Recipe, find_recipes
+from experts.models.storage.packing import pack, packable
+from experts.models.storage.tensors import FileTensor, fetch
 from experts.packed import PackedWeight, packed_bytes
 
 _readers: WeakKeyDictionary[nn.Module, "_Reader"] = WeakKeyDictionary()

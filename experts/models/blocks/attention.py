@@ -15,7 +15,7 @@ from transformers import cache_utils
 
 from experts.errors import UsageError
 from experts.kv_cache import Step
-from experts.models.rotary import given_reach
+from experts.models.blocks.rotary import given_reach
 
 _KEYS_ONLY = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 _WITH_STATES = (

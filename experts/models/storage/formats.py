@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from experts.errors import UsageError
-from experts.models.tensors import FileTensor, StoredTensor
+from experts.models.storage.tensors import FileTensor, StoredTensor
 from experts.packed import PackedWeight
 from experts.packed.layouts import Fp8, Int4, Mxfp4, nibbles
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from experts.errors import UsageError
-from experts.models.rotary import isolate_rows
+from experts.models.blocks.rotary import isolate_rows
 
 Slot = int | str  # of a layer's argument: its place after the hidden state, or its name
 Parts = Mapping[str, Any]  # modules, by their paths in the model

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from experts.models.tensors import Span
+from experts.models.storage.tensors import Span
 
 _ENTRY = re.compile(rb"\[(\d+) (\d+)\]")  # one that a full disk cut short does not match
 _CLAIM_S = 60.0  # after this, a part that another process is fetching is fetched here too

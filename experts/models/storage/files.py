@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from experts.errors import ExpertsError, UsageError
-from experts.models import fingerprint
-from experts.models.tensors import File, Span
+from experts.models.storage import fingerprint
+from experts.models.storage.tensors import File, Span
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SUMS = "SHA256SUMS"  # as sha256sum writes it; it stands in for the shards that a folder lacks

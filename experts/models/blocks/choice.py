@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from balancer.route import weakest_span
 from experts.errors import UsageError
-from experts.models.block_loading import BlockLoader
+from experts.models.blocks.loading import BlockLoader
 from experts.swarm.records.claims import SpanClaim
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from experts.errors import UsageError, few, one_line
-from experts.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder
-from experts.models.hub import HubRepo
+from experts.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder
+from experts.models.storage.hub import HubRepo
 
 _NAME = "default"
 _REMEDY = "save what PEFT's merge_and_unload() gives, and serve that"

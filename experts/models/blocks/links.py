@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from experts.errors import UsageError, one_line
 from experts.kv_cache import KVCache, Step, shared_in_call
-from experts.models.anatomy import Anatomy
-from experts.models.attention import StepCache, step_caches
-from experts.models.block_shards import shard_layer
-from experts.models.rotary import isolated
-from experts.models.shell import LayerCall
+from experts.models.blocks.anatomy import Anatomy
+from experts.models.blocks.attention import StepCache, step_caches
+from experts.models.blocks.rotary import isolated
+from experts.models.blocks.shards import shard_layer
+from experts.models.blocks.shell import LayerCall
 from experts.packed import PackedWeight
 from experts.server.compute.device import is_out_of_memory
 from experts.server.parallel.plan import ShardPlan

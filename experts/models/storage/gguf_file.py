@@ -22,9 +22,9 @@ from transformers.modeling_gguf_pytorch_utils import (
 )
 
 from experts.errors import UsageError, few, one_line
-from experts.models.conversion import Recipe, recipes_by
-from experts.models.files import DiskFile
-from experts.models.tensors import FileTensor, StoredTensor
+from experts.models.storage.conversion import Recipe, recipes_by
+from experts.models.storage.files import DiskFile
+from experts.models.storage.tensors import FileTensor, StoredTensor
 from experts.packed import PackedWeight, unpacked
 from experts.packed.layouts import Layout, Parts
 

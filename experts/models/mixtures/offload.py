@@ -12,14 +12,14 @@ from torch import nn
 from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
-from experts.models.checkpoint import Checkpoint
-from experts.models.expert_loading import CheckpointExperts, default_moe_prefix, layer_prefix
 from experts.models.export import Frozen, make_exportable
-from experts.models.fingerprint import loaded_digest
-from experts.models.loading import empty_model, load
+from experts.models.mixtures.loading import CheckpointExperts, default_moe_prefix, layer_prefix
+from experts.models.mixtures.stacks import describe, find_stacks, norms_of, routers_of, weight_names
 from experts.models.served import find_served, require
-from experts.models.stacks import describe, find_stacks, norms_of, routers_of, weight_names
 from experts.models.stand_ins import NormedExperts, StackedExperts
+from experts.models.storage.checkpoint import Checkpoint
+from experts.models.storage.fingerprint import loaded_digest
+from experts.models.storage.loading import empty_model, load
 from experts.swarm.upstream import DHT
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -1,0 +1,1 @@
+"""A decoder spread by its blocks."""

@@ -1,0 +1,1 @@
+"""An MoE model spread by its experts."""
