@@ -1,5 +1,6 @@
 """Books work on the live replicas of one expert, and tells the balancer how it went."""
 
+import copy
 import math
 import os
 import random
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from balancer.calls.choose import Balancer, Ticket
 from balancer.calls.measure import Devices, Outcome, Quote, Report, Work
 from balancer.calls.split import divide_jointly
+from experts.client.pool.adapter import CarriedAdapter
 from experts.client.pool.carried import Carried, MovedBuffers
 from experts.client.pool.ledger import Ledger
 from experts.client.pool.membership import Membership
@@ -71,6 +73,8 @@ class Pool:
         # What carried or earlier weights are called since a load. A replay must ask for that.
         self.renamed: dict[str | Version, Version] = {}
         self.buffers: MovedBuffers | None = None
+        self.adapter: CarriedAdapter | None = None
+        self.adapter_index: int | None = None  # its slice, if the adapter's tensors are a stack of experts'
         self.make_handles: weakref.WeakMethod[Callable[[bool], object]] | None = None  # its module's
         self.job: str | None = None  # that this client was given, or last trained under
         self._settings = (update_period_s, backward_factor)
@@ -93,8 +97,9 @@ class Pool:
         self.buffers, self.renamed = MovedBuffers(buffers.values, after) if buffers and is_kept else None, {}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Pool":
-        twin = type(self)(self.membership.dht, self.uid, *self._settings)
+        twin = memo[id(self)] = type(self)(self.membership.dht, self.uid, *self._settings)
         twin.membership.inherit(self.membership)
+        twin.adapter, twin.adapter_index = copy.deepcopy(self.adapter, memo), self.adapter_index
         return twin
 
     def close(self) -> None:

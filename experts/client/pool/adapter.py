@@ -1,0 +1,89 @@
+"""Low-rank terms that the client adds to an expert's weights. They are carried as whole weights are."""
+
+import secrets
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_KEPT = 64  # sets of adapters whose latest values are remembered, so that switching sends nothing again
+
+
+class LowRank(NamedTuple):
+    """The expert's `weight`, by its `state_dict` name, acts as W + scale * b @ a, as W is stored.
+
+    `a` is [..., r, columns] and `b` is [..., rows, r]. In training, `dropout` applies to the term's input.
+    `bias` is added to the term's output, before `scale`. `name` tells one adapter's terms from another's.
+    """
+
+    weight: str
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
+    dropout: float = 0.0
+    bias: torch.Tensor | None = None
+    name: str = ""
+
+
+class AdapterVersion:
+    """A copy of an adapter's values, so a replay finds them whatever has become of the parameters.
+
+    On a server it takes the place of the earlier version of its `line`.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], line: str | None) -> None:
+        self.name, self.line = secrets.token_hex(16), line or secrets.token_hex(16)
+        with torch.inference_mode(False):
+            self.tensors = [tensor.detach().clone() for tensor in tensors]
+        self.sent: set[tuple[str, str]] = set()  # each server and expert that had it when it last answered
+
+
+class AdapterState(NamedTuple):
+    """All that decides what an adapter does to a call."""
+
+    version: AdapterVersion
+    terms: tuple[tuple[str, float, float, bool], ...]  # weight, scale, dropout, and if it has a bias
+
+
+class CarriedAdapter:
+    """Asks `terms` once a call, however many pools share it. Gradients go back through their tensors."""
+
+    def __init__(self, terms: Callable[[], Sequence[LowRank]]) -> None:
+        self.terms = terms
+        self._latest: OrderedDict[object, AdapterVersion] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"terms": self.terms}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        CarriedAdapter.__init__(self, state["terms"])
+
+    def now(self) -> tuple[AdapterState, list[torch.Tensor]] | None:
+        """Also the tensors that it is a copy of. None if it has no terms at present."""
+        if not (terms := self.terms()):
+            return None
+        tensors = [one for term in terms for one in (term.a, term.b, term.bias) if one is not None]
+        key = tuple((term.weight, term.name, term.bias is None) for term in terms)
+        with self._lock:
+            version = self._latest.pop(key, None)
+            # By value: torch does not count writes through `.data`.
+            if not (version and all(map(_same_bits, tensors, version.tensors))):
+                version = AdapterVersion(tensors, version.line if version else None)
+            self._latest[key] = version
+            if len(self._latest) > _KEPT:
+                self._latest.popitem(last=False)
+        settings = tuple((t.weight, float(t.scale), float(t.dropout), t.bias is not None) for t in terms)
+        return AdapterState(version, settings), tensors
+
+
+def _same_bits(tensor: torch.Tensor, kept: torch.Tensor) -> bool:
+    if (tensor.shape, tensor.dtype, tensor.device) != (kept.shape, kept.dtype, kept.device):
+        return False
+    order = sorted(range(kept.ndim), key=kept.stride, reverse=True)  # as it lies in memory
+    pair = [one.detach().permute(order).contiguous().view(-1).view(torch.uint8) for one in (tensor, kept)]
+    if not (len(pair[0]) % 8 or pair[0].storage_offset() % 8):
+        pair = [one.view(torch.int64) for one in pair]
+    return torch.equal(*pair)
