@@ -181,7 +181,7 @@ def _left_out(ctx: Any) -> set[int]:
     *nodes, unnamed = [node for node, _ in ctx.next_functions if node]
     if will_run(unnamed):
         return set()
-    in_pool = [node for node in nodes if getattr(node.variable, "in_pool", False)]
+    in_pool = [node for node in nodes if getattr(getattr(node, "variable", None), "in_pool", False)]
     return {id(node.variable) for node in in_pool if not will_run(node)}
 
 

@@ -13,6 +13,7 @@ from balancer.calls.measure import Work
 from balancer.calls.retry import MAX_CRASHES
 from experts.client import autograd
 from experts.client.background import Background
+from experts.client.call.adapters import CallAdapters
 from experts.client.call.call import Call, Planner, branch_generator, describe_call
 from experts.client.call.compression import Compression, Setting
 from experts.client.call.info import ExpertInfo, describe
@@ -144,6 +145,8 @@ class BalancedRemoteExpert(HandleModule, Resettable, Closing):
             with suppress(NoReplicaError):  # the call itself will wait, and say so
                 describe(pool, dataclasses.replace(timeouts, wait_s=0.0))
         pool.membership.check_open()
+        if pool.adapter:  # as it is now, and not when the call gets its thread
+            request = request._replace(adapters=CallAdapters.of([pool], request.mode.grad, timeouts))
         if self._mode in pool.random_modes:
             request = request._replace(random_state=branch_generator())
         return self._background.submit(lambda: self._run(request, tensors), timeouts.forward_s)

@@ -101,6 +101,7 @@ class _MicroBatch:
             hop = self._hop(span.start, span.stop, rest.x, request)
             elsewhere = finder.elsewhere(partial(self._cross, rest, span.stop, given))
             with span.book(self._pools, work) as booking:
+                yield from hop.share.await_adapters(booking)
                 attempt = hop.share.forward(booking, tensors)
                 passed = yield from send(attempt, request.timeouts, elsewhere, finder.spare)
             if not passed:
@@ -140,6 +141,7 @@ class _MicroBatch:
                     continue
                 booking = last.book(self._pools, work)
             with booking:
+                yield from hop.share.await_adapters(booking)
                 attempt = hop.share.backward(booking, [grad], partial(hop.inputs, inputs), backward)
                 elsewhere = finder.elsewhere(partial(self._go_back, [hop], grad, inputs, backward))
                 own = yield from send(attempt, timeouts, elsewhere, finder.spare)

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from balancer.calls.measure import Work
+from experts.client.call.adapters import CallAdapters
 from experts.client.call.call import autocast_of, with_randomness
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Retries, Timeouts
@@ -18,8 +19,9 @@ from experts.client.call.runner import Steps, run, send, together
 from experts.client.call.share import CallPart, Request, Result, Share
 from experts.client.call.split import even_sizes, may_cut, slices
 from experts.client.pool.pool import Pool
-from experts.errors import ExpertsError, NeedsRandomness, UsageError
+from experts.errors import ExpertsError, GraphLost, NeedsRandomness, UsageError
 from experts.kv_cache import MAX_ROWS, KVCache, Step
+from experts.pipeline.history import MARKS, AdapterHistory
 from experts.pipeline.routes import RouteFinder, ServerSpan, in_flight_window, plan_micro_batches, size_of
 from experts.wire.link import new_id
 from experts.wire.messages import Mode, TrainingMode
@@ -64,7 +66,7 @@ class Stages:
         self._pools, self._micro_batches = pools, micro_batches
         self._request = Request(None, Mode(False, False, None), [], timeouts, compression)
         self._random_modes: set[TrainingMode] = set()
-        self._store = KVCache()
+        self._store, self._history = KVCache(), AdapterHistory()
         self._stages = [_Stage(0, len(pools))] if pools else []
 
     @property
@@ -93,7 +95,7 @@ class Stages:
         """Forgets every row, and frees the servers' caches."""
         for stage in self._stages:
             stage.drop()
-        self._store = KVCache()
+        self._store, self._history = KVCache(), AdapterHistory()
 
     def step(
         self,
@@ -119,6 +121,8 @@ class Stages:
             self.arrange([-1] * rows)
             self._request = self._request._replace(mode=Mode(False, False, autocast))
         request = self._request
+        if any(pool.adapter for pool in self._pools):
+            request = request._replace(adapters=CallAdapters.of(self._pools, False, request.timeouts))
         if not wait:
             request = request._replace(timeouts=replace(request.timeouts, wait_s=0.0))
         step = partial(self._step, hidden.detach().cpu(), positions.cpu(), first, tail)
@@ -130,6 +134,7 @@ class Stages:
     def _step(
         self, hidden: torch.Tensor, positions: torch.Tensor, first: int, tail: int | None, request: Request
     ) -> Result:
+        key = self._history.key_of(request.adapters.states if request.adapters else {}, self._store)
         step = self._store.begin(
             len(self.lengths), first, self.lengths[first : first + len(hidden)], positions
         )
@@ -138,6 +143,7 @@ class Stages:
             while not (passed := run(self._try(finder, request, step, hidden, tail))):
                 pass
             step.extend("positions", _with_reach(positions))
+            self._history.mark(step, key)
             for stage, inputs in zip(self._stages, passed, strict=False):
                 assert stage.cache
                 stage.cache.order = None
@@ -198,15 +204,15 @@ class Stages:
             self._store.buffers.pop(merged.start, None)
         cache = _Cache(finder.next_span(stage.start, stage.stop, work), self._pools)
         stop, lengths = cache.span.stop, torch.tensor(self.lengths)[:, None]
-        length, width = max(self.lengths), max(1, _REPLAY_TOKENS // len(self.lengths))
+        width = max(1, _REPLAY_TOKENS // len(self.lengths))
         if self._keeps_cache():  # which other masks would fill
             request = request._replace(random_state=None)
-        for at in range(0, length, width):
-            kept = (slice(len(lengths)), slice(at, min(at + width, length)))
+        for rows, slots, adapters in self._history.pieces(self._store, width):
+            kept, at, own = (rows, slots), slots.start, request._replace(adapters=adapters)
             inputs, positions = (self._store.buffers[name][kept] for name in (stage.start, "positions"))
-            positions = positions.masked_fill((torch.arange(at, kept[1].stop) >= lengths)[..., None], -1)
-            starts, tail = [min(own, at) for own in self.lengths], None if stop < stage.stop else 0
-            result = yield from self._ask(finder, request, cache, inputs, 0, starts, positions, tail)
+            positions = positions.masked_fill((torch.arange(at, slots.stop) >= lengths[rows])[..., None], -1)
+            starts, tail = [min(n, at) for n in self.lengths[rows]], None if stop < stage.stop else 0
+            result = yield from self._ask(finder, own, cache, inputs, rows.start, starts, positions, tail)
             if not result:
                 if stop < stage.stop:
                     self._store.buffers.pop(stop, None)
@@ -240,10 +246,15 @@ class Stages:
         }
         shape = (len(hidden), hidden.shape[1] if tail is None else min(tail, hidden.shape[1]))
         rehearse = partial(self._rehearse, request, cache.span, hidden, first, starts, positions, tail)
-        with cache.span.book(self._pools, self._work(hidden), 1) as booking:
-            attempt = Share(request, cache.parts, "chain").step(booking, fields, [hidden, positions], shape)
-            rebuildable = not (request.random_state and any(starts) and self._keeps_cache())
-            yield from send(attempt, request.timeouts, rehearse if rebuildable else None, finder.spare)
+        share = Share(request, cache.parts, "chain")
+        rebuildable = not (request.random_state and any(starts) and self._keeps_cache())
+        for _ in range(2):  # a server that has evicted the client's weights still has the cache
+            with cache.span.book(self._pools, self._work(hidden), 1) as booking:
+                yield from share.await_adapters(booking)
+                attempt = share.step(booking, fields, [hidden, positions], shape)
+                yield from send(attempt, request.timeouts, rehearse if rebuildable else None, finder.spare)
+            if not (attempt.on_failure and isinstance(attempt.failure, GraphLost)):
+                break
         if attempt.failure:
             if not cache.lost:  # each micro-batch that was on its way tells of the same loss
                 finder.note_failure(attempt)
@@ -278,6 +289,9 @@ class Stages:
             past = other._store.begin(rows, 0, [0] * rows, earlier)
             past.extend(0, inputs)
             past.extend("positions", earlier)
+            if MARKS in self._store.buffers:
+                other._history = self._history
+                past.extend(MARKS, self._store.buffers[MARKS][kept])
             past.finish()
         finder = RouteFinder(other._pools, request.timeouts, spare)
         step = other._store.begin(rows, 0, starts, positions)

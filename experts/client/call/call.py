@@ -8,12 +8,13 @@ import hashlib
 import os
 import secrets
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 
+from experts.client.call.adapters import CallAdapters
 from experts.client.call.compression import Compression
 from experts.client.call.info import ledger_of
 from experts.client.call.retry import Timeouts, train_modes
@@ -74,7 +75,8 @@ class Call:
     """
 
     _planner: Planner
-    weights: Tensors = ()  # that it trains: first the carried ones, whose gradients come back
+    weights: Tensors = ()  # that it trains: first adapters' and carried ones, whose gradients come back
+    _returns: Mapping[Pool, Sequence[str]] = {}
 
     def __init__(
         self,
@@ -86,6 +88,10 @@ class Call:
         # Whether they train decides what autograd must record, so it has to be known first.
         if request.mode.grad and [pool for pool in pools if pool.membership.train != "frozen"]:
             request = request._replace(trains=self._find_weights(pools, request.timeouts))
+        if request.adapters is None and [pool for pool in pools if pool.adapter]:
+            request = request._replace(adapters=CallAdapters.of(pools, request.mode.grad, request.timeouts))
+        if request.adapters and request.adapters.trained:
+            self.weights, request = [*request.adapters.trained, *self.weights], request._replace(trains=True)
         self.request, self._random_modes, self._plan = request, random_modes, plan
 
     def forward(self, tensors: Tensors) -> Result:
@@ -94,7 +100,7 @@ class Call:
     def backward(
         self, grads: Grads, inputs: Callable[[], Tensors], train: bool, skipped: Container[int] = ()
     ) -> Grads:
-        """The gradients of the wanted inputs, and if it is to `train`, then those of the carried weights.
+        """The gradients of the wanted inputs, and if it is to `train`, then of adapters and carried weights.
 
         `skipped` has the ids of the handles that this backward is not for.
         """
@@ -115,19 +121,22 @@ class Call:
             ):
                 entries[part] = ledger, ledger.new_entry(slots)
                 ids[part] = ledger.id_of(entries[part][1])
-        backward = BackwardPass(ids, {}, {}, False, self._returns, {} if self._returns else None)
+        backward = BackwardPass(ids, {}, {}, False, self._returns, {} if self._returns else None, {})
         try:
             found = run(planner.backward(grads, inputs, backward))
         finally:
             backward.sent.clear()  # they lead back to it, and hold tensors
         if counted := {part: pair for part, pair in entries.items() if part in backward.holders}:
             self._keep(counted, grads, inputs, backward)
+        if adapters := self.request.adapters:
+            adapted = backward.adapted or {}  # in the parts' order, since the sums are rounded
+            found = [*found, *adapters.join((p.pool, adapted[p]) for p in planner.parts if p in adapted)]
         return [*found, *_sum_returned(backward)] if self._returns else found
 
     def _find_weights(self, pools: Sequence[Pool], timeouts: Timeouts) -> bool:
         """Notes which weights require a gradient now. Returns whether any does."""
         self._slots: dict[Pool, dict[int, torch.Tensor | None]] = {}
-        self._returns: dict[Pool, Sequence[str]] = {}
+        self._returns = returns = dict[Pool, Sequence[str]]()
         carried: list[torch.Tensor] = []
         handles: dict[int, torch.Tensor] = {}
         slices: dict[int, dict[Pool, torch.Tensor]] = {}
@@ -135,7 +144,7 @@ class Call:
         for pool, mode in modes.items():
             if pool.carried and pool.carried.own:
                 if named := pool.carried.trainable():
-                    self._returns[pool] = list(named)
+                    returns[pool] = list(named)
                     carried += [_own_part(one, pool, slices) for one in named.values()]
             elif mode == "sync" and (slots := _ledger_with_handles(pool, timeouts).trainable()):
                 self._slots[pool] = slots

@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from balancer.calls.measure import Work
+from experts.client.call.adapters import CallAdapters
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
-from experts.client.call.runner import Attempt
+from experts.client.call.runner import Attempt, Steps
 from experts.client.pool.carried import MovedBuffers
 from experts.client.pool.pool import Booking, Pool
 from experts.errors import FrameError
@@ -48,6 +49,7 @@ class Request(NamedTuple):
     compression: Compression | None
     trains: bool = False  # a backward may follow for the remote weights' sake
     random_state: bytes | None = None
+    adapters: CallAdapters | None = None
 
     @property
     def differentiated(self) -> bool:
@@ -82,6 +84,7 @@ class BackwardPass(NamedTuple):
     for_commit: bool = False  # just the parts in `ids` are to be done again, and no gradients are wanted
     returns: Mapping[Pool, Sequence[str]] = {}  # the carried weights whose gradients are wanted
     returned: dict[CallPart, Grads] | None = None  # filled in with those
+    adapted: dict[CallPart, Grads] | None = None  # and with the gradients of each part's adapter
 
     def needs(self, part: CallPart) -> bool:
         return not self.for_commit or part in self.ids
@@ -142,6 +145,12 @@ class Share:
             part.carried, part.buffers = part.pool.carried and part.pool.carried.version(), part.pool.buffers
         header = {**fields, "mode": self.request.mode, "random_state": self.request.random_state}
         return self._attempt(booking, Op.STEP, header, tensors, {}, read)
+
+    def await_adapters(self, booking: Booking) -> Steps[None]:
+        """Waits while another micro-batch is bringing them to this server, so that they travel once."""
+        adapters, server = self.request.adapters, booking.replicas[0].id
+        while adapters and (other := adapters.on_the_way.get(server)) and not other.done:
+            yield []
 
     def book_holder(self) -> Booking | None:
         """Books the backward on the server that holds the graph, if one does. Pass it to `backward`."""
@@ -231,9 +240,11 @@ class Share:
         if request.compression:
             header |= request.compression.header(op, header, len(tensors))
         timeout_s = request.timeouts.backward_s if op is Op.BACKWARD else request.timeouts.forward_s
-        if not carries:
+        states = request.adapters.states if request.adapters and "graph" not in header else None
+        adapted = [part.pool for part in self.parts if part.pool in states] if states else []
+        if not (carries or adapted):  # a held graph has its own adapters
             return Attempt(booking, op, header, tensors, timeout_s, read)
-        return self._carrying(booking, op, header, tensors, timeout_s, backward, read)
+        return self._carrying(booking, op, header, tensors, timeout_s, backward, read, adapted)
 
     def _carrying(
         self,
@@ -244,6 +255,7 @@ class Share:
         timeout_s: float,
         backward: BackwardPass,
         read: Callable[[Booking, Frame], T],
+        adapted: Sequence[Pool],
     ) -> Attempt[T]:
         """Names the client's weights. Brings those that the server is not known to have, and the buffers."""
         server, versions = booking.replicas[0].id, [part.carried for part in self.parts if part.carried]
@@ -257,7 +269,14 @@ class Share:
             }
             for part in self.parts
         ]
-        missing = {one.name: one.values() for one in versions if server not in one.sent}
+        missing: dict[str, object] = {one.name: one.values() for one in versions if server not in one.sent}
+        adapters = self.request.adapters or CallAdapters({})
+        terms = {pool: adapters.states[pool].version for pool in adapted}
+        for at, pool in enumerate(part.pool for part in self.parts):
+            if pool in terms:
+                header["carried"][at] = adapters.describe(pool)
+                if not terms[pool].is_on(server, pool.uid):
+                    missing[f"{pool.uid} {terms[pool].name}"] = adapters.values(pool)
         buffers = [part.buffers and part.buffers.values for part in self.parts]
         if op is not Op.BACKWARD:  # another client may have trained the pool since
             header["buffers_of"] = [p.buffers and p.pool.version_of(p.buffers) for p in self.parts]
@@ -269,14 +288,20 @@ class Share:
         def read_and_note(booking: Booking, reply: Frame) -> T:
             for version in versions:
                 version.sent.add(server)
+            for pool, own in terms.items():
+                own.note(server, pool.uid, True)
             return read(booking, reply)
 
         def forget() -> None:
             for version in versions:
                 version.sent.discard(server)
+            for pool, own in terms.items():
+                own.note(server, pool.uid, False)
 
         attempt = Attempt(booking, op, header, [*tensors, *weights], timeout_s, read_and_note)
         attempt.on_failure = forget
+        if missing:
+            adapters.on_the_way[server] = attempt
         return attempt
 
     def _read_forward(self, shape: Sequence[int], booking: Booking, reply: Frame) -> Result:
@@ -314,7 +339,9 @@ class Share:
             held.request_id = None
         if "files" in reply.header:
             self._compare_files(reply)
+        adapters = self.request.adapters
         wanted = count = len(self.request.wanted)
+        count += sum(adapters.count(part.pool) for part in self.parts) if adapters else 0
         for part in self.parts if backward.returns else ():
             count += len(backward.returns.get(part.pool, ()))
         found: list[torch.Tensor | None] = [None] * count
@@ -330,12 +357,16 @@ class Share:
                 raise FrameError(f"the reply should name the unused weights of {len(self.parts)} experts")
             for part, slots in zip(self.parts, unreached, strict=True):
                 part.unreached = slots
-        if backward.returned is None:
-            return found
         rest = iter(found[wanted:])
-        backward.returned.update(
-            {part: [next(rest) for _ in backward.returns.get(part.pool, ())] for part in self.parts}
-        )
+        if adapters and backward.adapted is not None:
+            adapted = {part: [next(rest) for _ in range(adapters.count(part.pool))] for part in self.parts}
+            for part, grads in adapted.items():
+                adapters.check(part.pool, grads)
+            backward.adapted.update(adapted)
+        if backward.returned is not None:
+            backward.returned.update(
+                {part: [next(rest) for _ in backward.returns.get(part.pool, ())] for part in self.parts}
+            )
         return found[:wanted]
 
     def _compare_files(self, reply: Frame) -> None:

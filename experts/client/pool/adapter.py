@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 _KEPT = 64  # sets of adapters whose latest values are remembered, so that switching sends nothing again
+_SERVERS = 1024  # remembered for each expert: every restart makes a new one
 
 
 class LowRank(NamedTuple):
     """The expert's `weight`, by its `state_dict` name, acts as W + scale * b @ a, as W is stored.
 
-    `a` is [..., r, columns] and `b` is [..., rows, r]. In training, `dropout` applies to the term's input.
-    `bias` is added to the term's output, before `scale`. `name` tells one adapter's terms from another's.
+    As in peft, it does so only in calls of the module that owns it. `a` is [..., r, columns] and `b` is
+    [..., rows, r]. `dropout` applies to the term's input in any mode, but not in a session. `bias` is added
+    to the term's output, before `scale`. `name` tells one adapter's terms from another's.
     """
 
     weight: str
@@ -30,14 +32,27 @@ class LowRank(NamedTuple):
 class AdapterVersion:
     """A copy of an adapter's values, so a replay finds them whatever has become of the parameters.
 
-    On a server it takes the place of the earlier version of its `line`.
+    A server keeps one version of each `line`, so the next takes its place.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], line: str | None) -> None:
-        self.name, self.line = secrets.token_hex(16), line or secrets.token_hex(16)
+    def __init__(self, tensors: Sequence[torch.Tensor], earlier: "AdapterVersion | None") -> None:
+        self.name = secrets.token_hex(16)
+        self.line: str = earlier.line if earlier else secrets.token_hex(16)
+        # By expert and server: the version of this line that it had when it last answered.
+        self.sent: dict[str, dict[str, str]] = earlier.sent if earlier else {}
         with torch.inference_mode(False):
             self.tensors = [tensor.detach().clone() for tensor in tensors]
-        self.sent: set[tuple[str, str]] = set()  # each server and expert that had it when it last answered
+
+    def is_on(self, server: str, uid: str) -> bool:
+        return self.sent.get(uid, {}).get(server) == self.name
+
+    def note(self, server: str, uid: str, is_there: bool) -> None:
+        servers = self.sent.setdefault(uid, {})
+        servers.pop(server, None)
+        if is_there:
+            servers[server] = self.name
+            if len(servers) > _SERVERS:
+                servers.pop(next(iter(servers.copy())), None)
 
 
 class AdapterState(NamedTuple):
@@ -71,7 +86,7 @@ class CarriedAdapter:
             version = self._latest.pop(key, None)
             # By value: torch does not count writes through `.data`.
             if not (version and all(map(_same_bits, tensors, version.tensors))):
-                version = AdapterVersion(tensors, version.line if version else None)
+                version = AdapterVersion(tensors, version)
             self._latest[key] = version
             if len(self._latest) > _KEPT:
                 self._latest.popitem(last=False)

@@ -15,6 +15,7 @@ from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness, Weights
 from experts.kv_cache import shared_in_call
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
+from experts.server.compute.low_rank import HostedAdapter
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.capacity import Meter
 from experts.server.training.asynchronous.replica import AsyncReplica
@@ -55,6 +56,7 @@ class Part(NamedTuple):
     buffers: dict[str, torch.Tensor] | None = None  # as its client's calls have left them
     buffers_of: Version | None = None  # they count only on these weights
     reached: dict[int, bool] | None = None  # filled in by a `sync` backward: whether each slot got a gradient
+    adapter: HostedAdapter | None = None
 
     def given_buffers(self) -> dict[str, torch.Tensor]:
         training = self.replica.training
@@ -197,8 +199,9 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
     tensors = list(inputs.tensors) if first.on_cpu else [tensor.to(first.device) for tensor in inputs.tensors]
     started = first.clock.start()
     leaves = [tensors[index].detach().requires_grad_() for index in inputs.wanted]
-    weigher = None
-    if leaves or (inputs.trains and any(replica.training or replica.serial for replica in replicas)):
+    adapters = [part.adapter for part in program.parts if part.adapter]
+    weigher, terms = None, [leaf for adapter in adapters for leaf in adapter.leaves]
+    if leaves or terms or (inputs.trains and any(replica.training or replica.serial for replica in replicas)):
         weigher = Weigher(set().union(*(r.resident for r in replicas)) if program.join else first.resident)
     if torch.is_grad_enabled() != inputs.mode.grad:  # left as it is after: every forward sets it
         torch.set_grad_enabled(inputs.mode.grad)
@@ -219,9 +222,9 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
             replica.training.train_state.buffer_changes(after) if replica.training and after else {}
             for replica, after in zip(replicas, buffers, strict=True)
         ]
-        nbytes = weigher.total([*leaves, *outputs])
+        nbytes = weigher.total([*leaves, *terms, *outputs])
         uids, modes = [r.uid for r in replicas], [r.mode for r in replicas]
-        graph = Graph(uids, _states(program), modes, rows, leaves, outputs, nbytes, changes)
+        graph = Graph(uids, _states(program), modes, rows, leaves + terms, outputs, nbytes, changes, adapters)
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.join:
         batch = count_rows(tensors)
@@ -237,8 +240,8 @@ def differentiate(
 ) -> tuple[Grads, list[WeightGrads]]:
     """One backward from the gradients of the graph's `given` outputs. Uses up the graph.
 
-    Returns the gradient of each wanted input and then of each carried weight, and those of the weights of
-    each part whose replica has not met its backward id before. These have not counted yet.
+    Returns the gradient of each wanted input, adapter's tensor and carried weight, and those of the weights
+    of each part whose replica has not met its backward id before. These have not counted yet.
     """
     check_weights(program)
     parts, first = program.parts, program.parts[0].replica
@@ -267,7 +270,10 @@ def differentiate(
     started = first.clock.start()
     # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
     # fails halfway must leave nothing in the sum.
-    found: Grads = torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ()
+    with ExitStack() if graph.adapters else nullcontext() as stack:
+        for adapter in graph.adapters:  # for activation checkpointing too
+            stack.enter_context(adapter.applied())  # type: ignore[union-attr]
+        found: Grads = torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ()
     sent = [None if grad is None else grad.to_dense() for grad in found[:returned]]
     if not first.on_cpu:
         sent = [None if grad is None else hand_over(grad) for grad in sent]
@@ -403,6 +409,10 @@ def run_parts(
         keeps_statistics |= bool((training and part.replica.buffers) or part.buffers)
         modules.append(module)
     functions = functions or modules
+    if is_adapted := [part for part in parts if part.adapter]:
+        functions = [
+            partial(p.adapter.run, f) if p.adapter else f for p, f in zip(parts, functions, strict=True)
+        ]
     if stream := random_state and RandomStream(first.generators, random_state, program.join is mix):
         functions = [partial(stream.run, p.replica.uid, f) for p, f in zip(parts, functions, strict=True)]
     before = None if stream else first.generators.states()
@@ -417,7 +427,7 @@ def run_parts(
             result = functions[0](*args, **kwargs)
     after = stream.state() if stream else None
     if after or (before and first.generators.states() != before):
-        if not program.join:
+        if not (program.join or is_adapted):
             first.random_modes.add(first.mode)
         if before:
             first.generators.restore(before)  # a refused request leaves no trace

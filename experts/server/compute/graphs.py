@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from experts.packed import PackedWeight
+from experts.server.compute.low_rank import HostedAdapter
 from experts.wire.messages import TrainingMode, Version
 
 Handle = tuple[str, int]  # the client's id, and its forward's request id
@@ -28,6 +29,7 @@ class Graph:
     outputs: Sequence[torch.Tensor]
     nbytes: int
     buffer_changes: list[dict[int, torch.Tensor]]  # each one's, which count if its backward does
+    adapters: Sequence[HostedAdapter] = ()  # that it ran with
     owner: object = field(default=None)  # the connection that its forward came on
 
 

@@ -91,11 +91,14 @@ def replay_in_pieces(
     if any(grad.shape[:1] != (cutter.rows,) for grad in grads):
         raise refusal()
     totals: list[WeightGrads] | None = None
+    terms = [leaf for part in program.parts if part.adapter for leaf in part.adapter.leaves]
+    shapes = [inputs.tensors[index].shape for index in inputs.wanted] + [leaf.shape for leaf in terms]
+    per_row = [cutter.per_row[index] for index in inputs.wanted] + [False] * len(terms)
 
     def run(rows: slice) -> Grads:
         nonlocal totals
         if not (graph := cutter.forward(rows).graph):
-            return [None] * len(inputs.wanted)
+            return [None] * len(shapes)
         # Running statistics are averaged over a step's calls, and the pieces are one call.
         weight = (rows.stop - rows.start) / cutter.rows
         graph.buffer_changes = [{slot: weight * c for slot, c in own.items()} for own in graph.buffer_changes]
@@ -104,13 +107,13 @@ def replay_in_pieces(
         totals = more if totals is None else _add_up(totals, more)  # last: a piece may run again
         return found
 
-    joined: list[torch.Tensor | None] = [None] * len(inputs.wanted)
+    joined: list[torch.Tensor | None] = [None] * len(shapes)
     for rows, found in in_pieces(cutter.rows, run):
-        for at, (index, grad) in enumerate(zip(inputs.wanted, found, strict=True)):
+        for at, (shape, grad) in enumerate(zip(shapes, found, strict=True)):
             if grad is not None:
                 if (whole := joined[at]) is None:
-                    whole = joined[at] = grad.new_zeros(inputs.tensors[index].shape)
-                (whole[rows] if cutter.per_row[index] else whole).add_(grad)
+                    whole = joined[at] = grad.new_zeros(shape)
+                (whole[rows] if per_row[at] else whole).add_(grad)
     execution.count_backward(totals or [])
     return joined
 

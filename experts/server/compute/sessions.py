@@ -65,7 +65,13 @@ class StepRequest(NamedTuple):
         mode = Mode(False, False, read_mode(header).autocast)
         state = optional(header, "random_state", bytes)
         # A session runs wholly in eval mode.
-        program = Program([p._replace(training=None) if p.training else p for p in program.parts], chain)
+        parts = [
+            p._replace(training=None, adapter=p.adapter and p.adapter.without_dropout())
+            if p.training or p.adapter
+            else p
+            for p in program.parts
+        ]
+        program = Program(parts, chain)
         return cls(program, handle, rows, first, starts, arrangement, tail, hidden, positions, mode, state)
 
 

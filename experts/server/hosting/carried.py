@@ -1,19 +1,27 @@
-"""Copies of hosted experts that have a client's own weights. A call names their version."""
+"""Clients' own weights: copies of hosted experts that have them, and adapters. A call names their version."""
 
 import threading
 from collections import OrderedDict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from experts.errors import FrameError, GraphLost
+import torch
+
+from experts.errors import FrameError, GraphLost, UsageError
 from experts.server.compute.execution import Part, Program
+from experts.server.compute.low_rank import HostedAdapter, Term
 from experts.server.hosting import identity
-from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.worker import Worker
 from experts.wire.frames import Frame
-from experts.wire.messages import Version, field, optional, unflatten
+from experts.wire.messages import Version, field, indices, optional, unflatten
 
 _BASE_BYTES = 1 << 14  # counted for every copy, so that the number of small ones is bounded too
+
+
+class _Kept(NamedTuple):
+    version: str
+    value: Any  # a copy of the replica, or an adapter's tensors
+    nbytes: int
 
 
 class CarriedWeights:
@@ -22,7 +30,7 @@ class CarriedWeights:
     def __init__(self, budget_bytes: int, worker: Worker) -> None:
         self._budget_bytes, self._worker = budget_bytes, worker
         self.nbytes = 0
-        self._kept: OrderedDict[tuple[str, str], tuple[HostedReplica, int]] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, ...], _Kept] = OrderedDict()
         self._lock = threading.Lock()
 
     def resolve(self, request: Frame, program: Program) -> tuple[Frame, Program]:
@@ -40,32 +48,74 @@ class CarriedWeights:
         if not len(buffers) == len(versions) == len(named):
             raise FrameError(f"{len(buffers)} sets of buffers do not fit this request")
         parts = [
-            (self._on_copy(part, one, weights) if one else part)._replace(
+            (self._with(part, one, weights) if one else part)._replace(
                 buffers=moved, buffers_of=version and Version.read(version)
             )
             for part, one, moved, version in zip(program.parts, named, buffers, versions, strict=True)
         ]
         return request._replace(tensors=request.tensors[:own]), program._replace(parts=parts)
 
-    def _on_copy(self, part: Part, named: Any, brought: dict[str, Any]) -> Part:
-        key = part.replica.uid, field(named, "version", str)
-        with self._lock:
-            if found := self._kept.get(key):
-                self._kept.move_to_end(key)
-        if found:
-            twin = found[0]
-        elif key[1] in brought:
-            twin = self._worker.call(partial(part.replica.with_weights, brought[key[1]]))
-            self._keep(key, twin)
-        else:
-            raise GraphLost(f"it no longer holds the client's weights of {key[0]}")
+    def _with(self, part: Part, named: Any, brought: dict[str, Any]) -> Part:
+        version = field(named, "version", str)
+        return (self._adapted if "terms" in named else self._on_copy)(part, named, version, brought)
+
+    def _on_copy(self, part: Part, named: Any, version: str, brought: dict[str, Any]) -> Part:
+        key = part.replica.uid, version
+        if (twin := self._find(key, version, version in brought)) is None:
+            twin = self._worker.call(partial(part.replica.with_weights, brought[version]))
+            nbytes = sum(weight.nbytes for weight in identity.weights(twin.module).values())
+            self._keep(key, _Kept(version, twin, _BASE_BYTES + nbytes))
         returns = field(named, "returns", list)
         return Part(twin, part.rows, training=part.training, returns=returns, reached=part.reached)
 
-    def _keep(self, key: tuple[str, str], twin: HostedReplica) -> None:
-        nbytes = _BASE_BYTES + sum(weight.nbytes for weight in identity.weights(twin.module).values())
+    def _adapted(self, part: Part, named: Any, version: str, brought: dict[str, Any]) -> Part:
+        replica = part.replica
+        if replica.training or hasattr(replica.module, "stands_for"):
+            flag = "--train" if replica.training else "--tensor-parallel"
+            raise UsageError(f"{replica.uid} is served with {flag}, so it takes no adapter")
+        key, name = (replica.uid, "adapter", field(named, "line", str)), f"{replica.uid} {version}"
+        if (tensors := self._find(key, version, name in brought)) is None:
+            given = field(brought, name, list)
+            if not all(type(one) is torch.Tensor and one.is_floating_point() for one in given):
+                raise FrameError("an adapter should be a list of floating-point tensors")
+            tensors = [one.to(replica.device, copy=True) for one in given]  # or they would keep the request
+            self._keep(key, _Kept(version, tensors, _BASE_BYTES + sum(one.nbytes for one in tensors)))
+        tensors, returns = list(tensors), indices(named, "returns", len(tensors))
+        for at in returns:
+            tensors[at] = tensors[at].detach().requires_grad_()
+        terms = _read_terms(settings := field(named, "terms", list), tensors)
+        adapter = HostedAdapter(
+            replica.module, terms, [tensors[at] for at in returns], (version, str(settings))
+        )
+        return part._replace(adapter=adapter)
+
+    def _find(self, key: tuple[str, ...], version: str, is_brought: bool) -> Any:
         with self._lock:
-            if key not in self._kept and nbytes <= self._budget_bytes:
-                self._kept[key], self.nbytes = (twin, nbytes), self.nbytes + nbytes
+            if (found := self._kept.get(key)) and found.version == version:
+                self._kept.move_to_end(key)
+                return found.value
+        if not is_brought:
+            raise GraphLost(f"it no longer holds the client's weights of {key[0]}")
+        return None
+
+    def _keep(self, key: tuple[str, ...], new: _Kept) -> None:
+        with self._lock:
+            if earlier := self._kept.pop(key, None):
+                self.nbytes -= earlier.nbytes
+            if new.nbytes <= self._budget_bytes:
+                self._kept[key], self.nbytes = new, self.nbytes + new.nbytes
             while self.nbytes > self._budget_bytes:
-                self.nbytes -= self._kept.popitem(last=False)[1][1]
+                self.nbytes -= self._kept.popitem(last=False)[1].nbytes
+
+
+def _read_terms(settings: list[Any], tensors: list[torch.Tensor]) -> dict[str, list[Term]]:
+    terms, at = dict[str, list[Term]](), 0
+    for one in settings:
+        match one:
+            case [str(weight), float(scale), float(dropout), bool(biased)] if at + 2 + biased <= len(tensors):
+                bias = tensors[at + 2] if biased else None
+                terms.setdefault(weight, []).append(Term(tensors[at], tensors[at + 1], scale, dropout, bias))
+                at += 2 + biased
+            case _:
+                raise FrameError(f"the term {one!r:.80} does not fit an adapter of {len(tensors)} tensors")
+    return terms

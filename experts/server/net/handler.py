@@ -128,7 +128,8 @@ class RequestHandler:
 
         def run() -> Frame:
             try:
-                known = self._hosted.rechecks.sample(program, inputs) if first.calls_to_sample else None
+                is_sampled = first.calls_to_sample and not any(part.adapter for part in program.parts)
+                known = self._hosted.rechecks.sample(program, inputs) if is_sampled else None
                 in_pieces = partial(out_of_memory.forward_in_pieces, program, inputs)
                 outputs = self._compute(inputs.tensors, upload, whole, in_pieces)
             except BaseException as error:
@@ -283,7 +284,8 @@ def _batch_key(program: Program, inputs: Inputs) -> Hashable | None:
     if not per_row or not all(per_row):
         return None
     shapes = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs.tensors]
-    return replica.uid, replica.serial, inputs.mode, program.parts[0].training, repr(inputs.tree), *shapes
+    weights = replica.serial, (adapter := program.parts[0].adapter) and adapter.key
+    return replica.uid, weights, inputs.mode, program.parts[0].training, repr(inputs.tree), *shapes
 
 
 def _forward_batch(calls: list[tuple[Frame, Program, Inputs]]) -> list[Frame] | None:
