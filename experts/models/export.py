@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from experts.client.expert import BalancedRemoteExpert
 from experts.errors import UsageError, few
+from experts.models.adapters.skeleton import Skeleton, skeleton_of
 from experts.models.stand_ins import LAYER, StandIn
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.storage.conversion import find_recipes
@@ -34,6 +35,7 @@ class _RemotePart(NamedTuple):
     experts: list[BalancedRemoteExpert]
     root: str  # of its keys in theirs
     stacked: bool
+    skeleton: Skeleton | None
     local: tuple[str, ...] = ()  # its children whose weights are here
 
 
@@ -139,9 +141,11 @@ class _RemoteTensors:
         if self._held[0] != path:
             self._held = ("", [])
             self._held = (path, [self._weights_of(expert) for expert in part.experts])
-        values = [weights[part.root + key.removeprefix(f"{path}.")] for weights in self._held[1]]
+        name = part.root + key.removeprefix(f"{path}.")
+        values = [weights[name] for weights in self._held[1]]
         # A copy, since an expert's weights may share one buffer.
-        return torch.stack(values) if part.stacked else values[0].clone()
+        value = torch.stack(values) if part.stacked else values[0].clone()
+        return part.skeleton.terms.merge_into(name, value) if part.skeleton else value
 
     def _weights_of(self, expert: BalancedRemoteExpert) -> dict[str, Tensor]:
         if weights := expert._weights:
@@ -157,10 +161,13 @@ class _RemoteTensors:
 
 def _remote_parts(module: nn.Module, path: str) -> Iterator[tuple[str, _RemotePart]]:
     if isinstance(module, StandIn):
-        yield path, _RemotePart(module._experts, module._root, module._stacked, module._local)
+        yield (
+            path,
+            _RemotePart(module._experts, module._root, module._stacked, skeleton_of(module), module._local),
+        )
     elif isinstance(module, RemoteSequential):
         for at, block in enumerate(module._blocks):
-            yield f"{path}.{at}", _RemotePart([block], f"{LAYER}.", False)
+            yield f"{path}.{at}", _RemotePart([block], f"{LAYER}.", False, skeleton_of(block))
     else:
         for name, child in module.named_children():
             yield from _remote_parts(child, f"{path}.{name}".removeprefix("."))

@@ -43,6 +43,13 @@ class HandleModule(nn.Module):
         self._shared_mode[0] = self.training
         if self._served is not None:
             self._served.train(self.training)
+        for child in self._own_children():
+            child.train(self.training)
+
+    def _own_children(self) -> list[nn.Module]:
+        """Those that are here: a subclass's, or an adapter's."""
+        children = vars(self)["_modules"].values()
+        return [one for one in children if one is not None and not isinstance(one, skeleton.Submodule)]
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Any:
         with applying() as initialised:
@@ -56,6 +63,9 @@ class HandleModule(nn.Module):
                     initialised.add(self._pool)
                 if self._writes != before:  # this has the same weights, which must not be written twice
                     return self
+            else:
+                for child in self._own_children():
+                    child.apply(fn)
             fn(self)
         return self
 
@@ -153,9 +163,8 @@ class HandleModule(nn.Module):
         return twin
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        for child in vars(self)["_modules"].values() if recurse else ():
-            if child is not None and not isinstance(child, skeleton.Submodule):  # a subclass's own
-                child._apply(fn)
+        for child in self._own_children() if recurse else ():
+            child._apply(fn)
         if self._served is not None:
             skeleton.convert(self._served, fn)
         elif not self._is_known:
@@ -175,7 +184,8 @@ class HandleModule(nn.Module):
             served._load_from_state_dict(state_dict, prefix, *others)
         else:
             _, _, _, unexpected_keys, _ = others
-            unexpected_keys += given
+            own = tuple(f"{prefix}{name}." for name in self._modules)
+            unexpected_keys += [key for key in given if not key.startswith(own)]
 
 
 def _are_frozen(pools: list[Pool]) -> bool:

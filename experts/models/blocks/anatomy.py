@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from experts.errors import UsageError, one_line
 from experts.kv_cache import KVCache
 from experts.models.blocks.attention import StepCache, cache_needs
+from experts.models.blocks.routers import Routers
 from experts.models.blocks.shell import Inert, LayerCall, Shell, Slot
 from experts.models.storage.loading import empty_text_model
 
@@ -53,6 +54,7 @@ class Anatomy:
         self.carried: list[dict[Slot, slice]] = []  # for each layer: the features that its arguments are
         try:
             self.needs, self.shell = cache_needs(model.config), Shell(model)
+            self.routers = Routers(model, self.shell.layers_path)
             for module in model.get_submodule(self.shell.layers_path).modules():
                 if any(
                     one is None and name.endswith(("_state", "_states")) for name, one in vars(module).items()

@@ -7,15 +7,17 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.errors import UsageError
+from experts.models.adapters.mixed import MixedSession, by_adapter, rows_of
+from experts.models.adapters.skeleton import adapter_names_of, give_block_skeleton
 from experts.models.blocks.anatomy import Anatomy
 from experts.models.blocks.links import Embedding, LmHead
 from experts.models.blocks.loading import BlockLoader
@@ -25,13 +27,25 @@ from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential
 from experts.pipeline.session import InferenceSession
 
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # of documents
+
 
 class RemoteCache(transformers.Cache):
     """Stands for the caches that the servers keep for one session."""
 
     def __init__(self, session: InferenceSession) -> None:
         super().__init__(layers=[])
-        self.session = session
+        self.session: InferenceSession | MixedSession = session
+
+    def _fit(self, chain: Chain, names: Sequence[str] | None) -> None:
+        """To the adapters of a step's rows."""
+        had = self.session.names if isinstance(self.session, MixedSession) else None
+        if had == (names and list(names)):
+            return
+        if self.session.position:
+            raise UsageError(f"this cache's rows have had adapter_names={had}, and cannot go on with {names}")
+        self.session.close()
+        self.session = MixedSession(chain, names) if names else chain.inference_session()
 
     def __bool__(self) -> bool:
         return True
@@ -69,6 +83,17 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
     _anatomy: Anatomy
     _anchor: Tensor  # gives a thin model a device and a dtype
     _ends: dict[str, str]  # the path here of each module of the embedding and the head
+
+    gradient_checkpointing = False  # it may be turned on, though a client keeps only each span's input anyway
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        """peft converts older adapters' keys only for transformers' own classes."""
+        return False
+
+    def enable_input_require_grads(self) -> None:
+        if not self.is_thin:
+            super().enable_input_require_grads()
 
     @property
     def blocks(self) -> RemoteSequential:
@@ -123,6 +148,10 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
             module = module._modules[name]
         return module
 
+    def _end_parts(self) -> dict[str, Any]:
+        anatomy = self._anatomy
+        return {path: self._part(path) for path in (*anatomy.embedding.values(), *anatomy.head.values())}
+
     def around_blocks(
         self, x: Tensor, cross: Callable[[Tensor], Tensor], logits_to_keep: int | Tensor, **inputs: Any
     ) -> Tensor:
@@ -140,7 +169,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
             y = cross(anatomy.pack(calls))[..., : anatomy.width]
             return y if y.shape[1] == x.shape[1] else nn.functional.pad(y, (0, 0, x.shape[1] - y.shape[1], 0))
 
-        parts = {path: self._part(path) for path in (*anatomy.embedding.values(), *anatomy.head.values())}
+        parts = self._end_parts()
         inputs["inputs_embeds" if x.is_floating_point() else "input_ids"] = x
         if _keeps_logits(self.whole_class):
             return anatomy.shell.around(
@@ -178,14 +207,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         }
         if labels is not None:
             self._check_loss(kwargs.get("output_router_logits"))
-        if refused := [key for key, value in kwargs.items() if value is not None and value is not False]:
-            raise UsageError(f"a model of remote blocks does not take {refused[0]}")
-        if (x := input_ids if inputs_embeds is None else inputs_embeds) is None or (
-            input_ids is not None and inputs_embeds is not None
-        ):
-            raise UsageError("give either input_ids or inputs_embeds")
-        if attention_mask is not None and attention_mask.ndim != 2:
-            raise UsageError(f"attention_mask should be [rows, tokens], not {list(attention_mask.shape)}")
+        x = self._input_of(input_ids, inputs_embeds, attention_mask, position_ids, kwargs)
         if cache is None and use_cache and labels is None and not x.requires_grad:
             cache = self.new_cache()
         if cache is not None and not isinstance(cache, RemoteCache):
@@ -193,17 +215,15 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         if position_ids is None and cache is not None:
             past = cache.session.position
             position_ids = torch.arange(past, past + x.shape[1], device=x.device)[None]
-        if x.numel():
-            check_context(
-                x.shape[1] if position_ids is None else int(position_ids.max()) + 1, self.blocks.context
-            )
+        self._check_context(x, position_ids)
         if self.is_thin and torch.is_grad_enabled():  # a call makes those of only one part of each end
             for name in self._ends:
                 self._end(name).make_handles(wait=False)
         if cache is None:
             inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
-            logits = self.around_blocks(x, functools.partial(self.chain, **inputs), logits_to_keep, **inputs)
+            logits = self.around_blocks(x, functools.partial(self._cross, **inputs), logits_to_keep, **inputs)
         else:
+            cache._fit(self.chain, adapter_names_of(self.blocks._blocks))
             step, tail = cache.session.step, logits_to_keep if isinstance(logits_to_keep, int) else 0
             logits = self.around_blocks(
                 x,
@@ -218,6 +238,65 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         )
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
         return output.to_tuple() if as_dict is False else output
+
+    def _forward_base(
+        self,
+        base: str,
+        /,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_router_logits: bool | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The `forward` of the model without its head, which has the path `base`. It keeps no cache."""
+        if self.is_thin:
+            raise UsageError("a thin model has no last hidden state here: load it without thin=True")
+        x = self._input_of(input_ids, inputs_embeds, attention_mask, position_ids, kwargs)
+        self._check_context(x, position_ids)
+        anatomy, inputs = self._anatomy, {"attention_mask": attention_mask, "position_ids": position_ids}
+        if output_router_logits is None:
+            output_router_logits = getattr(self.config, "output_router_logits", False)
+        extra, routed = anatomy.routers.width if output_router_logits else 0, list[Tensor]()
+
+        def layers(calls: list[LayerCall]) -> Tensor:
+            y = self._cross(nn.functional.pad(anatomy.pack(calls), (0, extra)), **inputs)
+            routed.append(y[..., anatomy.chain_width :])
+            return y[..., : anatomy.width]
+
+        given = {"inputs_embeds" if x.is_floating_point() else "input_ids": x, **inputs}
+        last = anatomy.shell.around(x, self._end_parts(), self.training, layers, base=base, **given)
+        logits: Any = anatomy.routers.split(routed[0]) if output_router_logits else None
+        output = MoeModelOutputWithPast(last_hidden_state=last, router_logits=logits)  # type: ignore[arg-type]
+        return output.to_tuple() if return_dict is False else output
+
+    def _input_of(
+        self, ids: Tensor | None, embeds: Tensor | None, mask: Any, positions: Any, others: dict[str, Any]
+    ) -> Tensor:
+        # Collators say again where packed documents begin. Attention goes by the positions alone.
+        said = _BOUNDARIES if positions is not None and not any(self._anatomy.needs.states) else ()
+        for key, value in others.items():
+            if value is not None and value is not False and key not in said:
+                raise UsageError(f"a model of remote blocks does not take {key}")
+        if (x := ids if embeds is None else embeds) is None or (ids is not None and embeds is not None):
+            raise UsageError("give either input_ids or inputs_embeds")
+        if mask is not None and mask.ndim != 2:
+            raise UsageError(f"attention_mask should be [rows, tokens], not {list(mask.shape)}")
+        return x
+
+    def _check_context(self, x: Tensor, position_ids: Tensor | None) -> None:
+        if x.numel():
+            tokens = x.shape[1] if position_ids is None else int(position_ids.max()) + 1
+            check_context(tokens, self.blocks.context)
+
+    def _cross(self, hidden: Tensor, **per_row: Tensor | None) -> Tensor:
+        def run(_: str, rows: Tensor) -> Any:
+            return self.chain(hidden[rows], **{key: rows_of(one, rows) for key, one in per_row.items()})
+
+        names = adapter_names_of(self.blocks._blocks)
+        return self.chain(hidden, **per_row) if names is None else by_adapter(names, len(hidden), run)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' own, in a session that ends with it, unless its cache is returned."""
@@ -283,13 +362,17 @@ def chain_model(
             end, _, own = name.partition(".")
             model.set_submodule(path, end_part(model.get_submodule(path), ends[end == "head"], own))
         model.register_buffer("_anchor", torch.empty(0, dtype=loader.dtype), persistent=False)
-    for block in blocks._blocks:
+    for block, layer in zip(blocks._blocks, model.get_submodule(anatomy.shell.layers_path), strict=True):
         show_layer(block)
+        give_block_skeleton(block, layer, loader.dtype)
     model.set_submodule(anatomy.shell.layers_path, blocks)
     links = [*ends[:1], *blocks._blocks, *ends[1:]]
     chain = Chain(links, blocks.micro_batches, blocks.context) if ends else blocks
     vars(model).update(chain=chain, _ends=paths, _anatomy=anatomy)
-    vars(model.get_submodule(anatomy.shell.layers_path.rpartition(".")[0]))["forward"] = _refuse_base
+    base = anatomy.shell.layers_path
+    while base := base.rpartition(".")[0]:
+        forward = functools.partial(ChainForCausalLM._forward_base, model, base)
+        vars(model.get_submodule(base))["forward"] = forward
     whole: Any = type(model)
     model.__class__ = _chained(whole)
     model.register_load_state_dict_pre_hook(_rename_first_release)
@@ -315,10 +398,6 @@ def _has_usual_loss(whole: Any) -> bool:
 
 def _blank(whole: Any) -> Any:
     return object.__new__(_chained(whole))
-
-
-def _refuse_base(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UsageError("the base of a model of remote blocks cannot be called: call the model, or its blocks")
 
 
 def _rename_first_release(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -61,7 +61,12 @@ class Block(nn.Module):
     def forward(
         self, hidden: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
-        """[B, T, D] to [B, T, D]."""
+        """[B, T, D] to [B, T, D]. Given features for the routers' logits too, it fills in its own."""
+        routers, width = self._anatomy.routers, self._anatomy.chain_width
+        if routers.width and hidden.shape[2:] == (width + routers.width,):
+            with routers.recording(self.layer, self._index, logits := hidden[..., width:].clone()):
+                y = self.forward(hidden[..., :width].contiguous(), attention_mask, position_ids)
+            return torch.cat([y, logits], -1)
         self._check(hidden)
         if not hidden.numel():
             return hidden.clone()

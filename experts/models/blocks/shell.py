@@ -115,9 +115,13 @@ class Shell:
         training: bool,
         layer: Callable[[int, LayerCall], Any],
         masks: bool = False,
+        base: str = "",
         **inputs: Any,
     ) -> Tensor:
-        """A part with weights that is not among `parts` gives zeros, with the rows and tokens of `like`."""
+        """A part with weights that is not among `parts` gives zeros, with the rows and tokens of `like`.
+
+        With the path of a `base` model, it gives that one's last hidden state, and not the logits.
+        """
         own: dict[str, Any] = {
             path: Inert(width, like) for path, width in self.weighted.items() if path not in parts
         }
@@ -134,8 +138,9 @@ class Shell:
                 owner, _, name = path.rpartition(".")
                 vars(trunk[owner])[name] = part
         cached = inputs.get("cache") is not None
-        logits: Tensor = trunk[""].forward(**inputs, use_cache=cached, return_dict=True).logits
-        return logits
+        output = trunk[base].forward(**inputs, use_cache=cached, return_dict=True)
+        y: Tensor = output.last_hidden_state if base else output.logits
+        return y
 
     @property
     def weightless(self) -> dict[str, nn.Module]:

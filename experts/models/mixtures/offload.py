@@ -12,6 +12,7 @@ from torch import nn
 from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
+from experts.models.adapters.skeleton import give_stack_skeleton
 from experts.models.export import Frozen, make_exportable
 from experts.models.mixtures.loading import CheckpointExperts, default_moe_prefix, layer_prefix
 from experts.models.mixtures.stacks import describe, find_stacks, norms_of, routers_of, weight_names
@@ -79,6 +80,7 @@ def swap_experts(
             else StackedExperts(**own, **options)
         )
         require(banks[-1], choice)
+        give_stack_skeleton(banks[-1], stack)
     for (path, _, block), bank in zip(stacks.values(), banks, strict=True):
         setattr(block, path.rpartition(".")[2], bank.train(block.training))
     vars(model)["reset_parameters"] = partial(Resettable.reset_parameters, model)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""peft's LoRA on weights that are on frozen servers."""
