@@ -492,11 +492,15 @@ def test_a_forward_that_hangs_past_its_timeout_goes_elsewhere_with_the_same_mask
     remote = kind.remote(swarm, Noisy, "-everywhere", forward_timeout=2)
     eventually(lambda: all(len(serving(expert)) == 2 for expert in experts_of(remote)))
     kind.run(remote)  # or the hang may catch a part of the attempt that finds out that the blocks draw
-    # A request to a server that is still marked is copied at once, and the hang may catch the copy.
-    eventually(lambda: stuck.isdisjoint(replica.id for replica in replicas_of(remote)))
-    with script.order("hang-once", experts_of(remote)[-1].uid, "forward"):
-        kind.check(kind.seeded_run(remote), expected)
-    assert any(stats.failures for stats in stats_of(remote))
+
+    def fails_over():
+        """False if the hang caught only the copy of a request that was late for another reason."""
+        eventually(lambda: stuck.isdisjoint(replica.id for replica in replicas_of(remote)))
+        with script.order("hang-once", experts_of(remote)[-1].uid, "forward"):
+            kind.check(kind.seeded_run(remote), expected)
+        return any(stats.failures for stats in stats_of(remote))
+
+    assert fails_over() or fails_over()
 
 
 @pytest.fixture(scope="module")

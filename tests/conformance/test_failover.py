@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from balancer.calls.retry import Budget
+from balancer.calls.split import Lane
 from experts import ExpertsError, NoReplicaError, local_swarm
 from tests.conformance.blocks import Block, Noisy, Script
 from tests.conformance.kinds import (
@@ -170,7 +171,9 @@ class Disaster:
         call = case.kind.passes(remote, autocast=case.autocast)
         if case.stage in (BEFORE, FIRST):
             return call
-        with self.script.watch() as passes:
+        # The backwards that earlier cases owe can make the victim look too busy for a part.
+        alike = patch("balancer.calls.choose.lane", return_value=Lane(start_s=0.0, row_s=1.0, price_s=0.0))
+        with self.script.watch() as passes, alike if isinstance(case.kind, Split) else nullcontext():
             next(call)
         return None if isinstance(case.kind, Split) and len({one.pid for one in passes}) < 2 else call
 
