@@ -25,7 +25,7 @@ from tests.helpers import (
     serving,
     swarm_in_this_process,
 )
-from tests.modules import Mixture, seeded
+from tests.modules import Mixture, Paced, seeded
 
 DIM, RANK = 64, 3
 
@@ -222,6 +222,49 @@ def test_a_rebuilt_session_and_a_replay_have_the_adapters_of_their_time():
             found.append([stages.step(x[:, 3:], torch.full((3, 1), 3)), lora.a.grad])
         assert len(stages.route) == 3
         assert_close(*found, rtol=0, atol=1e-12)
+
+
+class Watched(Paced):
+    """It draws in training, and its backward needs the adapter and the mode again."""
+
+    on_training = staticmethod(lambda: None)
+    identity_ignores = (*Paced.identity_ignores, "on_training")
+
+    def forward(self, x):
+        return checkpoint(self._forward, x, use_reentrant=False)
+
+    def _forward(self, x):
+        if len(x) > 1:
+            Watched.on_training()
+        return functional.dropout(super().forward(x), 0.2, self.training).tanh()
+
+
+def test_a_chat_goes_on_within_another_clients_forward_and_backward(monkeypatch):
+    blocks, x = [Watched(one, 500) for one in modules(Mlp, 4)], draw(16, 2, DIM)
+    with swarm_in_this_process() as swarm, ThreadPoolExecutor(1) as thread:
+        swarm.add_server({f"paced.{at}": block for at, block in enumerate(blocks)})
+        tuned, plain = (RemoteSequential({"n_layer": 4}, swarm.dht, "paced", micro_batches=1) for _ in "ab")
+        lora, session = Lora(4), plain.inference_session()
+        adapter = CarriedAdapter(lambda: [lora.terms()[0]._replace(weight="inner.up.weight")])
+        for at, block in enumerate(experts_of(tuned)):
+            block._pool.adapter, block._pool.adapter_index = adapter, at
+        token, steps, answered = session.step(x[:1]), [], []
+
+        def grads():
+            torch.manual_seed(0)
+            return torch.autograd.grad(tuned.train()(x).square().sum(), list(lora.parameters()))
+
+        def chat():
+            if not steps or steps[-1].done():
+                steps.append(thread.submit(session.step, x[:1]))
+            answered.append(sum(step.done() for step in steps))
+
+        alone = grads()
+        monkeypatch.setattr(Watched, "on_training", staticmethod(chat))
+        assert_close(grads(), alone, rtol=0, atol=0)
+        assert_close([step.result() for step in steps], [token] * len(steps), rtol=0, atol=0)
+        assert answered[0] < answered[3]
+        assert answered[4] < answered[7]
 
 
 def test_what_cannot_be_adapted_is_named(swarm):

@@ -3,8 +3,8 @@
 No sockets or queues here. Whatever runs a module needs the device's turn.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from experts.kv_cache import shared_in_call
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
 from experts.server.compute.low_rank import HostedAdapter
+from experts.server.compute.pauses import Pauses, apply_all
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.capacity import Meter
 from experts.server.training.asynchronous.replica import AsyncReplica
@@ -191,7 +192,7 @@ class _NonLeaves(torch.autograd.Function):
         return grads
 
 
-def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
+def forward(program: Program, inputs: Inputs, counted: bool = True, pauses: Pauses | None = None) -> Outputs:
     """Raises a Refusal, WeightsChanged, FrameError, or whatever a module does."""
     check_weights(program)
     replicas = [part.replica for part in program.parts]
@@ -211,7 +212,9 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
             tensors[index] = tensor
     args, kwargs = _arguments(inputs.tree, tensors)
     with weigher or nullcontext():
-        result, buffers, random_state = run_parts(program, inputs.mode, inputs.random_state, args, kwargs)
+        result, buffers, random_state = run_parts(
+            program, inputs.mode, inputs.random_state, args, kwargs, pauses=pauses
+        )
     tree, outputs = flatten(result)
     moved = list(map(_moved_buffers, program.parts, buffers)) if any(buffers) else []
 
@@ -224,12 +227,14 @@ def forward(program: Program, inputs: Inputs, counted: bool = True) -> Outputs:
         ]
         nbytes = weigher.total([*leaves, *terms, *outputs])
         uids, modes = [r.uid for r in replicas], [r.mode for r in replicas]
-        graph = Graph(uids, _states(program), modes, rows, leaves + terms, outputs, nbytes, changes, adapters)
+        graph = Graph(
+            uids, _states(program), modes, rows, leaves + terms, outputs, nbytes, changes, adapters, pauses
+        )
     sent = outputs if first.on_cpu else list(map(hand_over, outputs))
     if first.schemas is None and not program.join:
         batch = count_rows(tensors)
         first.schemas = (_guess_schema(inputs.tree, tensors, batch), _guess_schema(tree, sent, batch))
-    compute_s = first.clock.stop(started)
+    compute_s = max(0.0, first.clock.stop(started) - (pauses.take_paused_s() if pauses else 0.0))
     if counted:
         count_forward(program, rows, compute_s)
     return Outputs(tree, sent, differentiable, graph, random_state, compute_s, moved if any(moved) else None)
@@ -270,14 +275,17 @@ def differentiate(
     started = first.clock.start()
     # Not `backward`: frozen weights keep requires_grad, which some kernels choose by, and a backward that
     # fails halfway must leave nothing in the sum.
-    with ExitStack() if graph.adapters else nullcontext() as stack:
-        for adapter in graph.adapters:  # for activation checkpointing too
-            stack.enter_context(adapter.applied())  # type: ignore[union-attr]
+    with ExitStack() as stack:  # adapters are applied for activation checkpointing too
+        if graph.pauses:
+            stack.enter_context(graph.pauses.in_backward(graph.adapters))
+        elif graph.adapters:
+            apply_all(stack, graph.adapters)
         found: Grads = torch.autograd.grad(outputs, sources, grads, allow_unused=True) if sources else ()
     sent = [None if grad is None else grad.to_dense() for grad in found[:returned]]
     if not first.on_cpu:
         sent = [None if grad is None else hand_over(grad) for grad in sent]
-    _observe(parts, graph.rows, first.clock.stop(started), _BACKWARD_METER)
+    paused_s = graph.pauses.take_paused_s() if graph.pauses else 0.0
+    _observe(parts, graph.rows, max(0.0, first.clock.stop(started) - paused_s), _BACKWARD_METER)
     for part in parts:
         part.replica.backward_rows += part.rows or graph.rows
     rest = iter(found[returned:])
@@ -395,6 +403,7 @@ def run_parts(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     functions: Functions | None = None,
+    pauses: Pauses | None = None,
 ) -> tuple[Any, list[dict[str, torch.Tensor]], bytes | None]:
     """Calls the modules, or `functions` in their place, in the caller's modes and on its random stream.
 
@@ -416,11 +425,12 @@ def run_parts(
     if stream := random_state and RandomStream(first.generators, random_state, program.join is mix):
         functions = [partial(stream.run, p.replica.uid, f) for p, f in zip(parts, functions, strict=True)]
     before = None if stream else first.generators.states()
-    # Most calls need no scope, and opening one costs as much as a small kernel.
-    scope: AbstractContextManager[list[dict[str, torch.Tensor]]] = (
-        _scope(program, mode) if keeps_statistics or mode.autocast else nullcontext([{}] * len(parts))
-    )
-    with scope as buffers:
+    buffers: list[dict[str, torch.Tensor]] = [{} for _ in parts]
+    if keeps_statistics:
+        functions = [partial(_on_scratch, *own) for own in zip(parts, buffers, functions, strict=True)]
+    if pauses:
+        functions = [partial(pauses.after, function) for function in functions]
+    with torch.autocast(first.device.type, DTYPES[mode.autocast]) if mode.autocast else nullcontext():
         if program.join:
             result = program.join(parts, functions, *args, **kwargs)
         else:
@@ -435,18 +445,17 @@ def run_parts(
     return result, buffers, after
 
 
-@contextmanager
-def _scope(program: Program, mode: Mode) -> Iterator[list[dict[str, torch.Tensor]]]:
-    """Yields each part's scratch buffers."""
-    with ExitStack() as stack:
-        if mode.autocast:
-            stack.enter_context(torch.autocast(program.parts[0].replica.device.type, DTYPES[mode.autocast]))
-        yield [
-            stack.enter_context(r.scratch_buffers(given))
-            if given or (r.module.training and r.buffers)
-            else {}
-            for r, given in [(part.replica, part.given_buffers()) for part in program.parts]
-        ]
+def _on_scratch(
+    part: Part, after: dict[str, torch.Tensor], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs one part on copies of its buffers, and leaves those in `after`."""
+    replica, given = part.replica, part.given_buffers()
+    if not (given or (replica.module.training and replica.buffers)):
+        return function(*args, **kwargs)
+    with replica.scratch_buffers(given) as updated:
+        result = function(*args, **kwargs)
+    after.update(updated)
+    return result
 
 
 def _observe(parts: Sequence[Part], rows: int, seconds: float, meter_of: Callable[[Part], Meter]) -> None:

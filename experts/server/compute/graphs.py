@@ -12,6 +12,7 @@ import torch
 
 from experts.packed import PackedWeight
 from experts.server.compute.low_rank import HostedAdapter
+from experts.server.compute.pauses import Pauses
 from experts.wire.messages import TrainingMode, Version
 
 Handle = tuple[str, int]  # the client's id, and its forward's request id
@@ -30,6 +31,7 @@ class Graph:
     nbytes: int
     buffer_changes: list[dict[int, torch.Tensor]]  # each one's, which count if its backward does
     adapters: Sequence[HostedAdapter] = ()  # that it ran with
+    pauses: Pauses | None = None  # if it is a long call's
     owner: object = field(default=None)  # the connection that its forward came on
 
 

@@ -22,6 +22,7 @@ from experts.server.compute import execution, out_of_memory, sessions
 from experts.server.compute.device import is_out_of_memory
 from experts.server.compute.execution import Grads, Inputs, Outputs, Program, read_program
 from experts.server.compute.graphs import Graph, HeldGraphs
+from experts.server.compute.pauses import LONG_S, Pauses
 from experts.server.compute.sessions import Sessions, StepRequest
 from experts.server.compute.transfer import Transfer, Upload
 from experts.server.hosting import files
@@ -124,7 +125,9 @@ class RequestHandler:
 
         def whole(tensors: Tensors) -> Outputs:
             own = inputs if tensors is inputs.tensors else inputs._replace(tensors=tensors)
-            return execution.forward(program, own)
+            return execution.forward(
+                program, own, pauses=self._pauses(program, rows) if program.join else None
+            )
 
         def run() -> Frame:
             try:
@@ -143,7 +146,9 @@ class RequestHandler:
                 held = self._graphs.hold((request.header["client"], request.request_id), outputs.graph)
             return _forward_reply(request, program, outputs, held)
 
-        return Task(run, execution.predict_s(program, rows, True, False), batchable)
+        return Task(
+            run, execution.predict_s(program, rows, True, False), batchable, infers=not inputs.mode.grad
+        )
 
     def _backward(self, request: Frame, program: Program) -> Task:
         """Uses the held graph, or replays the forward if the request brings the inputs."""
@@ -195,7 +200,10 @@ class RequestHandler:
         self, inputs: Inputs, program: Program, given: list[int], tensors: Tensors, upload: Upload | None
     ) -> Grads:
         def whole(tensors: Tensors) -> Grads:
-            graph = execution.forward(program, inputs._replace(tensors=tensors[len(given) :])).graph
+            own = inputs._replace(tensors=tensors[len(given) :])
+            graph = execution.forward(
+                program, own, pauses=self._pauses(program, program.size_of(own.tensors))
+            ).graph
             # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
             return execution.backward(program, graph, given, tensors[: len(given)]) if graph else []
 
@@ -220,7 +228,15 @@ class RequestHandler:
             read = _files_read(program) if files.any_read else {}
             return Frame(Op.OK, request.request_id, {"random_state": state, **read}, [hidden])
 
-        return Task(run, execution.predict_s(program, program.size_of([step.hidden]), True, False))
+        return Task(
+            run, execution.predict_s(program, program.size_of([step.hidden]), True, False), infers=True
+        )
+
+    def _pauses(self, program: Program, rows: int) -> Pauses | None:
+        """For a forward that begins now, and its backward."""
+        if len(program.parts) < 2 or execution.predict_s(program, rows, True, False) < LONG_S:
+            return None
+        return Pauses(self._worker, [part.replica for part in program.parts])
 
     def _compute(
         self,

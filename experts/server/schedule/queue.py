@@ -45,6 +45,7 @@ class Task(NamedTuple):
     batchable: Batchable | None = None
     on_device: bool = True  # if not, it gets a thread of its own and waits for no turn
     cancellable: bool = True  # it is not run if its caller has gone
+    infers: bool = False  # it records no graph and changes no weight, so it may run in a pause of another
 
 
 class QueuedTask:
@@ -125,10 +126,12 @@ class FairQueue:
             self._mates.setdefault(entry.batch_key, OrderedDict())[entry] = None
         self.cost_s += entry.cost_s
 
+    def peek(self) -> QueuedTask:
+        return self._lines[self._places[0][2]].entries[0]
+
     def pop(self) -> list[QueuedTask]:
         """The next entry, and those already waiting that can run with it."""
-        _, _, client = self._places[0]
-        first = self._lines[client].entries[0]
+        first = self.peek()
         batch = [first] if first.batch_key is None else self._batch_with(first)
         clients = len(self._lines)
         for entry in batch:

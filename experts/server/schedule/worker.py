@@ -19,6 +19,7 @@ T = TypeVar("T")
 _MAX_GUESTS = 4  # each thread that computes keeps an OpenMP team and CUDA workspaces of its own
 _PULSE_S = 0.5  # how often a guest's client is told that we are alive
 _OVERDUE = (2.0, 0.5)  # times a turn's predicted time, plus a floor above the pauses of a busy host
+_QUICK = 0.25  # of a turn's predicted time: the most that a job in one of its pauses may be predicted to take
 _HUNG_S = 300.0  # overdue: a first call that compiles its kernels has no prediction, and takes minutes
 
 
@@ -26,6 +27,7 @@ class _Turn(NamedTuple):
     started_at: float
     cost_s: float
     caller: Caller | None
+    paused_s: float = 0.0  # for other jobs
 
 
 class Worker:
@@ -37,6 +39,7 @@ class Worker:
         self._turn: _Turn | None = None
         self._guests: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._busy_s = 0.0
+        self._is_paused = False
         self._stopped = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -51,14 +54,16 @@ class Worker:
     def backlog_s(self) -> float:
         """The predicted time of all the work that is waiting or running."""
         turn = self._turn
-        left_s = turn.started_at + turn.cost_s - time.monotonic() if turn else 0.0
+        left_s = turn.started_at + turn.paused_s + turn.cost_s - time.monotonic() if turn else 0.0
         return max(0.0, self._queue.cost_s) + max(0.0, left_s)
 
     def stuck_s(self) -> float:
         """For how long the present turn has been overdue, or 0. A healthy call can be, if it surprises."""
         if not (turn := self._turn):
             return 0.0
-        return max(0.0, time.monotonic() - turn.started_at - _OVERDUE[0] * turn.cost_s - _OVERDUE[1])
+        return max(
+            0.0, time.monotonic() - turn.started_at - turn.paused_s - _OVERDUE[0] * turn.cost_s - _OVERDUE[1]
+        )
 
     def hung_s(self) -> float:
         """The same, but 0 until the turn's caller has given up on it, or it is minutes overdue."""
@@ -96,6 +101,33 @@ class Worker:
             raise Busy(f"its device was not free within {CEILING_S:g} s")
         result: T = job.result()
         return result
+
+    def has_quick(self) -> bool:
+        """Whether the next job may run in a pause of the present turn."""
+        if self._is_paused or not self._queue:
+            return False
+        with self._lock:
+            job = self._queue.peek()
+            return bool(self._turn and job.task.infers and job.cost_s <= _QUICK * self._turn.cost_s)
+
+    def run_quick(self) -> float:
+        """Runs that job on this thread, whose turn it is. Returns the seconds that it took."""
+        began_at = time.monotonic()
+        with self._lock:
+            if not self._queue.peek().task.infers:  # another has come before it meanwhile
+                return 0.0
+            jobs, self._is_paused = self._queue.pop(), True
+        try:
+            self._run(jobs)
+        finally:
+            paused_s = time.monotonic() - began_at
+            with self._lock:
+                assert self._turn
+                self._turn = self._turn._replace(paused_s=self._turn.paused_s + paused_s)
+                self._is_paused = False
+            for job in jobs:
+                job.finish()
+        return paused_s
 
     def stop(self, timeout_s: float) -> None:
         with self._lock:
@@ -150,10 +182,11 @@ class Worker:
         with self._lock:
             assert self._turn
             self._busy_s += time.monotonic() - self._turn.started_at
-            self._turn = None
+            paused_s, self._turn = self._turn.paused_s, None
             if self._queue:
                 self._changed.notify()
         for job in jobs:
+            job.started_at += paused_s  # to its client, that is time in the queue
             job.finish()
 
 
