@@ -36,7 +36,13 @@ def gateway(
     dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
     thin: Thin = False,
     trained: Trained = False,
-    adapter: Annotated[str | None, typer.Option(metavar="PATH", help="A peft adapter's folder.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]PATH",
+            help="A peft adapter's folder, for requests whose model is NAME. May repeat.",
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[
@@ -89,7 +95,7 @@ def gateway(
             "trained": trained,
             "remote": {"wait_timeout": wait_timeout},
         }
-        stack.enter_context(open_gateway(http, model, limits, api_key, adapter, **loading))
+        stack.enter_context(open_gateway(http, model, limits, api_key, adapter or (), **loading))
 
         def check() -> None:
             if not all(server.alive for server in own):  # nothing would ever replace it

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hmac
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -14,8 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from experts.client.expert import BalancedRemoteExpert
-from experts.errors import few
+from experts.errors import UsageError, few
 from experts.gateway import hugging_face, open_ai
+from experts.gateway.adapter import ServedAdapters, read_flags
 from experts.gateway.decoders import decoder_for
 from experts.gateway.limits import Limits
 from experts.gateway.problems import Invalid, Problem, Unavailable
@@ -35,16 +36,14 @@ def open_gateway(
     name: str,
     limits: Limits,
     api_key: str | None = None,
-    adapter: str | None = None,
+    adapters: Sequence[str] = (),
     **loading: Any,
 ) -> Iterator[Gateway]:
     """Serves the model until the `with` ends. `loading` holds the options of `from_pretrained`."""
-    model, virtual = RemoteModelForCausalLM.from_pretrained(name, **loading), None
-    if adapter is not None:
-        from experts.gateway.adapter import apply_adapter  # peft takes seconds to import
-
-        virtual = apply_adapter(model, adapter)
-    tokenizer, decoder = load_tokenizer(name), decoder_for(model, virtual)
+    if name in (folders := read_flags(adapters)):
+        raise UsageError(f"--adapter: {name} is the name of the model itself")
+    model = RemoteModelForCausalLM.from_pretrained(name, **loading)
+    tokenizer, decoder = load_tokenizer(name), decoder_for(model, ServedAdapters(model, folders))
     decoder.await_lookup()
     gateway = Gateway(name, model, tokenizer, decoder, limits)
     try:

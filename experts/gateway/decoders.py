@@ -11,11 +11,13 @@ import torch
 
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
+from experts.gateway.adapter import DEFAULT, ServedAdapters
 from experts.kv_cache import KVCache
 from experts.models.blocks.attention import cache_needs, next_logits
 from experts.models.blocks.causal import ChainForCausalLM
 from experts.models.blocks.rotary import isolate_rows, steady_length
 from experts.models.stand_ins import StandIn
+from experts.row_groups import runs_of
 
 
 class CacheFull(Exception):
@@ -23,13 +25,11 @@ class CacheFull(Exception):
 
 
 class Decoder(ABC):
-    """`virtual` holds a tuned prompt's embeddings. The tokens from -len(virtual) to -1 stand for them."""
-
     reads_in_parts = True  # whether a row that has tokens may be given several more at once
+    _mixes_rows = True  # whether its layers get all of a step's rows at once, so that adapters may differ
 
-    def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
-        self._model, self._virtual = model, virtual
-        self.lead = list(range(0 if virtual is None else -len(virtual), 0))  # comes before every prompt
+    def __init__(self, model: Any, adapters: ServedAdapters) -> None:
+        self._model, self.adapters, self._virtual = model, adapters, adapters.virtual
         self._pools = list(dict.fromkeys(expert._pool for expert in experts_in(model)))
         # Phi-3 reads its text anew when that grows past this length, because all of its keys change.
         self.rereads_past = steady_length(model.config) and getattr(
@@ -48,19 +48,25 @@ class Decoder(ABC):
     def arrange(self, order: Sequence[int]) -> None:
         """Row i becomes what row `order[i]` was, or empty for -1. With no rows, the caches are freed."""
 
-    def step(self, first: int, texts: Sequence[Sequence[int]], ahead: int = 0) -> torch.Tensor:
+    def step(
+        self, first: int, texts: Sequence[Sequence[int]], ahead: int = 0, adapters: Sequence[str] = ()
+    ) -> torch.Tensor:
         """Adds tokens to the rows from `first` on, and returns each one's next logits, [B, V].
 
-        `ahead` more tokens of the same prompt are yet to come.
+        `adapters` names each one's. `ahead` more tokens of the same prompt are yet to come.
         Raises CacheFull, NoReplicaError or RemoteExpertError.
         """
+        if not self._mixes_rows and len(set(adapters)) > 1:
+            runs = [rows for _, rows in runs_of(adapters)]
+            return torch.cat([self.step(first + r.start, texts[r], ahead, adapters[r]) for r in runs])
         width, starts = max(map(len, texts)), self._lengths()[first : first + len(texts)]
         tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
         offsets = torch.arange(width) - torch.tensor([[width - len(text)] for text in texts])
         positions = (offsets + torch.tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
         if ahead:
             positions = torch.stack([positions, positions[:, -1:].expand_as(positions) + ahead], 2)
-        return self._run(first, starts, tokens, positions)[:, -1]
+        with self.adapters.on_rows(adapters or [DEFAULT] * len(texts)):
+            return self._run(first, starts, tokens, positions)[:, -1]
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         embedded: torch.Tensor = self._model.get_input_embeddings()(tokens.clamp(min=0))
@@ -83,8 +89,8 @@ class Decoder(ABC):
 class ChainDecoder(Decoder):
     """The caches are on the block servers."""
 
-    def __init__(self, model: ChainForCausalLM, virtual: torch.Tensor | None) -> None:
-        super().__init__(model, virtual)
+    def __init__(self, model: ChainForCausalLM, adapters: ServedAdapters) -> None:
+        super().__init__(model, adapters)
         self._stages = model.chain.stages()
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -121,9 +127,10 @@ class ChainDecoder(Decoder):
 class MoeDecoder(Decoder):
     """Attention and its cache are here, and only the experts are remote."""
 
-    def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
-        super().__init__(model, virtual)
+    def __init__(self, model: Any, adapters: ServedAdapters) -> None:
+        super().__init__(model, adapters)
         self._store, self._needs = KVCache(), cache_needs(model.config.get_text_config())
+        self._mixes_rows = not any(self._needs.states)
         isolate_rows(model)
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -147,10 +154,10 @@ class MoeDecoder(Decoder):
 class RowDecoder(Decoder):
     """An MoE whose rows cannot share a cache. Each has transformers' own, and runs alone as in `generate`."""
 
-    reads_in_parts = False
+    reads_in_parts = _mixes_rows = False
 
-    def __init__(self, model: Any, virtual: torch.Tensor | None) -> None:
-        super().__init__(model, virtual)
+    def __init__(self, model: Any, adapters: ServedAdapters) -> None:
+        super().__init__(model, adapters)
         self._rows: list[tuple[int, Any]] = []  # each one's length and cache
         isolate_rows(model)
 
@@ -178,18 +185,18 @@ class RowDecoder(Decoder):
         return torch.cat(logits)
 
 
-def decoder_for(model: Any, virtual: torch.Tensor | None) -> Decoder:
+def decoder_for(model: Any, adapters: ServedAdapters) -> Decoder:
     """Raises UsageError if the model cannot take the tuned prompt."""
     is_chain = isinstance(model, ChainForCausalLM)
     if (
-        virtual is not None
+        adapters.virtual is not None
         and (not is_chain or any(model._anatomy.carried))
         and (table := _table_by_token(model))
     ):
         raise UsageError(f"--adapter: this model looks each token up in {table}, so it takes no tuned prompt")
     if is_chain:
-        return ChainDecoder(model, virtual)
-    return (MoeDecoder if _shares_a_cache(model) else RowDecoder)(model, virtual)
+        return ChainDecoder(model, adapters)
+    return (MoeDecoder if _shares_a_cache(model) else RowDecoder)(model, adapters)
 
 
 def _shares_a_cache(model: Any) -> bool:

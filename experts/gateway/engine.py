@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from experts.errors import NoReplicaError, few
+from experts.gateway.adapter import DEFAULT
 from experts.gateway.decoders import CacheFull, Decoder
 from experts.gateway.limits import Limits
 from experts.gateway.problems import Problem, Unavailable
@@ -44,7 +45,9 @@ class GenerationJob:
         detokenizer: Detokenizer,
         ends: Container[int],
         emit: Callable[[Token | Problem], None],
+        adapter: str = DEFAULT,
     ) -> None:
+        self.adapter = adapter
         self.tokens = list(prompt)  # and then those chosen, of which the model has yet to read the last
         self.prefilled: int | None = 0  # how far the model has read them; None once it decodes
         self.preempted = False  # it has had to give up its row
@@ -155,14 +158,15 @@ class Engine:
         first = self._count_decoding()
         while rest := self._running[first:]:
             count = next((n for n in range(1, len(rest)) if not _batchable(rest[: n + 1])), len(rest))
-            texts = [[*self._decoder.lead, *job.tokens][job.prefilled :] for job in rest[:count]]
+            texts = [[*self._lead(job), *job.tokens][job.prefilled :] for job in rest[:count]]
+            adapters = [job.adapter for job in rest[:count]]
             partly = self._decoder.reads_in_parts and len(rest) == 1 and len(texts[0]) > _PREFILL_TOKENS
             try:
                 if partly:
                     ahead = len(texts[0]) - _PREFILL_TOKENS
-                    logits = self._decoder.step(first, [texts[0][:_PREFILL_TOKENS]], ahead)
+                    logits = self._decoder.step(first, [texts[0][:_PREFILL_TOKENS]], ahead, adapters)
                 else:
-                    logits = self._decoder.step(first, texts)
+                    logits = self._decoder.step(first, texts, 0, adapters)
             except CacheFull:
                 raise
             except Exception as error:  # the other rows are as they were
@@ -179,11 +183,13 @@ class Engine:
     def _decode(self) -> None:
         if limit := self._decoder.rereads_past:
             for row in reversed(range(self._count_decoding())):
-                if len(self._decoder.lead) + len(self._running[row].tokens) == limit + 1:
+                if len(self._lead(self._running[row])) + len(self._running[row].tokens) == limit + 1:
                     self._requeue(row)
         if jobs := self._running[: self._count_decoding()]:
             try:
-                logits = self._decoder.step(0, [job.tokens[-1:] for job in jobs])
+                logits = self._decoder.step(
+                    0, [job.tokens[-1:] for job in jobs], 0, [job.adapter for job in jobs]
+                )
             except NoReplicaError as error:
                 self._fail(jobs, error)
                 return
@@ -221,6 +227,9 @@ class Engine:
         with self._changed:
             self._running = [self._running[row] for row in order]
         self._decoder.arrange(order)
+
+    def _lead(self, job: GenerationJob) -> list[int]:
+        return self._decoder.adapters.leads[job.adapter]
 
     def _count_decoding(self) -> int:
         return next(

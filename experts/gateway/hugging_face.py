@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from experts.errors import few
 from experts.gateway import bodies
 from experts.gateway.engine import Token
-from experts.gateway.problems import Problem
+from experts.gateway.problems import Invalid, Problem
 from experts.gateway.sampling import Sampling
 from experts.gateway.service import Gateway, GenerationRequest
 
@@ -28,6 +29,7 @@ class Parameters(bodies.Body):
     stop: bodies.Stops = []  # noqa: RUF012
     return_full_text: bool | None = None
     details: bool = False
+    adapter_id: str | None = None
 
     def sampling(self) -> Sampling:
         """Without `do_sample`, any setting that only sampling has asks for it."""
@@ -43,9 +45,10 @@ class Parameters(bodies.Body):
 
 
 class Generation(bodies.Body):
-    ignored: ClassVar[frozenset[str]] = frozenset({"options", "model"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"options"})
 
     inputs: str
+    model: Any = None
     parameters: Parameters = Parameters()
     stream: bool = False
 
@@ -65,8 +68,18 @@ def routes(gateway: Gateway) -> APIRouter:
         body = await bodies.read(request, Generation, gateway.limits.max_body_bytes)
         wanted, sampling = body.parameters, body.parameters.sampling()
         count = wanted.max_new_tokens or min(_NEW_TOKENS, gateway.limits.max_new_tokens)
+        if wanted.adapter_id and wanted.adapter_id not in gateway.models:
+            raise Invalid(
+                f"adapter_id {wanted.adapter_id!r:.100} is not one of: {few(gateway.models)}", "adapter_id"
+            )
         spec = GenerationRequest(
-            body.inputs, count, sampling, wanted.stop, True, ("inputs", "max_new_tokens")
+            body.inputs,
+            count,
+            sampling,
+            wanted.stop,
+            True,
+            ("inputs", "max_new_tokens"),
+            wanted.adapter_id or body.model,
         )
         answer = await gateway.answer(request, spec)
         full = path == "/generate" if wanted.return_full_text is None else wanted.return_full_text

@@ -38,8 +38,9 @@ class Common(bodies.Body):
         "response_format": {"type": "text"},
         "tool_choice": "none",
     }
-    ignored: ClassVar[frozenset[str]] = frozenset({"model", "user", "metadata", "store", "service_tier"})
+    ignored: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "store", "service_tier"})
 
+    model: Any = None
     max_tokens: bodies.Count | None = None
     temperature: bodies.Temperature = 1.0
     top_p: bodies.TopP = 1.0
@@ -97,7 +98,7 @@ def routes(gateway: Gateway) -> APIRouter:
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": gateway.name,
+            "model": answer.model,
         }
 
         def reply(text: str, first: bool, finish: str | None) -> dict[str, Any]:
@@ -131,7 +132,7 @@ def routes(gateway: Gateway) -> APIRouter:
         body = await bodies.read(request, Completion, gateway.limits.max_body_bytes)
         count = body.max_tokens or min(_COMPLETION_TOKENS, gateway.limits.max_new_tokens)
         spec = GenerationRequest(
-            body.prompt, count, body.sampling(), body.stop, False, ("prompt", "max_tokens")
+            body.prompt, count, body.sampling(), body.stop, False, ("prompt", "max_tokens"), body.model
         )
         return await respond(
             request,
@@ -149,7 +150,7 @@ def routes(gateway: Gateway) -> APIRouter:
         ]
         field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         spec = GenerationRequest(
-            messages, getattr(body, field), body.sampling(), body.stop, False, ("messages", field)
+            messages, getattr(body, field), body.sampling(), body.stop, False, ("messages", field), body.model
         )
 
         def content(text: str, first: bool) -> dict[str, Any]:
@@ -164,7 +165,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/models")
     async def models() -> Response:
-        entry = {"id": gateway.name, "object": "model", "created": started, "owned_by": "balanced-experts"}
-        return JSONResponse({"object": "list", "data": [entry]})
+        entry = {"object": "model", "created": started, "owned_by": "balanced-experts"}
+        return JSONResponse({"object": "list", "data": [{"id": name, **entry} for name in gateway.models]})
 
     return router

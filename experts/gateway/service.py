@@ -11,7 +11,8 @@ from fastapi import Request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from experts.client.observe.metrics import MetricsCollector
-from experts.errors import UsageError
+from experts.errors import UsageError, few
+from experts.gateway.adapter import DEFAULT
 from experts.gateway.decoders import Decoder
 from experts.gateway.engine import Engine, GenerationJob, Token
 from experts.gateway.limits import Limits
@@ -54,9 +55,11 @@ class GenerationRequest(NamedTuple):
     stops: Sequence[str]
     keep_stop: bool
     fields: tuple[str, str]  # the request's own names for the first two
+    model: object = None  # which may name an adapter
 
 
 class Answer(NamedTuple):
+    model: str
     prompt_tokens: int
     tokens: AsyncIterator[Token]  # raises Problem
 
@@ -70,15 +73,18 @@ class Gateway:
         ends = model.generation_config.eos_token_id
         self._ends = frozenset(ends if isinstance(ends, list) else [ends])
         context = context_of(model.config.get_text_config())
-        self.context: int = (
-            context - len(decoder.lead) if context else limits.max_input_tokens + limits.max_new_tokens
-        )
+        self._contexts: dict[str, int] = {
+            adapter: context - len(lead) if context else limits.max_input_tokens + limits.max_new_tokens
+            for adapter, lead in decoder.adapters.leads.items()
+        }
+        self.context, self.models = self._contexts[DEFAULT], [one or name for one in self._contexts]
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def answer(self, request: Request, spec: GenerationRequest) -> Answer:
         """Returns once the first token exists, so that a failure until then can have a status of its own."""
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        prompt = await asyncio.to_thread(self._encode, spec)
+        adapter = self._adapter_for(spec.model)
+        prompt = await asyncio.to_thread(self._encode, spec, context := self._contexts[adapter])
         events: asyncio.Queue[Token | Problem] = asyncio.Queue()  # holds at most the job's new tokens
 
         def emit(event: Token | Problem) -> None:
@@ -90,11 +96,12 @@ class Gateway:
         )
         job = GenerationJob(
             prompt,
-            self._room(spec, len(prompt)),
+            self._room(spec, context - len(prompt)),
             Sampler(spec.sampling, prompt),
             detokenizer,
             self._ends,
             emit,
+            adapter,
         )
         self.engine.submit(job)
         self._watchers.add(watcher := asyncio.create_task(_end_with(request, job)))
@@ -116,9 +123,17 @@ class Gateway:
         first = await take()
         self.metrics.tokens.labels("prompt").inc(len(prompt))
         self.metrics.first_token_seconds.observe(time.monotonic() - arrived)
-        return Answer(len(prompt), tokens(first))
+        return Answer(adapter or self.name, len(prompt), tokens(first))
 
-    def _encode(self, spec: GenerationRequest) -> list[int]:
+    def _adapter_for(self, model: object) -> str:
+        """Any name will do for the only model. Among several, a misspelt one must not get another's text."""
+        if len(self.models) == 1 or model in (None, DEFAULT, self.name):
+            return DEFAULT
+        if model not in self.models:
+            raise Invalid(f"the model {model!r:.100} is not one of: {few(self.models)}", "model", 404)
+        return str(model)
+
+    def _encode(self, spec: GenerationRequest, context: int) -> list[int]:
         field, text = spec.fields[0], spec.prompt
         try:
             prompt: list[int] = (
@@ -126,7 +141,7 @@ class Gateway:
             )
         except UsageError as error:
             raise Invalid(str(error), field) from None
-        most = min(self.limits.max_input_tokens, self.context - 1)
+        most = min(self.limits.max_input_tokens, context - 1)
         if not 0 < len(prompt) <= most:
             raise Invalid(f"{field} has {len(prompt)} tokens, and should have from 1 to {most}", field)
         if max(prompt) >= self._vocabulary:
@@ -135,16 +150,13 @@ class Gateway:
             )
         return prompt
 
-    def _room(self, spec: GenerationRequest, prompt_tokens: int) -> int:
+    def _room(self, spec: GenerationRequest, left: int) -> int:
         field, asked, most = spec.fields[1], spec.max_new_tokens, self.limits.max_new_tokens
         if asked is not None and asked > most:
             raise Invalid(f"{field} is {asked}, and the limit is {most}", field)
-        if asked is not None and prompt_tokens + asked > self.context:
-            raise Invalid(
-                f"{field} is {asked}, but the prompt leaves room for only {self.context - prompt_tokens}",
-                field,
-            )
-        return asked or min(most, self.context - prompt_tokens)
+        if asked is not None and asked > left:
+            raise Invalid(f"{field} is {asked}, but the prompt leaves room for only {left}", field)
+        return asked or min(most, left)
 
 
 async def _end_with(request: Request, job: GenerationJob) -> None:

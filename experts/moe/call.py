@@ -5,7 +5,7 @@ position in the [T, K] table of choices, flattened.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
@@ -79,7 +79,12 @@ class _MixShare(Share):
             rows, positions = numpy.unique(positions, return_inverse=True)
             self._rows = None if len(rows) == tokens else torch.from_numpy(rows)
         self.slots, self._positions = torch.from_numpy(slots), torch.from_numpy(positions)
-        self._tokens = tokens
+        self._tokens, self._slot_count = tokens, tokens * top_k
+
+    def _rows_of(self, part: _Choices, count: int) -> Iterable[int]:
+        if self._tokens % count:
+            raise UsageError(f"{self._tokens} tokens are not those of {count} rows, which differ in adapters")
+        return map(int, part.slots // (self._slot_count // count))
 
     def take_rows(self, per_token: torch.Tensor) -> torch.Tensor:
         return per_token if self._rows is None else per_token.index_select(0, self._rows.to(per_token.device))

@@ -1,15 +1,14 @@
 """Which adapters each token of a session was read with, so that a rebuilt cache is the one that was lost."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from experts.client.call.adapters import CallAdapters
-from experts.client.pool.adapter import AdapterState
-from experts.client.pool.pool import Pool
+from experts.client.call.adapters import CallAdapters, States
 from experts.errors import UsageError
 from experts.kv_cache import KVCache, Step
+from experts.row_groups import runs_of
 
 MARKS = "adapters"  # the store's buffer [R, L] of each token's key in the history
 _MAX_STATES = 256  # among a session's tokens: each may be a copy of a whole adapter
@@ -17,24 +16,24 @@ _MAX_STATES = 256  # among a session's tokens: each may be a copy of a whole ada
 
 class AdapterHistory:
     def __init__(self) -> None:
-        self._states: dict[int, Mapping[Pool, AdapterState]] = {0: {}}
+        self._states: dict[int, States] = {0: {}}
         self._keys = itertools.count(1)
 
-    def key_of(self, states: Mapping[Pool, AdapterState], store: KVCache) -> int:
-        """Forgets the states that no token has any more. Raises UsageError if too many are left."""
-        if (key := next((key for key, one in self._states.items() if one == states), None)) is None:
-            marks = store.buffers.get(MARKS)
-            rows = [] if marks is None else [m[:n] for m, n in zip(marks, store.lengths, strict=False)]
-            used = {0, *(key for row in rows for key in row.unique().tolist())}
-            if len(used) > _MAX_STATES:
-                raise UsageError(f"this session has had {_MAX_STATES} versions of adapters: reset it")
-            key = next(self._keys)
-            self._states = {**{at: self._states[at] for at in used}, key: states}
-        return key
+    def keys_of(self, adapters: CallAdapters | None, store: KVCache) -> list[int]:
+        """Of each row, or one for all. Raises UsageError if the tokens have had too many."""
+        found: dict[int, int] = {}
+        for states in adapters.by_row if adapters else ():
+            if id(states) not in found:
+                known = (key for key, one in self._states.items() if one is states or one == states)
+                if (key := next(known, None)) is None:
+                    self._forget(store, found.values())
+                    self._states[key := next(self._keys)] = states
+                found[id(states)] = key
+        return [found[id(states)] for states in adapters.by_row] if adapters else [0]
 
-    def mark(self, step: Step, key: int) -> None:
-        if key or MARKS in step.store.buffers:
-            step.extend(MARKS, torch.full(step.positions.shape, key, device="cpu"))
+    def mark(self, step: Step, keys: Sequence[int]) -> None:
+        if any(keys) or MARKS in step.store.buffers:
+            step.extend(MARKS, torch.tensor(keys, device="cpu")[:, None].expand(step.positions.shape))
 
     def pieces(self, store: KVCache, width: int) -> Iterator[tuple[slice, slice, CallAdapters | None]]:
         """Rows and up to `width` slots, in an order in which to read them again, and their adapters."""
@@ -43,16 +42,19 @@ class AdapterHistory:
             for at in range(0, length, width):
                 yield slice(0, len(lengths)), slice(at, min(at + width, length)), None
             return
-        runs = [_runs(own[:count].tolist()) for own, count in zip(marks, lengths, strict=False)]
-        first = 0
-        for own, same in itertools.groupby(runs):  # neighbours with one history are read together
-            rows = slice(first, first := first + len(list(same)))
-            end = max(lengths[rows])
-            for (start, key), (stop, _) in itertools.pairwise([*own, (end, 0)]):
+        pasts = [
+            tuple((run.start, key) for key, run in runs_of(own[:count].tolist()))
+            for own, count in zip(marks, lengths, strict=False)
+        ]
+        for past, rows in runs_of(pasts):  # neighbours with one history are read together
+            for (start, key), (stop, _) in itertools.pairwise([*past, (max(lengths[rows]), 0)]):
                 for at in range(start, stop, width):
-                    yield rows, slice(at, min(at + width, stop)), CallAdapters(self._states[key])
+                    yield rows, slice(at, min(at + width, stop)), CallAdapters([self._states[key]])
 
-
-def _runs(keys: Sequence[int]) -> list[tuple[int, int]]:
-    """Where each run of equal keys starts, and its key."""
-    return [(at, key) for at, key in enumerate(keys) if not at or key != keys[at - 1]]
+    def _forget(self, store: KVCache, needed: Iterable[int]) -> None:
+        """The states that no token has any more."""
+        rows = zip(store.buffers.get(MARKS, ()), store.lengths, strict=False)
+        used = {0, *needed, *(key for own, count in rows for key in own[:count].unique().tolist())}
+        if len(used) > _MAX_STATES:
+            raise UsageError(f"this session's tokens have had {_MAX_STATES} versions of adapters: reset it")
+        self._states = {key: self._states[key] for key in used}

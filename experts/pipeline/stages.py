@@ -134,7 +134,7 @@ class Stages:
     def _step(
         self, hidden: torch.Tensor, positions: torch.Tensor, first: int, tail: int | None, request: Request
     ) -> Result:
-        key = self._history.key_of(request.adapters.states if request.adapters else {}, self._store)
+        keys = self._history.keys_of(request.adapters, self._store)
         step = self._store.begin(
             len(self.lengths), first, self.lengths[first : first + len(hidden)], positions
         )
@@ -143,7 +143,7 @@ class Stages:
             while not (passed := run(self._try(finder, request, step, hidden, tail))):
                 pass
             step.extend("positions", _with_reach(positions))
-            self._history.mark(step, key)
+            self._history.mark(step, keys)
             for stage, inputs in zip(self._stages, passed, strict=False):
                 assert stage.cache
                 stage.cache.order = None
@@ -166,12 +166,13 @@ class Stages:
         def micro_batch(rows: slice) -> Steps[list[Result]]:
             passed = [Result(None, [hidden[rows]], [], request.random_state)]
             place = (step.first + rows.start, step.starts[rows], step.given[rows])
+            cut = request._replace(adapters=request.adapters.of_rows(rows)) if request.adapters else request
             for stage in self._stages:
                 if not all(one.cache for one in self._stages):
                     break
                 assert stage.cache
                 _, (x,), _, state = passed[-1]
-                own = request._replace(random_state=state) if state else request
+                own = cut._replace(random_state=state) if state else cut
                 own_tail = tail if stage is self._stages[-1] else None
                 if not (result := (yield from self._ask(finder, own, stage.cache, x, *place, own_tail))):
                     stage.drop()

@@ -244,7 +244,7 @@ def test_an_adapter_trained_through_the_swarm_is_served(swarm, dense, moe, tmp_p
     }[kind]
     tuned = peft.get_peft_model(RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht), config).eval()
     tuned.save_pretrained(tmp_path)
-    with gateway(swarm, folder, adapter=str(tmp_path)) as client:
+    with gateway(swarm, folder, adapters=[str(tmp_path)]) as client:
         assert (
             generate(client, "Hello")
             == locally(tuned, "Hello", 20)
@@ -252,17 +252,62 @@ def test_an_adapter_trained_through_the_swarm_is_served(swarm, dense, moe, tmp_p
         )
 
 
-@pytest.mark.parametrize(
-    ("kind", "words"), [("blocks", r"layers\.0\.self_attn\.q_proj"), ("experts", r"\.experts\.")]
-)
-def test_an_adapter_on_remote_weights_is_refused_by_name(swarm, dense, moe, tmp_path, kind, words):
-    folder, targets = {
-        "blocks": (dense, {"target_modules": ["q_proj"]}),
-        "experts": (moe, {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
-    }[kind]
-    peft.get_peft_model(tiny.load(folder), peft.LoraConfig(**targets)).save_pretrained(tmp_path)
-    with pytest.raises(UsageError, match=words), gateway(swarm, folder, adapter=str(tmp_path)):
-        pass
+def saved_adapter(folder, path, config):
+    torch.manual_seed(len(path.name))
+    tuned = peft.get_peft_model(tiny.load(folder), config).eval()
+    for name, weight in tuned.named_parameters():
+        weight.data += 0.2 * torch.randn_like(weight) * weight.requires_grad * ("original" not in name)
+    tuned.save_pretrained(path)
+    return tuned
+
+
+@pytest.mark.parametrize("split", ["blocks", "experts"])
+def test_each_request_of_a_batch_gets_the_adapter_that_it_names(swarm, dense, moe, tmp_path, split):
+    folder = {"blocks": dense, "experts": moe}[split]
+    configs = {
+        "all.linear": peft.LoraConfig(target_modules="all-linear", r=2),
+        "ends": peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["model.norm"]),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+    }
+    models = {name: saved_adapter(folder, tmp_path / name, config) for name, config in configs.items()}
+    expected = {
+        name: locally(model, "Hello", 12) for name, model in {folder: tiny.load(folder), **models}.items()
+    }
+    assert len(set(expected.values())) == 4
+    with gateway(swarm, folder, adapters=[f"{name}={tmp_path / name}" for name in configs]) as client:
+        decoder, passes, names = client.service.decoder, [], [*expected, *expected]
+        run, await_all = decoder._run, lambda: sum(client.service.engine.load()) == len(names)
+
+        def watched(first, starts, *rest):
+            passes.append(len(starts))
+            eventually(lambda: len(passes) > 1 or await_all())
+            return run(first, starts, *rest)
+
+        def ask(name):
+            body = {"model": name, "prompt": "Hello", "max_tokens": 12, "temperature": 0}
+            return client.post("/v1/completions", json=body)
+
+        decoder._run = watched
+        with ThreadPoolExecutor(len(names)) as threads:
+            answers = [one.json() for one in threads.map(ask, names)]
+        assert [(one["model"], one["choices"][0]["text"]) for one in answers] == [*expected.items()] * 2
+        assert max(passes) == len(names)
+        assert generate(client, "Hello", max_new_tokens=12, adapter_id="ends") == expected["ends"]
+        assert [one["id"] for one in client.get("/v1/models").json()["data"]] == list(expected)
+        assert ask("end").status_code == 404
+
+
+def test_an_adapter_that_would_change_another_or_does_not_fit_is_refused(swarm, dense, moe, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="olora")
+    saved_adapter(moe, tmp_path / "olora", config)
+    saved_adapter(moe, tmp_path / "experts", peft.LoraConfig(target_modules="all-linear"))
+    for folder, flags, words in [
+        (moe, [f"a={tmp_path}/olora"], r"model's own .*q_proj\.weight"),
+        (dense, [f"{tmp_path}/experts"], r"\.experts\."),
+        (moe, [f"a={tmp_path}/experts"] * 2, "two have the name a"),
+    ]:
+        with pytest.raises(UsageError, match=words), gateway(swarm, folder, adapters=flags):
+            pass
 
 
 def test_a_server_killed_under_load_fails_no_request_until_no_route_is_left(swarm, dense):

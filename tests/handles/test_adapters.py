@@ -11,11 +11,15 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from experts import RemoteSequential
+from experts.client.call.adapters import adapters_by_row, states_now
 from experts.client.pool.adapter import CarriedAdapter, LowRank
 from experts.errors import RemoteExpertError, UsageError
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.storage.checkpoint import Checkpoint
 from experts.moe.experts import RemoteExperts
 from experts.packed import quantize, unpacked
-from experts.server.compute.low_rank import HostedAdapter, Term
+from experts.server.compute.adapters import HostedAdapter
+from experts.server.compute.low_rank import Term
 from tests.helpers import (
     eventually,
     experts_of,
@@ -25,6 +29,7 @@ from tests.helpers import (
     serving,
     swarm_in_this_process,
 )
+from tests.models import tiny
 from tests.modules import Mixture, Paced, seeded
 
 DIM, RANK = 64, 3
@@ -267,6 +272,40 @@ def test_a_chat_goes_on_within_another_clients_forward_and_backward(monkeypatch)
         assert answered[4] < answered[7]
 
 
+@pytest.mark.parametrize("kind", ["qwen2_moe", "gpt2", "lfm2_moe"])
+def test_the_rows_of_a_step_have_their_own_adapters_also_in_a_rebuild(tmp_path, kind):
+    """Stacks and routers, transposed weights, and blocks with states, which take a pass for each adapter."""
+    settings = {"layer_types": ["conv", "full_attention"]} if kind == "lfm2_moe" else {}
+    tiny.model(kind, num_hidden_layers=2, **settings).save_pretrained(tmp_path)
+    blocks = dict(CheckpointBlocks(BlockLoader(Checkpoint(tmp_path)), None, "block"))
+    x, chosen = draw(4, 5, DIM).float(), [1, 0, 2, 1]
+    with swarm_in_this_process(blocks) as swarm:
+        chain, states = RemoteSequential({"n_layer": 2}, swarm.dht, "block"), [{}]
+        for seed in (1, 2):
+            for pool, block in zip(chain._pools, blocks.values(), strict=True):
+                terms = [
+                    LowRank(name, a.float(), b.float(), 0.5)
+                    for name, w in block.named_parameters()
+                    if w.ndim > 1 and "conv.conv" not in name
+                    for a, b in [(draw(*w.shape[:-2], seed, w.shape[-1]), draw(*w.shape[:-1], seed))]
+                ]
+                pool.adapter = CarriedAdapter(lambda terms=terms: terms)
+            states.append(states_now(chain._pools))
+
+        def decode(rows):
+            token = adapters_by_row.set([states[chosen[row]] for row in rows])
+            with chain.inference_session() as session:
+                found = [session.step(x[rows, :3]), session.step(x[rows, 3:4])]
+                session._stages._stages[0].drop()
+                found.append(session.step(x[rows, 4:]))
+            adapters_by_row.reset(token)
+            return torch.cat(found, 1)
+
+        together = decode([0, 1, 2, 3])
+        assert_close(together, torch.cat([decode([row]) for row in range(4)]), rtol=1e-4, atol=1e-4)
+        assert_close(together[2:3], chain.eval()(x[2:3]), rtol=1e-4, atol=1e-4)
+
+
 def test_what_cannot_be_adapted_is_named(swarm):
     client, x = remote(swarm, "expert."), draw(2, DIM)
     for weight, b, words in [("down.weight", DIM, "down.weight"), ("up.weight", 5, r"\[5, 3\] @ \[3, 64\]")]:
@@ -304,7 +343,7 @@ def test_an_adapted_weight_acts_as_the_sum(use, packed):
     module.weight = nn.Parameter(quantize(weight, "int4") if packed else weight, False)
     leaves = [draw(*s).float().requires_grad_() for s in [(8, DIM), (*lead, RANK, DIM), (*lead, DIM, RANK)]]
     x, a, b = leaves
-    adapter, before = HostedAdapter(module, {"weight": [Term(a, b, 0.5, 0.0, None)]}, [], None), module.weight
+    adapter, before = HostedAdapter(module, [{"weight": [Term(a, b, 0.5, 0.0, None)]}]), module.weight
     found = [adapter.run(lambda: function(x, module.weight)), function(x, unpacked(before) + 0.5 * b @ a)]
     found = [
         [y, *torch.autograd.grad(y.square().sum(), leaves[: 2 if use == "embedding" else 3])] for y in found

@@ -10,6 +10,7 @@ import transformers
 from experts import RemoteModelForCausalLM
 from experts.errors import UsageError
 from experts.gateway import engine
+from experts.gateway.adapter import ServedAdapters
 from experts.gateway.decoders import decoder_for
 from experts.gateway.limits import Limits
 from experts.gateway.sampling import Sampler, Sampling
@@ -166,7 +167,7 @@ def test_the_gateways_requests_equal_their_solo_runs(swarm, tmp_path, monkeypatc
     monkeypatch.setattr(engine, "_PREFILL_TOKENS", 6)
     prompts, events = [IDS[0, :2].tolist(), IDS[1, :6].tolist(), IDS[0].tolist() * 2], queue.Queue()
     with both(swarm, tiny.model(kind, **settings), tmp_path) as (model, _):
-        running, jobs = engine.Engine(decoder_for(model, None), Limits()), []
+        running, jobs = engine.Engine(decoder_for(model, ServedAdapters(model, {})), Limits()), []
         running._decoder.await_lookup()
         for prompt in prompts:
             text = Detokenizer(tiny.byte_tokenizer(), prompt, [], False)

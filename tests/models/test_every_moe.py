@@ -1,11 +1,14 @@
 """Every MoE architecture gives transformers' numbers by its experts."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 
 from experts import RemoteModelForCausalLM, offload_experts
 from experts.errors import NoReplicaError, UsageError
+from experts.gateway.adapter import ServedAdapters
 from experts.gateway.decoders import decoder_for
 from experts.models.mixtures.loading import CheckpointExperts, why_not_by_experts
 from experts.models.storage.checkpoint import Checkpoint
@@ -61,7 +64,7 @@ def behaviour(model):
 @torch.inference_mode()
 def assert_the_gateway_decodes_as(model, local):
     """Rows of unequal lengths join, are read in parts, pass the window and change places."""
-    decoder, texts = decoder_for(model, None), IDS.tolist()
+    decoder, texts = decoder_for(model, ServedAdapters(model, {})), IDS.tolist()
     whole = local(IDS, use_cache=False).logits
     decoder.arrange([-1, -1])
     got = [decoder.step(0, [texts[0][:3], texts[1][:6]])]
@@ -175,4 +178,4 @@ def test_experts_that_depart_from_the_interface_are_refused_with_the_reason(swar
 @pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v4"])
 def test_the_gateway_refuses_a_tuned_prompt_where_layers_need_the_tokens(kind):
     with pytest.raises(UsageError, match="takes no tuned prompt"):
-        decoder_for(tiny.model(kind, num_hidden_layers=2), torch.zeros(2, 64))
+        decoder_for(tiny.model(kind, num_hidden_layers=2), SimpleNamespace(virtual=torch.zeros(2, 64)))

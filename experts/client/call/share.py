@@ -3,17 +3,18 @@
 As on the server, a request is some *parts* and a way to join them: alone, mixed or chained.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from balancer.calls.measure import Work
-from experts.client.call.adapters import CallAdapters
+from experts.client.call.adapters import CallAdapters, of_expert
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Timeouts
 from experts.client.call.runner import Attempt, Steps
+from experts.client.pool.adapter import AdapterVersion
 from experts.client.pool.carried import MovedBuffers
 from experts.client.pool.pool import Booking, Pool
 from experts.errors import FrameError
@@ -240,11 +241,16 @@ class Share:
         if request.compression:
             header |= request.compression.header(op, header, len(tensors))
         timeout_s = request.timeouts.backward_s if op is Op.BACKWARD else request.timeouts.forward_s
-        states = request.adapters.states if request.adapters and "graph" not in header else None
-        adapted = [part.pool for part in self.parts if part.pool in states] if states else []
-        if not (carries or adapted):  # a held graph has its own adapters
+        adapted = []
+        if request.adapters and "graph" not in header:  # a held graph has its own
+            adapted = [request.adapters.describe(p.pool, partial(self._rows_of, p)) for p in self.parts]
+        if not (carries or (adapted and any(versions for versions, _ in adapted))):
             return Attempt(booking, op, header, tensors, timeout_s, read)
         return self._carrying(booking, op, header, tensors, timeout_s, backward, read, adapted)
+
+    def _rows_of(self, part: Any, count: int) -> Iterable[int]:
+        """For each of the part's rows, which it is of the caller's `count`."""
+        return range(count)
 
     def _carrying(
         self,
@@ -255,7 +261,7 @@ class Share:
         timeout_s: float,
         backward: BackwardPass,
         read: Callable[[Booking, Frame], T],
-        adapted: Sequence[Pool],
+        adapted: Sequence[tuple[list[AdapterVersion], Header]],
     ) -> Attempt[T]:
         """Names the client's weights. Brings those that the server is not known to have, and the buffers."""
         server, versions = booking.replicas[0].id, [part.carried for part in self.parts if part.carried]
@@ -270,13 +276,14 @@ class Share:
             for part in self.parts
         ]
         missing: dict[str, object] = {one.name: one.values() for one in versions if server not in one.sent}
-        adapters = self.request.adapters or CallAdapters({})
-        terms = {pool: adapters.states[pool].version for pool in adapted}
-        for at, pool in enumerate(part.pool for part in self.parts):
-            if pool in terms:
-                header["carried"][at] = adapters.describe(pool)
-                if not terms[pool].is_on(server, pool.uid):
-                    missing[f"{pool.uid} {terms[pool].name}"] = adapters.values(pool)
+        terms: list[tuple[AdapterVersion, str]] = []
+        for at, (needed, named) in enumerate(adapted):
+            pool = self.parts[at].pool
+            for one in needed:
+                header["carried"][at] = named
+                terms.append((one, pool.uid))
+                if not one.is_on(server, pool.uid):
+                    missing[f"{pool.uid} {one.name}"] = [of_expert(t, pool).contiguous() for t in one.tensors]
         buffers = [part.buffers and part.buffers.values for part in self.parts]
         if op is not Op.BACKWARD:  # another client may have trained the pool since
             header["buffers_of"] = [p.buffers and p.pool.version_of(p.buffers) for p in self.parts]
@@ -288,20 +295,20 @@ class Share:
         def read_and_note(booking: Booking, reply: Frame) -> T:
             for version in versions:
                 version.sent.add(server)
-            for pool, own in terms.items():
-                own.note(server, pool.uid, True)
+            for one, uid in terms:
+                one.note(server, uid, True)
             return read(booking, reply)
 
         def forget() -> None:
             for version in versions:
                 version.sent.discard(server)
-            for pool, own in terms.items():
-                own.note(server, pool.uid, False)
+            for one, uid in terms:
+                one.note(server, uid, False)
 
         attempt = Attempt(booking, op, header, [*tensors, *weights], timeout_s, read_and_note)
         attempt.on_failure = forget
-        if missing:
-            adapters.on_the_way[server] = attempt
+        if missing and self.request.adapters:
+            self.request.adapters.on_the_way[server] = attempt
         return attempt
 
     def _read_forward(self, shape: Sequence[int], booking: Booking, reply: Frame) -> Result:

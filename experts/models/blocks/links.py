@@ -58,6 +58,11 @@ class Block(nn.Module):
     def row_bytes(self) -> int:
         return self._cache_use.row_bytes
 
+    @property
+    def keeps_rows_in_order(self) -> bool:
+        """Whether its layer gets all of a step's rows at once, so that they may differ in adapters."""
+        return not (any(self._anatomy.needs.states) or self._cache_use.counts_padding)
+
     def forward(
         self, hidden: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:

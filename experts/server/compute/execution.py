@@ -13,9 +13,9 @@ import torch
 
 from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
 from experts.kv_cache import shared_in_call
+from experts.server.compute.adapters import HostedAdapter
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
-from experts.server.compute.low_rank import HostedAdapter
 from experts.server.compute.pauses import Pauses, apply_all
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.capacity import Meter

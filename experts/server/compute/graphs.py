@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from experts.packed import PackedWeight
-from experts.server.compute.low_rank import HostedAdapter
+from experts.server.compute.adapters import HostedAdapter
 from experts.server.compute.pauses import Pauses
 from experts.wire.messages import TrainingMode, Version
 

@@ -1,16 +1,14 @@
-"""A client's low-rank terms on a frozen expert's weights, which stay shared, and packed if they are.
+"""A tensor that acts as W + scale * b @ a, while W stays shared, and packed if it is.
 
-For the length of a call, a weight W gives its place to a tensor that acts as W + scale * b @ a. A product
-with it is one with W and two thin ones. Only an operation that is not listed here builds the sum.
+A product with it is one with W and two thin ones. Only an operation that is not listed here builds the sum.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -31,64 +29,7 @@ class Term(NamedTuple):
     scale: float
     dropout: float
     bias: Tensor | None
-
-
-class HostedAdapter:
-    """The terms of one part of a request, by the names of their weights. `leaves` get gradients.
-
-    Only the thread whose turn it is on the device may apply them.
-    """
-
-    def __init__(
-        self, module: nn.Module, terms: Mapping[str, Sequence[Term]], leaves: Sequence[Tensor], key: object
-    ) -> None:
-        self._module, self._terms = module, terms
-        self.leaves, self.key = leaves, key  # calls with equal keys compute the same
-
-    def without_dropout(self) -> "HostedAdapter":
-        if not any(term.dropout for own in self._terms.values() for term in own):
-            return self
-        terms = {name: [term._replace(dropout=0.0) for term in own] for name, own in self._terms.items()}
-        return HostedAdapter(self._module, terms, self.leaves, self.key)
-
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.applied():
-            return function(*args, **kwargs)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Raises UsageError if a term fits none of the module's weights."""
-        with ExitStack() as stack:
-            for key, terms in self._terms.items():
-                owner, name, weight = self._find(key, terms)
-                put, adapted = partial(_put, owner, name), AdaptedWeight(weight.detach(), terms, key)
-                stack.callback(put, weight)
-                if owner is self._module:
-                    put(adapted)
-                else:  # as in peft, whoever reads the weight without calling its module gets no term
-                    stack.enter_context(owner.register_forward_pre_hook(partial(put, adapted)))
-                    stack.enter_context(owner.register_forward_hook(partial(put, weight)))
-            yield
-
-    def _find(self, key: str, terms: Sequence[Term]) -> tuple[nn.Module, str, Tensor]:
-        *path, name = key.split(".")
-        owner: Any = self._module
-        for word in path:
-            owner = None if owner is None else owner._modules.get(word)
-        if owner is None or (weight := owner._parameters.get(name)) is None:
-            raise UsageError(f"the adapter is for {key:.200}, and the expert has no such weight")
-        shape = weight.shape
-        for a, b, _, _, _ in terms:
-            rank = a.shape[-2:-1]
-            if len(shape) < 2 or (a.shape, b.shape) != (shape[:-2] + rank + shape[-1:], shape[:-1] + rank):
-                raise UsageError(
-                    f"{key} is {list(shape)}, which an adapter's {list(b.shape)} @ {list(a.shape)} is not"
-                )
-        return owner, name, weight
-
-
-def _put(owner: Any, name: str, weight: Tensor, *_: Any) -> None:
-    owner._parameters[name] = weight
+    rows: tuple[Tensor, int] | None = None  # if it is only for these, of a batch of so many
 
 
 class AdaptedWeight(Tensor):
@@ -128,8 +69,8 @@ class AdaptedWeight(Tensor):
 
 def _summed(operation: str, weight: AdaptedWeight) -> Tensor:
     total = unpacked(weight.base)
-    for a, b, scale, dropout, bias in weight.terms:
-        if dropout or bias is not None:
+    for a, b, scale, dropout, bias, rows in weight.terms:
+        if dropout or rows or bias is not None:
             raise UsageError(
                 f"{weight.key} is used in {operation}, so its adapter can have no dropout or bias"
             )
@@ -141,10 +82,19 @@ def _summed(operation: str, weight: AdaptedWeight) -> Tensor:
 def _plus_terms(result: Tensor, x: Tensor, terms: Sequence[Term], product: Callable[..., Tensor]) -> Tensor:
     """In peft's order and dtypes, so that dropout draws the same masks."""
     dtype = result.dtype
+
+    def plus(result: Tensor, x: Tensor, term: Term) -> Tensor:
+        x = x.to(term.a.dtype) if x.is_floating_point() else x
+        y = product(functional.dropout(x, term.dropout) if term.dropout else x, term.a, term.b)
+        return result.add(y if term.bias is None else y + term.bias, alpha=term.scale)
+
     for term in terms:
-        own = x.to(term.a.dtype) if x.is_floating_point() else x
-        own = product(functional.dropout(own, term.dropout) if term.dropout else own, term.a, term.b)
-        result = result.add(own if term.bias is None else own + term.bias, alpha=term.scale)
+        if term.rows:
+            rows, count = term.rows
+            whole, given = (torch.unflatten(one, 0, (count, -1)) for one in (result, x))
+            whole[rows] = plus(whole[rows], given[rows], term).to(dtype)
+        else:
+            result = plus(result, x, term)
     return result.to(dtype)
 
 

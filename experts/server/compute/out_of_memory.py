@@ -124,6 +124,7 @@ def may_split(program: Program, training: TrainingMode) -> bool:
         part.replica.rowwise
         and part.rows is None
         and not part.returns
+        and not (part.adapter and part.adapter.choices)
         and (training if part.training is None else part.training) not in part.replica.random_modes
         for part in program.parts
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from experts.server.compute.low_rank import HostedAdapter
+from experts.server.compute.adapters import HostedAdapter
 from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.worker import Worker
 

@@ -10,9 +10,10 @@ import torch
 
 from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness
 from experts.kv_cache import MAX_ROWS, KVCache, Step
+from experts.row_groups import runs_of
 from experts.server.compute import execution, out_of_memory
 from experts.server.compute.device import hand_over
-from experts.server.compute.execution import Program, chain
+from experts.server.compute.execution import Part, Program, chain
 from experts.server.compute.graphs import Handle
 from experts.server.hosting.replica import HostedReplica
 from experts.wire.frames import Frame
@@ -62,6 +63,10 @@ class StepRequest(NamedTuple):
                 raise FrameError(f"the order should name a source for each of {rows} rows")
             arrangement = (field(header, "serial", int), order)
         handle = (field(header, "client", str), field(header, "session", int))
+        if any(
+            p.adapter and p.adapter.choices and len(p.adapter.choices) != len(starts) for p in program.parts
+        ):
+            raise FrameError(f"a step should choose an adapter for each of its {len(starts)} rows")
         mode = Mode(False, False, read_mode(header).autocast)
         state = optional(header, "random_state", bytes)
         # A session runs wholly in eval mode.
@@ -159,7 +164,24 @@ def step_whole(
     (hidden, positions), device = tensors, request.program.parts[0].replica.device
     step = cache.begin(request.rows, request.first, request.starts, positions.to(device))
     step.order = arranged
-    return _run(request, step, hidden.to(device), request.random_state)
+    parts, state = request.program.parts, request.random_state
+    mixed = [part.adapter for part in parts if part.adapter and part.adapter.choices]
+    if not mixed or (all(map(int.__lt__, step.starts, step.ends)) and all(one.mixes_rows() for one in mixed)):
+        return _run(request, step, hidden.to(device), state)
+    outputs = []  # of neighbouring rows that have the same adapters
+    for _, rows in runs_of(list(zip(*(one.choices or () for one in mixed), strict=True))):
+        own = Program([_of_row(part, rows.start) for part in parts], chain)
+        piece = Step(cache, request.first + rows.start, request.starts[rows], positions[rows].to(device))
+        piece.order, arranged = arranged, None
+        output, after = _run(request._replace(program=own), piece, hidden[rows].to(device), state)
+        outputs.append(output)
+        state = after or state
+    return torch.cat(outputs), state
+
+
+def _of_row(part: Part, row: int) -> Part:
+    adapter = part.adapter
+    return part._replace(adapter=adapter.only(adapter.choices[row])) if adapter and adapter.choices else part
 
 
 def step_in_pieces(request: StepRequest, cache: KVCache) -> Stepped:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import FrameError, GraphLost, UsageError
+from experts.server.compute.adapters import HostedAdapter
 from experts.server.compute.execution import Part, Program
-from experts.server.compute.low_rank import HostedAdapter, Term
+from experts.server.compute.low_rank import Term
 from experts.server.hosting import identity
+from experts.server.hosting.replica import HostedReplica
 from experts.server.schedule.worker import Worker
 from experts.wire.frames import Frame
 from experts.wire.messages import Version, field, indices, optional, unflatten
@@ -56,11 +58,10 @@ class CarriedWeights:
         return request._replace(tensors=request.tensors[:own]), program._replace(parts=parts)
 
     def _with(self, part: Part, named: Any, brought: dict[str, Any]) -> Part:
-        version = field(named, "version", str)
-        return (self._adapted if "terms" in named else self._on_copy)(part, named, version, brought)
+        return (self._adapted if optional(named, "adapters", list) else self._on_copy)(part, named, brought)
 
-    def _on_copy(self, part: Part, named: Any, version: str, brought: dict[str, Any]) -> Part:
-        key = part.replica.uid, version
+    def _on_copy(self, part: Part, named: Any, brought: dict[str, Any]) -> Part:
+        key = part.replica.uid, (version := field(named, "version", str))
         if (twin := self._find(key, version, version in brought)) is None:
             twin = self._worker.call(partial(part.replica.with_weights, brought[version]))
             nbytes = sum(weight.nbytes for weight in identity.weights(twin.module).values())
@@ -68,26 +69,36 @@ class CarriedWeights:
         returns = field(named, "returns", list)
         return Part(twin, part.rows, training=part.training, returns=returns, reached=part.reached)
 
-    def _adapted(self, part: Part, named: Any, version: str, brought: dict[str, Any]) -> Part:
-        replica = part.replica
+    def _adapted(self, part: Part, named: Any, brought: dict[str, Any]) -> Part:
+        replica, listed, choices = part.replica, named["adapters"], optional(named, "choices", list)
         if replica.training or hasattr(replica.module, "stands_for"):
             flag = "--train" if replica.training else "--tensor-parallel"
             raise UsageError(f"{replica.uid} is served with {flag}, so it takes no adapter")
+        found = [list(self._tensors(replica, one, brought)) for one in listed]
+        returns = indices(named, "returns", 0 if choices else len(found[0]))
+        if not all(type(one) is int and -1 <= one < len(listed) for one in choices or ()):
+            raise FrameError(f"{choices!r:.80} does not choose among {len(listed)} adapters")
+        for at in returns:
+            found[0][at] = found[0][at].detach().requires_grad_()
+        adapters = [
+            _read_terms(field(one, "terms", list), own) for one, own in zip(listed, found, strict=True)
+        ]
+        # Only a lone expert's calls are batched, and never those whose rows differ.
+        key = object() if choices or part.rows else str(listed)
+        leaves = [found[0][at] for at in returns]
+        return part._replace(adapter=HostedAdapter(replica.module, adapters, choices, leaves, key))
+
+    def _tensors(self, replica: HostedReplica, named: Any, brought: dict[str, Any]) -> list[torch.Tensor]:
+        version = field(named, "version", str)
         key, name = (replica.uid, "adapter", field(named, "line", str)), f"{replica.uid} {version}"
-        if (tensors := self._find(key, version, name in brought)) is None:
+        tensors: list[torch.Tensor] | None = self._find(key, version, name in brought)
+        if tensors is None:
             given = field(brought, name, list)
             if not all(type(one) is torch.Tensor and one.is_floating_point() for one in given):
                 raise FrameError("an adapter should be a list of floating-point tensors")
             tensors = [one.to(replica.device, copy=True) for one in given]  # or they would keep the request
             self._keep(key, _Kept(version, tensors, _BASE_BYTES + sum(one.nbytes for one in tensors)))
-        tensors, returns = list(tensors), indices(named, "returns", len(tensors))
-        for at in returns:
-            tensors[at] = tensors[at].detach().requires_grad_()
-        terms = _read_terms(settings := field(named, "terms", list), tensors)
-        adapter = HostedAdapter(
-            replica.module, terms, [tensors[at] for at in returns], (version, str(settings))
-        )
-        return part._replace(adapter=adapter)
+        return tensors
 
     def _find(self, key: tuple[str, ...], version: str, is_brought: bool) -> Any:
         with self._lock:
