@@ -56,7 +56,7 @@ class Attempt(Generic[T]):
     sent_at, look_at = 0.0, math.inf  # its plan is resumed then, even if it has not ended
     crashed: Set[str] = frozenset()  # the servers that died under copies of it
     received: Sequence[torch.Tensor] = ()
-    on_failure: Callable[[], None] | None = None
+    on_failure: Callable[[Failure], None] | None = None
     _exchange: Exchange | None = None
     _lap: stopwatch.Lap | None = None  # while a profile is open
 
@@ -131,7 +131,7 @@ class Attempt(Generic[T]):
             # Their frames lead back here, and hold tensors.
             self.failure, error.__context__ = error.with_traceback(None), None
             if self.on_failure:
-                self.on_failure()
+                self.on_failure(error)
         return self.failure is not None
 
     def _end(self, error: BaseException | None) -> None:

@@ -12,12 +12,12 @@ import torch
 from balancer.calls.measure import Work
 from experts.client.call.adapters import CallAdapters, of_expert
 from experts.client.call.compression import Compression
-from experts.client.call.retry import Timeouts
+from experts.client.call.retry import Failure, Timeouts
 from experts.client.call.runner import Attempt, Steps
 from experts.client.pool.adapter import AdapterVersion
 from experts.client.pool.carried import MovedBuffers
 from experts.client.pool.pool import Booking, Pool
-from experts.errors import FrameError
+from experts.errors import FrameError, GraphLost
 from experts.wire import messages
 from experts.wire.codecs import RAW
 from experts.wire.frames import Frame, Header, Op
@@ -299,10 +299,10 @@ class Share:
                 one.note(server, uid, True)
             return read(booking, reply)
 
-        def forget() -> None:
+        def forget(failure: Failure) -> None:
             for version in versions:
                 version.sent.discard(server)
-            for one, uid in terms:
+            for one, uid in terms if isinstance(failure, GraphLost) else ():
                 one.note(server, uid, False)
 
         attempt = Attempt(booking, op, header, [*tensors, *weights], timeout_s, read_and_note)

@@ -126,12 +126,14 @@ class FairQueue:
             self._mates.setdefault(entry.batch_key, OrderedDict())[entry] = None
         self.cost_s += entry.cost_s
 
-    def peek(self) -> QueuedTask:
-        return self._lines[self._places[0][2]].entries[0]
+    def next_quick(self, most_s: float) -> QueuedTask | None:
+        """The first of the clients' next entries that only infers, and within this time."""
+        firsts = (self._lines[client].entries[0] for _, _, client in self._places[:_MAX_MISFITS])
+        return next((one for one in firsts if one.task.infers and one.cost_s <= most_s), None)
 
-    def pop(self) -> list[QueuedTask]:
-        """The next entry, and those already waiting that can run with it."""
-        first = self.peek()
+    def pop(self, first: QueuedTask | None = None) -> list[QueuedTask]:
+        """That entry or the next, and those already waiting that can run with it."""
+        first = first or self._lines[self._places[0][2]].entries[0]
         batch = [first] if first.batch_key is None else self._batch_with(first)
         clients = len(self._lines)
         for entry in batch:

@@ -103,20 +103,19 @@ class Worker:
         return result
 
     def has_quick(self) -> bool:
-        """Whether the next job may run in a pause of the present turn."""
+        """Whether a job waits that may run in a pause of the present turn."""
         if self._is_paused or not self._queue:
             return False
         with self._lock:
-            job = self._queue.peek()
-            return bool(self._turn and job.task.infers and job.cost_s <= _QUICK * self._turn.cost_s)
+            return self._next_quick() is not None
 
     def run_quick(self) -> float:
         """Runs that job on this thread, whose turn it is. Returns the seconds that it took."""
         began_at = time.monotonic()
         with self._lock:
-            if not self._queue.peek().task.infers:  # another has come before it meanwhile
+            if not (first := self._next_quick()):
                 return 0.0
-            jobs, self._is_paused = self._queue.pop(), True
+            jobs, self._is_paused = self._queue.pop(first), True
         try:
             self._run(jobs)
         finally:
@@ -135,6 +134,9 @@ class Worker:
             self._changed.notify()
         if timeout_s:  # with none, a job may call this
             self._thread.join(timeout_s)
+
+    def _next_quick(self) -> QueuedTask | None:
+        return self._queue.next_quick(_QUICK * self._turn.cost_s) if self._turn else None
 
     def _serve(self) -> None:
         prepared = False
