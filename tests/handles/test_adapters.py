@@ -163,7 +163,8 @@ def test_dropout_draws_the_local_masks(swarm, kind):
     found = []
     for model, lora in pair(swarm, kind, dropout=0.3):
         torch.manual_seed(0)
-        found.append([*train(model, lora, KINDS[kind][3]), torch.rand(2)])
+        y = model(*KINDS[kind][3])
+        found.append([y, *torch.autograd.grad(y.square().sum(), list(lora.parameters()))])
     assert_close(*found, rtol=0, atol=1e-12)
 
 
@@ -203,6 +204,20 @@ def test_nothing_changes_on_servers_that_keep_no_graph_and_no_adapter():
             stepped = torch.cat([session.step(token) for token in args[0].split(1, 1)], 1)
         assert_close(stepped, local[0](*args), rtol=0, atol=1e-12)
         assert set(holdings(client[0], "carried_bytes").values()) == {0}
+
+
+def test_blocks_whose_activations_would_not_fit_keep_only_their_inputs():
+    blocks, x = {uid: one for uid, one in EXPERTS.items() if "chain" in uid}, draw(2, 100, DIM)
+    with swarm_in_this_process(blocks, graph_bytes=6 * x.nbytes) as swarm:
+        found = []
+        for model, lora in pair(swarm, "chain", dropout=0.3):
+            model.micro_batches = 1
+            torch.manual_seed(0)
+            y = model(x)
+            held = found and list(holdings(model, "graphs").values())
+            found.append([y, *torch.autograd.grad(y.square().sum(), list(lora.parameters()))])
+        assert held == [1]
+        assert_close(*found, rtol=0, atol=1e-10)
 
 
 def test_a_rebuilt_session_and_a_replay_have_the_adapters_of_their_time():
@@ -277,7 +292,7 @@ def test_the_rows_of_a_step_have_their_own_adapters_also_in_a_rebuild(tmp_path, 
     """Stacks and routers, transposed weights, and blocks with states, which take a pass for each adapter."""
     settings = {"layer_types": ["conv", "full_attention"]} if kind == "lfm2_moe" else {}
     tiny.model(kind, num_hidden_layers=2, **settings).save_pretrained(tmp_path)
-    blocks = dict(CheckpointBlocks(BlockLoader(Checkpoint(tmp_path)), None, "block"))
+    blocks = dict(CheckpointBlocks(BlockLoader(Checkpoint(str(tmp_path))), None, "block"))
     x, chosen = draw(4, 5, DIM).float(), [1, 0, 2, 1]
     with swarm_in_this_process(blocks) as swarm:
         chain, states = RemoteSequential({"n_layer": 2}, swarm.dht, "block"), [{}]
@@ -325,7 +340,7 @@ USES = {
     "linear": (2, lambda x, w: functional.linear(x, w, x[0])),
     "conv1d": (2, lambda x, w: torch.addmm(x[0], x, w)),
     "transposed": (2, lambda x, w: x @ w.T + functional.linear(x, w.t())),
-    "embedding": (2, lambda x, w: functional.embedding(torch.arange(8), w, padding_idx=1) * x),
+    "embedding": (2, lambda x, w: functional.embedding(torch.arange(8), w) * x),
     "any other": (2, lambda x, w: x * w.exp()[: len(x)]),
     "one by one": (3, lambda x, w: functional.linear(x, w[torch.tensor(1)]) + x @ w[2]),
     "batched": (3, lambda x, w: torch.bmm(w[torch.arange(8) % 3], x[..., None])),

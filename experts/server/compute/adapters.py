@@ -4,7 +4,7 @@ Only the thread whose turn it is on the device may apply them, so no other call 
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ WeightTerms = Mapping[str, Sequence[Term]]  # one adapter's, by the names of the
 _LINEAR = ("Linear", "Conv1D")  # their forward is one product with the weight
 
 
-@dataclass(frozen=True)
+@dataclass
 class HostedAdapter:
     """Of one part of a request. With `choices`, each row has one of the `adapters`, or none for -1."""
 
@@ -30,6 +30,7 @@ class HostedAdapter:
     choices: Sequence[int] | None = None
     leaves: Sequence[Tensor] = ()  # whose gradients a backward returns
     key: Hashable = None  # calls with equal keys compute the same
+    _is_applied: bool = False
 
     def without_dropout(self) -> "HostedAdapter":
         if not any(term.dropout for one in self.adapters for own in one.values() for term in own):
@@ -46,7 +47,7 @@ class HostedAdapter:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.choices and not self.mixes_rows():
             return by_groups(self.choices, partial(self._run_only, function), *args, **kwargs)
-        with self.applied():
+        with nullcontext() if self._is_applied else self.applied():  # as in a backward that recomputes
             return function(*args, **kwargs)
 
     def mixes_rows(self) -> bool:
@@ -80,7 +81,9 @@ class HostedAdapter:
                     put(adapted)
                 else:  # as in peft, whoever reads the weight without calling its module gets no term
                     stack.enter_context(owner.register_forward_pre_hook(partial(put, adapted)))
-                    stack.enter_context(owner.register_forward_hook(partial(put, weight)))
+                    stack.enter_context(owner.register_forward_hook(partial(put, weight), always_call=True))
+            self._is_applied = True
+            stack.callback(setattr, self, "_is_applied", False)
             yield
 
     def _by_rows(self, stack: ExitStack) -> WeightTerms:

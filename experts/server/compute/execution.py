@@ -3,6 +3,7 @@
 No sockets or queues here. Whatever runs a module needs the device's turn.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -10,6 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
 from experts.kv_cache import shared_in_call
@@ -192,8 +194,17 @@ class _NonLeaves(torch.autograd.Function):
         return grads
 
 
-def forward(program: Program, inputs: Inputs, counted: bool = True, pauses: Pauses | None = None) -> Outputs:
-    """Raises a Refusal, WeightsChanged, FrameError, or whatever a module does."""
+def forward(
+    program: Program,
+    inputs: Inputs,
+    counted: bool = True,
+    pauses: Pauses | None = None,
+    room_bytes: float = math.inf,
+) -> Outputs:
+    """Raises a Refusal, WeightsChanged, FrameError, or whatever a module does.
+
+    `room_bytes` is what is left of the budget for graphs.
+    """
     check_weights(program)
     replicas = [part.replica for part in program.parts]
     first, rows = replicas[0], replicas[0].size_of(inputs.tensors)
@@ -211,9 +222,14 @@ def forward(program: Program, inputs: Inputs, counted: bool = True, pauses: Paus
         for index, tensor in zip(inputs.wanted, entered, strict=True):
             tensors[index] = tensor
     args, kwargs = _arguments(inputs.tree, tensors)
+    is_crowded = None
+    if (
+        weigher and program.join is chain
+    ):  # the other half is for the later blocks' inputs, and a recomputed one
+        is_crowded = partial(weigher.is_over, room_bytes / 2)
     with weigher or nullcontext():
         result, buffers, random_state = run_parts(
-            program, inputs.mode, inputs.random_state, args, kwargs, pauses=pauses
+            program, inputs.mode, inputs.random_state, args, kwargs, pauses=pauses, is_crowded=is_crowded
         )
     tree, outputs = flatten(result)
     moved = list(map(_moved_buffers, program.parts, buffers)) if any(buffers) else []
@@ -404,6 +420,7 @@ def run_parts(
     kwargs: dict[str, Any],
     functions: Functions | None = None,
     pauses: Pauses | None = None,
+    is_crowded: Callable[[], bool] | None = None,
 ) -> tuple[Any, list[dict[str, torch.Tensor]], bytes | None]:
     """Calls the modules, or `functions` in their place, in the caller's modes and on its random stream.
 
@@ -428,6 +445,8 @@ def run_parts(
     buffers: list[dict[str, torch.Tensor]] = [{} for _ in parts]
     if keeps_statistics:
         functions = [partial(_on_scratch, *own) for own in zip(parts, buffers, functions, strict=True)]
+    if is_crowded:
+        functions = [partial(_recomputed, is_crowded, *own) for own in zip(parts, functions, strict=True)]
     if pauses:
         functions = [partial(pauses.after, function) for function in functions]
     with torch.autocast(first.device.type, DTYPES[mode.autocast]) if mode.autocast else nullcontext():
@@ -443,6 +462,26 @@ def run_parts(
             first.generators.restore(before)  # a refused request leaves no trace
             raise NeedsRandomness(f"{program.name} draws random numbers")
     return result, buffers, after
+
+
+def _recomputed(
+    is_crowded: Callable[[], bool],
+    part: Part,
+    function: Callable[..., Any],
+    x: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Once its graph is crowded, a frozen block of a language model keeps only its input for the backward."""
+    replica = part.replica
+    if (
+        replica.forward_cached
+        and not (replica.training or hasattr(replica.module, "stands_for"))
+        and is_crowded()
+    ):
+        return checkpoint(lambda x: function(x, *args, **kwargs), x, use_reentrant=False)
+    return function(x, *args, **kwargs)
 
 
 def _on_scratch(

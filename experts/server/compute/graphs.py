@@ -49,6 +49,9 @@ class Weigher(torch.autograd.graph.saved_tensors_hooks):
         super().__init__(pack, _unpack)
         self._sizes, self._resident = sizes, resident
 
+    def is_over(self, nbytes: float) -> bool:
+        return self.total(()) > nbytes
+
     def total(self, also: Iterable[torch.Tensor]) -> int:
         for tensor in also:
             _note(tensor, self._sizes)

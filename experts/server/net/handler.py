@@ -125,9 +125,7 @@ class RequestHandler:
 
         def whole(tensors: Tensors) -> Outputs:
             own = inputs if tensors is inputs.tensors else inputs._replace(tensors=tensors)
-            return execution.forward(
-                program, own, pauses=self._pauses(program, rows) if program.join else None
-            )
+            return self._run_forward(program, own)
 
         def run() -> Frame:
             try:
@@ -200,10 +198,7 @@ class RequestHandler:
         self, inputs: Inputs, program: Program, given: list[int], tensors: Tensors, upload: Upload | None
     ) -> Grads:
         def whole(tensors: Tensors) -> Grads:
-            own = inputs._replace(tensors=tensors[len(given) :])
-            graph = execution.forward(
-                program, own, pauses=self._pauses(program, program.size_of(own.tensors))
-            ).graph
+            graph = self._run_forward(program, inputs._replace(tensors=tensors[len(given) :])).graph
             # No graph: these are frozen experts among trained ones, and their inputs need no gradient.
             return execution.backward(program, graph, given, tensors[: len(given)]) if graph else []
 
@@ -232,11 +227,14 @@ class RequestHandler:
             run, execution.predict_s(program, program.size_of([step.hidden]), True, False), infers=True
         )
 
-    def _pauses(self, program: Program, rows: int) -> Pauses | None:
-        """For a forward that begins now, and its backward."""
-        if len(program.parts) < 2 or execution.predict_s(program, rows, True, False) < LONG_S:
-            return None
-        return Pauses(self._worker, [part.replica for part in program.parts])
+    def _run_forward(self, program: Program, inputs: Inputs) -> Outputs:
+        if len(program.parts) < 2:
+            return execution.forward(program, inputs)
+        is_long = execution.predict_s(program, program.size_of(inputs.tensors), True, False) >= LONG_S
+        pauses = Pauses(self._worker, [part.replica for part in program.parts]) if is_long else None
+        return execution.forward(
+            program, inputs, True, pauses, self._graphs.budget_bytes - self._graphs.nbytes
+        )
 
     def _compute(
         self,
