@@ -62,6 +62,7 @@ COMPUTING = [
     "models/test_moe_models.py",
     "handles/test_property.py",
     "handles/test_carried.py",
+    "handles/test_adapters.py",
     "test_local.py",
     "test_allocator.py",
 ]
