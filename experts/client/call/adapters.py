@@ -35,6 +35,7 @@ class CallAdapters:
         self.by_row = by_row[:1] if all(one is by_row[0] for one in by_row) else by_row
         self.trained: list[torch.Tensor] = []
         self.on_the_way: WeakValueDictionary[str, Attempt[Any]] = WeakValueDictionary()  # by server
+        self.evicted_by: set[str] = set()  # servers short of room, which get them with every request
         # Of each trained tensor: its place among its adapter's, and in `trained`.
         self._places: dict[Pool, dict[int, int]] = {}
 
@@ -63,7 +64,7 @@ class CallAdapters:
         if len(self.by_row) == 1:
             return self
         own = CallAdapters(self.by_row[rows])
-        own.on_the_way = self.on_the_way
+        own.on_the_way, own.evicted_by = self.on_the_way, self.evicted_by
         return own
 
     def describe(

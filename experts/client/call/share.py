@@ -276,13 +276,14 @@ class Share:
             for part in self.parts
         ]
         missing: dict[str, object] = {one.name: one.values() for one in versions if server not in one.sent}
+        evicted_by = self.request.adapters.evicted_by if self.request.adapters else set()
         terms: list[tuple[AdapterVersion, str]] = []
         for at, (needed, named) in enumerate(adapted):
             pool = self.parts[at].pool
             for one in needed:
                 header["carried"][at] = named
                 terms.append((one, pool.uid))
-                if not one.is_on(server, pool.uid):
+                if server in evicted_by or not one.is_on(server, pool.uid):
                     missing[f"{pool.uid} {one.name}"] = [of_expert(t, pool).contiguous() for t in one.tensors]
         buffers = [part.buffers and part.buffers.values for part in self.parts]
         if op is not Op.BACKWARD:  # another client may have trained the pool since
@@ -296,18 +297,18 @@ class Share:
             for version in versions:
                 version.sent.add(server)
             for one, uid in terms:
-                one.note(server, uid, True)
+                one.note(server, uid)
             return read(booking, reply)
 
         def forget(failure: Failure) -> None:
             for version in versions:
                 version.sent.discard(server)
-            for one, uid in terms if isinstance(failure, GraphLost) else ():
-                one.note(server, uid, False)
+            if isinstance(failure, GraphLost):
+                evicted_by.add(server)
 
         attempt = Attempt(booking, op, header, [*tensors, *weights], timeout_s, read_and_note)
         attempt.on_failure = forget
-        if missing and self.request.adapters:
+        if missing and self.request.adapters and server not in evicted_by:
             self.request.adapters.on_the_way[server] = attempt
         return attempt
 

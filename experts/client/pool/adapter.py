@@ -46,13 +46,12 @@ class AdapterVersion:
     def is_on(self, server: str, uid: str) -> bool:
         return self.sent.get(uid, {}).get(server) == self.name
 
-    def note(self, server: str, uid: str, is_there: bool) -> None:
+    def note(self, server: str, uid: str) -> None:
         servers = self.sent.setdefault(uid, {})
         servers.pop(server, None)
-        if is_there:
-            servers[server] = self.name
-            if len(servers) > _SERVERS:
-                servers.pop(next(iter(servers.copy())), None)
+        servers[server] = self.name
+        if len(servers) > _SERVERS:
+            servers.pop(next(iter(servers.copy())), None)
 
 
 class AdapterState(NamedTuple):

@@ -28,7 +28,7 @@ class Pauses:
         """Runs one expert. There is a pause after it, and another when a backward comes to it."""
         result = function(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.grad_fn:
-            result.register_hook(self._pause)  # type: ignore[no-untyped-call]
+            result.register_hook(self._pause)
         self._pause()
         return result
 
