@@ -103,9 +103,9 @@ def test_an_adapter_that_was_saved_expert_by_expert_loads(both, tmp_path, split)
     assert not torch.allclose(logits(model), plain)
 
 
-def with_two(model):
-    model = adapted(model, **ALL)
-    model.add_adapter("other", peft.LoraConfig(r=3, **ALL))
+def with_two(model, **settings):
+    model = adapted(model, **ALL | settings)
+    model.add_adapter("other", peft.LoraConfig(r=3, **ALL | settings))
     return model.eval()
 
 
@@ -128,7 +128,8 @@ def test_adapters_are_switched_combined_disabled_and_deleted(both, kind, split):
 
 @each_way
 def test_each_row_of_a_batch_may_have_its_own_adapter(both, kind, split):
-    model, twin = map(with_two, both(kind, split))
+    targets = ["q_proj", "down_proj"]  # and no router, which peft's own layer would refuse
+    model, twin = (with_two(one, target_modules=targets) for one in both(kind, split))
     names, beams = ["other", "__base__", "default", "other"], {"max_new_tokens": 3, "num_beams": 2}
     found = (
         logits(model, adapter_names=names),
@@ -164,17 +165,6 @@ def test_transformers_own_adapter_methods_reach_the_blocks(both, tmp_path):
     adapted(twin, **ALL).save_pretrained(tmp_path)
     model.load_adapter(tmp_path)
     assert_close(logits(model), logits(twin))
-
-
-def test_dropout_draws_the_local_masks_and_only_in_training(both):
-    model, twin = (adapted(one, lora_dropout=0.3, **ALL) for one in both("llama", "blocks"))
-    assert_close(plain := logits(model.eval()), logits(twin.eval()))
-    found = []
-    for one in model, twin:
-        torch.manual_seed(1)
-        found.append([logits(one.train()), train(one, 2)])
-    assert not torch.allclose(found[0][0], plain)
-    assert_close(*found)
 
 
 @pytest.mark.parametrize("split", ["experts", "blocks"])

@@ -55,10 +55,9 @@ def _inject(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
         for skeleton in skeletons:
             stack.enter_context(skeleton.as_parameters())
         stack.enter_context(_overridden(tuner, "_create_and_replace", partial(_replace, tuner, owners)))
-        if getattr(model, "is_thin", False):  # "all-linear" leaves out the head, if it can tell which that is
-            stack.enter_context(
-                _overridden(model, "get_output_embeddings", partial(model._end, "head.linear"))
-            )
+        if getattr(model, "is_thin", False):  # peft asks which they are, as "all-linear" leaves out the head
+            for side, end in ("input", "embedding.tokens"), ("output", "head.linear"):
+                stack.enter_context(_overridden(model, f"get_{side}_embeddings", partial(model._end, end)))
         type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
         added = [
             (path, layer)
@@ -94,7 +93,7 @@ def _replace(
 
 def _objection(config: Any, base: nn.Module, is_parameter: bool) -> str | None:
     if (kind := config.peft_type.value) != "LORA":
-        return kind
+        return str(kind)
     for field in fields(config):
         if field.metadata.get("is_lora_variant") and getattr(config, field.name):
             return field.name

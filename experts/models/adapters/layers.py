@@ -20,6 +20,7 @@ class RemoteLora:
     _terms: Terms
     _weight: str  # as servers name it
     _merged: list[LowRank]
+    merged_adapters: list[str]
 
     def forward(self: Any, *args: Any, adapter_names: Any = None, **kwargs: Any) -> Any:
         """With no input it gives `adapter_names`, which peft's hooks pass only to a call."""
@@ -52,7 +53,7 @@ class RemoteLora:
             if name not in self.lora_A:
                 continue
             term = self._term(name)
-            a, b, bias = (one if one is None else _kept(one) for one in (term.a, term.b, term.bias))
+            a, b, bias = map(_kept, (term.a, term.b, term.bias))
             if bias is not None and getattr(self.get_base_layer(), "bias", None) is None:
                 raise UsageError(f"{name} has lora_bias, and {self._weight} has no bias to merge that into")
             if safe_merge and not all(one is None or one.isfinite().all() for one in (a, b, bias)):
@@ -78,9 +79,9 @@ class RemoteLora:
         return layer
 
     def _term(self: Any, name: str) -> LowRank:
-        if isinstance(self, ParamWrapper) and self.get_param().ndim == 3:
+        if issubclass(type(self), ParamWrapper) and self.get_param().ndim == 3:
             b, a, scale = self.get_delta_factors(name)
-            return LowRank(self._weight, a, b, scale, name=name)  # type: ignore[attr-defined]
+            return LowRank(self._weight, a, b, scale, name=name)
         down, up, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
         a, b = (up.weight.T, down.weight.T) if self.fan_in_fan_out else (down.weight, up.weight)
         rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
@@ -102,6 +103,6 @@ def _remote(kind: Any) -> Any:
     return type(kind.__name__, (RemoteLora, kind), {})
 
 
-def _kept(tensor: Tensor) -> Any:
+def _kept(tensor: Tensor | None) -> Any:
     with torch.inference_mode(False):
-        return tensor.detach().to("cpu", copy=True)
+        return None if tensor is None else tensor.detach().to("cpu", copy=True)

@@ -42,7 +42,7 @@ class AbsentWeight(Tensor):
         return f"AbsentWeight({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
-class _Slot(NamedTuple):
+class _WeightSlot(NamedTuple):
     path: str
     name: str
     shape: Sequence[int]
@@ -60,7 +60,7 @@ class Skeleton:
         experts: Sequence[BalancedRemoteExpert],
         children: Mapping[str, nn.Module],
         modules: Mapping[str, nn.Module],
-        slots: Sequence[_Slot],
+        slots: Sequence[_WeightSlot],
     ) -> None:
         self.experts, self.modules = experts, {"": owner, **modules}  # by their paths in the owner
         self.weights: dict[tuple[nn.Module, str], AbsentWeight] = {}
@@ -99,7 +99,7 @@ class Skeleton:
 def give_stack_skeleton(bank: StandIn, stack: Any) -> None:
     """`stack` is transformers' module that the `bank` takes the place of."""
     slots = [
-        _Slot("", name, (stack.num_experts, *weight.shape[1:]), None)
+        _WeightSlot("", name, (stack.num_experts, *weight.shape[1:]), None)
         for name, weight in stack.named_parameters(recurse=False)
     ]
     vars(bank)["is_transposed"] = stack.is_transposed  # tells peft which side is the input
@@ -111,7 +111,9 @@ def give_block_skeleton(block: BalancedRemoteExpert, layer: nn.Module, dtype: to
     modules, slots = dict(layer.named_modules()), []
     for path, module in modules.items():
         for name, weight in list(module.named_parameters(recurse=False)):
-            slots.append(_Slot(path, name, weight.shape, None if weight.dtype == dtype else weight.dtype))
+            slots.append(
+                _WeightSlot(path, name, weight.shape, None if weight.dtype == dtype else weight.dtype)
+            )
             del module._parameters[name]
         module._buffers.clear()
     del modules[""]

@@ -84,7 +84,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
     _anchor: Tensor  # gives a thin model a device and a dtype
     _ends: dict[str, str]  # the path here of each module of the embedding and the head
 
-    gradient_checkpointing = False  # it may be turned on, though a client keeps only each span's input anyway
+    gradient_checkpointing = False  # may be turned on, though servers decide that by their memory
 
     @classmethod
     def is_custom_code(cls) -> bool:
@@ -93,7 +93,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
 
     def enable_input_require_grads(self) -> None:
         if not self.is_thin:
-            super().enable_input_require_grads()
+            self.whole_class.enable_input_require_grads(self)
 
     @property
     def blocks(self) -> RemoteSequential:
@@ -220,7 +220,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
             for name in self._ends:
                 self._end(name).make_handles(wait=False)
         if cache is None:
-            inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
+            inputs: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids}
             logits = self.around_blocks(x, functools.partial(self._cross, **inputs), logits_to_keep, **inputs)
         else:
             cache._fit(self.chain, adapter_names_of(self.blocks._blocks))
@@ -269,7 +269,7 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         given = {"inputs_embeds" if x.is_floating_point() else "input_ids": x, **inputs}
         last = anatomy.shell.around(x, self._end_parts(), self.training, layers, base=base, **given)
         logits: Any = anatomy.routers.split(routed[0]) if output_router_logits else None
-        output = MoeModelOutputWithPast(last_hidden_state=last, router_logits=logits)  # type: ignore[arg-type]
+        output = MoeModelOutputWithPast(last_hidden_state=last, router_logits=logits)
         return output.to_tuple() if return_dict is False else output
 
     def _input_of(

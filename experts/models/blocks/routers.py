@@ -30,7 +30,7 @@ class Routers:
             for path, module in layer.named_modules():
                 if isinstance(module, recorder.target_class) and named in f".{path}.":
                     count = next((len(one) for one in module.parameters() if one.ndim == 2), 0)
-                    count = getattr(module, "num_experts", count)
+                    count = getattr(module, "num_experts", None) or count
                     features = slice(self.width, self.width + count)
                     self._routers.append(_Router(at, path, recorder.index, features))
                     self.width += count
