@@ -15,6 +15,7 @@ from experts import (
     RemoteModelForCausalLM,
     local_swarm,
 )
+from experts.client.pool.adapter import CarriedAdapter, LowRank
 from experts.errors import UsageError
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.stacks import GatedExpert, find_stacks, weight_names
@@ -147,6 +148,13 @@ def test_what_does_not_divide_is_refused_with_the_numbers(folders):
     ]:
         with pytest.raises(UsageError, match=words):
             make_shard("m.0", *open_whole(modules, "m.0"), 0, size, CPU)
+
+
+def test_a_sharded_expert_refuses_an_adapter(swarm):
+    expert, term = remote(swarm, "gated."), LowRank("down_proj", torch.ones(1, 2), torch.ones(DIM, 1), 1.0)
+    expert._pool.adapter = CarriedAdapter(lambda: [term])
+    with pytest.raises(RemoteExpertError, match=r"gated\.0 is served with --tensor-parallel"):
+        expert(torch.ones(2, DIM))
 
 
 def test_a_module_whose_features_mix_between_its_layers_is_refused(swarm):
