@@ -10,8 +10,10 @@ import asyncio
 import multiprocessing
 import os
 import random
+import sys
 from collections.abc import Coroutine
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import msgpack
@@ -19,6 +21,8 @@ import torch.multiprocessing
 
 _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
 _start_method = multiprocessing.get_start_method(allow_none=True)
+# hivemind imports this for its averager alone, and it is an eighth of a start. scipy loads it on first use.
+sys.modules.setdefault("scipy.optimize", _stand_in := ModuleType("scipy.optimize"))
 
 from hivemind.averaging import DecentralizedAverager
 from hivemind.averaging.control import AveragingStage
@@ -32,6 +36,8 @@ from hivemind.utils import MPFuture, MSGPackSerializer
 from hivemind.utils.multiaddr import Multiaddr
 from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
 
+if sys.modules["scipy.optimize"] is _stand_in:
+    del sys.modules["scipy.optimize"]
 # The import switches torch to `file_system`, which starts a torch_shm_manager and can leak files.
 if "HIVEMIND_MEMORY_SHARING_STRATEGY" not in os.environ:
     torch.multiprocessing.set_sharing_strategy(_sharing_strategy)

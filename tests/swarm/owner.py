@@ -33,6 +33,7 @@ def main(peer):
     announcer.start()
     watch = Directory.of(dht).watch("ffn.0", lambda _: None, 30)
     assert settings() == before
+    assert "scipy.optimize" not in sys.modules and sys.modules["scipy"].optimize.linprog
     plain = DHT(start=True, nat_port_map=False) if "plain" in sys.argv else dht
     Directory.of(plain).pools()
 
