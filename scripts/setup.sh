@@ -23,9 +23,10 @@ setup() {
     (cd "$root" && "$bin/python" -m pip install --quiet --no-compile --constraint scripts/constraints.txt \
         --editable ".${extra:+[$extra]}" >&2)
     # pip would use one core. Like pip, ignore files that are meant for another version of Python.
-    # Two fifths of the source is seldom imported, and Python compiles what it needs of that by itself.
-    local seldom='/site-packages/(.*/tests/|transformers/models/|torch/(_inductor|testing|onnx)/|matplotlib/|fontTools/)'
-    "$bin/python" -W ignore -m compileall -qq -j 0 -x "$seldom" "$root/.venv/lib" >&2 || true
+    # Over half of the source is seldom imported, and Python compiles what it needs of that by itself.
+    local seldom='.*/tests|transformers/models|torch/(_inductor|testing|onnx)|scipy/(io|signal|stats)|sympy/(physics|stats)|networkx'
+    seldom+='|matplotlib|fontTools|mypyc?|openai|pandas|pygments/lexers|selenium|setuptools|torchmetrics|trl'
+    "$bin/python" -W ignore -m compileall -qq -j 0 -x "/site-packages/($seldom)/" "$root/.venv/lib" >&2 || true
     echo "$wanted" >"$stamp"
     if [[ $extra == dev ]]; then # it includes the test extra
         echo "$wanted" >"$root/.venv/installed-test"
