@@ -13,13 +13,14 @@ import pytest
 import torch
 
 from experts.importing import importing
-from tests.helpers import eventually
+from tests.helpers import eventually, spare_nodes
 
 # Several servers share the cores, and results are compared bit for bit with this process's.
 torch.set_num_threads(1)
 # For the processes that tests start: idle threads spin by default, on cores that other tests need.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("GOGC", "400")  # each p2pd builds a large table as it starts
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or its client calls the Hub before it calls a local gateway
 
 # Workers take whole files: the longest first so that they finish together, and from these two lists in turn
@@ -134,6 +135,8 @@ def pytest_collection():
 @pytest.fixture(autouse=True, scope="module")
 def no_process_outlives_a_test_file():
     yield
+    while spare_nodes:
+        spare_nodes.pop().shutdown()
 
     def running():
         children = psutil.Process().children(recursive=True)

@@ -1,5 +1,6 @@
 import copy
 import time
+import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
@@ -10,8 +11,12 @@ from experts.client.expert import experts_in
 from experts.errors import ConnectionFault
 from experts.server.options import ServerOptions
 from experts.server.server import Server
+from experts.swarm.node import channel
 from experts.swarm.node.dht import addresses, start_node
+from experts.swarm.records import discover
 from experts.wire.frames import Op
+
+spare_nodes = []  # conftest.py ends them with each file
 
 
 def eventually(condition, timeout_s=15.0, pause_s=0.02):
@@ -32,16 +37,45 @@ def start(swarm, *servers, **options):
 
 
 @contextmanager
-def swarm_in_this_process(*servers, **options):
+def own_node():
+    dht = start_node()
+    try:
+        yield dht
+    finally:
+        dht.shutdown()
+
+
+@contextmanager
+def reused_node():
+    """An empty swarm that no other process will join. A node's start costs more than most tests.
+
+    Each use has its own namespace, and to the clients of earlier ones the node has been shut down.
+    """
+    dht = spare_nodes.pop() if spare_nodes else start_node()
+    try:
+        yield dht
+    finally:
+        channel._channels.pop(dht).close()
+        discover._directories.pop(dht, None)
+        dht.namespace = uuid.uuid4().hex
+        channel.DhtChannel.of(dht)
+        spare_nodes.append(dht)
+
+
+def serve_here(dht, experts, **options):
+    """A server in this process, which the caller closes."""
+    first = {uid: copy.deepcopy(module) for uid, module in experts.items()}
+    return Server(dht, lambda: (copy.deepcopy(first), ""), ServerOptions(**{"device": "cpu", **options}))
+
+
+@contextmanager
+def swarm_in_this_process(*servers, node=own_node, **options):
     """A server for each dict of experts. Cheap, but they share our generators and cannot be killed."""
     with ExitStack() as stack:
-        dht = start_node()
-        stack.callback(dht.shutdown)
+        dht = stack.enter_context(node())
 
         def add_server(experts, **changes):
-            first = {uid: copy.deepcopy(module) for uid, module in experts.items()}
-            own = ServerOptions(**{"device": "cpu", **options, **changes})
-            return stack.enter_context(Server(dht, lambda: (copy.deepcopy(first), ""), own))
+            return stack.enter_context(serve_here(dht, experts, **options | changes))
 
         for experts in servers:
             add_server(experts)

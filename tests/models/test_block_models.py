@@ -8,14 +8,14 @@ import pytest
 import torch
 import transformers
 
-from experts import NoReplicaError, RemoteExpertError, RemoteModelForCausalLM, RemoteSequential, local_swarm
+from experts import NoReplicaError, RemoteExpertError, RemoteModelForCausalLM, RemoteSequential
 from experts.errors import ExpertsError, UsageError
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.blocks.prefixes import default_prefix
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.tokenizer import encode_chat, load_tokenizer
 from experts.server.hosting import identity
-from tests.helpers import eventually, swarm_in_this_process, usage
+from tests.helpers import eventually, reused_node, swarm_in_this_process, usage
 from tests.models import released_blocks, tiny
 
 IDS = torch.randint(2, 97, (3, 7), generator=torch.Generator().manual_seed(0))
@@ -34,14 +34,15 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def swarm(folders):
-    with local_swarm({}, replicas=0, rowwise=True) as swarm:
+    with swarm_in_this_process(rowwise=True) as swarm:
         for indices, ends in ((range(1), False), (range(1, BLOCKS), True)):
             hosted = [
                 CheckpointBlocks(BlockLoader(Checkpoint(f)), indices, ends=ends) for f in folders.values()
             ]
-            swarm.add_server({uid: block for own in hosted for uid, block in own.items()}, wait=False)
-        for server in swarm.servers:
-            server.wait_ready()
+            blocks = {uid: block for own in hosted for uid, block in own.items()}
+            for block in blocks.values():
+                block.recheck = False  # it would borrow the generator that the tests sample from
+            swarm.add_server(blocks)
         yield swarm
 
 
@@ -53,8 +54,13 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", tiny.DENSE)
-@pytest.mark.parametrize("options", [{}, {"thin": True}, {"remote": {"micro_batches": 3}}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(kind, options) for options in ({}, {"thin": True}) for kind in tiny.DENSE]
+    # What a block is given besides its input: a bias, position ids, a window.
+    + [(kind, {"remote": {"micro_batches": 3}}) for kind in ("bloom", "gpt2", "qwen2")],
+    ids=str,
+)
 def test_logits_gradients_and_tokens_are_transformers_own(swarm, folders, kind, options):
     def behaviour(model):
         embeds = torch.randn(3, 7, 32, generator=torch.Generator().manual_seed(1), requires_grad=True)
@@ -268,7 +274,7 @@ def test_a_server_resumes_from_what_the_first_release_saved(tmp_path, kind):
         (tmp_path / name).write_bytes(data.numpy().tobytes())
     hosted = dict(CheckpointBlocks(BlockLoader(Checkpoint(folder)), None, ends=True))
     with swarm_in_this_process(
-        hosted, train="sync", optimizer="sgd", lr=0.5, checkpoint_dir=tmp_path
+        hosted, node=reused_node, train="sync", optimizer="sgd", lr=0.5, checkpoint_dir=tmp_path
     ) as swarm:
         model = RemoteModelForCausalLM.from_pretrained(folder, dht=swarm.dht, thin=True, trained=True)
         assert_close(model(released_blocks.IDS).logits, saved["logits"])

@@ -14,7 +14,7 @@ from experts.errors import UsageError
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
-from tests.helpers import swarm_in_this_process
+from tests.helpers import reused_node, swarm_in_this_process
 from tests.models import tiny
 
 IDS = torch.randint(2, 97, (16, 7), generator=torch.Generator().manual_seed(0))
@@ -40,7 +40,7 @@ def parts(folder, indices=None):
 
 @contextmanager
 def served(folder, train="sync", way="whole", **options):
-    with swarm_in_this_process(parts(folder), train=train) as swarm:
+    with swarm_in_this_process(parts(folder), node=reused_node, train=train) as swarm:
         if way == "offloaded":
             yield offload_experts(load(folder), dht=swarm.dht)
         else:
@@ -190,7 +190,7 @@ def test_a_thin_model_trains_with_tied_ends_only_if_they_are_frozen(tmp_path):
 
 def test_a_layer_of_which_only_some_experts_train_shows_and_saves_those(tmp_path):
     local = load(base := save(tmp_path / "base", "mixtral"))
-    with swarm_in_this_process(parts(base, [0, 1]), train="sync") as swarm:
+    with swarm_in_this_process(parts(base, [0, 1]), node=reused_node, train="sync") as swarm:
         swarm.add_server(parts(base, [2, 3]), train="frozen")
         model = RemoteModelForCausalLM.from_pretrained(base, dht=swarm.dht)
         assert "model.layers.0.mlp.experts.1.down_proj" in dict(model.named_parameters())

@@ -10,6 +10,7 @@ import huggingface_hub
 import peft
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants
 
 from experts import ExpertsError, RemoteModelForCausalLM
@@ -38,6 +39,7 @@ def local():
 @pytest.fixture
 def hub(tmp_path, monkeypatch, local):
     local.save_pretrained(tmp_path / "served")
+    transformers_api = transformers.utils.hub.hf_api()  # it keeps the address that it was made with
     with closing(Hub(tmp_path / "served")) as hub:
         settings = {
             "ENDPOINT": hub.url,
@@ -48,7 +50,8 @@ def hub(tmp_path, monkeypatch, local):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        for api in huggingface_hub.hf_api.api, transformers_api:
+            monkeypatch.setattr(api, "endpoint", hub.url)
         monkeypatch.setattr(fetching, "_PAUSES_S", (0.0, 0.0))
         yield hub
 

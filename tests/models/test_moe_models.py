@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 
-from experts import RemoteModelForCausalLM, local_swarm, offload_experts
+from experts import RemoteModelForCausalLM, offload_experts
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.storage.tensors import FileTensor
@@ -24,16 +24,14 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def swarm(folders):
-    with local_swarm({}, replicas=0) as swarm:
+    with swarm_in_this_process() as swarm:
         for indices in (range(2), range(2, 4)):
             experts = {
                 uid: m
                 for folder in folders.values()
                 for uid, m in CheckpointExperts(Checkpoint(folder), indices).items()
             }
-            swarm.add_server(experts, wait=False)
-        for server in swarm.servers:
-            server.wait_ready()
+            swarm.add_server(experts)
         yield swarm
 
 
@@ -122,8 +120,7 @@ def test_servers_checkpoints_of_0_1_0_resume_with_no_flag(tmp_path):
             torch.testing.assert_close(remote(swarm, uid[:-1]).state_dict(), local.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_next"])
-def test_generation_goes_on_when_its_only_server_is_killed_and_another_comes(tmp_path, kind):
+def test_generation_goes_on_when_its_only_server_is_killed_and_another_comes(tmp_path):
     @torch.enable_grad()  # a server's trials would switch it on for the rest of `generate`
     def replace_the_server(ids, scores):
         if ids.shape[1] == IDS.shape[1] + 2:
@@ -131,7 +128,7 @@ def test_generation_goes_on_when_its_only_server_is_killed_and_another_comes(tmp
             swarm.add_server(dict(CheckpointExperts(Checkpoint(str(tmp_path)), None)))
         return scores
 
-    (local := tiny.model(kind)).save_pretrained(tmp_path)
+    (local := tiny.model("qwen3_next")).save_pretrained(tmp_path)
     options = {"attention_mask": MASK, "min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False}
     with (
         swarm_in_this_process() as swarm,

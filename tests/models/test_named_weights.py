@@ -36,9 +36,8 @@ from experts.models.storage.checkpoint import Checkpoint
 from experts.server.hosting import identity
 from experts.server.options import ServerOptions
 from experts.server.server import Server
-from experts.swarm.node.dht import start_node
 from experts.swarm.records.announce import Announcer
-from tests.helpers import assert_same
+from tests.helpers import assert_same, reused_node
 from tests.models import tiny
 
 IDS = torch.randint(2, 97, (2, 7), generator=torch.Generator().manual_seed(0))
@@ -48,8 +47,7 @@ class Swarm:
     """Its servers are in this process, which saves their imports."""
 
     def __init__(self, stack):
-        self.dht, self._stack = start_node(), stack
-        stack.callback(self.dht.shutdown)
+        self.dht, self._stack = stack.enter_context(reused_node()), stack
 
     def serve(self, folder, indices=None, dtype="auto", prefix=None, variant=None, **options):
         hosted = parts(folder, indices, dtype, prefix, variant)

@@ -22,7 +22,7 @@ from experts.server.hosting import identity
 from experts.server.options import ServerOptions
 from experts.server.parallel.plan import make_shard, open_whole
 from experts.server.server import Server
-from experts.swarm.node.dht import start_node
+from tests.helpers import reused_node
 from tests.models import quantized, tiny
 
 IDS = torch.arange(3, 15).view(2, 6)
@@ -38,8 +38,7 @@ def parts(name, split, quantize="", indices=None, dtype="auto"):
 @pytest.fixture
 def swarm():
     with ExitStack() as stack:
-        dht = start_node()
-        stack.callback(dht.shutdown)
+        dht = stack.enter_context(reused_node())
 
         def serve(hosted, **options):
             return stack.enter_context(

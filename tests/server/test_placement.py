@@ -126,7 +126,7 @@ def test_servers_that_start_at_once_cover_all_then_follow_demand_and_then_cover_
             pools = Directory.of(swarm.dht).pools()
             return {uid: {record.id for record in pools.get(uid, ())} & alive for uid in LOCAL}
 
-        found = eventually(lambda: all((now := holders()).values()) and now, PATIENCE_S)
+        found = eventually(lambda: all((now := holders()).values()) and now, PATIENCE_S, 0.25)
         hot = min(found, key=lambda uid: len(found[uid]))
         moe = RemoteMoE(dht=swarm.dht, uid_prefix="moe.", in_features=DIM, num_experts=4)
         chosen, gates = torch.full((len(X), 1), int(hot[-1])), torch.ones(len(X), 1, dtype=X.dtype)
@@ -141,7 +141,7 @@ def test_servers_that_start_at_once_cover_all_then_follow_demand_and_then_cover_
 
         last = eventually(lambda: [ids for ids in holders().values() if len(ids) == 1])[0]
         next(server for server in swarm.servers if server.id in last).kill()
-        eventually(lambda: all(holders().values()), PATIENCE_S)
+        eventually(lambda: all(holders().values()), PATIENCE_S, 0.25)
 
 
 def test_the_command_hosts_what_fits_with_the_weights_of_a_fixed_server():
