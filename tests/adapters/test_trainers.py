@@ -1,11 +1,9 @@
 """transformers' and TRL's trainers, with their defaults, tune an adapter as they do on a local model."""
 
-import datasets
 import peft
 import pytest
 import torch
 import transformers
-import trl
 
 from tests.adapters.swarms import IDS, WAYS, adapted, adapter_of, assert_close, local, parts, remote, save
 from tests.helpers import swarm_in_this_process
@@ -36,6 +34,14 @@ def pair(swarm, folders, kind, split):
     return remote(swarm, folders[kind], split), local(folders[kind], torch.float32)
 
 
+@pytest.fixture(scope="module")
+def trl():
+    """Every worker collects this file, and the import takes seconds."""
+    import trl
+
+    return trl
+
+
 def test_trainer_checkpoints_activations_saves_and_resumes(pair, swarm, folders, tmp_path, kind, split):
     def run(model, name, resume=None):
         options = {**SHORT, "save_steps": 1, "activation_checkpointing": True}
@@ -51,6 +57,8 @@ def test_trainer_checkpoints_activations_saves_and_resumes(pair, swarm, folders,
 
 
 def tuned(trainer, model, arguments, data):
+    import datasets
+
     transformers.set_seed(0)
     trainer = trainer(
         model,
@@ -71,10 +79,10 @@ def assert_tuned_alike(pair, trainer, arguments, data):
 
 
 @pytest.mark.parametrize("options", [{}, {"packing": True, "max_length": 24, "bf16": False}], ids=str)
-def test_sft_trainer(pair, tmp_path, options):
+def test_sft_trainer_tunes_the_local_adapter(trl, pair, tmp_path, options):
     assert_tuned_alike(pair, trl.SFTTrainer, trl.SFTConfig(tmp_path, **SHORT, **options), {"text": TEXTS})
 
 
-def test_dpo_trainer_has_the_model_without_its_adapter_for_a_reference(pair, tmp_path):
+def test_dpo_trainer_has_the_model_without_its_adapter_for_a_reference(trl, pair, tmp_path):
     data = {"prompt": ["a: ", "b: ", "c: "], "chosen": TEXTS[:3], "rejected": TEXTS[3:]}
     assert_tuned_alike(pair, trl.DPOTrainer, trl.DPOConfig(tmp_path, **SHORT, bf16=False), data)
