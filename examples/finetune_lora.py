@@ -1,4 +1,4 @@
-"""Fine-tune LoRA adapters with peft, through frozen remote experts. Start servers as for chat.py, then:
+"""Fine-tune an MoE's attention and remote experts with peft's LoRA. Start servers as for chat.py, then:
 
 python examples/finetune_lora.py --peers ADDRESS [--steps 20] [--output adapter]
 """
@@ -18,7 +18,9 @@ BATCH, CONTEXT = 2, 64
 def main(name: str, peers: str | None, steps: int, output: str) -> None:
     torch.manual_seed(0)
     model = RemoteModelForCausalLM.from_pretrained(name, dht=connect(peers), dtype=torch.float32)
-    model = get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]  # each holds all of a layer's experts
+    lora = LoraConfig(r=8, target_modules=["q_proj", "v_proj"], target_parameters=stacks)
+    model = get_peft_model(model, lora).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
     text = " ".join(topics["specialnames"].split())
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")["input_ids"][0]
@@ -33,7 +35,7 @@ def main(name: str, peers: str | None, steps: int, output: str) -> None:
         batch = sample(BATCH)
         loss = model(batch, labels=batch).loss
         optimizer.zero_grad()
-        loss.backward()  # the experts' servers send back their inputs' gradients
+        loss.backward()  # the servers stay frozen, and send back the adapter's gradients
         optimizer.step()
         print(f"step {step:>3}  loss {loss:.3f}", flush=True)
     with torch.no_grad():

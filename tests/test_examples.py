@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
@@ -80,10 +81,13 @@ def test_the_chat_example_says_what_the_local_model_would(served, tmp_path):
 
 def test_the_lora_example_learns_and_saves_its_adapter(served, tmp_path):
     folder, peers, _ = served
-    output = run(tmp_path, "finetune_lora.py", "--model", folder, "--peers", peers, "--steps", "100")
+    output = run(tmp_path, "finetune_lora.py", "--model", folder, "--peers", peers, "--steps", "40")
     before, after = map(float, output.split()[-2:])
     assert after < before
-    assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    on_experts = [one for key, one in saved.items() if "experts" in key and "lora_B" in key]
+    assert len(on_experts) == 2 * tiny.COMMON["num_hidden_layers"]
+    assert all(one.any() for one in on_experts)  # they begin as zeros
 
 
 def test_the_trainer_example_saves_what_its_local_twin_does(tmp_path):

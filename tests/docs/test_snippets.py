@@ -33,7 +33,9 @@ class Stage:
 
     def __init__(self, folders, stack):
         self.dense = tiny.save_with_tokenizer(folders.mktemp("dense"), "llama")
-        self.moe = tiny.save(folders.mktemp("moe"), "mixtral", num_hidden_layers=1, **tiny.MOE["mixtral"])
+        self.moe = tiny.save_with_tokenizer(
+            folders.mktemp("moe"), "mixtral", num_hidden_layers=1, **tiny.MOE["mixtral"]
+        )
         self.dht = start_node()
         stack.callback(self.dht.shutdown)
         trained = {"ffn.0": nn.Linear(DIM, DIM)} | {f"moe.{index}": nn.Linear(512, 8) for index in range(8)}
@@ -48,6 +50,7 @@ class Stage:
         stack.enter_context(open_gateway(http, self.dense, Limits(), dht=self.dht))
         # A test cannot count on a fixed port, and tiny models stand in for real ones.
         self.changes = {
+            "max_steps=20": "max_steps=2",
             "serve_metrics(9400)": "serve_metrics(0)",
             "http://localhost:8000": http.url,
             "HuggingFaceTB/SmolLM2-135M-Instruct": self.dense,
