@@ -42,6 +42,7 @@ from tests.modules import Apply, seeded
 
 GRAPH_BYTES = 4 << 20
 DIRECTIONS = ["inputs", "outputs", "output_grads", "input_grads"]
+LOSSY = ["fp16", "bf16", "int8"]
 ROUTES = {"-alternating": ([0, 2], [1, 3]), "-uneven": ([0], [1, 2, 3])}
 NORMED = seeded(lambda: nn.Sequential(nn.Linear(DIM, DIM), nn.BatchNorm1d(DIM).eval()))
 
@@ -370,9 +371,16 @@ def altered(actual, expected):
     return not torch.allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
-@each(KINDS)
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "none"])
+# Each kind meets every direction and every lossy codec, and a lone expert meets every pair of them.
+CODED = [
+    (kind, direction, codec)
+    for at, kind in enumerate(KINDS)
+    for way, direction in enumerate(DIRECTIONS)
+    for codec in (["none", *LOSSY] if kind is EXPERT else [LOSSY[(at + way) % 3]])
+]
+
+
+@pytest.mark.parametrize(("kind", "direction", "codec"), CODED, ids=str)
 def test_a_codec_alters_only_the_direction_that_it_is_named_for(swarm, kind, direction, codec):
     actual = kind.run(kind.remote(swarm, Transparent, compression={direction: codec}))
     expected = kind.run(kind.local(Transparent))

@@ -18,6 +18,7 @@ from tests.helpers import (
     holdings,
     remote,
     replicas_of,
+    reused_node,
     serving,
     swarm_in_this_process,
 )
@@ -134,7 +135,7 @@ def test_loaded_weights_and_a_deep_copy_are_called_and_trained_apart_from_the_po
 
 def test_a_session_uses_carried_weights_and_rebuilds_its_cache_on_them():
     original, connect, (x,) = KINDS["chain"]
-    with swarm_in_this_process(train="sync") as swarm:
+    with swarm_in_this_process(node=reused_node, train="sync") as swarm:
         first = swarm.add_server(HOSTED)
         local = with_other_weights(original, chain := connect(swarm))
         with copy.deepcopy(chain).inference_session() as session:
@@ -156,7 +157,7 @@ def test_compression_leaves_weights_their_gradients_and_buffers_exact(swarm):
 
 def test_a_snapshot_outlives_its_servers_and_runs_on_one_that_is_behind():
     local, x = normed(), rows(8)
-    with swarm_in_this_process(train="sync") as swarm:
+    with swarm_in_this_process(node=reused_node, train="sync") as swarm:
         first = swarm.add_server({"ffn.0": local})
         train(served := remote(swarm), [x])
         snapshot, local = copy.deepcopy(served), copy.deepcopy(local)
@@ -173,7 +174,9 @@ def test_a_snapshot_outlives_its_servers_and_runs_on_one_that_is_behind():
 
 def test_each_version_travels_once_and_again_after_its_eviction():
     local, x, budget = linear(WIDE), rows(1, WIDE), 5 * WIDE_BYTES // 2
-    with swarm_in_this_process({"ffn.0": local}, train="sync", carried_bytes=budget) as swarm:
+    with swarm_in_this_process(
+        {"ffn.0": local}, node=reused_node, train="sync", carried_bytes=budget
+    ) as swarm:
         clients = [remote(swarm, replicas=1) for _ in range(3)]
         twins = [local := with_other_weights(local, client) for client in clients]
 
@@ -200,7 +203,7 @@ def usage_of(expert):
 @pytest.mark.parametrize("kind", ["expert", "mixture", "chain"])
 def test_a_server_with_no_room_for_copies_still_serves_them(kind):
     original, connect, args = KINDS[kind]
-    with swarm_in_this_process(HOSTED, train="sync", carried_bytes=0) as swarm:
+    with swarm_in_this_process(HOSTED, node=reused_node, train="sync", carried_bytes=0) as swarm:
         local = with_other_weights(original, served := connect(swarm))
         assert_close(train(copy.deepcopy(served), args), train(local, args))
         assert usage_of(served) == 0
@@ -215,7 +218,7 @@ def copies_of(*weights):
 
 def test_only_a_snapshot_keeps_weights_after_a_step_and_a_forgotten_model_keeps_nothing():
     x = rows(4, WIDE)
-    with swarm_in_this_process({"ffn.0": linear(WIDE)}, train="sync") as swarm:
+    with swarm_in_this_process({"ffn.0": linear(WIDE)}, node=reused_node, train="sync") as swarm:
         local = with_other_weights(linear(WIDE), served := remote(swarm))
         loaded = copy.deepcopy(local.weight)
         assert copies_of(loaded) == 1
@@ -242,7 +245,7 @@ def test_pieces_of_one_experts_tokens_count_once_when_they_are_replayed_on_one_s
     local = Mixture([Paced(linear(), 4000)])
     local[0].example_inputs = lambda count: (rows(count),)
     args = rows(200), torch.zeros(200, 1, dtype=torch.long), torch.ones(200, 1).double()
-    with swarm_in_this_process({"ffn.0": local[0]}, train="sync") as swarm:
+    with swarm_in_this_process({"ffn.0": local[0]}, node=reused_node, train="sync") as swarm:
         second = swarm.add_server({"ffn.0": local[0]})
         served = await_replicas(RemoteExperts(dht=swarm.dht, uid_prefix="ffn.", num_experts=1))
         modules = [local, served, await_replicas(copy.deepcopy(served))]

@@ -1,12 +1,14 @@
 """Sessions over layers that sum up a row in a state reorder, rewind and survive a kill, like any other."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.storage.checkpoint import Checkpoint
-from tests.helpers import eventually, replicas_of, start, usage
+from tests.helpers import eventually, replicas_of, serve_here, usage
 from tests.models import tiny
 
 KINDS = ["qwen3_next", "jamba", "gpt_oss", "gemma4_text"]
@@ -22,15 +24,17 @@ def folders(tmp_path_factory):
     return found
 
 
+def blocks(folders, indices):
+    loaders = [BlockLoader(Checkpoint(folder)) for folder in folders.values()]
+    return {uid: block for loader in loaders for uid, block in CheckpointBlocks(loader, indices).items()}
+
+
 @pytest.fixture(scope="module")
 def swarm(folders):
-    loaders = [BlockLoader(Checkpoint(folder)) for folder in folders.values()]
-    first, rest = (
-        {uid: block for loader in loaders for uid, block in CheckpointBlocks(loader, own).items()}
-        for own in (range(1), range(1, 4))
-    )
-    with local_swarm({}, replicas=0, rowwise=True) as swarm:
-        start(swarm, first, rest, rest)
+    with (
+        local_swarm(blocks(folders, range(1, 4)), rowwise=True) as swarm,
+        serve_here(swarm.dht, blocks(folders, range(1)), rowwise=True),
+    ):
         yield swarm
 
 
@@ -65,15 +69,15 @@ def test_states_count_against_the_budget(swarm, folders):
 
 
 def test_beams_are_unchanged_by_a_kill_in_mid_generation(swarm, folders):
-    """All of the models are in the middle of a generation when a server of the first one is killed."""
+    """All of the models are in the middle of a generation when their last server is killed."""
     options = {"attention_mask": MASK, "max_new_tokens": 8, "num_beams": 3, "eos_token_id": None}
-    pairs, caches = [both(swarm, folder) for folder in folders.values()], []
-    eventually(lambda: all(len(replicas_of(model.blocks[1])) == 2 for model, _ in pairs))
+    pairs, heirs = [both(swarm, folder) for folder in folders.values()], ExitStack()
 
     def generate_from(at):
         if at == len(pairs):
-            used = [cache.session.route[-1][0] for cache in caches]
-            next(server for server in swarm.servers if server.id == used[0]).kill()
+            heirs.enter_context(serve_here(swarm.dht, blocks(folders, range(1, 4)), rowwise=True))
+            eventually(lambda: all(len(replicas_of(model.blocks[1])) == 2 for model, _ in pairs))
+            swarm.servers[0].kill()
             return
 
         def interrupt(ids, scores):
@@ -82,8 +86,9 @@ def test_beams_are_unchanged_by_a_kill_in_mid_generation(swarm, folders):
             return scores
 
         model, local = pairs[at]
-        caches.append(model.new_cache())
-        found = model.generate(IDS, cache=caches[at], logits_processor=[interrupt], **options)
+        found = model.generate(IDS, logits_processor=[interrupt], **options)
         assert found.tolist() == local.generate(IDS, **options).tolist()
 
-    generate_from(0)
+    with heirs:
+        generate_from(0)
+    assert not swarm.servers[0].alive

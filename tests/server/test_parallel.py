@@ -1,6 +1,7 @@
 """A tensor-parallel server is one more replica of the same experts."""
 
 from collections import ChainMap
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -22,7 +23,7 @@ from experts.models.mixtures.stacks import GatedExpert, find_stacks, weight_name
 from experts.models.storage.checkpoint import Checkpoint
 from experts.server.parallel.plan import make_shard, open_whole
 from tests.cli.processes import EXPERTS, Process
-from tests.helpers import eventually, output_and_grad, remote
+from tests.helpers import eventually, output_and_grad, remote, serve_here
 from tests.models import tiny
 from tests.modules import DIM, Ffn, seeded
 
@@ -175,12 +176,12 @@ def test_when_a_rank_dies_its_server_exits_and_a_whole_replica_takes_over(swarm,
         swarm.peers[0],
     ]
     block, x = BlockLoader(Checkpoint(folders["llama"])).block(0), torch.randn(2, 5, 32)
-    with Process(EXPERTS, *flags, "--tensor-parallel", "2") as sharded:
+    with Process(EXPERTS, *flags, "--tensor-parallel", "2") as sharded, ExitStack() as stack:
         sharded.ready()
         expert = BalancedRemoteExpert(dht=swarm.dht, uid_prefix="m.")
 
         def kill_a_rank():
-            swarm.add_server({"m.0": block})
+            stack.enter_context(serve_here(swarm.dht, {"m.0": block}))
             eventually(lambda: len(expert.expert_balancer.stats()) == 2)
             children = psutil.Process(sharded.popen.pid).children()
             (rank,) = [child for child in children if "parallel.follower" in " ".join(child.cmdline())]

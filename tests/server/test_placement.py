@@ -16,11 +16,10 @@ from experts.server.hosting.loading import build
 from experts.server.options import ServerOptions
 from experts.server.placement import placer
 from experts.server.server import Server
-from experts.swarm.node.dht import start_node
 from experts.swarm.records.discover import Directory
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, Process
-from tests.helpers import assert_same, eventually, output_and_grad, remote
+from tests.helpers import assert_same, eventually, output_and_grad, remote, reused_node
 from tests.models import tiny
 from tests.modules import DIM, Ffn, Paced, seeded
 
@@ -33,9 +32,8 @@ PATIENCE_S = 90.0
 
 @pytest.fixture
 def dht():
-    node = start_node()
-    yield node
-    node.shutdown()
+    with reused_node() as node:
+        yield node
 
 
 @pytest.fixture

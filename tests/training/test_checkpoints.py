@@ -20,7 +20,7 @@ from experts.server.training import checkpoint
 from experts.swarm.node.dht import addresses
 from experts.wire.messages import Version
 from tests.cli.processes import EXPERTS, Process
-from tests.helpers import assert_same, eventually, remote
+from tests.helpers import assert_same, eventually, remote, serve_here
 from tests.modules import DIM, Ffn, seeded
 from tests.training.jobs import EXPERT, LR, assert_alike, batch, local_job, remote_job, train
 from tests.training.scaled import Scaled
@@ -157,7 +157,8 @@ def test_a_folder_that_cannot_be_written_fails_at_start(serve, tmp_path):
 
 
 def test_a_live_trainer_carries_on_after_sigterm_and_is_told_of_steps_lost_to_kill_9(tmp_path):
-    with local_swarm({"ffn.0": EXPERT}, train="sync", lr=LR, checkpoint_dir=tmp_path) as swarm:
+    options = {"train": "sync", "lr": LR, "checkpoint_dir": tmp_path}
+    with local_swarm({"ffn.0": EXPERT}, **options) as swarm:
         expert = remote(swarm, wait_timeout=20)
         job, local = remote_job(expert), local_job()
         restart = threading.Timer(0.3, lambda: (swarm.servers[0].stop(), swarm.add_server()))
@@ -170,9 +171,11 @@ def test_a_live_trainer_carries_on_after_sigterm_and_is_told_of_steps_lost_to_ki
         assert_alike(job[0], local[0])
 
         swarm.servers[1].kill()
-        swarm.add_server()
         lost_from = saved_step(tmp_path / "ffn.0.safetensors")
-        with pytest.raises(ExpertsError, match=rf"ffn\.0 is behind: .* step {lost_from},"):
+        with (
+            serve_here(swarm.dht, {"ffn.0": EXPERT}, **options),
+            pytest.raises(ExpertsError, match=rf"ffn\.0 is behind: .* step {lost_from},"),
+        ):
             train(*job, [0])
 
 
@@ -227,11 +230,11 @@ def test_kill_9_during_a_write_leaves_the_last_checkpoint_and_the_next_save_clea
         eventually(lambda: not expert.expert_balancer.stats(), 30)  # or its record would tell of lost steps
         expert.close()
         last = saved_step(path)
-        swarm.add_server()
-        expert = remote(swarm, job="run")
-        optimizer = RemoteOptimizer(expert)
-        step()
-        eventually(lambda: saved_step(path) == last + 1 and not draft.exists())
+        with serve_here(swarm.dht, {"ffn.0": seeded(Ffn, 256)}, **options):
+            expert = remote(swarm, job="run")
+            optimizer = RemoteOptimizer(expert)
+            step()
+            eventually(lambda: saved_step(path) == last + 1 and not draft.exists())
 
 
 def test_an_async_replica_is_saved_and_resumed(serve, dht):

@@ -16,9 +16,8 @@ from experts import ExpertsError, NoReplicaError, RemoteMoE, RemoteOptimizer, lo
 from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.server.training import checkpoint
-from experts.swarm.node.dht import start_node
 from experts.wire.manifest import read_manifest
-from tests.helpers import eventually, remote, serving
+from tests.helpers import eventually, remote, reused_node, serving
 from tests.modules import DIM
 from tests.training.jobs import EXPERT, LR, assert_alike, local_job, loss_of, remote_job, train
 
@@ -29,8 +28,7 @@ NEVER_S = 3000.0
 def hosts():
     """A new swarm, whose servers run in this process. Ending it is as good as losing every host."""
     with ExitStack() as stack:
-        dht = start_node()
-        stack.callback(dht.shutdown)
+        dht = stack.enter_context(reused_node())
 
         def serve(*uids, **options):
             modules = {uid: copy.deepcopy(EXPERT) for uid in uids}

@@ -18,7 +18,7 @@ from experts.server.options import ServerOptions
 from experts.server.server import Server
 from experts.wire.frames import Op
 from experts_cli.sources import FactoryFlags, from_factory
-from tests.helpers import assert_same, eventually, remote, swarm_in_this_process
+from tests.helpers import assert_same, eventually, remote, reused_node, swarm_in_this_process
 from tests.modules import DIM, seeded
 from tests.training.jobs import LR, assert_alike, state_on, train
 
@@ -229,7 +229,9 @@ def test_a_layer_or_a_chain_resets_all_of_its_experts(swarm, kind):
 
 def test_the_job_and_the_first_weights_outlast_restarts_and_copies(tmp_path):
     def restarted():
-        return swarm_in_this_process({"ffn.0": FIRST}, train="sync", checkpoint_dir=tmp_path)
+        return swarm_in_this_process(
+            {"ffn.0": FIRST}, node=reused_node, train="sync", checkpoint_dir=tmp_path
+        )
 
     def client(swarm, **options):
         return nn.Sequential(remote(swarm, **options))
