@@ -3,8 +3,8 @@
 `node/lookup.py` also replaces its reads and writes, which wait for frozen nodes.
 """
 
-# It reads some settings before the imports that change them, and other modules use the imported names.
-# ruff: noqa: E402, F401
+# Other modules use the imported names.
+# ruff: noqa: F401
 
 import asyncio
 import multiprocessing
@@ -23,21 +23,22 @@ _sharing_strategy = torch.multiprocessing.get_sharing_strategy()
 _start_method = multiprocessing.get_start_method(allow_none=True)
 # hivemind imports this for its averager alone, and it is an eighth of a start. scipy loads it on first use.
 sys.modules.setdefault("scipy.optimize", _stand_in := ModuleType("scipy.optimize"))
+try:
+    from hivemind.averaging import DecentralizedAverager
+    from hivemind.averaging.control import AveragingStage
+    from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
+    from hivemind.dht import DHT, DHTID, DHTNode
+    from hivemind.dht.storage import DictionaryDHTValue
+    from hivemind.dht.validation import DHTRecord, RecordValidatorBase
+    from hivemind.p2p import P2P, PeerID
+    from hivemind.proto import p2pd_pb2, runtime_pb2
+    from hivemind.utils import MPFuture, MSGPackSerializer
+    from hivemind.utils.multiaddr import Multiaddr
+    from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
+finally:
+    if sys.modules["scipy.optimize"] is _stand_in:
+        del sys.modules["scipy.optimize"]
 
-from hivemind.averaging import DecentralizedAverager
-from hivemind.averaging.control import AveragingStage
-from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
-from hivemind.dht import DHT, DHTID, DHTNode
-from hivemind.dht.storage import DictionaryDHTValue
-from hivemind.dht.validation import DHTRecord, RecordValidatorBase
-from hivemind.p2p import P2P, PeerID
-from hivemind.proto import p2pd_pb2, runtime_pb2
-from hivemind.utils import MPFuture, MSGPackSerializer
-from hivemind.utils.multiaddr import Multiaddr
-from hivemind.utils.streaming import combine_from_streaming, split_for_streaming
-
-if sys.modules["scipy.optimize"] is _stand_in:
-    del sys.modules["scipy.optimize"]
 # The import switches torch to `file_system`, which starts a torch_shm_manager and can leak files.
 if "HIVEMIND_MEMORY_SHARING_STRATEGY" not in os.environ:
     torch.multiprocessing.set_sharing_strategy(_sharing_strategy)
