@@ -75,13 +75,6 @@ class Process:
                 self._descendants.update(psutil.Process(self.popen.pid).children(recursive=True))
         return [process for process in self._descendants if _runs(process)]
 
-    def ports(self):
-        return [
-            one.laddr.port
-            for one in psutil.Process(self.popen.pid).net_connections()
-            if one.status == "LISTEN"
-        ]
-
     def signal(self, number):
         """To the whole group, as a terminal sends Ctrl-C."""
         assert self.descendants()

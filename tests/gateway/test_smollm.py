@@ -10,7 +10,12 @@ import torch
 import transformers
 from huggingface_hub import InferenceClient
 
-from experts import RemoteModelForCausalLM, connect
+from experts import RemoteModelForCausalLM
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.storage.checkpoint import Checkpoint
+from experts.server.options import ServerOptions
+from experts.server.server import Server
+from experts.swarm.node.dht import start_node
 from tests.cli.processes import EXPERTS, Process
 from tests.helpers import eventually
 from tests.models import tiny
@@ -31,7 +36,7 @@ def local():
 
 @pytest.fixture(scope="module")
 def swarm(local):
-    """Three spans of ten blocks, a spare for the middle one, and a gateway."""
+    """Three spans of ten blocks, and a gateway."""
     with ExitStack() as stack:
 
         def start(*words):
@@ -39,16 +44,15 @@ def swarm(local):
 
         first = start("serve", *FLAGS, "--blocks", "0:10")
         flags = [*FLAGS, "--peers", peers := first.ready()]
-        middle = [start("serve", *flags, "--blocks", "10:20") for _ in range(2)]
-        for server in middle:
-            server.ready()
+        middle = start("serve", *flags, "--blocks", "10:20")
+        middle.ready()
         last = start("serve", *flags, "--blocks", "auto", "--memory", "145MB")
         gateway = start("gateway", *flags, "--port", "0")
         last.ready()
         gateway.ready()
         assert "taking blocks 20:30" in last.stderr
         url = gateway.announced["http"]
-        eventually(lambda: "ok" in curl(f"{url}/health"))
+        eventually(lambda: "ok" in curl(f"{url}/health"), pause_s=0.25)
         yield peers, url, middle
 
 
@@ -117,29 +121,29 @@ def test_logits_and_beams_of_a_padded_batch_are_transformers_own_through_a_kill(
     batch = tokenizer(
         [PROMPT, "Once upon a time, in a land far away, there"], padding=True, return_tensors="pt"
     )
-    dht = connect(peers)
-    try:
+    with ExitStack() as stack:
+        dht = start_node(peers)
+        stack.callback(dht.shutdown)
         remote = RemoteModelForCausalLM.from_pretrained(MODEL, dht=dht, dtype="float32")
-        cache, real = remote.new_cache(), batch.attention_mask.bool()
+        real = batch.attention_mask.bool()
         with torch.no_grad():
             torch.testing.assert_close(
                 remote(**batch).logits[real], model(**batch).logits[real], rtol=0, atol=1e-4
             )
         assert torch.equal(*(one.generate(**batch, max_new_tokens=6) for one in (remote, model)))
 
+        @torch.enable_grad()  # a server's trials would switch it on for the rest of `generate`
         def kill_halfway(ids, scores):
             if ids.shape[1] == real.shape[1] + 5:
-                port = cache.session._stages.route[1].replicas[0].record.address[1]
-                (victim,) = [server for server in middle if port in server.ports()]
-                victim.popen.kill()
+                spare = CheckpointBlocks(BlockLoader(Checkpoint(MODEL), "float32"), range(10, 20))
+                stack.enter_context(Server(dht, lambda: (spare, ""), ServerOptions(device="cpu")))
+                middle.popen.kill()
             return scores
 
         options = {"max_new_tokens": 10, "num_beams": 2}
-        beams = remote.generate(**batch, **options, cache=cache, logits_processor=[kill_halfway])
+        beams = remote.generate(**batch, **options, logits_processor=[kill_halfway])
         assert torch.equal(beams, model.generate(**batch, **options))
-        assert sum(server.popen.poll() is not None for server in middle) == 1
-    finally:
-        dht.shutdown()
+        assert middle.popen.poll() == -9
 
 
 def test_one_command_serves_a_model_and_ends_with_its_server(tmp_path):

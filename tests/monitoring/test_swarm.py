@@ -262,7 +262,7 @@ def query(swarm, client, tmp_path_factory):
             f"--web.listen-address={address}",
         ]
         with Process(prometheus, *flags, cwd=folder):
-            eventually(lambda: len(query("up == 1")) == 3, 90)
+            eventually(lambda: len(query("up == 1")) == 3, 90, 0.25)
             yield query
 
 
@@ -273,12 +273,12 @@ def test_prometheus_finds_a_server_that_starts_later_and_drops_it_when_it_leaves
         expert(torch.ones(9, 4))
         assert rows(late.announced["http"], "server", "late.0") == [9, 0]
         counted = 'experts_server_rows_total{expert="late.0", op="forward"}'
-        ((labels, count),) = eventually(lambda: query(counted + " > 0"), 60)
+        ((labels, count),) = eventually(lambda: query(counted + " > 0"), 60, 0.25)
         (stats,) = expert.expert_balancer.stats()
         assert (labels["server"], labels["host"], count) == (stats.id, socket.gethostname(), 9)
         late.signal(15)
         assert late.finish() == 0
-    eventually(lambda: not query(counted) and query('experts_swarm_replicas{expert="late.0"} == 0'), 60)
+    eventually(lambda: not query(counted) and query('experts_swarm_replicas{expert="late.0"} == 0'), 60, 0.25)
 
 
 def test_every_panel_and_every_alert_reads_series_that_exist(swarm, query):
@@ -300,6 +300,6 @@ def test_every_panel_and_every_alert_reads_series_that_exist(swarm, query):
             return not pending
 
         try:
-            eventually(answered, 60)
+            eventually(answered, 60, 0.25)
         finally:
             assert not pending[-1:]

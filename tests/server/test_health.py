@@ -422,7 +422,7 @@ def test_a_server_that_alone_gives_nan_is_rechecked_at_once_and_exits(tmp_path):
                 assert_same(future.result(), local(X))
             return not bad.alive
 
-        eventually(has_ended, 60)
+        eventually(has_ended, 60, 0.2)
         assert (bad._process.returncode, good.alive) == (1, True)
 
 

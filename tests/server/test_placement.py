@@ -162,7 +162,7 @@ def test_the_command_hosts_what_fits_of_a_model_with_the_checkpoints_weights(tmp
     with Process(EXPERTS, "serve", "--model", folder, "--auto", "--memory", 5 * size + 1) as server:
         client = connect(server.ready())
         try:
-            pools = eventually(lambda: len(found := Directory.of(client).pools()) >= 5 and found)
+            pools = eventually(lambda: len(found := Directory.of(client).pools()) >= 5 and found, 15, 0.25)
             assert len(pools) == 5 < len(local)
             x = torch.randn(3, tiny.COMMON["hidden_size"])
             for uid in pools:

@@ -86,7 +86,10 @@ class Job:
             torch.testing.assert_close(self.expert(X), self.local(X), rtol=0, atol=1e-9)
 
     def settle(self):
-        eventually(lambda: not stuck and (self.backward() or self.step() or len(self.members()) == 2), 60)
+        def trains_on_both():
+            return not stuck and (self.backward() or self.step() or len(self.members()) == 2)
+
+        eventually(trains_on_both, 60, 0.25)
 
     @contextmanager
     def fault(self, name, *servers):

@@ -130,7 +130,7 @@ def test_a_replica_whose_weights_drift_is_repaired_from_the_others(job, monkeypa
         return all(torch.equal(state[key], states[0][key]) for state in states for key in state)
 
     assert not alike()
-    eventually(lambda: job.step() or alike(), 60)
+    eventually(lambda: job.step() or alike(), 60, 0.25)
     job.settle()
 
 
