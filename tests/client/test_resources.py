@@ -62,11 +62,11 @@ def test_a_full_queue_makes_callers_wait_and_blames_nobody(swarm):
     assert [stats.failures for stats in slow.expert_balancer.stats()] == [0]
 
 
-def test_many_calls_fit_in_few_descriptors(swarm):
+def test_thousands_of_calls_fit_in_few_descriptors(swarm):
     ffn, limits = remote(swarm), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        for _ in range(400):
+        for _ in range(2000):
             result = output_and_grad(ffn, X[:1])
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
