@@ -6,12 +6,14 @@ another, so rows and experts are picked, joined and reordered in the same way fo
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 Parts = tuple[torch.Tensor, ...]
+Kernel = Callable[[torch.Tensor], torch.Tensor]
 
 TILE_ROWS = 64  # every layout may be cut at multiples of this
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # E2M1; a fourth bit is the sign
@@ -31,8 +33,8 @@ class Layout:
         """Of one matrix, in `dtype` or wider."""
         raise NotImplementedError
 
-    def kernel(self, x: torch.Tensor, parts: Parts) -> torch.Tensor | None:
-        """`x @ matrix.T` for bfloat16 on the CPU, or None. torch's kernels are slow for other dtypes."""
+    def kernel(self, parts: Parts) -> Kernel | None:
+        """`x @ matrix.T` for dense, aligned bfloat16 on the CPU. torch's kernels are slow in other dtypes."""
         return None
 
     def by_rows(self, parts: Parts) -> tuple["Layout", Parts]:
@@ -48,16 +50,17 @@ class Int8(Layout):
     """Codes, and a bfloat16 scale for each row."""
 
     group: int = 1
-    kernel_rows = 16
+    kernel_rows = 48
 
     def unpack(self, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
         return parts[0].float().mul_(parts[1].float())
 
-    def kernel(self, x: torch.Tensor, parts: Parts) -> torch.Tensor | None:
+    def kernel(self, parts: Parts) -> Kernel | None:
         codes, scales = parts
         if codes.shape[1] % 32 or codes.data_ptr() % 32 or not codes.is_contiguous():
             return None  # the kernel loads whole, aligned vectors
-        return torch._weight_int8pack_mm(x, codes, scales.flatten())
+        flat = scales.flatten()
+        return lambda x: torch._weight_int8pack_mm(x, codes, flat)
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class AffineInt4(Layout):
     """
 
     tile: int = 0
-    kernel_rows = 32
+    kernel_rows = 96
 
     @property
     def name(self) -> str:
@@ -122,12 +125,12 @@ class AffineInt4(Layout):
         scales, offsets = (half[..., None] for half in _halves(pairs))
         return values.mul_(scales).add_(offsets - 8 * scales).flatten(1)
 
-    def kernel(self, x: torch.Tensor, parts: Parts) -> torch.Tensor | None:
+    def kernel(self, parts: Parts) -> Kernel | None:
         if not self.tile or self.tile != _kernel_tile():
             return None
-        codes, pairs = parts
+        codes, pairs, group = parts[0].contiguous(), parts[1], self.group
         numbers = pairs.T.contiguous().view(torch.bfloat16).view(-1, len(codes), 2)
-        return torch._weight_int4pack_mm_for_cpu(x, codes.contiguous(), self.group, numbers)
+        return lambda x: torch._weight_int4pack_mm_for_cpu(x, codes, group, numbers)
 
     def by_rows(self, parts: Parts) -> tuple[Layout, Parts]:
         if not self.tile:

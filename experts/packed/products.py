@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from experts.packed.layouts import TILE_ROWS, Layout, Parts
+from experts.packed.layouts import TILE_ROWS, Kernel, Layout, Parts
 
 # Values that are unpacked at a time. On a CPU they stay in its cache; a GPU needs more to hide its launches.
 _CPU_VALUES, _GPU_VALUES = 1 << 19, 1 << 25
@@ -21,15 +21,19 @@ def pieces(parts: Parts, columns: int) -> Iterator[tuple[slice, Parts]]:
 
 def project(x: torch.Tensor, layout: Layout, parts: Parts) -> torch.Tensor:
     """`x @ matrix.T`, for a two-dimensional `x`."""
-    if x.is_cpu and x.dtype is torch.bfloat16 and 0 < x.shape[0] <= layout.kernel_rows:
-        if x.data_ptr() % 64 or not x.is_contiguous():  # the kernels crash on unaligned inputs
-            x = x.clone(memory_format=torch.contiguous_format)
-        if (result := layout.kernel(x, parts)) is not None:
-            return result
+    is_few = x.is_cpu and x.dtype is torch.bfloat16 and 0 < x.shape[0] <= layout.kernel_rows
+    if is_few and (kernel := layout.kernel(parts)):
+        return by_kernel(x, kernel)
     wide, result = x.to(_working_dtype(x)), x.new_empty(len(x), len(parts[0]))
     for rows, piece in pieces(parts, x.shape[1]):
         result[:, rows] = wide @ layout.unpack(piece, wide.dtype).to(wide.dtype).T
     return result
+
+
+def by_kernel(x: torch.Tensor, kernel: Kernel) -> torch.Tensor:
+    if x.data_ptr() % 64 or not x.is_contiguous():  # the kernels crash on unaligned inputs
+        x = x.clone(memory_format=torch.contiguous_format)
+    return kernel(x)
 
 
 def project_back(x: torch.Tensor, layout: Layout, parts: Parts, columns: int) -> torch.Tensor:

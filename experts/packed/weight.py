@@ -7,6 +7,7 @@ An operation that is not listed here runs on an unpacked copy, which lives no lo
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from experts.allocator import off_heap
 from experts.errors import UsageError
-from experts.packed.layouts import Layout, Parts, Reordered
-from experts.packed.products import pieces, project, project_back
+from experts.packed.layouts import Kernel, Layout, Parts, Reordered
+from experts.packed.products import by_kernel, pieces, project, project_back
 
 aten = torch.ops.aten
 _plainly = torch._C.DisableTorchFunctionSubclass
@@ -59,6 +60,15 @@ class PackedWeight(torch.Tensor):
             values.flatten(0, -2)[rows] = self.packing.unpack(piece, dtype)
         return values.mT.contiguous() if self.transposed else values
 
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """One for each matrix of [R, C] or [E, R, C], or none. They take what `by_kernel` gives them."""
+        if self.transposed or not self.is_cpu or self.dtype is not torch.bfloat16 or self.ndim > 3:
+            return []
+        each = zip(*self.parts, strict=True) if self.ndim == 3 else [self.parts]
+        found = list(map(self.packing.kernel, each))
+        return list(filter(None, found)) if all(found) else []
+
     def for_kernel(self) -> "PackedWeight":
         """The same values, laid out to be kept and run on this processor. Picking rows of it is slower."""
         if not self.is_cpu:
@@ -90,8 +100,11 @@ class PackedWeight(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         twin = memo[id(self)] = _each(self, torch.clone)
-        vars(twin).update({**vars(self), "parts": twin.parts})
+        vars(twin).update({**self.__getstate__(), "parts": twin.parts})
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "kernels"}
 
     # With these two, `Module.to` swaps a parameter whole, and torch can trace it.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -201,7 +214,11 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ):
         return None
     rows = input.reshape(-1, input.shape[-1])
-    result = _multiply(rows, weight, weight.parts, not weight.transposed).view(*input.shape[:-1], len(weight))
+    if 0 < rows.shape[0] <= weight.packing.kernel_rows and weight.kernels:
+        result = by_kernel(rows, weight.kernels[0])
+    else:
+        result = _multiply(rows, weight, weight.parts, not weight.transposed)
+    result = result.view(*input.shape[:-1], weight.shape[0])
     return result if bias is None else result + bias
 
 
@@ -216,6 +233,7 @@ def _set_data(weight: torch.Tensor, other: torch.Tensor) -> None:
     if isinstance(weight, PackedWeight):
         if not isinstance(other, PackedWeight):
             _refuse_change(weight)
+        vars(weight).pop("kernels", None)
         vars(weight).update(vars(other))
 
 

@@ -35,12 +35,22 @@ class AdapterHistory:
         if any(keys) or MARKS in step.store.buffers:
             step.extend(MARKS, torch.tensor(keys, device="cpu")[:, None].expand(step.positions.shape))
 
-    def pieces(self, store: KVCache, width: int) -> Iterator[tuple[slice, slice, CallAdapters | None]]:
-        """Rows and up to `width` slots, in an order in which to read them again, and their adapters."""
+    def pieces(
+        self, store: KVCache, width: int, ends: Sequence[int]
+    ) -> Iterator[tuple[slice, slice, CallAdapters | None]]:
+        """Rows and up to `width` slots, in an order in which to read them again, and their adapters.
+
+        No piece goes past one of the `ends`.
+        """
         lengths, length = store.lengths, max(store.lengths)
+
+        def cut(start: int, stop: int) -> Iterator[slice]:
+            edges = {*range(start, stop, width), *(end for end in ends if start < end < stop), stop}
+            return itertools.starmap(slice, itertools.pairwise(sorted(edges)))
+
         if (marks := store.buffers.get(MARKS)) is None:
-            for at in range(0, length, width):
-                yield slice(0, len(lengths)), slice(at, min(at + width, length)), None
+            for slots in cut(0, length):
+                yield slice(0, len(lengths)), slots, None
             return
         pasts = [
             tuple((run.start, key) for key, run in runs_of(own[:count].tolist()))
@@ -48,8 +58,8 @@ class AdapterHistory:
         ]
         for past, rows in runs_of(pasts):  # neighbours with one history are read together
             for (start, key), (stop, _) in itertools.pairwise([*past, (max(lengths[rows]), 0)]):
-                for at in range(start, stop, width):
-                    yield rows, slice(at, min(at + width, stop)), CallAdapters([self._states[key]])
+                for slots in cut(start, stop):
+                    yield rows, slots, CallAdapters([self._states[key]])
 
     def _forget(self, store: KVCache, needed: Iterable[int]) -> None:
         """The states that no token has any more."""

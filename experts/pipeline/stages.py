@@ -27,6 +27,7 @@ from experts.wire.link import new_id
 from experts.wire.messages import Mode, TrainingMode
 
 _REPLAY_TOKENS = 2048  # in one request of a rebuild: it bounds the server's attention matrices
+_REPLAY_STEPS = 1024  # that a rebuild makes one by one, which takes as long as they first did
 
 
 class _Cache:
@@ -208,7 +209,8 @@ class Stages:
         width = max(1, _REPLAY_TOKENS // len(self.lengths))
         if self._keeps_cache():  # which other masks would fill
             request = request._replace(random_state=None)
-        for rows, slots, adapters in self._history.pieces(self._store, width):
+        ends = self._step_ends(cache.span)
+        for rows, slots, adapters in self._history.pieces(self._store, width, ends):
             kept, at, own = (rows, slots), slots.start, request._replace(adapters=adapters)
             inputs, positions = (self._store.buffers[name][kept] for name in (stage.start, "positions"))
             positions = positions.masked_fill((torch.arange(at, slots.stop) >= lengths[rows])[..., None], -1)
@@ -223,6 +225,19 @@ class Stages:
         if stop < stage.stop:
             self._stages.insert(after, _Stage(stop, stage.stop))
         stage.stop, stage.cache = stop, cache
+
+    def _step_ends(self, span: ServerSpan) -> list[int]:
+        """Where to cut a rebuild so that it gives the very bits that were lost, if that matters and can be.
+
+        In 16 bits, tokens that come together round otherwise than one by one, by enough to change a token.
+        """
+        length, *others = self.lengths
+        is_narrow = span.replicas[0].record.dtype in ("bfloat16", "float16")
+        if others or not is_narrow or not 0 < length <= _REPLAY_TOKENS:
+            return []
+        positions, reach = self._store.buffers["positions"][0, :length].unbind(1)
+        ends = ((positions == reach).nonzero().flatten() + 1).tolist()
+        return ends if len(ends) <= _REPLAY_STEPS else []
 
     def _ask(
         self,

@@ -31,7 +31,7 @@ def test_quantizing_keeps_a_weight_close_and_makes_it_small(kind, error, bits):
 
 @KINDS
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("rows", [0, 1, 7, 70])
+@pytest.mark.parametrize("rows", [0, 1, 7, 100])
 def test_products_and_input_gradients_are_those_of_the_unpacked_weight(kind, dtype, rows):
     weight, bias = packed(kind, 1152, 512, dtype=dtype), torch.randn(1152, dtype=dtype)
     x = torch.randn(rows * 512 + 1, dtype=dtype)[1:].view(1, rows, 512).requires_grad_()  # not aligned

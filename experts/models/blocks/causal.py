@@ -22,6 +22,7 @@ from experts.models.blocks.anatomy import Anatomy
 from experts.models.blocks.links import Embedding, LmHead
 from experts.models.blocks.loading import BlockLoader
 from experts.models.blocks.shell import LayerCall
+from experts.models.kernels.linear import use_kernels
 from experts.models.stand_ins import LAYER, end_part, show_layer
 from experts.pipeline.config import check_context
 from experts.pipeline.sequential import Chain, RemoteSequential
@@ -362,6 +363,8 @@ def chain_model(
             end, _, own = name.partition(".")
             model.set_submodule(path, end_part(model.get_submodule(path), ends[end == "head"], own))
         model.register_buffer("_anchor", torch.empty(0, dtype=loader.dtype), persistent=False)
+    else:
+        use_kernels(model.get_output_embeddings())
     for block, layer in zip(blocks._blocks, model.get_submodule(anatomy.shell.layers_path), strict=True):
         show_layer(block)
         give_block_skeleton(block, layer, loader.dtype)

@@ -5,10 +5,11 @@ Shapes: B rows, T new tokens, D features.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +21,15 @@ from experts.models.blocks.attention import StepCache, step_caches
 from experts.models.blocks.rotary import isolated
 from experts.models.blocks.shards import shard_layer
 from experts.models.blocks.shell import LayerCall
+from experts.models.kernels.layer import SessionLayer
 from experts.packed import PackedWeight
 from experts.server.compute.device import is_out_of_memory
 from experts.server.parallel.plan import ShardPlan
 
 _Runs = list[tuple[StepCache, list[LayerCall]]]
+
+# Not in the block, whose attributes are copied, pickled and watched for changes.
+_session_layers: "WeakKeyDictionary[Block, SessionLayer | None]" = WeakKeyDictionary()
 
 
 class _CacheUse(NamedTuple):
@@ -83,7 +88,7 @@ class Block(nn.Module):
                 shared[key] = (calls, attention_mask, position_ids)  # while they live, their ids are theirs
         else:
             calls = shared[key][0]
-        return self._run(x, calls).to(hidden.dtype)
+        return self._run(self.layer, x, calls).to(hidden.dtype)
 
     def forward_cached(self, hidden: Tensor, step: Step) -> Tensor:
         if hidden.dtype is not self.dtype:
@@ -91,9 +96,10 @@ class Block(nn.Module):
         unpadded = not step.even and self._cache_use.counts_padding
         if (runs := step.shared.get(key := (self._settings, self.dtype, unpadded))) is None:
             runs = step.shared[key] = self._plan(hidden, step, unpadded)
-        output = None
+        output, quick = None, hidden.is_cpu and self._session_layer()
+        layer = partial(quick, step.shared) if quick else self.layer
         for cache, calls in runs:
-            y = self._run(hidden if cache.is_whole else cache.take(hidden), calls)
+            y = self._run(layer, hidden if cache.is_whole else cache.take(hidden), calls)
             if cache.layers.loaded:
                 cache.keep()
             if cache.is_whole:
@@ -143,7 +149,15 @@ class Block(nn.Module):
             cache.was_measured = False
         return runs
 
-    def _run(self, x: Tensor, calls: list[LayerCall]) -> Tensor:
+    def _session_layer(self) -> SessionLayer | None:
+        """None where transformers' own kernels are the ones to use."""
+        if self not in _session_layers:
+            fits = self.dtype is torch.bfloat16 and next(self.layer.parameters()).is_cpu
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                _session_layers[self] = SessionLayer(self.layer, self._anatomy.width) if fits else None
+        return _session_layers[self]
+
+    def _run(self, layer: Callable[..., Any], x: Tensor, calls: list[LayerCall]) -> Tensor:
         anatomy, call, rest = self._anatomy, calls[self._index], None
         if anatomy.chain_width > anatomy.width:
             call = call.changed({slot: x[..., own] for slot, own in anatomy.carried[self._index].items()})
@@ -151,7 +165,7 @@ class Block(nn.Module):
         if self._shard[1] > 1 and (alibi := call.kwargs.get("alibi")) is not None:
             by_rank = alibi.unflatten(0, (len(x), self._shard[1], -1))
             call = call.changed({"alibi": by_rank[:, self._shard[0]].flatten(0, 1)})
-        output = self.layer(x, *call.args, **call.kwargs)
+        output = layer(x, *call.args, **call.kwargs)
         y: Tensor = output[0] if anatomy.shell.extra_outputs else output
         return y if rest is None else torch.cat([y, rest], -1)
 
@@ -175,7 +189,7 @@ class Block(nn.Module):
                 for own in (slice(0, 2), slice(2, 3), slice(3, 5)):
                     step = store.begin(2, 0, [own.start] * 2, positions[:, own])
                     ((cache, calls),) = self._plan(x[:, own], step, False)
-                    y = self._run(x[:, own].contiguous(), calls)
+                    y = self._run(self.layer, x[:, own].contiguous(), calls)
                     cache.keep()
                     step.finish()
                 # With fewer bits, rounding alone may change a token's experts.
@@ -191,6 +205,7 @@ class Block(nn.Module):
                 module.training = mode
         if (y - whole).norm() > 0.01 * whole.norm():
             raise UsageError(f"{refusal} gives other numbers from a session's cache than without one")
+        self._session_layer()  # so that no step waits for it
         token_bytes = sum(buffer[0, 0].nbytes for buffer in store.buffers.values())
         return _CacheUse(
             token_bytes, sum(state[0].nbytes for state in store.states.values()), cache.was_measured

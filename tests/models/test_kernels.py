@@ -1,0 +1,125 @@
+"""Sessions in bfloat16 take other kernels than transformers, and give its numbers to rounding."""
+
+import pickle
+from contextlib import ExitStack
+
+import pytest
+import torch
+import transformers
+from transformers.models.llama import modeling_llama
+
+from experts import RemoteModelForCausalLM
+from experts.kv_cache import KVCache
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.kernels.linear import linear
+from experts.models.kernels.stacks import StackForward
+from experts.models.kernels.token import LAYERS
+from experts.models.storage.checkpoint import Checkpoint
+from experts.packed import quantize
+from experts.server.compute.adapters import HostedAdapter
+from experts.server.compute.low_rank import Term
+from experts.server.hosting import identity
+from tests.helpers import reused_node, serve_here
+from tests.models import tiny
+
+X = torch.randn(1, 16, 64, generator=torch.Generator().manual_seed(0)).mul(0.05).bfloat16()
+USUAL = {
+    "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.1},
+    "granitemoe": {"residual_multiplier": 0.3, "intermediate_size": 64},
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {},  # its window ends halfway
+    "mixtral": {},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {},
+}
+
+
+def saved(folder, kind, layers=1):
+    model = tiny.model(kind, **USUAL.get(kind, {}), num_hidden_layers=layers)
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * (weight.ndim == 1)  # norms and biases start flat
+    model.bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+def block_of(folder, kind, packing=""):
+    return BlockLoader(Checkpoint(saved(folder, kind), packing)).block(0)
+
+
+@torch.inference_mode()
+def assert_decodes_as_its_forward(block):
+    store, outputs = KVCache(), []
+    for start, stop in [(0, 4), *((at, at + 1) for at in range(4, X.shape[1]))]:
+        step = store.begin(1, 0, [start], torch.arange(start, stop)[None])
+        outputs.append(block.forward_cached(X[:, start:stop], step))
+        step.finish()
+    expected = block(X).float()
+    errors = (torch.cat(outputs, 1) - expected).norm(dim=2) / expected.norm(dim=2)
+    assert (errors > 0.03).sum() <= 1, errors  # rounding may give one token other experts
+
+
+@pytest.mark.parametrize(
+    ("kind", "packing"), [*((kind, "") for kind in USUAL), ("granitemoe", "int8"), ("granitemoe", "int4")]
+)
+def test_each_usual_layer_takes_the_short_way_and_keeps_its_identity(tmp_path, kind, packing):
+    assert len(USUAL) == len(LAYERS)
+    before = identity.examine(block := block_of(tmp_path, kind, packing)).identity
+    assert_decodes_as_its_forward(block)
+    assert block._session_layer()._token
+    assert identity.examine(block).identity == before
+
+
+@pytest.mark.parametrize(("kind", "packing"), [("gpt_oss", ""), ("gpt_oss", "int8"), ("olmoe", "")])
+def test_other_layers_have_their_experts_run_by_rows(tmp_path, kind, packing):
+    assert_decodes_as_its_forward(block := block_of(tmp_path, kind, packing))
+    assert isinstance(block._session_layer()._twin.mlp.experts.forward, StackForward)
+
+
+def test_a_layer_that_transformers_has_changed_runs_as_it_says(tmp_path, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    assert_decodes_as_its_forward(block := block_of(tmp_path, "llama"))
+    assert not block._session_layer()._token
+
+
+@pytest.mark.parametrize("key", ["self_attn.v_proj.weight", "block_sparse_moe.experts.down_proj"])
+def test_a_step_follows_adapters_and_trained_weights(tmp_path, key):
+    assert_decodes_as_its_forward(block := block_of(tmp_path, "granitemoe"))
+    *lead, rows, columns = (weight := block.layer.get_parameter(key)).shape
+    term = Term(torch.randn(*lead, 8, columns), torch.randn(*lead, rows, 8), 0.05, 0.0, None)
+    with HostedAdapter(block, [{f"layer.{key}": [term]}]).applied():
+        assert_decodes_as_its_forward(block)
+    weight.data.neg_()
+    assert_decodes_as_its_forward(block)
+
+
+@torch.no_grad()
+def test_a_packed_weight_that_has_run_can_be_pickled_and_replaced():
+    x, (one, other) = X[0, :1], (quantize(torch.randn(64, 64).bfloat16(), "int8") for _ in range(2))
+    assert torch.equal(linear(x, one), linear(x, pickle.loads(pickle.dumps(one))))
+    one.data = other
+    assert torch.equal(linear(x, one), linear(x, other))
+
+
+def test_a_lost_server_changes_no_bit_in_bfloat16(tmp_path):
+    folder = saved(tmp_path, "granitemoe", layers=2)
+    with ExitStack() as stack:
+        dht = stack.enter_context(reused_node())
+        blocks = dict(CheckpointBlocks(BlockLoader(Checkpoint(folder)), None))
+        first = stack.enter_context(serve_here(dht, blocks))
+        model = RemoteModelForCausalLM.from_pretrained(folder, dht=dht)
+        config = transformers.GenerationConfig(
+            min_new_tokens=24, max_new_tokens=24, output_logits=True, return_dict_in_generate=True
+        )
+
+        def replace_server(ids, scores):
+            if ids.shape[1] == 24:
+                stack.enter_context(serve_here(dht, blocks))
+                first.close()
+            return scores
+
+        calm, failed = (
+            torch.cat(model.generate(torch.arange(3, 11)[None], config, logits_processor=own).logits)
+            for own in ([], [replace_server])
+        )
+        assert torch.equal(calm, failed)
