@@ -3,7 +3,8 @@
 import copy
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from experts.errors import UsageError, few, one_line
 from experts.row_groups import by_groups
 
 DEFAULT = ""  # the name of `--adapter PATH`, or without that of the model itself
+
+_names_by_row: ContextVar[Sequence[str]] = ContextVar("names_by_row", default=())
 
 
 def read_flags(flags: Sequence[str]) -> dict[str, Path]:
@@ -47,19 +50,24 @@ class ServedAdapters:
         self.leads: dict[str, list[int]] = {name: [] for name in (DEFAULT, *folders)}
         self.virtual: torch.Tensor | None = None
         self._states: dict[str, States] = {name: {} for name in self.leads}
-        self._rows: Sequence[str] = ()
         layered = {name: folder for name, folder in folders.items() if not self._prompt(model, name, folder)}
         if layered:
             self._load(model, layered)
 
     @contextmanager
     def on_rows(self, names: Sequence[str]) -> Iterator[None]:
-        """The model's calls are of as many rows meanwhile. For one thread."""
-        self._rows, outer = names, adapters_by_row.set([self._states[name] for name in names])
+        """The model's calls are of as many rows meanwhile, on this thread."""
+        outer_names = _names_by_row.set(names)
+        outer = adapters_by_row.set([self._states[name] for name in names])
         try:
             yield
         finally:
             adapters_by_row.reset(outer)
+            _names_by_row.reset(outer_names)
+
+    def on_some(self, rows: slice) -> AbstractContextManager[None]:
+        """Within `on_rows`, for calls of only these."""
+        return self.on_rows(_names_by_row.get()[rows])
 
     def _prompt(self, model: Any, name: str, folder: Path) -> bool:
         """Takes it if it is a tuned prompt."""
@@ -115,7 +123,9 @@ class ServedAdapters:
             vars(layer)["forward"] = partial(self._forward, own)
 
     def _forward(self, layers: Mapping[str, nn.Module], /, *args: Any, **kwargs: Any) -> Any:
-        return by_groups(self._rows, lambda name, /, *a, **k: layers[name].forward(*a, **k), *args, **kwargs)
+        return by_groups(
+            _names_by_row.get(), lambda name, /, *a, **k: layers[name].forward(*a, **k), *args, **kwargs
+        )
 
 
 @contextmanager

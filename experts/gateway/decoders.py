@@ -4,7 +4,8 @@ Shapes: a step brings T tokens for each of B neighbouring rows; the vocabulary h
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import torch
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
 from experts.gateway.adapter import DEFAULT, ServedAdapters
-from experts.kv_cache import KVCache
+from experts.gateway.overlap import Overlap
+from experts.kv_cache import KVCache, Step
 from experts.models.blocks.attention import cache_needs, next_logits
 from experts.models.blocks.causal import ChainForCausalLM
 from experts.models.blocks.rotary import isolate_rows, steady_length
@@ -47,6 +49,9 @@ class Decoder(ABC):
     @abstractmethod
     def arrange(self, order: Sequence[int]) -> None:
         """Row i becomes what row `order[i]` was, or empty for -1. With no rows, the caches are freed."""
+
+    def close(self) -> None:
+        self.arrange([])
 
     def step(
         self, first: int, texts: Sequence[Sequence[int]], ahead: int = 0, adapters: Sequence[str] = ()
@@ -131,6 +136,7 @@ class MoeDecoder(Decoder):
         super().__init__(model, adapters)
         self._store, self._needs = KVCache(), cache_needs(model.config.get_text_config())
         self._mixes_rows = not any(self._needs.states)
+        self._overlap = Overlap(model)
         isolate_rows(model)
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -139,15 +145,36 @@ class MoeDecoder(Decoder):
         else:
             self._store = KVCache()
 
+    def close(self) -> None:
+        super().close()
+        self._overlap.close()
+
     def _lengths(self) -> list[int]:
         return self._store.lengths
 
     def _run(
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
-        step = self._store.begin(len(self._store.lengths), first, starts, positions)
-        logits = next_logits(self._model, step, self._needs, **self._inputs(tokens))
-        step.finish()
+        store, steps = self._store, list[Step]()
+
+        def run(step: Step, rows: slice) -> torch.Tensor:
+            with self.adapters.on_some(rows):
+                return next_logits(self._model, step, self._needs, **self._inputs(tokens[rows]))
+
+        def prepare(parts: Sequence[slice]) -> list[Callable[[], torch.Tensor]]:
+            # All begin before any runs, since beginning may move the cache.
+            for rows in parts:
+                steps.append(
+                    store.begin(len(store.lengths), first + rows.start, starts[rows], positions[rows])
+                )
+            return [partial(run, *pair) for pair in zip(steps, parts, strict=True)]
+
+        if tokens.shape[1] == 1:
+            logits = self._overlap.step(len(tokens), prepare)
+        else:
+            logits = prepare([slice(0, len(tokens))])[0]()
+        for step in steps:
+            step.finish()
         return logits
 
 

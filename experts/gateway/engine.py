@@ -133,7 +133,7 @@ class Engine:
                     self._fail(self._running, error)
                     self._keep([])
         self._fail([*self._running, *self._waiting], NoReplicaError("the gateway is shutting down"))
-        self._decoder.arrange([])
+        self._decoder.close()
 
     def _admit(self) -> None:
         """Gives rows to waiting jobs. Waits if there is nothing to do."""

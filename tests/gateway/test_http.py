@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ import torch
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
+from balancer.trial import Trial
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.errors import UsageError
 from experts.gateway.app import open_gateway
@@ -24,6 +26,7 @@ from experts.http import HttpServer
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
+from experts.moe.experts import RemoteExperts
 from tests.helpers import eventually, start, usage
 from tests.models import tiny
 
@@ -124,6 +127,36 @@ def test_each_of_many_mixed_requests_gets_the_text_that_it_would_get_alone(swarm
         == [locally(local, p, own["max_new_tokens"]) for _, (p, own) in greedy]
         != []
     )
+
+
+def test_two_halves_of_a_batch_wait_for_experts_at_once_and_no_text_changes(
+    swarm, moe, tmp_path, monkeypatch
+):
+    config = peft.LoraConfig(target_modules="all-linear", r=2)
+    models = {moe: tiny.load(moe), "tuned": saved_adapter(moe, tmp_path, config)}
+    requests = [("Hello", moe), ("a", "tuned"), ("abc abc", "tuned"), ("Hello", "tuned"), ("cab", moe)]
+    both, mix, met = threading.Barrier(2, timeout=60), RemoteExperts.forward, []
+
+    def meet(layer, x, *choices):
+        if layer._forward_pre_hooks:  # a half gets no further until the other has come to the same layer
+            met.append((both.wait(), len(x))[1])
+        return mix(layer, x, *choices)
+
+    def ask(request):
+        body = {"prompt": request[0], "model": request[1], "max_tokens": 40, "temperature": 0}
+        return client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    monkeypatch.setattr(Trial, "choose", lambda *_: True)
+    monkeypatch.setattr(Trial, "observe", lambda *_: None)
+    monkeypatch.setattr(RemoteExperts, "forward", meet)
+    with gateway(swarm, moe, adapters=[f"tuned={tmp_path}"]) as client, ThreadPoolExecutor(5) as threads:
+        step, engine = client.service.decoder.step, client.service.engine
+        client.service.decoder.step = lambda *args: (
+            eventually(lambda: met or sum(engine.load()) == 5) and step(*args)
+        )
+        texts = list(threads.map(ask, requests))
+    assert texts == [locally(models[name], prompt, 40) for prompt, name in requests]
+    assert {2, 3} <= set(met)
 
 
 def test_a_request_too_long_for_the_caches_waits_its_turn_and_its_neighbours_go_on(swarm, dense):
