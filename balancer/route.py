@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from balancer.calls.measure import Quote
+from balancer.calls.measure import Quote, Work
 
 HOP_S = 5e-4  # the Python on both ends of one more request
 MAX_MICRO_BATCHES = 32  # three stages then idle 6% of the time
+_GRADIENT_BYTE_S = 1e-9  # the least that a returned gradient costs: to make, copy and add up
+_SESSION_STEPS = 256  # that a session is expected to decode
 _WORTH = 0.99  # a finer cut must save 1%: the estimates are no more exact
 
 
@@ -72,20 +74,30 @@ def fastest_route(quotes: Sequence[Mapping[str, Quote]]) -> list[Span]:
     return route
 
 
+def mean_step(first: Work, tokens: int) -> Work:
+    """Of a session whose first step has `tokens` in each row. It keeps its route for all that it decodes."""
+    share = (1 + _SESSION_STEPS / max(1, tokens)) / (1 + _SESSION_STEPS)
+    return Work(first.rows * share, int(first.nbytes * share))
+
+
 def count_micro_batches(
     route: Sequence[Span],
     quotes: Sequence[Mapping[str, Quote]],
     rows: int,
     hosts: Sequence[Mapping[str, float]] = (),
+    returned_bytes: Sequence[int] = (),
 ) -> int:
     """More of them keep more servers at work, and each pays every block's fixed cost again.
 
     Each of `hosts` has the share of its cores that each server needs, which limits their overlap.
+    `returned_bytes` has, for each block, the gradients that every micro-batch brings back whole.
     """
     stages: dict[str, tuple[float, float]] = {}
     for server, start, stop in route:
         fixed_s, rows_s = stages.get(server, (0.0, 0.0))
         own = [offers[server] for offers in quotes[start:stop]]
+        for quote, nbytes in zip(own, returned_bytes[start:stop], strict=False):
+            fixed_s += nbytes * max(quote.byte_s, _GRADIENT_BYTE_S)
         stages[server] = (
             fixed_s + HOP_S + sum(quote.fixed_s for quote in own),
             rows_s + sum(quote.rows_s for quote in own),

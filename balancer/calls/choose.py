@@ -33,7 +33,7 @@ _CROWD_DRAWS = 3  # more would trust stale news enough to herd
 _CROWD_MARGIN = 0.8  # a later draw must promise this fraction of the first one's latency
 _MAX_PRESSURE = 5.0  # how many times a queue counts at 80% load and above
 _PROBE_EVERY = 250  # picks: rare enough to stay out of the 99th percentile
-_PROBE_PATIENCE = 30.0  # a replica is left alone this many times its cost, so probes take 3% of our time
+_PROBE_PATIENCE = 100.0  # a replica is left alone this many times its cost, so probes take 1% of our time
 _HEDGE = (2.0, 0.005)  # times the predicted latency, plus a floor above a scheduler's slice
 _LONG_S = 0.5  # a shorter request is never overdue
 _REWEIGH_S = 1.0  # gRPC's period for recomputing weights
@@ -86,7 +86,7 @@ class Balancer:
         for key, replica in self._replicas.items():
             if key in offers:
                 replica.fade(now - self._updated_at, now)
-        members = {key: self._publish(key, offer) for key, offer in offers.items()}
+        members = {key: self._publish(key, offer, now) for key, offer in offers.items()}
         if members.keys() != self._replicas.keys():
             self._order = list(members.values())
             self._rng.shuffle(self._order)  # or all clients would break ties alike
@@ -106,11 +106,15 @@ class Balancer:
         if gone := {self._replicas.pop(key) for key in news if key not in offers and key in self._replicas}:
             self._order = [replica for replica in self._order if replica not in gone]
         for key in (key for key in news if key in offers):
-            replica = self._publish(key, offers[key])
+            replica = self._publish(key, offers[key], now)
             if key not in self._replicas:
                 self._replicas[key] = replica
                 self._order.insert(self._rng.randint(0, len(self._order)), replica)
         self._forget_draws()
+
+    def device(self, replica_id: str) -> Device:
+        """Of any server, whether or not it is in this pool. One that nobody holds is forgotten."""
+        return self._devices.get(replica_id) or self._devices.setdefault(replica_id, Device())
 
     def set_reachable(self, replica_id: str, reachable: bool) -> None:
         """An unreachable replica is never picked."""
@@ -144,7 +148,7 @@ class Balancer:
             replicas = list(dict.fromkeys([first, *self._draw(2 * MAX_PARTS, now)]))
         replicas = [r for r in replicas if r.out_until <= now]
         counts = divide(rows, [lane(r, work, now, self._crowd.present) for r in replicas]) if replicas else {}
-        if len(counts) < 2:
+        if not counts or (len(counts) == 1 and self._informed):  # until then `first` is only whose turn it is
             return [self._book(first, work, now)]
         return [
             self._book(replicas[at], work._replace(rows=count, nbytes=work.nbytes * count // rows), now)
@@ -222,9 +226,10 @@ class Balancer:
             replica.rests_until = max(replica.rests_until, until)
             replica.out_until = max(replica.out_until, until)
 
-    def _publish(self, key: str, offer: Offer) -> Estimate:
+    def _publish(self, key: str, offer: Offer, now: float) -> Estimate:
         if (replica := self._replicas.get(key)) is None:
-            replica = Estimate(key, self._devices.setdefault(key, Device()))
+            replica = Estimate(key, self.device(key))
+            replica.listed_at = now
             if self._informed:
                 replica.start_slowly()
         replica.publish(offer, believable(offer.capacity) or self._mean_capacity, self._backward_factor)
@@ -287,7 +292,7 @@ class Balancer:
             if r.out_until <= now
             and r.id not in avoid
             and not r.device.calls
-            and now - r.tried_at > _PROBE_PATIENCE * (r.cost_s(work) + r.device.latency_s)
+            and now - max(r.tried_at, r.listed_at) > _PROBE_PATIENCE * (r.cost_s(work) + r.device.latency_s)
         ]
         return min(idle, key=lambda r: r.tried_at, default=None)
 

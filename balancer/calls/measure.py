@@ -34,6 +34,8 @@ _OWED_WEIGHT = 0.5  # an owed backward may come before this request, or long aft
 _BUSY_PRICE = 20.0  # a part on a busy replica must gain this many fixed costs, so under 5% is wasted
 _RESTING_S = 10.0  # added to the quote of a replica that has failed lately, so that it is the last resort
 _MAX_LOAD = 0.75  # a quote grows at most fourfold with load, some of which is our own
+_LOAD_LAG_S = 8.0  # for so long a published load may show work that is over
+_OWN_LOAD = 0.1  # what our own load counts for: enough that our sessions spread over equal servers
 
 
 class Offer(NamedTuple):
@@ -70,6 +72,7 @@ class Quote(NamedTuple):
     hop_s: float  # getting there, and waiting for the device: paid once for neighbouring blocks
     fixed_s: float
     rows_s: float
+    byte_s: float = 0.0  # for one more byte, in one direction
 
 
 class Outcome(Enum):
@@ -93,6 +96,8 @@ class Device:
         self.others_s = 0.0  # other clients' backlog, as last reported
         self.heard_at = -math.inf
         self.latency_s = 0.0  # there and back
+        self.distance_s = 0.0  # of that, what pings have shown, and so is never forgotten
+        self.pinged_at = -math.inf
         self.byte_s = 0.0  # per byte of request, its reply included
         self.lot = 0.0  # drawn once it is in a pool too large to quote whole
         self._link_samples = 0
@@ -117,7 +122,13 @@ class Device:
     def fade(self, kept: float, since: float, now: float) -> None:
         """Forgets some of a slow link, unless another pool has used it or has done so since `since`."""
         if max(self.heard_at, self._faded_at) <= since:
-            self.latency_s, self.byte_s, self._faded_at = self.latency_s * kept, self.byte_s * kept, now
+            self.latency_s = self.distance_s + (self.latency_s - self.distance_s) * kept
+            self.byte_s, self._faded_at = self.byte_s * kept, now
+
+    def observe_distance(self, seconds: float) -> None:
+        """Learns from a ping. What calls have taken beyond the distance stands."""
+        self.latency_s = max(seconds, self.latency_s - max(0.0, self.distance_s - seconds))
+        self.distance_s = seconds
 
     def observe_link(self, nbytes: int, seconds: float) -> None:
         self._link_samples += 1
@@ -128,6 +139,8 @@ class Device:
         else:
             error = max(0.0, seconds - nbytes * self.byte_s) - self.latency_s
             self.latency_s += error * (rise if error > 0 else _FALL)
+            if self.latency_s < self.distance_s:
+                self.distance_s = self.latency_s
 
 
 Devices = WeakValueDictionary[str, Device]  # by replica id; an entry goes with its last pool and ticket
@@ -193,7 +206,7 @@ class Estimate(Health):
         self.backward_ratio = 1.0
         self.load = 0.0
         self.caution = 1.0
-        self.tried_at = -math.inf
+        self.tried_at = self.listed_at = -math.inf
         self.dealt_s = 0.0  # the work that it was dealt in turn, in its own seconds
         self._published = (0.0, 0.0, 1.0)
         self._timings = 0  # since the last surprise
@@ -419,10 +432,13 @@ def lane(replica: Estimate, work: Work, now: float, crowded: bool) -> Lane:
 def quote(replica: Estimate, work: Work, now: float) -> Quote:
     """For one block of a chain."""
     device, slowdown = replica.device, crowding(replica)
+    if now - device.heard_at < _LOAD_LAG_S and not device.others_s:
+        # Our last reply met no other work, so the load is ours, and would follow us to any other server.
+        slowdown = 1 + _OWN_LOAD * replica.load
     hop_s = device.wait_s(now) + device.owed_s * _OWED_WEIGHT + work.nbytes * device.byte_s
     hop_s += _RESTING_S if replica.out_until > now else 0.0
     fixed_s = (work.forward + work.backward) * replica.fixed_s
-    return Quote(hop_s, fixed_s * slowdown, (replica.cost_s(work) - fixed_s) * slowdown)
+    return Quote(hop_s, fixed_s * slowdown, (replica.cost_s(work) - fixed_s) * slowdown, device.byte_s / 2)
 
 
 def debt_s(replica: Estimate, work: Work) -> float:

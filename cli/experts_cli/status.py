@@ -76,7 +76,13 @@ def _as_json(snapshot: "Snapshot") -> dict[str, object]:
 
     pools = {
         uid: [
-            {**vars(one.record), "state": one.state, "note": one.note, "step": one.record.version[-1]}
+            {
+                **vars(one.record),
+                "state": one.state,
+                "note": one.note,
+                "slows": one.slows,
+                "step": one.record.version[-1],
+            }
             for one in snapshot.pools[uid]
         ]
         for uid in sorted(snapshot.pools, key=natural)

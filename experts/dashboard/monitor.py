@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from experts.dashboard.snapshot import Hang, History, Listing, Snapshot, servers_of, union
 from experts.errors import ExpertsError, Refusal, SwarmError
 from experts.swarm.dial import reach
+from experts.swarm.dial.ping import distances_s
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
@@ -24,6 +26,8 @@ _JOIN_S = 1.0  # a lookup that is still out ends with the DHT
 logger = logging.getLogger(__name__)
 
 PING_S = 4.0  # a busy server answers well within this, and a frozen one still shows within 10 s
+_TIMED_EVERY_S = 20.0  # a server's distance takes a connection and several pings
+_TIMING_S = 1.0  # for them all: a server that freezes meanwhile must still show soon
 MAX_PINGS = 128  # in flight; only silent servers hold a thread for long
 
 
@@ -76,7 +80,9 @@ class Monitor:
     def _refresh(self, wait_s: float = QUICK_S) -> None:
         listing, error = self._found
         faults = self._prober.probe(servers_of(listing), wait_s)
-        self.snapshot = self._history.update(listing, faults, time.monotonic(), error)
+        self.snapshot = self._history.update(
+            listing, faults, time.monotonic(), error, self._prober.distances_s
+        )
 
 
 class Prober:
@@ -88,22 +94,27 @@ class Prober:
     def __init__(self, dht: DHT) -> None:
         self._dht = dht
         self._threads = ThreadPoolExecutor(MAX_PINGS, "experts-probe")
-        self._pings: dict[str, Future[str]] = {}
+        self._pings: dict[str, Future[tuple[str, float | None]]] = {}
         self._links: dict[str, Link] = {}  # held so that their connections stay open
         self._faults: dict[str, str] = {}
+        self.distances_s: dict[str, float] = {}
+        self._timed_at: dict[str, float] = {}
 
     def probe(self, servers: Mapping[str, ReplicaRecord], wait_s: float) -> dict[str, str]:
         """By server id, what its last ping found wrong, or "". One whose first is still out is left out."""
         self._collect()
         for server_id in self._links.keys() - servers.keys():
             del self._links[server_id]
-            self._faults.pop(server_id, None)
+            for known in (self._faults, self.distances_s, self._timed_at):
+                known.pop(server_id, None)
             if ping := self._pings.pop(server_id, None):
                 ping.cancel()
         for server_id in servers.keys() - self._pings.keys():
             record = servers[server_id]
             link = self._links[server_id] = reach(self._dht, server_id, record.address, record.p2p)
-            self._pings[server_id] = self._threads.submit(_ping, link)
+            if timed := time.monotonic() >= self._timed_at.get(server_id, -math.inf) + _TIMED_EVERY_S:
+                self._timed_at[server_id] = time.monotonic()
+            self._pings[server_id] = self._threads.submit(_look_at, link, timed)
         wait(self._pings.values(), wait_s)
         self._collect()
         return dict(self._faults)
@@ -114,7 +125,16 @@ class Prober:
 
     def _collect(self) -> None:
         for server_id in [server_id for server_id, ping in self._pings.items() if ping.done()]:
-            self._faults[server_id] = self._pings.pop(server_id).result()
+            self._faults[server_id], distance_s = self._pings.pop(server_id).result()
+            if distance_s is not None:
+                self.distances_s[server_id] = distance_s
+
+
+def _look_at(link: Link, timed: bool) -> tuple[str, float | None]:
+    """What is wrong with it, and its distance if that is wanted."""
+    if (fault := _ping(link)) or not timed:
+        return fault, None
+    return "", min(distances_s(link, time.monotonic() + _TIMING_S), default=None)
 
 
 def _ping(link: Link) -> str:

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from experts.dashboard.laggards import laggards
 from experts.swarm.records import ReplicaRecord
 
 SERVING, HUNG, UNREACHABLE, GONE = "serving", "hung", "unreachable", "gone"
@@ -32,6 +33,7 @@ class ReplicaStatus:
     note: str
     demands: tuple[float, ...]  # the latest samples
     listed_at: float
+    slows: str = ""  # why clients leave its server out although it serves, if they do
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,14 @@ class History:
         self._loads: dict[str, deque[float | None]] = {}
         self._sample_at = 0.0
 
-    def update(self, listing: Listing, faults: Mapping[str, str], now: float, error: str = "") -> Snapshot:
+    def update(
+        self,
+        listing: Listing,
+        faults: Mapping[str, str],
+        now: float,
+        error: str = "",
+        distances_s: Mapping[str, float] | None = None,
+    ) -> Snapshot:
         """`faults` has, by server id, why its last ping failed, or a Hang, or "" if all is well."""
         if sample := now >= self._sample_at:
             self._sample_at = (now // SAMPLE_S + 1) * SAMPLE_S
@@ -75,6 +84,10 @@ class History:
             for pool in listing.values()
             for record in pool
         }
+        slow = laggards((one.record for one in present.values() if one.state == SERVING), distances_s or {})
+        for key, one in present.items():
+            if one.state == SERVING and one.record.id in slow:
+                present[key] = replace(one, slows=slow[one.record.id])
         left = [
             (key, ReplicaStatus(old.record, GONE, "it is no longer listed", (0.0,), old.listed_at))
             for key, old in self._statuses.items()

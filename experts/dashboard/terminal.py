@@ -35,6 +35,8 @@ def render(view: View, width: int, plain: bool = False) -> RenderableType:
     replicas = [replica for group in view.groups for span in group.spans for replica in span.replicas]
     notes = dict.fromkeys((one.server, one.state, one.note) for one in replicas if one.note)
     parts += [_text(f"{key} is {state}: {note}", _style(state)) for key, state, note in notes]
+    slow = {one.server: one for one in replicas if one.slows}
+    parts += [_text(f"{key} on {one.host}: {one.slows}", "yellow") for key, one in slow.items()]
     for group in view.groups:
         parts += [Text(), _text(f"{group.name}  {group.served:,} of {group.total:,} served", "bold")]
         parts += _coverage(group)

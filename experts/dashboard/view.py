@@ -30,6 +30,7 @@ class ReplicaView:
     device: str
     state: str
     note: str
+    slows: str
     train: str
     identity: str  # "" in a span of several pools
     capacity: float | None  # for one pool: a server's replicas share its device
@@ -130,6 +131,7 @@ def pool_view(name: str, pools: Pools) -> PoolView:
                 device=record.device,
                 state=first.state,
                 note=first.note,
+                slows=first.slows,
                 train="frozen" if record.train == "frozen" else f"{record.train}, step {record.version[-1]}",
                 identity=record.identity[:8] if len(pools) == 1 else "",
                 capacity=capacity,

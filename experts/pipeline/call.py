@@ -43,7 +43,9 @@ def plan_chain(
     work = Work(size_of(pools, tensors), tensors[0].nbytes)
     route = RouteFinder(pools, request.timeouts).route(0, len(pools), work)
     rowwise = all(replica.record.rowwise for span in route for replica in span.replicas)
-    count = micro_batches or (plan_micro_batches(pools, route, work, rows) if rowwise else 1)
+    count = micro_batches or (
+        plan_micro_batches(pools, route, work, rows, request.adapters) if rowwise else 1
+    )
     if count == 1 or not (per_row := per_row_tensors(request, pools, tensors, _vouched(request, tensors))):
         return whole
     pieces = [(_MicroBatch(pools, modes, request), cut) for cut in slices(even_sizes(rows, count))]

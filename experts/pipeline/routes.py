@@ -10,6 +10,7 @@ import torch
 
 from balancer.calls.measure import Quote, Work
 from balancer.route import Plan, Span, count_micro_batches, fastest_route
+from experts.client.call.adapters import CallAdapters
 from experts.client.call.retry import Retries, Timeouts
 from experts.client.call.runner import Attempt, Elsewhere, Steps
 from experts.client.pool.pool import Booking, Pool
@@ -106,17 +107,26 @@ class RouteFinder:
         return _Quotes(start, *zip(*found, strict=True))
 
 
-def plan_micro_batches(pools: Sequence[Pool], route: Sequence[ServerSpan], work: Work, rows: int) -> int:
+def plan_micro_batches(
+    pools: Sequence[Pool],
+    route: Sequence[ServerSpan],
+    work: Work,
+    rows: int,
+    adapters: CallAdapters | None = None,
+) -> int:
     """Into how many parts a batch of `rows` is best cut on this route."""
     if rows < 2 or len(route) < 2:
         return 1
+    returned = [adapters.returned_bytes(pool) for pool in pools] if adapters else []
+    if any(returned):  # they come with the backward, so they are weighed against both passes
+        work = work._replace(backward=True)
     quotes = [pool.quotes(work, ())[1] for pool in pools]
     spans = [Span(one.replicas[0].id, one.start, one.stop) for one in route]
     listed = all(span.server in own for span in spans for own in quotes[span.start : span.stop])
     hosts: dict[str, dict[str, float]] = {}
     for record in (one.replicas[0].record for one in route):
         hosts.setdefault(record.hostname, {})[record.id] = record.cpu_share
-    return count_micro_batches(spans, quotes, rows, list(hosts.values())) if listed else 1
+    return count_micro_batches(spans, quotes, rows, list(hosts.values()), returned) if listed else 1
 
 
 def size_of(pools: Sequence[Pool], tensors: Sequence[torch.Tensor]) -> int:

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from balancer.calls.measure import Work
+from balancer.route import mean_step
 from experts.client.call.adapters import CallAdapters
 from experts.client.call.call import autocast_of, with_randomness
 from experts.client.call.compression import Compression
@@ -162,7 +163,7 @@ class Stages:
         """Each stage's input, and then the output. None if a server failed: a step may be made twice."""
         work = self._work(hidden)
         while broken := next((stage for stage in self._stages if not stage.cache), None):
-            yield from self._rebuild(finder, request, broken, work)
+            yield from self._rebuild(finder, request, broken, mean_step(work, hidden.shape[1]))
 
         def micro_batch(rows: slice) -> Steps[list[Result]]:
             passed = [Result(None, [hidden[rows]], [], request.random_state)]

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from balancer.calls.choose import Balancer
-from balancer.calls.measure import Devices, Offer, Quote, Work
-from balancer.route import HOP_S, Plan, Span, count_micro_batches, fastest_route, weakest_span
+from balancer.calls.measure import Devices, Offer, Outcome, Quote, Report, Work
+from balancer.route import HOP_S, Plan, Span, count_micro_batches, fastest_route, mean_step, weakest_span
 
 
 def cost_s(servers, quotes):
@@ -60,6 +60,12 @@ def test_servers_that_each_need_all_of_one_hosts_cores_get_whole_batches():
     assert count_micro_batches(route, quotes, 16, [{"a": 0.9, "b": 0.9}]) == 1
 
 
+def test_gradients_that_each_micro_batch_returns_whole_make_them_fewer():
+    route, quotes = [Span("a", 0, 1), Span("b", 1, 2)], [{key: Quote(0.0, 0.0, 0.1, 1e-8)} for key in "ab"]
+    counts = [count_micro_batches(route, quotes, 64, (), [nbytes] * 2) for nbytes in (0, 10**6, 10**8)]
+    assert counts[0] > counts[1] > counts[2] == 1
+
+
 def test_newcomers_cover_the_gaps_first_and_then_help_the_weakest():
     assert weakest_span([0, 0, 0, 0], [1] * 4, 3) == range(3)
     assert weakest_span([5, 0, 5, 9, 0, 0], [1] * 6, 3) == range(3)
@@ -100,3 +106,49 @@ def test_one_client_can_keep_every_server_of_a_large_chain_busy():
         for balancer in balancers:
             balancer.book(span.server, Work(8), 0.0)
     assert used == CROWD.keys()
+
+
+def near_and_far(far_capacity, load=0.0):
+    (balancer,) = chain({"near": Offer(100.0, load=load), "far": Offer(far_capacity)}, blocks=1)
+    balancer.device("far").observe_distance(0.03)
+    return balancer
+
+
+def server_for(balancer, work, now):
+    return fastest_route([balancer.quotes(work, now)] * 2)[0].server
+
+
+def test_a_session_is_routed_for_its_decoding_and_not_for_its_prompt():
+    balancer, prompt = near_and_far(110.0), Work(500)
+    assert server_for(balancer, prompt, 0.0) == "far"
+    assert server_for(balancer, mean_step(prompt, 500), 0.0) == "near"
+
+
+@pytest.mark.parametrize(("backlog_s", "expected"), [(0.0, "near"), (0.01, "far")])
+def test_only_the_load_of_other_clients_sends_a_session_far_away(backlog_s, expected):
+    balancer = near_and_far(100.0, load=0.9)
+    balancer.finish(balancer.book("near", Work(1), 0.0), Outcome.DONE, 0.01, Report(0.0, 0.01, backlog_s))
+    assert server_for(balancer, Work(1), 0.02) == expected
+
+
+def test_a_distance_is_never_forgotten_until_a_ping_shows_another():
+    balancer = near_and_far(200.0)
+    for now in range(10, 1000, 10):
+        balancer.update({"near": Offer(100.0), "far": Offer(200.0)}, now)
+    assert server_for(balancer, Work(1), 1000) == "near"
+    balancer.device("far").observe_distance(0.0)
+    assert server_for(balancer, Work(1), 1000) == "far"
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("capacity", "distance_s"), [(100.0, 0.0), (1000.0, 0.03)])
+def test_small_split_calls_lose_little_to_a_slow_or_distant_replica(capacity, distance_s, seed):
+    capacities, now = {"near": 1000.0, "extra": capacity}, 0.0
+    (balancer,) = chain({key: Offer(rate) for key, rate in capacities.items()}, 1, seed)
+    balancer.device("extra").observe_distance(distance_s)
+    for calls in range(1, 1000):
+        (ticket,) = balancer.split(Work(2), now)
+        compute_s = 2 / capacities[ticket.replica_id]
+        now += compute_s + distance_s * (ticket.replica_id == "extra")
+        balancer.finish(ticket, Outcome.DONE, now, Report(0.0, compute_s, 0.0))
+        assert now < 1.02 * calls * 0.002

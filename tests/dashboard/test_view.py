@@ -53,6 +53,19 @@ def test_work_is_shared_among_the_listed_and_capacity_among_those_that_serve():
     ]
 
 
+@pytest.mark.parametrize("unit", ["rows", "tokens"])
+def test_a_server_that_would_slow_decoding_is_named_with_the_reason(unit):
+    capacities = {"near": 500.0, "alike": 300.0, "slow": 50.0, "far": 500.0, "needed": 50.0}
+    records = [
+        record(f"ffn.{i}", key, capacity=c, unit=unit) for key, c in capacities.items() for i in range(8)
+    ]
+    records.append(record("ffn.8", "needed", capacity=50.0, unit=unit))
+    snapshot = History().update(listing(*records), {}, 0.0, "", {"near": 0.0, "far": 0.03})
+    reasons = {one.record.id: one.slows.rpartition(": ")[2] for one in snapshot.pools["ffn.0"] if one.slows}
+    assert reasons == {"slow": "it is 10 times slower", "far": "it is 30 ms farther away"}
+    assert text(view_of(snapshot), 240).count("keep up: it is 30 ms farther away") == 1
+
+
 def test_a_server_that_stops_answering_is_gone_unless_it_stays_listed():
     seen, pools = History(), listing(record())
     assert states(seen.update(pools, {"a": ""}, 0)) == ["serving"]

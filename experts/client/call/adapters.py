@@ -84,6 +84,10 @@ class CallAdapters:
         """Of the gradients that its backward returns."""
         return len(self._places.get(pool, ()))
 
+    def returned_bytes(self, pool: Pool) -> int:
+        """Of those gradients."""
+        return sum(of_expert(self.trained[at], pool).nbytes for at in self._places.get(pool, {}).values())
+
     def check(self, pool: Pool, grads: Sequence[torch.Tensor | None]) -> None:
         for at, grad in zip(self._places.get(pool, {}).values(), grads, strict=True):
             shape = self.trained[at].shape[pool.adapter_index is not None :]

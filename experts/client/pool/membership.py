@@ -11,6 +11,7 @@ from typing import NamedTuple
 from balancer.calls.choose import Balancer
 from balancer.calls.measure import Offer
 from experts.client.pool.choice import ModelChoice
+from experts.client.pool.distance import Distances
 from experts.client.pool.replica import Replica
 from experts.errors import ExpertsError, ReplicaFault
 from experts.swarm.dial import reach
@@ -62,9 +63,10 @@ class Membership:
         self._records: list[ReplicaRecord] = []
         self._offers: dict[str, Offer] = {}
         self._warned: set[str] = set()
+        self._distances = Distances(dht, self.directory)
         self._first_lookup_by = time.monotonic() + FIRST_LOOKUP_S
         self.reset(balancer, lock)
-        self._watch = self.directory.watch(uid, _weakly(self._on_records), period_s)  # news may come at once
+        self._watch = self.directory.watch(uid, _weakly(self._on_lookup), period_s)  # news may come at once
 
     def reset(self, balancer: Balancer, lock: threading.Lock) -> None:
         """Makes anew what a forked child cannot inherit."""
@@ -200,6 +202,10 @@ class Membership:
         for one in choice.memberships if choice.chosen != before else ():
             one._dead |= dead
             one._admit()
+
+    def _on_lookup(self, records: list[ReplicaRecord]) -> None:
+        self._distances.measure(records, self._balancer, self._lock)
+        self._on_records(records)
 
     def _on_records(self, records: list[ReplicaRecord]) -> None:
         """Reads them before it takes the lock, for which all of the process's calls would wait."""

@@ -180,7 +180,7 @@ function replicaRow(replica, span) {
       h("b.host", {}, replica.host),
       h("span", {}, [...facts, span.mixed && replica.identity].filter(Boolean).join(" · ")),
     ),
-    h("span.state", {}, replica.state),
+    h("span.state", { title: replica.slows || undefined }, replica.state),
     replica.note
       ? h("p.note", { title: replica.note }, replica.note)
       : h("div.shares", {}, bar("work", replica.work_share), bar("capacity", replica.capacity_share)),
