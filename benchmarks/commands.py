@@ -1,6 +1,5 @@
 """Runs the `experts` command for a benchmark, and makes sure that it ends."""
 
-import os
 import select
 import subprocess
 import sys
@@ -9,15 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 START_TIMEOUT_S = 600.0  # a first run downloads the model
-# Idle OpenMP threads spin by default, on cores that the other processes need.
-SHARING_CORES = {**os.environ, "GOMP_SPINCOUNT": "10000"}
 EXPERTS = [str(Path(sys.executable).with_name("experts"))]
 
 Process = subprocess.Popen[str]
 
 
 @contextmanager
-def running(*command: str, env: Mapping[str, str] = SHARING_CORES, apart: bool = False) -> Iterator[Process]:
+def running(*command: str, env: Mapping[str, str] | None = None, apart: bool = False) -> Iterator[Process]:
     """`apart` gives it its own session. Linux shares the cores among sessions, so others cannot starve it."""
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env, start_new_session=apart

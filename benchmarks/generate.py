@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 import transformers
-from commands import SHARING_CORES, await_ready, running, swarm
+from commands import await_ready, running, swarm
 from contenders.torch_rpc import joined
 from torch import nn
 from torch.distributed import rpc
@@ -108,7 +108,7 @@ def main(options: argparse.Namespace) -> None:
         peers, _ = stack.enter_context(swarm(common, *halves))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
 
-        def start(role: str, at: str, env: Any = SHARING_CORES) -> "subprocess.Popen[str]":
+        def start(role: str, at: str, env: Any = None) -> "subprocess.Popen[str]":
             return stack.enter_context(
                 running(sys.executable, __file__, *sys.argv[1:], "--role", role, "--at", at, env=env)
             )

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from commands import SHARING_CORES, swarm
+from commands import swarm
 
 PROMPT = "Explain in a few paragraphs why the sky is blue."
 RUNS = 3
@@ -83,7 +83,7 @@ def main(options: argparse.Namespace) -> None:
     local = client()
     common = ["--model", options.model, "--dtype", options.dtype, "--threads", str(options.threads)]
     with swarm(common, *(["--experts", span] for span in (low, high, low))) as (peers, (first, *_)):
-        remote = client("--peers", peers, "--victim", str(first.pid), env=SHARING_CORES)
+        remote = client("--peers", peers, "--victim", str(first.pid))
 
     print("| | tokens/s | peak memory, GB | weights held, GB |\n| --- | ---: | ---: | ---: |")
     for name, run in [("transformers", local), ("client of remote experts", remote)]:

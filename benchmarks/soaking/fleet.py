@@ -1,6 +1,7 @@
 """The soak's servers, and the faults that strike them, one at a time."""
 
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from commands import EXPERTS, SHARING_CORES, Process, await_ready, running
+from commands import EXPERTS, Process, await_ready, running
 
 from soaking.hosted import ORDERS
 from soaking.usage import family
@@ -37,7 +38,7 @@ class Fleet(ExitStack):
     def start(self) -> None:
         self.faults: Counter[str] = Counter()
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="experts-soak-")))
-        self.env = {**SHARING_CORES, ORDERS: str(self._folder)}
+        self.env = {**os.environ, ORDERS: str(self._folder)}
         self.entry = self.enter_context(running(*EXPERTS, "dht", apart=True))
         self.peers = await_ready(self.entry)["peers"]
         self.servers = {(group, n): self._launch(group, n) for group in GROUPS for n in range(REPLICAS)}

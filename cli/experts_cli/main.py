@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from experts import allocator
+from experts import allocator, cores
 from experts.errors import ExpertsError, UsageError
 from experts_cli import commands, gateway, generate, serve, status, wait
 from experts_cli.config import Configurable
@@ -38,6 +38,8 @@ for command in (
 def main() -> None:
     if Path(sys.argv[0]).name == "experts" and sys.argv[1:2] == ["serve"]:
         allocator.restart_if_untuned()
+    if sys.argv[1:2] in (["serve"], ["gateway"], ["generate"]):
+        os.environ.update(cores.environment())
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.getLogger("experts").addHandler(handler)

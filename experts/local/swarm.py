@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 from torch import nn
 
-from experts import allocator
+from experts import allocator, cores
 from experts.closing import Closing
 from experts.errors import ExpertsError, UsageError
 from experts.local import child
@@ -52,13 +52,7 @@ class LocalServer:
                 [sys.executable, "-c", start, *map(str, fds), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
-                # Idle OpenMP threads spin by default, on cores that the other servers need.
-                env={
-                    "GOMP_SPINCOUNT": "10000",
-                    "KMP_BLOCKTIME": "0",
-                    **allocator.environment(),
-                    **os.environ,
-                },
+                env={**os.environ, **allocator.environment(), **cores.environment()},
                 # A notebook's interrupt goes to the whole group, and should not end the swarm.
                 start_new_session=True,
             )

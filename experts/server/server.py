@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from experts import allocator
+from experts import allocator, cores
 from experts.closing import Closing
 from experts.errors import ExpertsError
 from experts.hosts import Location
@@ -80,6 +80,7 @@ class Server(Closing):
 
                 self.metrics = MetricsPort(place_of(dht).ip, options.metrics_port)
                 stack.callback(lambda: self.metrics.close() if self.metrics else None)
+            cores.take_charge()
             self.device = choose_device(options.device)
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
             self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
@@ -150,6 +151,7 @@ class Server(Closing):
         """Its owner calls this often. Raises ExpertsError if it can serve no more, and must be closed."""
         self.sessions.drop_idle()
         allocator.give_back()
+        cores.tend()
         self._hosted.rechecks.tend()
         if fault := self._hosted.rechecks.failure:
             raise ExpertsError(f"the server has stopped, since {fault}")

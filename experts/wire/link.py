@@ -17,6 +17,7 @@ from contextlib import suppress
 
 import torch
 
+from experts import cores
 from experts.errors import Busy, ConnectionFault, ExpertsError, FrameError, Overtaken
 from experts.wire import frames, messages
 from experts.wire.frames import Frame, Header, Op
@@ -142,6 +143,9 @@ class Link:
         lane = None
         try:
             lane = self._take_lane(deadline, wait_for_lane, op is Op.PING)
+            if tensors and lane.same_host:  # the server needs the cores on which our idle threads spin
+                cores.computing = threading.current_thread().native_id or 0
+                cores.rest()
             lane.send(encoded, deadline)
         except BaseException as error:
             if lane:
@@ -250,6 +254,7 @@ class _Registry:
             link = self._links.get((server_id, address, via))
             if link is None:
                 link = self._links[server_id, address, via] = Link(server_id, address, dial)
+        cores.take_charge()
         self.keep_tending()
         return link
 
@@ -273,6 +278,7 @@ class _Registry:
     def _run(self) -> None:
         with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
             while self._tend():
+                cores.tend()
                 time.sleep(_TEND_S)
 
     def _tend(self) -> bool:

@@ -21,7 +21,7 @@ from experts.errors import (
     ReplicaFault,
     TimedOut,
 )
-from experts.hosts import with_port
+from experts.hosts import is_loopback, with_port
 from experts.wire import codecs, frames
 from experts.wire.frames import Encoded, Frame, Head, Op, Prefix
 
@@ -33,6 +33,7 @@ TICK_S = 0.25  # how often a blocked transfer looks at its deadline
 _TICK = struct.pack("ll", 0, int(TICK_S * 1e6))
 # Waking a sleeping core doubles a small call's time, so a wait that was this short last time is spun.
 _SPIN_S = 0.001
+_CORES = os.cpu_count() or 1
 _AHEAD_BYTES = 8 << 10  # a small frame takes one read: each read hands the GIL to another thread
 _PIECE_BYTES = 64 << 10  # a header takes memory as it arrives, and not as it is promised
 _MAX_BUFFERS = 512  # per sendmsg; IOV_MAX is 1024
@@ -72,6 +73,26 @@ def dial(address: Address, deadline: float) -> socket.socket:
         raise ConnectionFault(f"cannot connect to {with_port(*address)}: {error}") from None
 
 
+def _ends_here(sock: socket.socket) -> bool:
+    try:
+        near, far = sock.getsockname(), sock.getpeername()
+    except OSError:  # it is already broken
+        return False
+    return sock.family != socket.AF_UNIX and (near[0] == far[0] or is_loopback(far[0]))
+
+
+def _no_core_to_spare() -> bool:
+    """Whether more threads want to run than the host has cores. Only Linux says."""
+    try:
+        fd = os.open("/proc/loadavg", os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        return int(os.read(fd, 100).split()[3].partition(b"/")[0]) > _CORES
+    finally:
+        os.close(fd)
+
+
 class Channel:
     """One connection, used by one thread at a time. Only `interrupt` may come from another.
 
@@ -89,6 +110,7 @@ class Channel:
         if sock.family != socket.AF_UNIX:  # whose usual buffer is best: one of 2 MiB is 5 to 9% slower
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         allocator.warm_up()
+        self.same_host = _ends_here(sock)
         self._spin_s = 0.0 if sock.family == socket.AF_UNIX else _SPIN_S  # p2pd needs the cores
         self._brisk = False
         self._buffer = memoryview(bytearray(_AHEAD_BYTES))
@@ -112,6 +134,8 @@ class Channel:
         while self._brisk and time.monotonic() < started + self._spin_s:
             if self._poll.poll(0):
                 return True
+            if _no_core_to_spare():
+                break
             os.sched_yield()
         ready = bool(self._poll.poll(timeout_s * 1000))
         self._brisk = time.monotonic() < started + self._spin_s

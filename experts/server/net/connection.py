@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
 
-from experts import allocator
+from experts import allocator, cores
 from experts.errors import (
     AlreadyTrained,
     Busy,
@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 CLIENT_SILENCE_S = 60.0  # in mid-frame; long, since a client may sit in a debugger or a long collection
 _IDLE_S = 3600.0  # frees the thread and graphs of a host that vanished; a live client just dials again
+_REST_S = 1.0  # idle, until its OpenMP threads end: they would shorten the spins of those at work
 _SLOWEST_BYTES_PER_S = 10_000  # a 5 Mbit/s link that 64 lanes share: a slower frame only holds memory
 _SMALL_HEADER_BYTES = 64 << 10  # a call to 700 experts fits
 _SWELLING = 64  # the most by which a header grows when it is decoded
@@ -109,7 +110,7 @@ class Connection:
         """Returns when the connection is over, with its graphs released."""
         try:
             self.channel.shake_hands()
-            while self.channel.readable(_IDLE_S) and not self.channel.ended():
+            while self._await_request():
                 self._request_id = 0
                 self._serve_one(*self._receive_head())
         except FrameError as error:
@@ -138,6 +139,13 @@ class Connection:
             self._spoke_at = time.monotonic()
             news = {"stuck_s": self._server.worker.stuck_s()}
             self.channel.nudge(frames.encode(Frame(Op.ALIVE, self._request_id, news)))
+
+    def _await_request(self) -> bool:
+        if not self.channel.readable(_REST_S):
+            cores.rest()
+            if not self.channel.readable(_IDLE_S):
+                return False
+        return not self.channel.ended()
 
     def _receive_head(self) -> tuple[Head, int]:
         """Also the memory that the request will take."""

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from experts import cores
 from experts.errors import Busy, ReplicaFault
 from experts.limits import CEILING_S
 from experts.server.schedule.queue import Caller, FairQueue, QueuedTask, Task
@@ -91,6 +92,7 @@ class Worker:
         if not known and self._prepare_for([job]):
             self._guests.add(thread)
         if not job.error:
+            cores.computing = thread.native_id or 0
             job.run()
         self._end_turn([job])
 
@@ -141,6 +143,7 @@ class Worker:
     def _serve(self) -> None:
         prepared = False
         while jobs := self._next():
+            cores.computing = threading.get_native_id()
             if prepared := prepared or self._prepare_for(jobs):
                 self._run(jobs)
             self._end_turn(jobs)
@@ -161,8 +164,10 @@ class Worker:
             while self._turn or not self._queue:
                 if self._stopped and not self._queue:
                     return []
-                if not self._changed.wait(_PULSE_S) and self._turn and self._turn.caller:
-                    self._turn.caller.beat()
+                if not self._changed.wait(_PULSE_S):
+                    cores.rest()  # a second team of threads would shorten the spins of the one at work
+                    if self._turn and self._turn.caller:
+                        self._turn.caller.beat()
             first, *mates = jobs = self._queue.pop()
             cost_s = first.cost_s + sum(job.extra_s for job in mates)
             self._turn = _Turn(time.monotonic(), cost_s, first.caller)
