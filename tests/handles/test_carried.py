@@ -210,18 +210,20 @@ def test_a_server_with_no_room_for_copies_still_serves_them(kind):
 
 
 def copies_of(*weights):
-    """In this process. The servers' own are parameters."""
+    """In this process. The servers' own are parameters, but a thread of theirs may not yet have dropped
+    a reply that it has sent, so wait for the count.
+    """
     gc.collect()
     found = [one for one in gc.get_objects() if type(one) is torch.Tensor and one.shape == weights[0].shape]
     return sum(any(map(one.equal, weights)) for one in found)
 
 
 def test_only_a_snapshot_keeps_weights_after_a_step_and_a_forgotten_model_keeps_nothing():
-    x = rows(4, WIDE)
-    with swarm_in_this_process({"ffn.0": linear(WIDE)}, node=reused_node, train="sync") as swarm:
-        local = with_other_weights(linear(WIDE), served := remote(swarm))
+    x, original = rows(4, WIDE), linear(WIDE, seed=7)  # no other test leaves tensors with its values
+    with swarm_in_this_process({"ffn.0": original}, node=reused_node, train="sync") as swarm:
+        local = with_other_weights(original, served := remote(swarm))
         loaded = copy.deepcopy(local.weight)
-        assert copies_of(loaded) == 1
+        eventually(lambda: copies_of(loaded) == 1, pause_s=0.2)
         kept_bytes = KeptBackward.total_bytes
         for module in (local, served):
             module(x).sum().backward()
@@ -229,16 +231,16 @@ def test_only_a_snapshot_keeps_weights_after_a_step_and_a_forgotten_model_keeps_
             torch.optim.AdamW(module.parameters()).step()
         stepped = nn.Parameter(served.state_dict()["weight"].clone())
         assert_close(stepped, local.weight)
-        assert copies_of(loaded, stepped) == 0
+        eventually(lambda: copies_of(loaded, stepped) == 0, pause_s=0.2)
 
         snapshot = copy.deepcopy(served)
-        assert copies_of(loaded, stepped) == 1
+        eventually(lambda: copies_of(loaded, stepped) == 1, pause_s=0.2)
         for module in (served, snapshot):
             module(x).sum().backward()
         kept = [weakref.ref(one) for module in (served, snapshot) for one in (module._pool, module.weight)]
         del served, snapshot, module
         eventually(lambda: not copies_of(stepped) and all(one() is None for one in kept), pause_s=0.2)
-        assert KeptBackward.total_bytes <= kept_bytes
+        eventually(lambda: KeptBackward.total_bytes <= kept_bytes)
 
 
 def test_pieces_of_one_experts_tokens_count_once_when_they_are_replayed_on_one_server():
