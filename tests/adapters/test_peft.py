@@ -24,7 +24,7 @@ from tests.adapters.swarms import (
     save,
     train,
 )
-from tests.helpers import experts_of, swarm_in_this_process
+from tests.helpers import experts_of, reused_node, swarm_in_this_process
 from tests.models import tiny
 from tests.models.test_packed_servers import rounded
 
@@ -180,6 +180,20 @@ def test_packed_weights_are_adapted_and_merged(tmp_path, split):
         model.save_pretrained(tmp_path / "merged")
     expected = peft.PeftModel.from_pretrained(tiny.load(folder), tmp_path / "adapter").merge_and_unload()
     assert_close(tiny.load(tmp_path / "merged").state_dict(), expected.state_dict(), 1e-6)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_blocks_that_are_recomputed_give_the_same_gradients_also_through_their_routers(tmp_path, autocast):
+    folder, found = save(tmp_path, "qwen3_moe"), []
+    for budget in ({}, {"graph_bytes": 0}):
+        with swarm_in_this_process(parts(folder, "blocks", "float32"), node=reused_node, **budget) as swarm:
+            model = adapted(remote(swarm, folder, "blocks", remote={"micro_batches": 1}), **ALL)
+            with torch.autocast("cpu", enabled=autocast):
+                output = model.get_base_model().model(IDS, output_router_logits=True)
+            sum(one.sin().sum() for one in (output.last_hidden_state, *output.router_logits)).backward()
+            found.append([one.grad for one in model.parameters() if one.requires_grad])
+    assert all(grad.any() for grad in found[0])
+    assert_close(*found, 0)
 
 
 @each_way

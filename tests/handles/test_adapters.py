@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ from experts.models.storage.checkpoint import Checkpoint
 from experts.moe.experts import RemoteExperts
 from experts.packed import quantize, unpacked
 from experts.server.compute.adapters import HostedAdapter
+from experts.server.compute.device import Generators
 from experts.server.compute.low_rank import Term
+from experts.server.compute.pauses import Pauses
 from tests.helpers import (
     eventually,
     experts_of,
@@ -206,6 +209,15 @@ def test_nothing_changes_on_servers_that_keep_no_graph_and_no_adapter():
         assert set(holdings(client[0], "carried_bytes").values()) == {0}
 
 
+def test_an_adapters_names_count_against_the_budget(swarm):
+    _, (client, _) = pair(swarm, "expert")
+    state, _ = client._pool.adapter.now()
+    state.version.line = "x" * 1_000_000
+    before = sum(holdings(client, "carried_bytes").values())
+    client(*KINDS["expert"][3])
+    assert sum(holdings(client, "carried_bytes").values()) - before > 1_000_000
+
+
 def test_blocks_whose_activations_would_not_fit_keep_only_their_inputs():
     blocks, x = {uid: one for uid, one in EXPERTS.items() if "chain" in uid}, draw(2, 100, DIM)
     with swarm_in_this_process(blocks, graph_bytes=6 * x.nbytes) as swarm:
@@ -285,6 +297,25 @@ def test_a_chat_goes_on_within_another_clients_forward_and_backward(monkeypatch)
         assert_close([step.result() for step in steps], [token] * len(steps), rtol=0, atol=0)
         assert answered[0] < answered[3]
         assert answered[4] < answered[7]
+
+
+def test_the_calls_in_a_pause_get_no_cast_of_each_others():
+    layer, waiting, found = nn.Linear(4, 4), [torch.bfloat16, torch.float16], []
+
+    def run(dtype):
+        with torch.autocast("cpu", dtype):
+            return layer(torch.ones(1, 4))
+
+    def run_quick():
+        found.append(run(waiting.pop()))
+        return 0.0
+
+    worker, cpu = SimpleNamespace(has_quick=lambda: waiting, run_quick=run_quick), torch.device("cpu")
+    pauses = Pauses(worker, [SimpleNamespace(generators=Generators(cpu), mode=False, device=cpu)])
+    with torch.autocast("cpu", torch.bfloat16):
+        pauses.after(layer, torch.ones(1, 4))
+        assert torch.autograd.grad(layer(torch.ones(1, 4)).sum(), layer.weight)[0].eq(1).all()
+    assert_close(found, [run(torch.float16), run(torch.bfloat16)], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "gpt2", "lfm2_moe"])

@@ -50,11 +50,11 @@ class Pauses:
         generators = self._replicas[0].generators
         states, modes = generators.states(), [replica.mode for replica in self._replicas]
         self._applied.close()
-        torch.clear_autocast_cache()  # a cast that it keeps may have no gradient, or be another's
+        torch.clear_autocast_cache()  # a cast that it keeps may have no gradient, or another call's dtype
         with torch.no_grad(), torch.autocast(self._replicas[0].device.type, enabled=False):
             while self._is_due():
                 self._paused_s += contextvars.Context().run(self._worker.run_quick)
-        torch.clear_autocast_cache()
+                torch.clear_autocast_cache()  # only the outermost autocast does that as it ends
         apply_all(self._applied, self._adapters)
         generators.restore(states)
         for replica, mode in zip(self._replicas, modes, strict=True):

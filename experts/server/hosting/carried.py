@@ -1,7 +1,9 @@
 """Clients' own weights: copies of hosted experts that have them, and adapters. A call names their version."""
 
+import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from experts.wire.frames import Frame
 from experts.wire.messages import Version, field, indices, optional, unflatten
 
 _BASE_BYTES = 1 << 14  # counted for every copy, so that the number of small ones is bounded too
+_TENSOR_BYTES = 512  # and for each of its tensors, even an empty one
 
 
 class _Kept(NamedTuple):
@@ -64,8 +67,7 @@ class CarriedWeights:
         key = part.replica.uid, (version := field(named, "version", str))
         if (twin := self._find(key, version, version in brought)) is None:
             twin = self._worker.call(partial(part.replica.with_weights, brought[version]))
-            nbytes = sum(weight.nbytes for weight in identity.weights(twin.module).values())
-            self._keep(key, _Kept(version, twin, _BASE_BYTES + nbytes))
+            self._keep(key, version, twin, identity.weights(twin.module).values())
         returns = field(named, "returns", list)
         return Part(twin, part.rows, training=part.training, returns=returns, reached=part.reached)
 
@@ -97,7 +99,7 @@ class CarriedWeights:
             if not all(type(one) is torch.Tensor and one.is_floating_point() for one in given):
                 raise FrameError("an adapter should be a list of floating-point tensors")
             tensors = [one.to(replica.device, copy=True) for one in given]  # or they would keep the request
-            self._keep(key, _Kept(version, tensors, _BASE_BYTES + sum(one.nbytes for one in tensors)))
+            self._keep(key, version, tensors, tensors)
         return tensors
 
     def _find(self, key: tuple[str, ...], version: str, is_brought: bool) -> Any:
@@ -109,7 +111,9 @@ class CarriedWeights:
             raise GraphLost(f"it no longer holds the client's weights of {key[0]}")
         return None
 
-    def _keep(self, key: tuple[str, ...], new: _Kept) -> None:
+    def _keep(self, key: tuple[str, ...], version: str, value: Any, tensors: Iterable[torch.Tensor]) -> None:
+        names = sum(map(sys.getsizeof, (*key, version)))  # the client chose them
+        new = _Kept(version, value, _BASE_BYTES + names + sum(_TENSOR_BYTES + one.nbytes for one in tensors))
         with self._lock:
             if earlier := self._kept.pop(key, None):
                 self.nbytes -= earlier.nbytes
