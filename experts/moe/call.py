@@ -4,10 +4,12 @@ Its tensors are x [T, D] and gates [T, K], and its result is each token's gated 
 position in the [T, K] table of choices, flattened.
 """
 
+from __future__ import annotations  # or those of inner functions would be built on every call
+
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy
@@ -30,13 +32,11 @@ from experts.client.call.split import may_cut, slices
 from experts.client.expert import BalancedRemoteExpert
 from experts.client.pool.pool import Booking, Pool, Reservation
 from experts.errors import ExpertsError, NoReplicaError, UsageError
-from experts.wire.messages import ONE_TENSOR, TrainingMode, flatten
+from experts.wire.messages import ARGUMENTS, ONE_TENSOR, TrainingMode
 
 T = TypeVar("T")
 
 Slots = NDArray[numpy.int64]
-
-_INPUTS = flatten(((torch.empty(0), torch.empty(0), torch.empty(0)), {}))[0]
 
 
 class PoolGone(ExpertsError):
@@ -45,6 +45,10 @@ class PoolGone(ExpertsError):
 
 def sort_choices(chosen: torch.Tensor, num_experts: int) -> dict[int, Slots]:
     """The slots of each expert that has a token. The choice -1 stands for none."""
+    if chosen.shape[0] == 1:  # as in decoding, where numpy would cost a tenth of the call
+        (row,) = chosen.tolist()
+        if row and len(set(row)) == len(row) and min(row) >= 0 and max(row) < num_experts:
+            return dict(sorted(zip(row, _lone_slots(len(row)), strict=True)))
     flat = chosen.cpu().numpy().reshape(-1)
     if flat.size and (flat.min() < -1 or flat.max() >= num_experts):
         wrong = flat.min() if flat.min() < -1 else flat.max()
@@ -56,6 +60,11 @@ def sort_choices(chosen: torch.Tensor, num_experts: int) -> dict[int, Slots]:
         for expert, (start, stop) in enumerate(itertools.pairwise(stops))
         if stop > start
     }
+
+
+@cache
+def _lone_slots(count: int) -> list[Slots]:
+    return list(numpy.arange(count)[:, None])
 
 
 class _Choices(CallPart):
@@ -74,11 +83,12 @@ class _MixShare(Share):
     def __init__(self, request: Request, parts: Sequence[_Choices], tokens: int, top_k: int) -> None:
         super().__init__(request, parts, "mix")
         slots = numpy.concatenate([part.slots for part in parts])
-        self._rows, positions = None, slots // top_k
-        if tokens > 1:  # decoding has one, and `unique` costs it more than all the rest of this
-            rows, positions = numpy.unique(positions, return_inverse=True)
+        self._rows = self._positions = None
+        if tokens > 1:
+            rows, positions = numpy.unique(slots // top_k, return_inverse=True)
             self._rows = None if len(rows) == tokens else torch.from_numpy(rows)
-        self.slots, self._positions = torch.from_numpy(slots), torch.from_numpy(positions)
+            self._positions = torch.from_numpy(positions)
+        self.slots = torch.from_numpy(slots)
         self._tokens, self._slot_count = tokens, tokens * top_k
 
     def _rows_of(self, part: _Choices, count: int) -> Iterable[int]:
@@ -91,7 +101,8 @@ class _MixShare(Share):
 
     def inputs(self, x: torch.Tensor, gates: torch.Tensor) -> list[torch.Tensor]:
         """The arguments of the server's mix."""
-        return [self.take_rows(x), gates.take(self.slots.to(gates.device)), self._positions]
+        own = gates.take(self.slots if gates.is_cpu else self.slots.to(gates.device))
+        return [x, own] if self._positions is None else [self.take_rows(x), own, self._positions]
 
     def add_rows(self, total: torch.Tensor | None, own: torch.Tensor) -> torch.Tensor:
         """Adds the server's rows into a sum over all tokens, which it may start."""
@@ -114,21 +125,23 @@ class MixCall:
         request: Request,
         tensors: Tensors,
     ) -> None:
-        self._request, self._on_skip = request._replace(tree=_INPUTS), on_skip
         self.parts = [_Choices(experts[i]._pool, experts[i]._mode, i, slots) for i, slots in choices.items()]
         x, gates = tensors
-        (self._tokens, self._top_k), self._row_bytes = gates.shape, x.nbytes // len(x)
+        (self._tokens, self._top_k), self._row_bytes = gates.shape, x.nbytes // x.shape[0]
+        self._request = request if self._tokens == 1 else request._replace(tree=ARGUMENTS[3])
+        self._on_skip = on_skip
         self._shares: list[_MixShare] = []
 
     def forward(self, tensors: Tensors) -> Steps[Result]:
         def attempt(share: _MixShare, booking: Booking) -> Attempt[Result]:
             inputs = share.inputs(*tensors)
-            return share.forward(booking, inputs, [len(inputs[0])])
+            return share.forward(booking, inputs, inputs[0].shape[:1])
 
         served = yield from self._serve(self.parts, [], attempt, False, bool(self._on_skip))
         self._shares = [share for share, _ in served]
         self.parts = [part for share in self._shares for part in share.parts]
-        total, differentiable, random_state = None, list[int](), None
+        total = random_state = None
+        differentiable: list[int] = []
         for share, result in served:
             total = share.add_rows(total, result.tensors[0])
             differentiable = differentiable or result.differentiable
@@ -180,9 +193,10 @@ class MixCall:
             failed: list[_Choices] = []
             with ExitStack() as scope:
                 booked = [(share, scope.enter_context(b)) for share in held if (b := share.book_holder())]
-                placed = {part for share, _ in booked for part in share.parts}
-                if rest := [part for part in parts if part not in placed]:
-                    booked += self._book(rest, retries, scope, backward, may_skip)
+                if placed := {part for share, _ in booked for part in share.parts}:
+                    parts = [part for part in parts if part not in placed]
+                if parts:
+                    booked += self._book(parts, retries, scope, backward, may_skip)
                 yield from together([plan(share, booking) for share, booking in booked])
             parts, held = failed, ()
         # In an order that does not depend on who answered first, since the sums are rounded.
@@ -196,13 +210,19 @@ class MixCall:
         backward: bool,
         may_skip: bool,
     ) -> list[tuple[_MixShare, Booking]]:
-        request = self._request
+        request, owes = self._request, self._request.differentiated and not backward
+        works = {n: Work(n, n * self._row_bytes, True, backward, owes) for n in {part.rows for part in parts}}
+        if not (retries or backward) and (
+            found := Pool.book_by_server([(part.pool, works[part.rows]) for part in parts])
+        ):
+            for _, booking in found.values():
+                scope.push(booking)
+            return [
+                (_MixShare(request, [parts[at] for at in positions], self._tokens, self._top_k), booking)
+                for positions, booking in found.values()
+            ]
         by_server: dict[tuple[str, int], tuple[list[_Choices], Booking]] = {}
         placed: dict[tuple[str, Pool], int] = {}
-
-        def work(part: _Choices) -> Work:
-            owes = request.differentiated and not backward
-            return Work(part.rows, part.rows * self._row_bytes, backward=backward, owes_backward=owes)
 
         def place(part: _Choices, reservation: Reservation) -> None:
             # Two pieces of one expert go in two requests: one graph has one gradient for their weights.
@@ -216,14 +236,15 @@ class MixCall:
         fresh = [part for part in parts if part not in retries]
         pools = [part.pool for part in parts]
         whole = backward or not may_cut(request, pools) or any(pool.membership.batch_norm for pool in pools)
-        planned = dict(zip(fresh, Pool.split_jointly([(p.pool, work(p)) for p in fresh], whole), strict=True))
+        wanted = [(part.pool, works[part.rows]) for part in fresh]
+        planned = dict(zip(fresh, Pool.split_jointly(wanted, whole), strict=True))
         for part, reservations in planned.items():
             for piece, reservation in zip(_divide(part, reservations), reservations, strict=False):
                 place(piece, reservation)
         for part in [part for part in parts if not planned.get(part)]:
             own = retries.setdefault(part, Retries(request.timeouts))
             try:
-                place(part, own.pick(part.pool, work(part), wait_if_empty=not may_skip))
+                place(part, own.pick(part.pool, works[part.rows], wait_if_empty=not may_skip))
             except NoReplicaError:
                 if not may_skip or part.pool.membership.alive:
                     raise

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from experts.client import autograd
-from experts.client.call.call import Call, describe_call
+from experts.client.call.call import Call, describe_tensors
 from experts.client.expert import BalancedRemoteExpert, Resettable
 from experts.errors import UsageError
 from experts.moe.call import MixCall, PoolGone, Slots, sort_choices
 from experts.swarm.upstream import DHT
-from experts.wire.messages import TrainingMode
+from experts.wire.messages import ARGUMENTS, TrainingMode
 
 logger = logging.getLogger(__name__)
 
@@ -78,16 +78,18 @@ class RemoteExperts(Resettable):
             x.ndim != 2
             or gates.ndim != 2
             or chosen.shape != gates.shape
-            or len(gates) != len(x)
+            or gates.shape[0] != x.shape[0]
             or chosen.is_floating_point()
         ):
             raise UsageError(
                 f"for tokens of shape {list(x.shape)}, the choices (integers) and gates should both be "
                 f"[{len(x)}, top_k], not {chosen.dtype} {list(chosen.shape)} and {list(gates.shape)}"
             )
-        choices, skips = sort_choices(chosen, self.num_experts), self.on_missing == "skip"
+        choices = sort_choices(chosen, self.num_experts)
+        if self.on_missing != "skip":
+            return self._mix(x, gates, choices)
         while True:
-            gone = [i for i in choices if skips and not self._experts[i]._pool.membership.await_alive()]
+            gone = [i for i in choices if not self._experts[i]._pool.membership.await_alive()]
             left = {i: slots for i, slots in choices.items() if i not in gone}
             with suppress(PoolGone):  # in mid-call: the gates must be renormalised again
                 y = self._mix(x, _without([choices[i] for i in gone], gates), left)
@@ -102,13 +104,15 @@ class RemoteExperts(Resettable):
             return zeros.repeat(1, self._out_features or x.shape[1])
         used = [self._experts[index] for index in choices]
         training = next((expert._mode for expert in used if expert.training), False)
-        request, tensors = describe_call((x, gates), {}, training, used[0]._timeouts, used[0]._compression)
+        tensors = [x, gates]
+        request = describe_tensors(ARGUMENTS[2], tensors, training, used[0]._timeouts, used[0]._compression)
         plan = partial(
             MixCall, self._experts, choices, self._count_skip if self.on_missing == "skip" else None
         )
         call = Call(request, [expert._pool for expert in used], self._random_modes, plan)
         y: torch.Tensor = autograd.apply(call, tensors)
-        self._out_features = y.shape[1]
+        if self._out_features != y.shape[1]:  # setting a module's attribute is slow
+            self._out_features = y.shape[1]
         return y
 
     def _count_skip(self, index: int, slots: Slots) -> None:

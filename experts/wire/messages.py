@@ -41,7 +41,11 @@ MAX_FIELDS = 1024  # of a namedtuple: its stand-in is compiled, and then cached
 
 _TENSOR, _TUPLE, _LIST, _DICT, _NAMED, _SIZE, _DTYPE, _BIG_INT = range(8)
 ONE_TENSOR: Tree = [_TENSOR, 0]
-ONE_ARGUMENT: Tree = [_TUPLE, [_TUPLE, ONE_TENSOR], [_DICT]]  # of (args, kwargs)
+# Of (args, kwargs), by the number of arguments, where all are tensors.
+ARGUMENTS: dict[int, Tree] = {
+    count: [_TUPLE, [_TUPLE, *([_TENSOR, at] for at in range(count))], [_DICT]] for count in (1, 2, 3)
+}
+ONE_ARGUMENT = ARGUMENTS[1]
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _SUMMABLE = frozenset([*FLOATS, torch.complex64, torch.complex128])
 
@@ -227,8 +231,10 @@ def flatten(value: object) -> tuple[Tree, list[torch.Tensor]]:
 
 def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     """Rebuilds a value with `leaves` in its tensors' places. Raises FrameError for a malformed tree."""
-    if leaves and tree in (ONE_TENSOR, ONE_ARGUMENT):  # as most results and calls are
-        return leaves[0] if tree == ONE_TENSOR else ((leaves[0],), {})
+    if leaves and tree == ONE_TENSOR:  # as most results are
+        return leaves[0]
+    if tree and tree == ARGUMENTS.get(len(leaves)):  # and most calls
+        return tuple(leaves), {}
     try:
         return _unflatten(tree, leaves, 0)
     except (LookupError, OverflowError, SyntaxError, TypeError, ValueError, RuntimeError) as error:

@@ -25,7 +25,7 @@ from experts.client.pool.ledger import KeptBackward, Ledger, LedgerEntry
 from experts.client.pool.pool import Pool
 from experts.errors import NeedsRandomness
 from experts.wire.frames import DTYPE_NAMES, Header, to_bytes
-from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, flatten
+from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, Tree, flatten
 
 _lent = threading.Lock()  # the process's generator
 _making_handles = threading.Lock()
@@ -52,9 +52,15 @@ def describe_call(
     """Captures the arguments, and the switches that are set in this thread right now."""
     plain = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
     tree, tensors = (ONE_ARGUMENT, list(args)) if plain else flatten((args, kwargs))
+    return describe_tensors(tree, tensors, training, timeouts, compression), tensors
+
+
+def describe_tensors(
+    tree: Tree, tensors: Tensors, training: TrainingMode, timeouts: Timeouts, compression: Compression | None
+) -> Request:
     grad = torch.is_grad_enabled()
     wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if grad else []
-    return Request(tree, Mode(training, grad, autocast_of(tensors)), wanted, timeouts, compression), tensors
+    return Request(tree, Mode(training, grad, autocast_of(tensors)), wanted, timeouts, compression)
 
 
 def autocast_of(tensors: Tensors) -> str | None:

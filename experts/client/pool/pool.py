@@ -57,7 +57,7 @@ class Reservation(NamedTuple):
 
     pool: "Pool"
     replica: Replica
-    ticket: Ticket | None  # None if the replica has left the pool
+    ticket: Ticket | None  # None if the replica has left the pool, or its booking has one ticket for all
     work: Work
 
 
@@ -144,6 +144,35 @@ class Pool:
                 for (pool, work), plan in zip(wanted, plans, strict=True)
             ]
 
+    @staticmethod
+    def book_by_server(wanted: Sequence[tuple["Pool", Work]]) -> dict[str, tuple[list[int], "Booking"]]:
+        """Work that needs no plan, since each pool has one healthy replica. Otherwise it books nothing.
+
+        For each server: which of `wanted` it gets, and their booking. That has one ticket for them all.
+        """
+        found: dict[str, tuple[list[int], list[Reservation]]] = {}
+        with _shared.lock:
+            for at, (pool, work) in enumerate(wanted):
+                membership = pool.membership
+                if len(membership.members) != 1 or membership.down or pool._cancelled:
+                    return {}
+                (replica,) = membership.members.values()
+                if replica.link.down or replica.tally.ejected:
+                    return {}
+                positions, reserved = found.get(replica.id) or found.setdefault(replica.id, ([], []))
+                positions.append(at)
+                reserved.append(Reservation(pool, replica, None, work))
+            now = time.monotonic()
+            for _, reserved in found.values():
+                rows, nbytes = 0.0, 0
+                for pool, _, _, work in reserved:
+                    pool.membership.in_flight += 1
+                    rows, nbytes = rows + work.rows, nbytes + work.nbytes
+                pool, replica, _, work = reserved[0]
+                ticket = pool._balancer.book(replica.id, Work(rows, nbytes, *work[2:]), now)
+                reserved[0] = Reservation(pool, replica, ticket, work)
+        return {key: (own[0], Booking(own[1], one_ticket=True)) for key, own in found.items()}
+
     def reserve(self, replica: Replica, work: Work) -> Reservation:
         """For a request that only this replica can serve, even if it has left the pool."""
         with _shared.lock:
@@ -191,8 +220,12 @@ class Pool:
     def _release(self, reservation: Reservation, outcome: Outcome, report: Report | None) -> None:
         _, replica, ticket, work = reservation
         self.membership.in_flight -= 1
+        if not ticket and outcome is not _DONE and outcome not in _BLAMELESS:  # each replica is rested
+            ticket = self._balancer.book(replica.id, work, time.monotonic())
         if ticket:
             self._balancer.finish(ticket, outcome, time.monotonic(), report)
+        elif outcome is _DONE:
+            self._balancer.budget.served += 1
         _count(replica, outcome, work)
         if outcome is _DONE:
             self.membership.settled = True
@@ -230,14 +263,17 @@ class Booking:
     """One request's work on one or several replicas of one server. Its `with` block releases it.
 
     `in_turn` are the replicas of a span of blocks, which run one after another. Reserving only the first
-    of them tells as much of the server, in far less time.
+    of them tells as much of the server, in far less time. So it is with `one_ticket`: the first reservation's
+    then stands for the work of all.
     """
 
-    def __init__(self, reservations: list[Reservation], in_turn: Sequence[Replica] = ()) -> None:
+    def __init__(
+        self, reservations: list[Reservation], in_turn: Sequence[Replica] = (), one_ticket: bool = False
+    ) -> None:
         self.reservations = reservations
         self.replicas = list(in_turn) or [reservation.replica for reservation in reservations]
         self.report: Report | None = None  # what the reply said of the server's load
-        self._in_turn, self._released = bool(in_turn), False
+        self._in_turn, self._one_ticket, self._released = bool(in_turn), one_ticket, False
 
     def __enter__(self) -> "Booking":
         return self
@@ -255,7 +291,8 @@ class Booking:
         if self._released or not self.reservations:
             return
         outcome = _DONE if error is None else outcome_of(error)
-        reports = self._reports(self.report) if self.report and len(self.replicas) > 1 else None
+        is_shared = len(self.replicas) > 1 and not self._one_ticket
+        reports = self._reports(self.report) if self.report and is_shared else None
         with _shared.lock:
             self._released = True
             for at, reservation in enumerate(self.reservations):

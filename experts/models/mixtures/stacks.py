@@ -7,7 +7,7 @@ say how. Shapes: an expert takes D features to I and back; T tokens choose K exp
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,13 +41,31 @@ class GatedExpert(nn.Module):
         vars(self)["_stack"] = _without_weights(stack)
 
     def forward(self, x: Tensor) -> Tensor:
-        stack, weights = self._stack, self._parameters
-        up, down = getattr(self, self._up), getattr(self, "down_proj")  # noqa: B009
-        if stack.is_transposed:
-            up, down = up.t(), down.t()
-        inner = nn.functional.linear(x.to(down.dtype), up, weights.get(f"{self._up}_bias"))
-        inner = stack._apply_gate(inner) if stack.has_gate else stack.act_fn(inner)
-        return nn.functional.linear(inner, down, weights.get("down_proj_bias"))
+        return self._project("down_proj", self._gate(self._project(self._up, self._cast(x))))
+
+    @staticmethod
+    def forward_together(experts: Sequence["GatedExpert"], xs: Sequence[Tensor]) -> Tensor:
+        """Each expert on its rows, with one gate for all."""
+        first = experts[0]
+        inner = [one._project(one._up, one._cast(x)) for one, x in zip(experts, xs, strict=True)]
+        gated = first._gate(torch.cat(inner)).split_with_sizes([x.shape[0] for x in xs])
+        return torch.cat([one._project("down_proj", x) for one, x in zip(experts, gated, strict=True)])
+
+    def _cast(self, x: Tensor) -> Tensor:
+        dtype = self._weight("down_proj").dtype
+        return x if x.dtype is dtype else x.to(dtype)
+
+    def _project(self, name: str, x: Tensor) -> Tensor:
+        weight = self._weight(name).t() if self._stack.is_transposed else self._weight(name)
+        return nn.functional.linear(x, weight, self._parameters.get(f"{name}_bias"))
+
+    def _weight(self, name: str) -> Tensor:
+        weight = self._parameters.get(name)
+        return getattr(self, name) if weight is None else weight  # parametrized, it is a property
+
+    def _gate(self, inner: Tensor) -> Tensor:
+        gated: Tensor = self._stack._apply_gate(inner) if self._stack.has_gate else self._stack.act_fn(inner)
+        return gated
 
     def extra_repr(self) -> str:
         return _peculiarities(self._stack)

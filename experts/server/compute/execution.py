@@ -42,6 +42,7 @@ Functions = Sequence[Callable[..., Any]]  # what to call for each part
 
 Grads = Sequence[torch.Tensor | None]
 
+_clone = torch.Tensor.clone
 _FORWARD_METER, _BACKWARD_METER = attrgetter("replica.speed.forward"), attrgetter("replica.speed.backward")
 
 
@@ -101,6 +102,8 @@ def read_program(header: Header, replicas: Sequence[HostedReplica]) -> Program:
 def _read_part(replica: HostedReplica, part: Header) -> Part:
     if len(part) == 2:  # a frozen expert's has only its name and identity
         return Part(replica)
+    if len(part) == 3 and type(part.get("rows")) is int:  # and in a mix, its rows
+        return Part(replica, part["rows"])
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
     rows, backward_id = optional(part, "rows", int), optional(part, "backward_id", dict)
     return Part(
@@ -132,23 +135,52 @@ def chain(
 
 
 def mix(
-    parts: Sequence[Part], functions: Functions, x: torch.Tensor, gates: torch.Tensor, tokens: torch.Tensor
+    parts: Sequence[Part],
+    functions: Functions,
+    x: torch.Tensor,
+    gates: torch.Tensor,
+    tokens: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Each token's gated sum over the experts that it chose.
 
     T tokens of D features make N choices, listed expert by expert: x [T, D], gates [N], tokens [N].
+    A lone token needs no `tokens`.
     """
-    outputs = []
-    # Clones, if a graph is recorded: slices share a version counter, and an expert may work in place.
-    pieces = x.index_select(0, tokens).split([part.rows for part in parts])
-    for part, function, piece in zip(parts, functions, pieces, strict=True):
-        y = function(piece.clone() if torch.is_grad_enabled() else piece)
-        if not isinstance(y, torch.Tensor) or y.ndim != 2 or len(y) != len(piece):
-            found = f"shape {list(y.shape)}" if isinstance(y, torch.Tensor) else f"a {type(y).__name__}"
-            raise TypeError(f"{part.replica.uid} should return [{len(piece)}, features], not {found}")
-        outputs.append(y)
-    gated = (torch.cat(outputs) * gates[:, None]).to(x.dtype)
-    return gated.new_zeros(len(x), gated.shape[1]).index_add(0, tokens, gated)
+    pieces: Sequence[torch.Tensor]
+    if tokens is None:
+        pieces = [x if part.rows == 1 else x.expand(part.rows or 0, -1) for part in parts]
+    else:
+        pieces = x.index_select(0, tokens).split_with_sizes([part.rows or 0 for part in parts])
+    if (outputs := _together(parts, functions, pieces)) is None:
+        # An expert may work in place, and pieces share their memory, or a graph's version counter.
+        is_shared = tokens is None or torch.is_grad_enabled()
+        outputs = torch.cat(list(map(_alone, parts, functions, map(_clone, pieces) if is_shared else pieces)))
+    if (gated := outputs * gates.unsqueeze(1)).dtype is not x.dtype:
+        gated = gated.to(x.dtype)
+    if tokens is None:
+        return gated.sum(0, True, dtype=x.dtype)
+    return gated.new_zeros(x.shape[0], gated.shape[1]).index_add(0, tokens, gated)
+
+
+def _together(parts: Sequence[Part], functions: Functions, xs: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The outputs of like experts whose class runs several at once, unless anything wraps one of them."""
+    first = parts[0].replica
+    if not first.forward_together or torch.is_grad_enabled():
+        return None
+    for part, function in zip(parts, functions, strict=True):
+        module = part.replica.module
+        is_wrapped = function is not module or module._forward_hooks or module._forward_pre_hooks
+        if is_wrapped or part.replica.architecture != first.architecture:
+            return None
+    return first.forward_together(functions, xs)
+
+
+def _alone(part: Part, function: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
+    y = function(x)
+    if not isinstance(y, torch.Tensor) or y.ndim != 2 or y.shape[0] != part.rows:
+        found = f"shape {list(y.shape)}" if isinstance(y, torch.Tensor) else f"a {type(y).__name__}"
+        raise TypeError(f"{part.replica.uid} should return [{part.rows}, features], not {found}")
+    return y
 
 
 class Inputs(NamedTuple):
@@ -408,7 +440,10 @@ def predict_s(program: Program, rows: int, forward: bool, backward: bool) -> flo
     seconds = 0.0
     for part in program.parts:
         speed, own = part.replica.speed, part.rows or rows
-        seconds += forward * speed.forward.predict_s(own) + backward * speed.backward.predict_s(own)
+        if forward:
+            seconds += speed.forward.predict_s(own)
+        if backward:
+            seconds += speed.backward.predict_s(own)
     return seconds
 
 
@@ -501,6 +536,10 @@ def _observe(parts: Sequence[Part], rows: int, seconds: float, meter_of: Callabl
     """Each meter sees its parts' mean call, with the share of the time that it predicted."""
     if len(parts) == 1:
         meter_of(parts[0]).observe(parts[0].rows or rows, seconds)
+        return
+    if len(set(map(meter_of, parts))) == 1:
+        mean_rows = sum([part.rows or rows for part in parts]) / len(parts)
+        meter_of(parts[0]).observe(mean_rows, seconds / len(parts))
         return
     sizes: dict[Meter, list[int]] = {}
     for part in parts:

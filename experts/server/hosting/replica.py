@@ -107,6 +107,9 @@ class HostedReplica:
         # A block of a language model has this and `token_bytes`. docs/pipeline.md says what they must do.
         self.forward_cached: Callable[[torch.Tensor, Step], torch.Tensor] | None
         self.forward_cached = getattr(module, "forward_cached", None)
+        # From several experts of its class and the rows of each, their outputs in one tensor.
+        self.forward_together: Callable[..., torch.Tensor] | None
+        self.forward_together = vars(type(module)).get("forward_together")  # a subclass may compute otherwise
         self.size_of = count_tokens if self.forward_cached else count_rows
         self.resident = {  # where its weights lie
             weight.untyped_storage().data_ptr()
