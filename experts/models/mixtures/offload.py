@@ -14,6 +14,7 @@ from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
 from experts.models.adapters.skeleton import give_stack_skeleton
 from experts.models.export import Frozen, make_exportable
+from experts.models.kernels.linear import use_kernels
 from experts.models.mixtures.loading import CheckpointExperts, default_moe_prefix, layer_prefix
 from experts.models.mixtures.stacks import describe, find_stacks, norms_of, routers_of, weight_names
 from experts.models.served import find_served, require
@@ -83,6 +84,8 @@ def swap_experts(
         give_stack_skeleton(banks[-1], stack)
     for (path, _, block), bank in zip(stacks.values(), banks, strict=True):
         setattr(block, path.rpartition(".")[2], bank.train(block.training))
+    if getattr(model, "dtype", None) is torch.bfloat16:
+        use_kernels(model)
     vars(model)["reset_parameters"] = partial(Resettable.reset_parameters, model)  # type: ignore[arg-type]
     return banks
 

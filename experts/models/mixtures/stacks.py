@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import use_experts_implementation
 
 from experts.errors import UsageError, few, one_line
+from experts.models.kernels.linear import linear
 from experts.server.parallel.plan import Cut, ShardPlan
 
 _PLAIN = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
@@ -57,7 +58,7 @@ class GatedExpert(nn.Module):
 
     def _project(self, name: str, x: Tensor) -> Tensor:
         weight = self._weight(name).t() if self._stack.is_transposed else self._weight(name)
-        return nn.functional.linear(x, weight, self._parameters.get(f"{name}_bias"))
+        return linear(x, weight, self._parameters.get(f"{name}_bias"))
 
     def _weight(self, name: str) -> Tensor:
         weight = self._parameters.get(name)
