@@ -122,6 +122,7 @@ def speed(options: argparse.Namespace) -> Checks:
     def loopback_bytes() -> int:
         return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
+    os.environ["EXPERTS_SHARED_MEMORY"] = "0"  # as between hosts, and so that every byte is counted
     settings = {split: settings_of(options, split, steps=options.steps + 1) for split in options.split}
     with ExitStack() as stack:
         jobs = {"local": stack.enter_context(job(settings[options.split[0]], env=os.environ))}

@@ -5,8 +5,8 @@
 
 The payload is float32 [rows, 1024] and the expert computes x * w with w frozen, so the time is the
 transport's. Each contender gets fresh processes on loopback, with one torch thread each, and runs alone,
-but for TLS and libp2p, where ours and the raw echo take turns. A cell is the median after warm-up, and
-counts only if its results equal the local module's.
+but for three pairs that take turns: ours with ours over TCP, and TLS and libp2p with their raw echoes. A cell
+is the median after warm-up, and counts only if its results equal the local module's.
 """
 
 import argparse

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 OURS = "balanced-experts"
 CONTENDERS = {
     OURS: "ours",
-    "hivemind": "hivemind_expert",
     "torch-rpc": "torch_rpc",
+    f"{OURS}-tcp": "ours_tcp",
+    "torch-rpc-tcp": "torch_rpc_tcp",
+    "hivemind": "hivemind_expert",
     "socket": "raw_socket",
-    "shared-memory": "raw_shared",
     "local": "local",
     f"{OURS}-tls": "ours_tls",
     "tls": "raw_tls",
@@ -16,7 +17,7 @@ CONTENDERS = {
     "libp2p": "raw_libp2p",
 }
 # A shared machine's speed drifts by more than these differ, so each pair takes turns.
-PAIRS = {f"{OURS}-tls": "tls", f"{OURS}-libp2p": "libp2p"}
+PAIRS = {f"{OURS}-tcp": OURS, f"{OURS}-tls": "tls", f"{OURS}-libp2p": "libp2p"}
 
 WIDTH = 1024
 ROW_BYTES = WIDTH * 4

@@ -1,6 +1,5 @@
 """The speed and memory targets, and whether one run meets them."""
 
-import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -38,18 +37,18 @@ class Target(NamedTuple):
 def from_cells(cells: Sequence[Cell]) -> Iterator[Target]:
     ms = {(cell.contender, cell.operation, cell.payload_bytes): cell.median_ms for cell in cells}
 
-    def ratios(ours: str, yardsticks: Sequence[str], least_bytes: int = 0) -> list[float]:
-        keys = [key[1:] for key in ms if key[0] == ours and key[2] >= least_bytes]
+    def ratios(ours: str, yardsticks: Sequence[str], least_bytes: int = 0, only: str = "") -> list[float]:
+        keys = [key[1:] for key in ms if key[0] == ours and only in ("", key[1]) and key[2] >= least_bytes]
         known = [key for key in keys if all((name, *key) in ms for name in yardsticks)]
         return [ms[(ours, *key)] / sum(ms[(name, *key)] for name in yardsticks) for key in known]
 
-    rpc = ratios(OURS, ["torch-rpc"])
-    yield Target(
-        "over torch RPC, on the geometric mean", statistics.geometric_mean(rpc) if rpc else None, 1 / 1.5
-    )
+    tcp = f"{OURS}-tcp"
+    shared = ratios(OURS, [tcp], MIB, "forward+backward")
     for name, found, most in [
-        ("over torch RPC", rpc, 1.0),
-        ("from 16 MiB, over the socket plus compute", ratios(OURS, ["socket", "local"], 16 * MIB), 1.5),
+        ("one host: forward+backward from 1 MiB, over our TCP", shared, 0.5),
+        ("one host: over torch RPC's default transports", ratios(OURS, ["torch-rpc"]), 1.0),
+        ("TCP: over torch RPC's TCP", ratios(tcp, ["torch-rpc-tcp"]), 1 / 1.5),
+        ("TCP from 16 MiB, over the socket plus compute", ratios(tcp, ["socket", "local"], 16 * MIB), 1.5),
         ("the same with TLS", ratios(f"{OURS}-tls", ["tls", "local"], 16 * MIB), 1.5),
         ("libp2p from 1 MiB, over its raw echo", ratios(f"{OURS}-libp2p", ["libp2p"], MIB), 1.3),
         ("libp2p, over hivemind", ratios(f"{OURS}-libp2p", ["hivemind"]), 1.0),

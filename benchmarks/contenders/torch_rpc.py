@@ -1,4 +1,4 @@
-"""torch.distributed.rpc over TCP, with distributed autograd for backward."""
+"""torch.distributed.rpc on its default transports, with distributed autograd for backward."""
 
 import os
 import sys
@@ -54,15 +54,14 @@ class RpcClient:
 
 
 @contextmanager
-def joined(name: str, directory: str, ranks: Mapping[str, int] = RANKS) -> Iterator[None]:
+def joined(name: str, directory: str, ranks: Mapping[str, int] = RANKS, tcp: bool = True) -> Iterator[None]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(TP_SOCKET_IFNAME=loopback, GLOO_SOCKET_IFNAME=loopback)
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"file://{directory}/rendezvous",
         rpc_timeout=START_TIMEOUT_S,
-        # Left alone, TensorPipe sees one machine and uses shared memory, which no remote expert can.
-        _transports=["uv"],
-        _channels=["basic"],
+        _transports=["uv"] if tcp else None,
+        _channels=["basic"] if tcp else None,
     )
     rpc.init_rpc(name, rank=ranks[name], world_size=len(ranks), rpc_backend_options=options)
     try:
@@ -71,17 +70,17 @@ def joined(name: str, directory: str, ranks: Mapping[str, int] = RANKS) -> Itera
         rpc.shutdown(graceful=False)
 
 
-def serve(directory: str) -> None:
+def serve(directory: str, carrier: str) -> None:
     print("joining", flush=True)  # first, because joining waits for the client
-    with joined("server", directory):
+    with joined("server", directory, tcp=carrier == "tcp"):
         wait_until_dismissed()
 
 
 @contextmanager
-def connect() -> Iterator[Client]:
+def connect(carrier: str = "default") -> Iterator[Client]:
     with (
         tempfile.TemporaryDirectory() as directory,
-        server_process("torch-rpc", directory),
-        joined("client", directory),
+        server_process("torch-rpc", directory, carrier),
+        joined("client", directory, tcp=carrier == "tcp"),
     ):
         yield RpcClient()

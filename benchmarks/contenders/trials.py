@@ -1,5 +1,6 @@
 """Three measurements that are no cell of the table. Each returns ours as a multiple of its yardstick."""
 
+import os
 import re
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ from torch import nn
 from contenders import WIDTH
 from contenders.workload import ModuleClient, Scale
 from experts import BalancedRemoteExpert, RemoteOptimizer, local_swarm
+from experts.wire import ring
 
 GIB = 2**30
 
@@ -45,6 +47,7 @@ def slow_link() -> float:
     """
     if not _loopback_is_down():
         raise RuntimeError("this is not a fresh network namespace")
+    os.environ[ring.VARIABLE] = "0"  # or the tensors would go around the limit
     subprocess.run(["ip", "link", "set", "lo", "up", "mtu", "1500"], check=True)
     limit = ["rate", "100mbit", "burst", "16kb", "latency", "200ms"]
     subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", "tbf", *limit], check=True)

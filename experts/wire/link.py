@@ -146,6 +146,8 @@ class Link:
             if tensors and lane.same_host:  # the server needs the cores on which our idle threads spin
                 cores.computing = threading.current_thread().native_id or 0
                 cores.rest()
+            if terms := lane.offer_ring(encoded.payload_bytes):
+                encoded = frames.encode(Frame(op, request_id, {**header, "ring": terms}, tensors))
             lane.send(encoded, deadline)
         except BaseException as error:
             if lane:

@@ -1,5 +1,6 @@
 """Frames over one connection, written from and read into tensor memory, and the count of what has passed."""
 
+import itertools
 import math
 import os
 import select
@@ -10,6 +11,8 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from experts import allocator
 from experts.errors import (
@@ -22,10 +25,12 @@ from experts.errors import (
     TimedOut,
 )
 from experts.hosts import is_loopback, with_port
-from experts.wire import codecs, frames
+from experts.wire import codecs, frames, ring
 from experts.wire.frames import Encoded, Frame, Head, Op, Prefix
 
 Address = tuple[str, int]
+_Tick = Callable[[], None] | None  # called now and then while a payload arrives
+_Fill = Callable[[memoryview, float, _Tick], None]
 
 HEARTBEAT_S = 1.0  # how often a server says that it is still working
 SILENCE_S = 8.0  # eight missed heartbeats: a frozen host then costs well under 15 s
@@ -117,6 +122,11 @@ class Channel:
         self._ahead = self._buffer[:0]  # read, and not yet taken
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
+        self._may_share = self.same_host and ring.allowed()  # until it has been tried
+        self._had_large = False
+        self._offer: ring.Offer | None = None  # a client's, until its next request
+        self._brought: ring.Ring | None = None  # a server's, until then
+        self._ring: ring.Ring | None = None  # carries every large payload, once both ends have it
 
     def shake_hands(self, deadline: float = math.inf) -> None:
         """There is nothing to prove without a secret."""
@@ -149,7 +159,28 @@ class Channel:
             return True
         return False
 
+    def offer_ring(self, payload_bytes: int) -> list[Any] | None:
+        """A client calls it before each request. Returns the terms for its header, if it makes an offer."""
+        if self._offer:
+            self._ring, self._offer = self._offer.collect(), None
+        elif self._may_share and (self._had_large or payload_bytes >= ring.LEAST_BYTES):
+            self._may_share = False
+            with suppress(OSError):
+                self._offer = ring.Offer(self._sock)
+                return self._offer.terms
+        return None
+
+    def bring_ring(self, terms: Any) -> None:
+        """A server's answer to those terms. The ring is used from the next request on."""
+        if self._may_share:
+            self._may_share, self._brought = False, ring.bring(terms, self._sock)
+
     def send(self, encoded: Encoded, deadline: float = math.inf) -> None:
+        if self._ring and encoded.payload_bytes >= ring.LEAST_BYTES:
+            self._write(encoded.buffers[:1], deadline)
+            pieces = itertools.chain(encoded.buffers[1:], encoded.later)
+            self._ring.write(pieces, partial(self.check_time, deadline=deadline))
+            return
         self._write(encoded.buffers, deadline)
         for piece in encoded.later:
             self.check_time(time.monotonic(), deadline)
@@ -172,27 +203,28 @@ class Channel:
         return frames.decode_prefix(self._take(frames.PREFIX.size, deadline))
 
     def receive_header(self, prefix: Prefix, deadline: float) -> Head:
+        if brought := self._brought:
+            self._ring, self._brought = brought if brought.collected() else None, None
+            if not self._ring:
+                brought.close()
         return frames.decode_head(prefix, self._take(prefix.header_bytes, deadline))
 
     def receive_body(self, head: Head, deadline: float = math.inf) -> Frame:
         self.fill_body(head, frame := frames.unfilled(head), deadline)
         return frame
 
-    def fill_body(
-        self, head: Head, frame: Frame, deadline: float, on_tick: Callable[[], None] | None = None
-    ) -> None:
+    def fill_body(self, head: Head, frame: Frame, deadline: float, on_tick: _Tick = None) -> None:
+        fill = self._begin_body(head)
         for spec, tensor in zip(head.specs, frame.tensors, strict=True):
             if spec.codec:
-                codecs.decode(self._reader(deadline, on_tick), spec.codec, tensor)
+                codecs.decode(self._reader(fill, deadline, on_tick), spec.codec, tensor)
             elif spec.nbytes:
-                self._fill(frames.memory(tensor, spec.nbytes), deadline, on_tick)
+                fill(frames.memory(tensor, spec.nbytes), deadline, on_tick)
 
-    def skip_body(
-        self, head: Head, deadline: float = math.inf, on_tick: Callable[[], None] | None = None
-    ) -> None:
-        scratch = memoryview(bytearray(min(head.payload_bytes, 1 << 18)))
+    def skip_body(self, head: Head, deadline: float = math.inf, on_tick: _Tick = None) -> None:
+        fill, scratch = self._begin_body(head), memoryview(bytearray(min(head.payload_bytes, 1 << 18)))
         for done in range(0, head.payload_bytes, len(scratch) or 1):
-            self._fill(scratch[: head.payload_bytes - done], deadline, on_tick)
+            fill(scratch[: head.payload_bytes - done], deadline, on_tick)
 
     def check_time(self, progress: float, deadline: float) -> None:
         now = time.monotonic()
@@ -205,9 +237,31 @@ class Channel:
         """Ends the connection, and wakes the thread that is using it."""
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
+        if shared := self._ring:
+            shared.interrupt()
 
     def close(self) -> None:
         self._sock.close()
+        for held in filter(None, [self._offer, self._brought, self._ring]):
+            held.close()
+
+    def _begin_body(self, head: Head) -> _Fill:
+        """How to read this payload."""
+        if head.payload_bytes >= ring.LEAST_BYTES:
+            self._had_large = True
+            if self._ring:
+                self._ring.expect(head.payload_bytes)
+                return self._fill_from_ring
+        return self._fill
+
+    def _fill_from_ring(self, view: memoryview, deadline: float, on_tick: _Tick) -> None:
+        def check(progress: float) -> None:
+            if on_tick:
+                on_tick()
+            self.check_time(progress, deadline)
+
+        assert self._ring
+        self._ring.fill(view, check)
 
     def _write(self, buffers: list[memoryview], deadline: float) -> None:
         pending = buffers[::-1]
@@ -238,7 +292,7 @@ class Channel:
             data += piece
         return memoryview(data)
 
-    def _fill(self, view: memoryview, deadline: float, on_tick: Callable[[], None] | None = None) -> None:
+    def _fill(self, view: memoryview, deadline: float, on_tick: _Tick = None) -> None:
         if taken := min(len(view), len(self._ahead)):
             view[:taken] = self._ahead[:taken]
             view, self._ahead = view[taken:], self._ahead[taken:]
@@ -251,10 +305,10 @@ class Channel:
             if view:
                 self.check_time(progress, deadline)
 
-    def _reader(self, deadline: float, on_tick: Callable[[], None] | None) -> Callable[[memoryview], None]:
+    def _reader(self, fill: _Fill, deadline: float, on_tick: _Tick) -> Callable[[memoryview], None]:
         def read(piece: memoryview) -> None:
             self.check_time(time.monotonic(), deadline)  # which a piece that arrives whole never looks at
-            self._fill(piece, deadline, on_tick)
+            fill(piece, deadline, on_tick)
 
         return read
 

@@ -216,6 +216,8 @@ class Connection:
             raise ReplicaFault(f"this address now belongs to server {server.id}, not {meant:.40}")
         client = field(header, "client", str)
         server.clients.add(self, client)
+        if "ring" in header:
+            self.channel.bring_ring(header["ring"])
         for request_id in optional(header, "release", list) or ():
             if type(request_id) is int:
                 server.graphs.take((client, request_id))
