@@ -21,7 +21,8 @@ from pathlib import Path
 _OURS = {"GOMP_SPINCOUNT": "10000", "OMP_WAIT_POLICY": "ACTIVE"}
 _SETTINGS = (*_OURS, "KMP_BLOCKTIME")
 _LOOK_S = 0.1
-_CROWDED = 0.2  # of a thread's time on a core, spent waiting for one. Taking turns costs a few percent
+_CROWDED = 0.6  # a thread's wait for a core, over its time on one. Turns cost up to 0.3, and a rival 0.85
+_HOLD_S = 2.0  # short spins hide most of that sign, so they last this long before we look again
 _SOFT_PAUSE = 1  # from omp.h
 _FORKED = 0x40  # Linux's PF_FORKNOEXEC
 
@@ -61,7 +62,7 @@ os.register_at_fork(after_in_child=_stand_down)
 
 
 class _Watch(threading.local):
-    thread, due_at = 0, 0.0
+    thread, due_at, crowded_until = 0, 0.0, 0.0
     totals_ns = (0, 0)
     ran_ns = waited_ns = 0.0  # lately
 
@@ -75,9 +76,11 @@ def tend() -> None:
     The count is fixed at start-up, but libgomp documents a lower one for a process that has more threads
     than cores. So this thread then keeps that many, all asleep.
     """
-    if rest is not int and time.monotonic() >= _watch.due_at:
-        _watch.due_at = time.monotonic() + _LOOK_S
+    if rest is not int and (now := time.monotonic()) >= _watch.due_at:
+        _watch.due_at = now + _LOOK_S
         if _is_crowded():
+            _watch.crowded_until = now + _HOLD_S
+        if now < _watch.crowded_until:
             _libraries.GOMP_parallel(_libraries.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
         else:
             rest()
@@ -89,11 +92,12 @@ def _is_crowded() -> bool:
         ran_ns, waited_ns = map(int, _read(f"task/{thread}/schedstat").split()[:2])
     except OSError:  # it has ended
         return False
-    if thread == watch.thread and ran_ns > watch.totals_ns[0]:  # an idle process stays as it was
+    has_run = thread == watch.thread and ran_ns > watch.totals_ns[0] + _LOOK_S * 1e8  # a tenth of the time
+    if has_run:
         watch.ran_ns = watch.ran_ns / 2 + ran_ns - watch.totals_ns[0]
         watch.waited_ns = watch.waited_ns / 2 + waited_ns - watch.totals_ns[1]
     watch.thread, watch.totals_ns = thread, (ran_ns, waited_ns)
-    return watch.waited_ns > _CROWDED * watch.ran_ns
+    return has_run and watch.waited_ns > _CROWDED * watch.ran_ns
 
 
 def _read(name: str) -> str:

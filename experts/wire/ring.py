@@ -22,7 +22,7 @@ from typing import Any
 from experts.errors import ConnectionLost
 
 VARIABLE = "EXPERTS_SHARED_MEMORY"
-LEAST_BYTES = 128 << 10  # of a payload: a smaller one is as quick behind its header
+LEAST_BYTES = 512 << 10  # of a payload: under two slots, the copies cannot overlap
 SLOT_BYTES = 256 << 10
 RING_BYTES = 16 * SLOT_BYTES  # what the kernel would buffer for a receiver that is busy
 MAX_RINGS = 32  # in a process. Each takes two descriptors

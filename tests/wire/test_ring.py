@@ -81,7 +81,7 @@ def uses_the_socket(pair):
 @pytest.mark.parametrize("secret", [None, Secret("right-" * 6)])
 def test_payloads_of_every_size_go_both_ways_and_later_ones_leave_them_unchanged(connect, secret):
     pair, seeded, passed = agree(connect(secret)), torch.Generator().manual_seed(0), []
-    edges = (LEAST_BYTES, SLOT_BYTES, RING_BYTES, RING_BYTES + SLOT_BYTES, 2 * RING_BYTES)
+    edges = (LEAST_BYTES, RING_BYTES, RING_BYTES + SLOT_BYTES, 2 * RING_BYTES)
     for nbytes in [edge + off for edge in edges for off in (-1, 0, 1)]:
         whole = torch.randint(256, [nbytes], dtype=torch.uint8, generator=seeded)
         cuts = torch.randint(nbytes, [5], generator=seeded).sort().values
@@ -202,7 +202,7 @@ def test_calls_take_it_up_by_themselves_and_give_the_local_numbers():
         expert(x[:1])
         assert mapped_rings() == before
         for _ in range(3):  # only the replies are large
-            assert_same(expert(x[:1], times=100), Widen()(x[:1], times=100))
+            assert_same(expert(x[:1], times=200), Widen()(x[:1], times=200))
         assert mapped_rings() == before + 2
         with pytest.raises(RemoteExpertError):
             expert(x, times=-1)
