@@ -1,9 +1,10 @@
 """What a client gains from running one request's attention while the servers run another's experts.
 
-    python benchmarks/overlap.py [--tokens 40]
+    python benchmarks/overlap.py [--tokens 12]
 
 A tiny Mixtral decodes 8 requests, with its experts on two servers. In the paced cases, the client's attention
-and the servers' experts each sleep 2 ms for a row in a layer, and the client runs one attention at a time.
+and the servers' experts each sleep 4 ms for a row in a layer, and the client runs one attention at a time.
+Each process has one thread, so that the arithmetic, which is not paced and does share the cores, stays small.
 """
 
 import argparse
@@ -33,7 +34,8 @@ from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.tokenizer import Detokenizer
 
-REQUESTS, LAYERS, ROW_S, FEW = 8, 16, 0.002, 5
+REQUESTS, LAYERS, ROW_S, FEW = 8, 12, 0.004, 3
+WHOLE_STEPS = 4  # the prompts', and those that the gateway times before it tries halves
 PROMPTS = [[at + 1] for at in range(REQUESTS)]
 WORDS = tokenizers.models.WordLevel({str(at): at for at in range(64)}, "0")
 TOKENIZER = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(WORDS))
@@ -81,16 +83,17 @@ def generate(model: Any, tokens: int, threads: int = 1) -> tuple[float, Texts]:
     return REQUESTS * tokens / (time.perf_counter() - began), ids[:, 1:].tolist()
 
 
-def by_engine(model: Any, tokens: int) -> tuple[float, Texts]:
+def by_engine(model: Any, tokens: int, untimed: int = 1) -> tuple[float, Texts]:
     events, jobs = queue.SimpleQueue[Any](), []
     for prompt in PROMPTS:
         sampler, words = Sampler(Sampling(), prompt), Detokenizer(TOKENIZER, prompt, [], False)
-        jobs.append(GenerationJob(prompt, tokens, sampler, words, (), events.put))
+        jobs.append(GenerationJob(prompt, untimed + tokens, sampler, words, (), events.put))
     with closing(Engine(decoder_for(model, ServedAdapters(model, {})), Limits())) as engine:
-        began = time.perf_counter()
         for job in jobs:
             engine.submit(job)
-        assert all(isinstance(events.get(timeout=60), Token) for _ in range(REQUESTS * tokens))
+        for count in (untimed, tokens):
+            began = time.perf_counter()
+            assert all(isinstance(events.get(timeout=60), Token) for _ in range(REQUESTS * count))
         return REQUESTS * tokens / (time.perf_counter() - began), [job.tokens[1:] for job in jobs]
 
 
@@ -110,12 +113,13 @@ def report(
 
 
 def main(tokens: int) -> None:
+    torch.set_num_threads(1)
     with (
         tempfile.TemporaryDirectory() as slow,
         tempfile.TemporaryDirectory() as quick,
         local_swarm({}, replicas=0, rowwise=True) as swarm,
     ):
-        paced_local, quick_local = save_model(slow, 0, LAYERS), save_model(quick, 1, 4)
+        paced_local, quick_local = save_model(slow, 0, LAYERS), save_model(quick, 1, 2)
         hosted = [{**paced_experts(slow, at), **CheckpointExperts(Checkpoint(quick), [at])} for at in (0, 1)]
         for server in [swarm.add_server(own, wait=False) for own in hosted]:
             server.wait_ready()
@@ -124,7 +128,12 @@ def main(tokens: int) -> None:
             generate(model, 1)
         pace_attention(paced)
         print("| tokens/s | one batch | with overlap |\n| --- | ---: | ---: |")
-        report("paced, the gateway", paced_local, [by_whole_batches(paced, FEW)], [by_engine(paced, tokens)])
+        report(
+            "paced, the gateway",
+            paced_local,
+            [by_whole_batches(paced, FEW)],
+            [by_engine(paced, tokens, WHOLE_STEPS)],
+        )
         report(
             "paced, `generate` on two threads", paced_local, [generate(paced, FEW)], [generate(paced, FEW, 2)]
         )
@@ -136,5 +145,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--tokens", type=int, default=40)
+    parser.add_argument("--tokens", type=int, default=12)
     main(parser.parse_args().tokens)
