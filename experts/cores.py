@@ -1,8 +1,8 @@
 """Shares a host's cores among the processes of a swarm: every way in which we steer torch's OpenMP threads.
 
 Between two operations they spin, by default for milliseconds. That suits a process that has the cores to
-itself, and makes those that share them many times slower. We change only how they wait, and never their
-number, which could change a result's last bits. A user who has set how they wait is left alone.
+itself, and makes those that share them many times slower. We change how they wait, and their number only
+for a kernel whose last bits do not depend on it. A user who has set how they wait is left alone.
 
 Importing this does not import torch, whose runtime reads the environment as it loads.
 """
@@ -11,8 +11,8 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from pathlib import Path
 # them to 1,000 and not to 100 while the process has more threads than cores: see `tend`.
 _OURS = {"GOMP_SPINCOUNT": "10000", "OMP_WAIT_POLICY": "ACTIVE"}
 _SETTINGS = (*_OURS, "KMP_BLOCKTIME")
+_CORES = os.cpu_count() or 1
 _LOOK_S = 0.1
 _CROWDED = 0.6  # a thread's wait for a core, over its time on one. Turns cost up to 0.3, and a rival 0.85
 _HOLD_S = 2.0  # short spins hide most of that sign, so they last this long before we look again
@@ -50,6 +51,20 @@ def take_charge() -> None:
             _read("stat").rpartition(")")[2].split()[6]
         ) & _FORKED:
             rest = partial(_libraries.omp_pause_resource_all, _SOFT_PAUSE)
+
+
+@contextmanager
+def divided(servers: int) -> Iterator[None]:
+    """This thread's operations take one server's part of the cores, since so many are at work at once."""
+    if servers < 2 or rest is int:
+        yield
+        return
+    threads = _libraries.omp_get_max_threads()
+    _libraries.omp_set_num_threads(max(1, min(threads, _CORES // servers)))  # torch's own empties caches
+    try:
+        yield
+    finally:
+        _libraries.omp_set_num_threads(threads)
 
 
 def _stand_down() -> None:

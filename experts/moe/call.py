@@ -197,6 +197,9 @@ class MixCall:
                     parts = [part for part in parts if part not in placed]
                 if parts:
                     booked += self._book(parts, retries, scope, backward, may_skip)
+                hosts = [booking.replicas[0].record.address[0] for _, booking in booked]
+                for (share, _), host in zip(booked, hosts, strict=True):
+                    share.servers = hosts.count(host)
                 yield from together([plan(share, booking) for share, booking in booked])
             parts, held = failed, ()
         # In an order that does not depend on who answered first, since the sums are rounded.

@@ -122,6 +122,7 @@ class Share:
     """Makes the attempts for some parts, on whichever server a planner has booked for them."""
 
     _held: _HeldGraph | None = None
+    servers = 1  # on its server's host, that work on the call at once
 
     def __init__(self, request: Request, parts: Sequence[CallPart], join: str | None = None) -> None:
         self.request, self.parts, self._join = request, parts, join
@@ -238,6 +239,8 @@ class Share:
             named.append(own)
         if self._join:
             header["join"] = self._join
+        if self.servers > 1:
+            header["servers"] = self.servers
         if request.compression:
             header |= request.compression.header(op, header, len(tensors))
         timeout_s = request.timeouts.backward_s if op is Op.BACKWARD else request.timeouts.forward_s

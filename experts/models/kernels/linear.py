@@ -5,13 +5,14 @@ Shapes: a matrix takes C features to R, and a stack has E of them.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from experts import cores
 from experts.packed import PackedWeight
 
 _FEW_ROWS = 2  # up to here, oneDNN spends longer on rearranging a weight than torch's own kernel on it all
@@ -43,6 +44,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_few = x.numel() <= _FEW_ROWS * x.shape[-1] and (type(weight) is PackedWeight or weight.stride(-1) == 1)
     with FewRows() if is_few else _switch:
         return functional.linear(x, weight, bias)
+
+
+def linears(
+    xs: Sequence[Tensor], weights: Sequence[Tensor], biases: Sequence[Tensor | None], servers: int = 1
+) -> list[Tensor]:
+    """`linear` of each, for like weights, while so many `servers` on this host do the same.
+
+    torch's own kernel gives each output to one thread, so their number changes no bit.
+    """
+    x, weight = xs[0], weights[0]
+    if (
+        not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu)
+        or torch.is_grad_enabled()
+        or any(one.numel() > _FEW_ROWS * one.shape[-1] for one in xs)
+        or not (type(weight) is PackedWeight or weight.stride(-1) == 1)
+    ):
+        return list(map(linear, xs, weights, biases))
+    with FewRows(), cores.divided(servers):
+        return list(map(functional.linear, xs, weights, biases))
 
 
 class Linear(nn.Linear):

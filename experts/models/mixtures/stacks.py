@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import use_experts_implementation
 
 from experts.errors import UsageError, few, one_line
-from experts.models.kernels.linear import linear
+from experts.models.kernels.linear import linears
 from experts.server.parallel.plan import Cut, ShardPlan
 
 _PLAIN = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
@@ -42,31 +42,27 @@ class GatedExpert(nn.Module):
         vars(self)["_stack"] = _without_weights(stack)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._project("down_proj", self._gate(self._project(self._up, self._cast(x))))
+        return self.forward_together([self], [x])
 
     @staticmethod
-    def forward_together(experts: Sequence["GatedExpert"], xs: Sequence[Tensor]) -> Tensor:
-        """Each expert on its rows, with one gate for all."""
+    def forward_together(experts: Sequence["GatedExpert"], xs: Sequence[Tensor], servers: int = 1) -> Tensor:
+        """Like experts, each on its rows, with one gate for all. So many `servers` share this host."""
         first = experts[0]
-        inner = [one._project(one._up, one._cast(x)) for one, x in zip(experts, xs, strict=True)]
-        gated = first._gate(torch.cat(inner)).split_with_sizes([x.shape[0] for x in xs])
-        return torch.cat([one._project("down_proj", x) for one, x in zip(experts, gated, strict=True)])
+        stack, dtype = first._stack, first._weight("down_proj").dtype
 
-    def _cast(self, x: Tensor) -> Tensor:
-        dtype = self._weight("down_proj").dtype
-        return x if x.dtype is dtype else x.to(dtype)
+        def project(name: str, xs: Sequence[Tensor]) -> Tensor:
+            weights, bias = [one._weight(name) for one in experts], f"{name}_bias"
+            weights = [one.t() for one in weights] if stack.is_transposed else weights
+            ys = linears(xs, weights, [one._parameters.get(bias) for one in experts], servers)
+            return torch.cat(ys) if len(ys) > 1 else ys[0]
 
-    def _project(self, name: str, x: Tensor) -> Tensor:
-        weight = self._weight(name).t() if self._stack.is_transposed else self._weight(name)
-        return linear(x, weight, self._parameters.get(f"{name}_bias"))
+        inner = project(first._up, [x if x.dtype is dtype else x.to(dtype) for x in xs])
+        inner = stack._apply_gate(inner) if stack.has_gate else stack.act_fn(inner)
+        return project("down_proj", inner.split_with_sizes([x.shape[0] for x in xs]) if xs[1:] else [inner])
 
     def _weight(self, name: str) -> Tensor:
         weight = self._parameters.get(name)
-        return getattr(self, name) if weight is None else weight  # parametrized, it is a property
-
-    def _gate(self, inner: Tensor) -> Tensor:
-        gated: Tensor = self._stack._apply_gate(inner) if self._stack.has_gate else self._stack.act_fn(inner)
-        return gated
+        return getattr(self, name) if weight is None else weight  # a hook may have put a tensor in its place
 
     def extra_repr(self) -> str:
         return _peculiarities(self._stack)

@@ -72,6 +72,7 @@ class Program(NamedTuple):
     parts: Sequence[Part]
     join: Callable[..., torch.Tensor] | None = None  # `chain` or `mix`
     abandoned: Callable[[], bool] | None = None  # whether its caller has gone
+    servers: int = 1  # on this host, that its caller has asked at once
 
     @classmethod
     def of(cls, replica: HostedReplica) -> "Program":
@@ -93,7 +94,7 @@ def read_program(header: Header, replicas: Sequence[HostedReplica]) -> Program:
     if join is None and len(parts) == 1:
         return Program(parts)
     if join == "mix" and parts and all(part.rows and part.rows > 0 for part in parts):
-        return Program(parts, mix)
+        return Program(parts, mix, None, optional(header, "servers", int) or 1)
     if join == "chain" and parts:
         return Program(parts, chain)
     raise FrameError(f"cannot join {len(parts)} experts by {join!r:.40}")
@@ -140,6 +141,7 @@ def mix(
     x: torch.Tensor,
     gates: torch.Tensor,
     tokens: torch.Tensor | None = None,
+    servers: int = 1,
 ) -> torch.Tensor:
     """Each token's gated sum over the experts that it chose.
 
@@ -151,7 +153,7 @@ def mix(
         pieces = [x if part.rows == 1 else x.expand(part.rows or 0, -1) for part in parts]
     else:
         pieces = x.index_select(0, tokens).split_with_sizes([part.rows or 0 for part in parts])
-    if (outputs := _together(parts, functions, pieces)) is None:
+    if (outputs := _together(parts, functions, pieces, servers)) is None:
         # An expert may work in place, and pieces share their memory, or a graph's version counter.
         is_shared = tokens is None or torch.is_grad_enabled()
         outputs = torch.cat(list(map(_alone, parts, functions, map(_clone, pieces) if is_shared else pieces)))
@@ -162,7 +164,9 @@ def mix(
     return gated.new_zeros(x.shape[0], gated.shape[1]).index_add(0, tokens, gated)
 
 
-def _together(parts: Sequence[Part], functions: Functions, xs: Sequence[torch.Tensor]) -> torch.Tensor | None:
+def _together(
+    parts: Sequence[Part], functions: Functions, xs: Sequence[torch.Tensor], servers: int
+) -> torch.Tensor | None:
     """The outputs of like experts whose class runs several at once, unless anything wraps one of them."""
     first = parts[0].replica
     if not first.forward_together or torch.is_grad_enabled():
@@ -172,7 +176,7 @@ def _together(parts: Sequence[Part], functions: Functions, xs: Sequence[torch.Te
         is_wrapped = function is not module or module._forward_hooks or module._forward_pre_hooks
         if is_wrapped or part.replica.architecture != first.architecture:
             return None
-    return first.forward_together(functions, xs)
+    return first.forward_together(functions, xs, servers)
 
 
 def _alone(part: Part, function: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
@@ -485,7 +489,9 @@ def run_parts(
     if pauses:
         functions = [partial(pauses.after, function) for function in functions]
     with torch.autocast(first.device.type, DTYPES[mode.autocast]) if mode.autocast else nullcontext():
-        if program.join:
+        if program.join is mix:
+            result = program.join(parts, functions, *args, servers=program.servers)
+        elif program.join:
             result = program.join(parts, functions, *args, **kwargs)
         else:
             result = functions[0](*args, **kwargs)
