@@ -46,19 +46,13 @@ def settings_of(options: argparse.Namespace, split: str, **changes: Any) -> Sett
     return Settings(**given | {"split": split} | changes)
 
 
-def serving(settings: Settings, parts: int, threads: int) -> tuple[list[str], list[list[str]]]:
+def serving(settings: Settings, parts: int) -> tuple[list[str], list[list[str]]]:
     """The flags of all servers, and those of each part's."""
     config = transformers.AutoConfig.from_pretrained(settings.model)
     count = config.num_hidden_layers if settings.split == "blocks" else config.num_local_experts
     common = ["--model", settings.model, "--dtype", settings.dtype, "--quantize", "int4"]
     spans = [f"{count * at // parts}:{count * (at + 1) // parts}" for at in range(parts)]
-    return [*common, "--threads", str(threads)], [[f"--{settings.split}", span] for span in spans]
-
-
-def threads_for(split: str, servers: int) -> int:
-    """Servers of blocks work one after another, and servers of experts all at once."""
-    cores = len(os.sched_getaffinity(0))
-    return cores if split == "blocks" else max(1, cores // servers)
+    return common, [[f"--{settings.split}", span] for span in spans]
 
 
 def tune(options: argparse.Namespace, split: str, folder: Path) -> Checks:
@@ -73,7 +67,7 @@ def tune(options: argparse.Namespace, split: str, folder: Path) -> Checks:
     with ThreadPoolExecutor(1) as threads, ExitStack() as stack:  # nothing is timed, so both run at once
         theirs = stack.enter_context(job(settings))
         running_locally = threads.submit(run_locally)
-        swarm = Swarm(stack, *serving(settings, options.servers, threads_for(split, options.servers)))
+        swarm = Swarm(stack, *serving(settings, options.servers))
         ours = stack.enter_context(job(settings._replace(peers=swarm.peers, output=str(folder / "remote"))))
         ours.ready()
         with swarm.killing(options.every):
@@ -127,7 +121,7 @@ def speed(options: argparse.Namespace) -> Checks:
     with ExitStack() as stack:
         jobs = {"local": stack.enter_context(job(settings[options.split[0]], env=os.environ))}
         for split, own in settings.items():
-            swarm = Swarm(stack, *serving(own, options.servers, threads_for(split, options.servers)))
+            swarm = Swarm(stack, *serving(own, options.servers))
             jobs[split] = stack.enter_context(job(own._replace(peers=swarm.peers)))
         for one in jobs.values():
             one.ready()

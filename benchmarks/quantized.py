@@ -67,16 +67,7 @@ def main(options: argparse.Namespace) -> None:
     for packing in ("int8", "int4"):
         for split, count in counts.items():
             low, high = f"0:{count // 2}", f"{count // 2}:{count}"
-            common = [
-                "--model",
-                options.model,
-                "--dtype",
-                options.dtype,
-                "--quantize",
-                packing,
-                "--threads",
-                "1",
-            ]
+            common = ["--model", options.model, "--dtype", options.dtype, "--quantize", packing]
             with swarm(common, *([f"--{split}", span] for span in (low, low, high))) as (peers, servers):
                 dht = experts.connect(peers)
                 model = experts.RemoteModelForCausalLM.from_pretrained(options.model, dht=dht)

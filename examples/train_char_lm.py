@@ -79,7 +79,6 @@ def generate(model: nn.Module, text: str, length: int) -> str:
 
 
 def main(steps: int) -> None:
-    torch.set_num_threads(1)  # the servers share these cores
     torch.set_default_dtype(torch.float64)  # splitting a call reorders sums; this keeps that unseen
     torch.manual_seed(0)
     ffn = feed_forward()

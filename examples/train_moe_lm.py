@@ -16,7 +16,6 @@ EXPERTS = 8
 
 
 def main(steps: int) -> None:
-    torch.set_num_threads(1)  # the servers share these cores
     torch.manual_seed(0)
     experts = {f"moe.{index}": feed_forward() for index in range(EXPERTS)}
     with (

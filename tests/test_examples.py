@@ -21,6 +21,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(folder, name, *arguments, **options):
     command = [sys.executable, str(EXAMPLES / name), *arguments]
+    options["env"] = {**options.get("env", os.environ), "OMP_NUM_THREADS": "1"}  # other tests run beside it
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -87,6 +87,7 @@ class Link:
         self.server_id = server_id
         self.dial = dial
         self.address = address
+        self.on_cpu = True  # whether the server may compute there
         self.down: str | None = None  # why the server is unreachable, until it answers a ping
         self._idle: list[Channel] = []
         weakref.finalize(self, _close_all, self._idle)
@@ -143,7 +144,7 @@ class Link:
         lane = None
         try:
             lane = self._take_lane(deadline, wait_for_lane, op is Op.PING)
-            if tensors and lane.same_host:  # the server needs the cores on which our idle threads spin
+            if tensors and lane.same_host and self.on_cpu:  # it needs the cores on which our threads spin
                 cores.computing = threading.current_thread().native_id or 0
                 cores.rest()
             if terms := lane.offer_ring(encoded.payload_bytes):

@@ -116,7 +116,7 @@ class Ring:
         self._slots -= 1
 
 
-class Offer:
+class RingOffer:
     """A client's socket, to which a server that can reach it brings a ring. Raises OSError.
 
     Other users can see its name, but only the connection that carries `terms` learns the proof.

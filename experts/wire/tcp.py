@@ -124,7 +124,7 @@ class Channel:
         self._poll.register(sock, select.POLLIN)
         self._may_share = self.same_host and ring.allowed()  # until it has been tried
         self._had_large = False
-        self._offer: ring.Offer | None = None  # a client's, until its next request
+        self._offer: ring.RingOffer | None = None  # a client's, until its next request
         self._brought: ring.Ring | None = None  # a server's, until then
         self._ring: ring.Ring | None = None  # carries every large payload, once both ends have it
 
@@ -166,7 +166,7 @@ class Channel:
         elif self._may_share and (self._had_large or payload_bytes >= ring.LEAST_BYTES):
             self._may_share = False
             with suppress(OSError):
-                self._offer = ring.Offer(self._sock)
+                self._offer = ring.RingOffer(self._sock)
                 return self._offer.terms
         return None
 

@@ -278,7 +278,9 @@ class Membership:
         self._balancer.revise(update.offers, update.news, time.monotonic())
 
     def _link_to(self, record: ReplicaRecord) -> Link:
-        return reach(self.dht, record.id, record.address, record.p2p)
+        link = reach(self.dht, record.id, record.address, record.p2p)
+        link.on_cpu = record.device == "cpu"
+        return link
 
     def _most_common_identity(self) -> str | None:
         self._dead |= {replica.id for replica in self.down}
