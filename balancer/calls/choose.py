@@ -160,6 +160,30 @@ class Balancer:
         replicas = self._order if len(self._order) <= 2 * MAX_PARTS else self._draw(2 * MAX_PARTS, now)
         return {r.id: lane(r, work, now, self._crowd.present) for r in replicas if r.out_until <= now}
 
+    def place(
+        self, work: Work, now: float, waits_s: dict[str, float], placed_s: dict[str, float]
+    ) -> str | None:
+        """The server that would finish a small forward first, among several pools' that are placed in turn.
+
+        They share `waits_s` and `placed_s`, so each server is looked at once. None if it takes a plan.
+        """
+        best, best_s, best_cost_s = None, math.inf, 0.0
+        for replica in self._order if len(self._order) <= _SCANNED else ():
+            if replica.out_until <= now:
+                if (wait_s := waits_s.get(key := replica.id)) is None:
+                    own = lane(replica, work, now, self._crowd.present)
+                    wait_s = waits_s[key] = own.start_s - own.fixed_s
+                cost_s = replica.fixed_s + work.rows * replica.row_s + work.nbytes * replica.device.byte_s
+                # The first rows on a server cost the client one more request.
+                if (finish_s := wait_s + placed_s.get(key, PART_S) + cost_s) < best_s:
+                    best, best_s, best_cost_s = replica, finish_s, cost_s
+        if not best or best.failures_in_a_row:
+            return None
+        if len(self._order) > 1 and (work.owes_backward or (work.rows > 1 and best_cost_s > PART_S)):
+            return None
+        placed_s[best.id] = placed_s.get(best.id, 0.0) + best_cost_s
+        return best.id
+
     def quotes(
         self, work: Work, now: float, usable: Callable[[str], bool] = lambda _: True
     ) -> dict[str, Quote]:

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+from balancer.calls.choose import Balancer
 from experts import NoReplicaError
 from experts.moe.experts import RemoteExperts
 from tests.helpers import client_metric, eventually, serving, swarm_in_this_process
-from tests.modules import seeded
+from tests.modules import DIM, Ffn, Paced, seeded
 from tests.training.jobs import assert_alike
 
 COUNT = 6
@@ -69,6 +70,22 @@ def test_each_expert_is_counted_on_both_sides(swarm, experts):
     for choices in ([0, 1, 2, 3], [2, 3, 4, 0], [2, 5, 3, 1]):
         experts(X, torch.tensor([choices]), torch.ones(1, 4))
     assert (counts() - before).T.tolist() == [[2, 2, 3, 3, 1, 1]] * 3
+
+
+def test_spare_replicas_share_a_tokens_experts_and_each_server_is_booked_once(swarm, monkeypatch):
+    local, x = seeded(Ffn), torch.ones(1, DIM)
+    paced = {f"spare.{index}": Paced(local, 500) for index in range(COUNT)}
+    with swarm.add_server(paced), swarm.add_server(paced):
+        experts = RemoteExperts(dht=swarm.dht, uid_prefix="spare.", num_experts=COUNT)
+        eventually(lambda: all(len(serving(one)) == 2 for one in experts))
+        booked, book = [], Balancer.book
+        monkeypatch.setattr(Balancer, "book", lambda *given: booked.append(given[1:3]) or book(*given))
+        with torch.no_grad():
+            y = experts(x, torch.arange(COUNT)[None], torch.ones(1, COUNT))
+            torch.testing.assert_close(y, COUNT * local(x))
+        experts.close()
+    assert len(booked) == len(dict(booked)) == 2
+    assert sum(work.rows for _, work in booked) == COUNT
 
 
 def test_a_fault_counts_against_each_expert_and_another_takes_over(swarm, experts, monkeypatch):

@@ -146,23 +146,20 @@ class Pool:
 
     @staticmethod
     def book_by_server(wanted: Sequence[tuple["Pool", Work]]) -> dict[str, tuple[list[int], "Booking"]]:
-        """Work that needs no plan, since each pool has one healthy replica. Otherwise it books nothing.
+        """Forwards that are not worth dividing, on healthy replicas. Otherwise it books nothing.
 
         For each server: which of `wanted` it gets, and their booking. That has one ticket for them all.
         """
         found: dict[str, tuple[list[int], list[Reservation]]] = {}
         with _shared.lock:
-            for at, (pool, work) in enumerate(wanted):
-                membership = pool.membership
-                if len(membership.members) != 1 or membership.down or pool._cancelled:
-                    return {}
-                (replica,) = membership.members.values()
-                if replica.link.down or replica.tally.ejected:
+            now = time.monotonic()
+            for at, replica in enumerate(Pool._place(wanted, now)):
+                pool, work = wanted[at]
+                if replica.link.down or replica.tally.ejected or pool.membership.down or pool._cancelled:
                     return {}
                 positions, reserved = found.get(replica.id) or found.setdefault(replica.id, ([], []))
                 positions.append(at)
                 reserved.append(Reservation(pool, replica, None, work))
-            now = time.monotonic()
             for _, reserved in found.values():
                 rows, nbytes = 0.0, 0
                 for pool, _, _, work in reserved:
@@ -172,6 +169,23 @@ class Pool:
                 ticket = pool._balancer.book(replica.id, Work(rows, nbytes, *work[2:]), now)
                 reserved[0] = Reservation(pool, replica, ticket, work)
         return {key: (own[0], Booking(own[1], one_ticket=True)) for key, own in found.items()}
+
+    @staticmethod
+    def _place(wanted: Sequence[tuple["Pool", Work]], now: float) -> list[Replica]:
+        """A replica for each, or none at all."""
+        members = [pool.membership.members for pool, _ in wanted]
+        counts = list(map(len, members))
+        if set(counts) == {1}:  # there is nothing to choose
+            return [replica for own in members for replica in own.values()]
+        waits_s: dict[str, float] = {}
+        placed_s: dict[str, float] = {}
+        chosen = {}
+        for at in sorted(range(len(wanted)), key=counts.__getitem__):  # those with no choice first
+            pool, work = wanted[at]
+            if stuck or not (server := pool._balancer.place(work, now, waits_s, placed_s)):
+                return []
+            chosen[at] = members[at][server]
+        return [chosen[at] for at in range(len(wanted))]
 
     def reserve(self, replica: Replica, work: Work) -> Reservation:
         """For a request that only this replica can serve, even if it has left the pool."""
@@ -291,8 +305,7 @@ class Booking:
         if self._released or not self.reservations:
             return
         outcome = _DONE if error is None else outcome_of(error)
-        is_shared = len(self.replicas) > 1 and not self._one_ticket
-        reports = self._reports(self.report) if self.report and is_shared else None
+        reports = self._reports(self.report) if self.report and len(self.replicas) > 1 else None
         with _shared.lock:
             self._released = True
             for at, reservation in enumerate(self.reservations):
@@ -315,7 +328,8 @@ class Booking:
 
     def overdue_after_s(self) -> float:
         """How long after it was sent the request is far later than predicted."""
-        unreserved = 1 / sum(self.fractions()[: len(self.reservations)])
+        reserved = self._ticketed() if self._one_ticket else sum(self.fractions()[: len(self.reservations)])
+        unreserved = 1 / reserved
         with _shared.lock:
             return max(
                 pool._balancer.budget.overdue_after_s(
@@ -361,9 +375,21 @@ class Booking:
         total = sum(costs)
         return [cost / total if total else 1 / len(costs) for cost in costs]
 
+    def _ticketed(self) -> float:
+        """The part of the request's time that its one ticket stands for: all rows, and one fixed cost."""
+        _, replica, ticket, _ = self.reservations[0]
+        fixed_s, rows_s = (
+            replica.record.fixed_s,
+            (ticket.rows if ticket else 1) / (replica.record.capacity or 1),
+        )
+        return (fixed_s + rows_s) / (len(self.replicas) * fixed_s + rows_s)
+
     def _reports(self, report: Report) -> list[Report]:
         """Experts are told of their share of a batch. Blocks, of their own time, and the rest as a wait."""
         queue_s, compute_s, backlog_s, _ = report
+        if self._one_ticket:
+            own_s = compute_s * self._ticketed()
+            return [Report(queue_s + compute_s - own_s, own_s, backlog_s)] * len(self.replicas)
         return [
             Report(queue_s + compute_s * (1 - own), compute_s * own, backlog_s)
             if self._in_turn
