@@ -92,7 +92,7 @@ def over_servers(options: argparse.Namespace, split: str, count: int, bits: int)
     with fresh_process() as client, ExitStack() as stack:
 
         def start(*words: str) -> Any:
-            return stack.enter_context(running(*EXPERTS, *words, env=os.environ))
+            return stack.enter_context(running(*EXPERTS, *words))
 
         peers = await_ready(start("dht"))["peers"]
         serve = ["serve", "--model", options.model, "--dtype", "bfloat16", *PACKING[bits]]

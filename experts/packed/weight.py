@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from experts.allocator import off_heap
+from experts.allocator import HUGE_BYTES, off_heap, use_huge_pages
 from experts.errors import UsageError
 from experts.packed.layouts import Kernel, Layout, Parts, Reordered
 from experts.packed.products import by_kernel, pieces, project, project_back
@@ -81,7 +81,11 @@ class PackedWeight(torch.Tensor):
     def repeated(self, count: int) -> "PackedWeight":
         """Room for `count` weights like this one along its first dimension, which `fill_at` fills in turn."""
         room = (part.new_empty_strided((count, *part.shape[1:]), _dense(part)) for part in self.parts)
-        return _with(self, (off_heap(part, copy=False) for part in room))
+        stack = _with(self, (off_heap(part, copy=False) for part in room))
+        for part in stack.parts:
+            if part.is_cpu and part.nbytes >= HUGE_BYTES:  # decoding streams it, and would miss the TLB
+                use_huge_pages(part.data_ptr(), part.nbytes)
+        return stack
 
     def fill_at(self, at: int, other: torch.Tensor) -> bool:
         """False if `other` is not packed in the same way."""

@@ -15,17 +15,19 @@ from torch.nn import functional
 from experts import cores
 from experts.packed import PackedWeight
 
-_FEW_ROWS = 2  # up to here, oneDNN spends longer on rearranging a weight than torch's own kernel on it all
 _TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
 
-_features = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
+_features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
 # Without AVX-512, oneDNN is not used anyway. With AMX, attention in another thread would fail without it.
 _CAN_AVOID_ONEDNN = bool(_features.get("avx512_f")) and not _features.get("amx_bf16")
 _switch = threading.RLock()  # torch has one for the whole process
 
 
 class FewRows:
-    """Within it, products in bfloat16 take torch's own kernel. Other threads' calls of `linear` wait."""
+    """Within it, products in bfloat16 take torch's own kernel. Other threads' calls of `linear` wait.
+
+    oneDNN spends longer on rearranging a weight than that kernel does on one row's product.
+    """
 
     def __enter__(self) -> None:
         _switch.acquire()
@@ -38,11 +40,11 @@ class FewRows:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear`, which for a bfloat16 row or two without gradients takes up to half as long."""
+    """`functional.linear`, which for one bfloat16 row without gradients takes up to half as long."""
     if not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu) or torch.is_grad_enabled():
         return functional.linear(x, weight, bias)
-    is_few = x.numel() <= _FEW_ROWS * x.shape[-1] and (type(weight) is PackedWeight or weight.stride(-1) == 1)
-    with FewRows() if is_few else _switch:
+    is_one = x.numel() == x.shape[-1] and (type(weight) is PackedWeight or weight.stride(-1) == 1)
+    with FewRows() if is_one else _switch:
         return functional.linear(x, weight, bias)
 
 
@@ -57,7 +59,7 @@ def linears(
     if (
         not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu)
         or torch.is_grad_enabled()
-        or any(one.numel() > _FEW_ROWS * one.shape[-1] for one in xs)
+        or any(one.numel() > one.shape[-1] for one in xs)
         or not (type(weight) is PackedWeight or weight.stride(-1) == 1)
     ):
         return list(map(linear, xs, weights, biases))
