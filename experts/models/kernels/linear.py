@@ -4,9 +4,11 @@ The choice goes by shapes and never by a timing, so like processors give the sam
 Shapes: a matrix takes C features to R, and a stack has E of them.
 """
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,36 +17,67 @@ from torch.nn import functional
 from experts import cores
 from experts.packed import PackedWeight
 
+T = TypeVar("T")
+
 _TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
 
 _features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
 # Without AVX-512, oneDNN is not used anyway. With AMX, attention in another thread would fail without it.
 _CAN_AVOID_ONEDNN = bool(_features.get("avx512_f")) and not _features.get("amx_bf16")
 _switch = threading.RLock()  # torch has one for the whole process
+_is_switched = False  # by us, right now
 
 
-class FewRows:
-    """Within it, products in bfloat16 take torch's own kernel. Other threads' calls of `linear` wait.
+def by_own_kernel(run: Callable[..., T], *args: Any) -> T:
+    """Meanwhile, products in bfloat16 take torch's own kernel. Other threads' calls of `linear` wait.
 
     oneDNN spends longer on rearranging a weight than that kernel does on one row's product.
     """
+    global _is_switched
+    if not _CAN_AVOID_ONEDNN:
+        return run(*args)
+    with _switch:
+        if not torch.backends.mkldnn.enabled or torch.backends.flags_frozen():  # type: ignore[no-untyped-call]
+            return run(*args)
+        try:
+            _is_switched = True
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            result = run(*args)
+            _switch_back()
+        except BaseException:  # not `finally` or a context manager, which Ctrl-C could itself cut short
+            _switch_back()
+            raise
+        return result
 
-    def __enter__(self) -> None:
-        _switch.acquire()
-        self._was_on = torch.backends.mkldnn.enabled
-        torch.backends.mkldnn.enabled = self._was_on and not _CAN_AVOID_ONEDNN  # type: ignore[assignment]
 
-    def __exit__(self, *_: object) -> None:
-        torch.backends.mkldnn.enabled = self._was_on
-        _switch.release()
+def _switch_back() -> None:
+    global _is_switched
+    if _is_switched:
+        torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
+        _is_switched = False
+
+
+def _after_fork() -> None:
+    """The thread that was in a product is not in the child."""
+    global _switch
+    _switch = threading.RLock()
+    _switch_back()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, which for one bfloat16 row without gradients takes up to half as long."""
-    if not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu) or torch.is_grad_enabled():
+    if (
+        not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu)
+        or torch.is_grad_enabled()
+        or torch.compiler.is_compiling()  # which cannot trace a lock
+    ):
         return functional.linear(x, weight, bias)
-    is_one = x.numel() == x.shape[-1] and (type(weight) is PackedWeight or weight.stride(-1) == 1)
-    with FewRows() if is_one else _switch:
+    if x.numel() == x.shape[-1] and (type(weight) is PackedWeight or weight.stride(-1) == 1):
+        return by_own_kernel(functional.linear, x, weight, bias)
+    with _switch:
         return functional.linear(x, weight, bias)
 
 
@@ -63,8 +96,8 @@ def linears(
         or not (type(weight) is PackedWeight or weight.stride(-1) == 1)
     ):
         return list(map(linear, xs, weights, biases))
-    with FewRows(), cores.divided(servers):
-        return list(map(functional.linear, xs, weights, biases))
+    with cores.divided(servers):
+        return by_own_kernel(list, map(functional.linear, xs, weights, biases))
 
 
 class Linear(nn.Linear):
@@ -82,7 +115,7 @@ def use_kernels(model: nn.Module) -> None:
 class Matrices:
     """A bfloat16 weight on the CPU, [R, C] or [E, R, C], cut up once. It follows changes made in place.
 
-    Within `FewRows`, `row[e]` multiplies one dense, aligned row that is viewed as `shape`. It checks nothing.
+    Under `by_own_kernel`, `row[e]` multiplies one dense, aligned row, viewed as `shape`. It checks nothing.
     """
 
     def __init__(self, weight: Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from experts.models.kernels.linear import FewRows, Matrices
+from experts.models.kernels.linear import Matrices, by_own_kernel
 
 _TOLERANCE = 0.04  # of a result's norm. Rounding to 16 bits makes under a quarter of it
 
@@ -56,14 +56,13 @@ class StackForward:
         ):
             return type(stack).forward(stack, x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         if len(x) == 1:
-            with FewRows():
-                rows = self.of_token(x.clone(), top_k_index.flatten().tolist())[None]
+            rows = by_own_kernel(self.of_token, x.clone(), top_k_index.flatten().tolist())[None]
         else:
             rows = self._of_tokens(x, top_k_index)
         return (rows * top_k_weights.reshape(len(x), -1, 1)).sum(1).to(x.dtype)
 
     def of_token(self, x: Tensor, chosen: list[int]) -> Tensor:
-        """[K, D]: what each chosen expert makes of `x`, which is dense and aligned. It needs `FewRows`."""
+        """[K, D]: what each chosen expert makes of `x`, which is dense and aligned. For `by_own_kernel`."""
         count, up, down = len(chosen), self._up.row, self._down.row
         x = x.view(self._up.shape)
         inner = torch.cat([up[expert](x) for expert in chosen]).view(count, -1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from experts.models.kernels.linear import FewRows, Matrices
+from experts.models.kernels.linear import Matrices, by_own_kernel
 from experts.models.kernels.stacks import StackForward
 
 # By name, since a trial would miss what only some inputs show, such as a cap.
@@ -48,10 +48,11 @@ class TokenForward:
 
     def __call__(self, hidden: Tensor, rotation: Rotation, cache: Any) -> Tensor:
         """[1, 1, D] to [1, 1, D]."""
-        x = hidden.view(-1)
-        with FewRows():
-            x = self._plus(x, self._attend(self._norms[0](x), rotation, cache))
-            return self._plus(x, self._mlp(self._norms[1](x))).view(1, 1, -1)
+        return by_own_kernel(self._run, hidden.view(-1), rotation, cache).view(1, 1, -1)
+
+    def _run(self, x: Tensor, rotation: Rotation, cache: Any) -> Tensor:
+        x = self._plus(x, self._attend(self._norms[0](x), rotation, cache))
+        return self._plus(x, self._mlp(self._norms[1](x)))
 
     def _plus(self, x: Tensor, y: Tensor) -> Tensor:
         return (y if self._multiplier is None else y.mul_(self._multiplier)).add_(x)
