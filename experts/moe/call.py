@@ -197,7 +197,9 @@ class MixCall:
                     parts = [part for part in parts if part not in placed]
                 if parts:
                     booked += self._book(parts, retries, scope, backward, may_skip)
-                hosts = [booking.replicas[0].record.address[0] for _, booking in booked]
+                # By name too: servers that take no inbound connection all have the same, empty address.
+                records = [booking.replicas[0].record for _, booking in booked]
+                hosts = [(record.hostname, record.address[0]) for record in records]
                 for (share, _), host in zip(booked, hosts, strict=True):
                     share.servers = hosts.count(host)
                 yield from together([plan(share, booking) for share, booking in booked])

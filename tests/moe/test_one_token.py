@@ -7,6 +7,9 @@ from torch import nn
 from balancer.calls.choose import Balancer
 from experts import NoReplicaError
 from experts.moe.experts import RemoteExperts
+from experts.server import server
+from experts.server.compute import execution
+from experts.swarm.records import ReplicaRecord
 from tests.helpers import client_metric, eventually, serving, swarm_in_this_process
 from tests.modules import DIM, Ffn, Paced, seeded
 from tests.training.jobs import assert_alike
@@ -58,7 +61,7 @@ def test_it_gives_the_local_numbers_though_its_experts_work_in_place(experts, ch
 
 def test_each_expert_is_counted_on_both_sides(swarm, experts):
     def counts():
-        served = {uid: one.rows for server in swarm.servers for uid, one in server.replicas.items()}
+        served = {uid: one.rows for own in swarm.servers for uid, one in own.replicas.items()}
         return torch.tensor(
             [
                 [serving(one)[0].calls, client_metric("rows_total", expert=one.uid), served[one.uid]]
@@ -86,6 +89,24 @@ def test_spare_replicas_share_a_tokens_experts_and_each_server_is_booked_once(sw
         experts.close()
     assert len(booked) == len(dict(booked)) == 2
     assert sum(work.rows for _, work in booked) == COUNT
+
+
+def test_only_servers_of_one_host_are_told_to_divide_its_cores(swarm, experts, monkeypatch):
+    def record(**fields):
+        return ReplicaRecord(
+            **fields | ({"hostname": fields["id"]} if fields["uid"].startswith("apart.") else {})
+        )
+
+    told, together = [], execution._together
+    monkeypatch.setattr(execution, "_together", lambda *given: told.append(given[-1]) or together(*given))
+    monkeypatch.setattr(server, "ReplicaRecord", record)
+    with swarm.add_server({"apart.0": LOCAL[0]}), swarm.add_server({"apart.1": LOCAL[1]}):
+        apart = RemoteExperts(dht=swarm.dht, uid_prefix="apart.", num_experts=2)
+        eventually(lambda: all(map(serving, apart)))
+        for mixture in (experts, apart):
+            mixture(X, torch.tensor([[0, 1]]), torch.ones(1, 2))
+        apart.close()
+    assert told == [2, 2, 1, 1]
 
 
 def test_a_fault_counts_against_each_expert_and_another_takes_over(swarm, experts, monkeypatch):

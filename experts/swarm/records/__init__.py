@@ -30,7 +30,7 @@ class ReplicaRecord:
     version: tuple[int, int, int, int] = (0, 0, 0, 0)  # of a trained expert's weights; the last is the step
     note: str = ""  # why it is not serving
     demand: float = 0.0  # forward rows per second that it has lately served
-    hostname: str = ""  # for people to read
+    hostname: str = ""  # for people to read, and to tell which servers share their cores
     metrics_port: int = 0  # on the address's host, if the server has --metrics-port
     p2p: tuple[str, ...] = ()  # its own libp2p address, and then its relays'
     model: str = ""  # this and the next four are its Origin, if it is part of a checkpoint
