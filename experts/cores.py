@@ -59,7 +59,9 @@ def divided(servers: int) -> Iterator[None]:
     if servers < 2 or rest is int:
         yield
         return
-    threads = _libraries.omp_get_max_threads()
+    import torch
+
+    threads = torch.get_num_threads()  # not OpenMP's, which torch replaces when a thread first computes
     _libraries.omp_set_num_threads(max(1, min(threads, _CORES // servers)))  # torch's own empties caches
     try:
         yield
