@@ -37,7 +37,7 @@ def by_own_kernel(run: Callable[..., T], *args: Any) -> T:
     if not _CAN_AVOID_ONEDNN:
         return run(*args)
     with _switch:
-        if not torch.backends.mkldnn.enabled or torch.backends.flags_frozen():  # type: ignore[no-untyped-call]
+        if not torch.backends.mkldnn.enabled or torch.backends.flags_frozen():
             return run(*args)
         try:
             _is_switched = True
