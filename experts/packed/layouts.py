@@ -46,6 +46,16 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Plain(Layout):
+    """The values themselves, for a processor that multiplies them faster once they are widened."""
+
+    group: int = 1
+
+    def unpack(self, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
+        return parts[0].to(dtype)
+
+
+@dataclass(frozen=True)
 class Int8(Layout):
     """Codes, and a bfloat16 scale for each row."""
 

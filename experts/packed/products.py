@@ -21,13 +21,25 @@ def pieces(parts: Parts, columns: int) -> Iterator[tuple[slice, Parts]]:
 
 def project(x: torch.Tensor, layout: Layout, parts: Parts) -> torch.Tensor:
     """`x @ matrix.T`, for a two-dimensional `x`."""
-    is_few = x.is_cpu and x.dtype is torch.bfloat16 and 0 < x.shape[0] <= layout.kernel_rows
-    if is_few and (kernel := layout.kernel(parts)):
+    if (
+        x.is_cpu
+        and x.dtype is torch.bfloat16
+        and suits_kernel(x, layout)
+        and (kernel := layout.kernel(parts))
+    ):
         return by_kernel(x, kernel)
     wide, result = x.to(_working_dtype(x)), x.new_empty(len(x), len(parts[0]))
     for rows, piece in pieces(parts, x.shape[1]):
-        result[:, rows] = wide @ layout.unpack(piece, wide.dtype).to(wide.dtype).T
+        matrix = layout.unpack(piece, wide.dtype).to(wide.dtype)
+        # On the left, each thread reads the rows that it has just unpacked: twice as fast on two cores.
+        leads = x.is_cpu and wide.dtype is torch.float32 and matrix.is_contiguous()
+        result[:, rows] = (matrix @ wide.T).T if leads else wide @ matrix.T
     return result
+
+
+def suits_kernel(x: torch.Tensor, layout: Layout) -> bool:
+    """Without instructions for bfloat16 the kernels are slower, and unpacking pays from half the rows."""
+    return 0 < x.shape[0] * (1 if _has_bfloat16() else 2) <= layout.kernel_rows
 
 
 def by_kernel(x: torch.Tensor, kernel: Kernel) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from experts.allocator import HUGE_BYTES, off_heap, use_huge_pages
 from experts.errors import UsageError
 from experts.packed.layouts import Kernel, Layout, Parts, Reordered
-from experts.packed.products import by_kernel, pieces, project, project_back
+from experts.packed.products import by_kernel, pieces, project, project_back, suits_kernel
 
 aten = torch.ops.aten
 _plainly = torch._C.DisableTorchFunctionSubclass
@@ -218,7 +218,7 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ):
         return None
     rows = input.reshape(-1, input.shape[-1])
-    if 0 < rows.shape[0] <= weight.packing.kernel_rows and weight.kernels:
+    if suits_kernel(rows, weight.packing) and weight.kernels:
         result = by_kernel(rows, weight.kernels[0])
     else:
         result = _multiply(rows, weight, weight.parts, not weight.transposed)

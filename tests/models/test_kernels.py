@@ -101,6 +101,22 @@ def test_a_packed_weight_that_has_run_can_be_pickled_and_replaced():
     assert torch.equal(linear(x, one), linear(x, other))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(1, 96), (2, 96), (3, 96), (2, 33, 96)])
+@pytest.mark.parametrize("widens", [False, True])
+def test_a_product_is_the_exact_one_to_rounding_on_any_processor(monkeypatch, shape, widens):
+    if widens:
+        monkeypatch.setattr("experts.models.kernels.linear._LACKS_ONEDNN", True)
+        monkeypatch.setattr("experts.models.kernels.linear._HAS_OWN_KERNEL", True)
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(one).bfloat16() for one in (shape, (6000, 96), (6000,)))  # two pieces
+    exact = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
+    for layout in (weight, weight.T.contiguous().T):
+        torch.testing.assert_close(linear(x, layout, bias), exact.bfloat16(), rtol=0.01, atol=0.04)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        linear(x, weight.float())
+
+
 def test_a_lost_server_changes_no_bit_in_bfloat16(tmp_path):
     folder = saved(tmp_path, "granitemoe", layers=2)
     with ExitStack() as stack:

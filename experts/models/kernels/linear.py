@@ -16,14 +16,22 @@ from torch.nn import functional
 
 from experts import cores
 from experts.packed import PackedWeight
+from experts.packed.layouts import Plain
+from experts.packed.products import project
 
 T = TypeVar("T")
 
+_NARROW_ROWS = 2  # up to here, reading a weight once for each row is faster than widening it
 _TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
 
 _features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
-# Without AVX-512, oneDNN is not used anyway. With AMX, attention in another thread would fail without it.
+# Here torch has only its own kernel for bfloat16, which takes one row at a time.
+_LACKS_ONEDNN = bool(_features.get("avx2")) and not (
+    _features.get("avx512_f") or _features.get("avx_ne_convert")
+)
+# With AMX, attention in another thread would fail without it.
 _CAN_AVOID_ONEDNN = bool(_features.get("avx512_f")) and not _features.get("amx_bf16")
+_HAS_OWN_KERNEL = _LACKS_ONEDNN or _CAN_AVOID_ONEDNN
 _switch = threading.RLock()  # torch has one for the whole process
 _is_switched = False  # by us, right now
 
@@ -68,17 +76,32 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear`, which for one bfloat16 row without gradients takes up to half as long."""
+    """`functional.linear`, and in bfloat16 without gradients up to seven times as fast."""
     if (
-        not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu)
+        not (_HAS_OWN_KERNEL and x.dtype is torch.bfloat16 and x.is_cpu)
         or torch.is_grad_enabled()
         or torch.compiler.is_compiling()  # which cannot trace a lock
     ):
         return functional.linear(x, weight, bias)
+    if _LACKS_ONEDNN:
+        if not _pays_to_widen(x, weight):
+            return functional.linear(x, weight, bias)
+        y = project(x.reshape(-1, x.shape[-1]), Plain(), (weight,)).view(*x.shape[:-1], -1)
+        return y if bias is None else y.add_(bias)
     if x.numel() == x.shape[-1] and (type(weight) is PackedWeight or weight.stride(-1) == 1):
         return by_own_kernel(functional.linear, x, weight, bias)
     with _switch:
         return functional.linear(x, weight, bias)
+
+
+def _pays_to_widen(x: Tensor, weight: Tensor) -> bool:
+    """Not for what `functional.linear` refuses, or casts."""
+    return (
+        x.numel() > _NARROW_ROWS * x.shape[-1]
+        and type(weight) in (Tensor, nn.Parameter)
+        and (weight.dtype, weight.shape[1:]) == (x.dtype, x.shape[-1:])
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def linears(
@@ -90,7 +113,7 @@ def linears(
     """
     x, weight = xs[0], weights[0]
     if (
-        not (_CAN_AVOID_ONEDNN and x.dtype is torch.bfloat16 and x.is_cpu)
+        not (_HAS_OWN_KERNEL and x.dtype is torch.bfloat16 and x.is_cpu)
         or torch.is_grad_enabled()
         or any(one.numel() > one.shape[-1] for one in xs)
         or not (type(weight) is PackedWeight or weight.stride(-1) == 1)
@@ -126,7 +149,7 @@ class Matrices:
         self.row: list[Callable[[Tensor], Tensor]]
         if isinstance(weight, PackedWeight) and weight.kernels:
             self.row = weight.kernels
-        elif self._is_plain and _CAN_AVOID_ONEDNN:
+        elif self._is_plain and _HAS_OWN_KERNEL:
             self.row, self.shape = [one.mv for one in self._each], (-1,)
         else:
             self.row = [partial(functional.linear, weight=one) for one in self._each]
