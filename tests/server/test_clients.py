@@ -7,7 +7,7 @@ def test_a_client_is_connected_until_its_last_connection_closes_and_each_takes_o
     clients = Clients(graphs := HeldGraphs(4), Sessions(0))
     for request_id, connection in enumerate(["evicted", "first", "first", "second", "second"]):
         clients.add(connection, "a")
-        graphs.hold(("a", request_id), Graph([], [], [], 1, (), (), 1, [], connection))
+        graphs.hold(("a", request_id), Graph([], [], [], 1, (), (), 1, [], owner=connection))
     assert graphs.take(("a", 1))
     for connection, held in [("evicted", 3), ("never added", 3), ("first", 2)]:
         clients.remove(connection)

@@ -73,6 +73,8 @@ def swap_experts(
     model: nn.Module, dht: DHT, prefix: str, choice: ModelChoice, options: dict[str, Any]
 ) -> list[StackedExperts]:
     stacks, banks = find_stacks(model), list[StackedExperts]()
+    if getattr(model, "dtype", None) is torch.bfloat16:
+        use_kernels(model)  # first, since listing remote experts waits for their servers
     for layer, (_, stack, _) in stacks.items():
         own = {"dht": dht, "uid_prefix": layer_prefix(prefix, layer), "num_experts": stack.num_experts}
         banks.append(
@@ -84,8 +86,6 @@ def swap_experts(
         give_stack_skeleton(banks[-1], stack)
     for (path, _, block), bank in zip(stacks.values(), banks, strict=True):
         setattr(block, path.rpartition(".")[2], bank.train(block.training))
-    if getattr(model, "dtype", None) is torch.bfloat16:
-        use_kernels(model)
     vars(model)["reset_parameters"] = partial(Resettable.reset_parameters, model)  # type: ignore[arg-type]
     return banks
 
