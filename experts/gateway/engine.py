@@ -3,82 +3,21 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
 from experts.errors import NoReplicaError, few
-from experts.gateway.adapter import DEFAULT
 from experts.gateway.decoders import CacheFull, Decoder
+from experts.gateway.job import GenerationJob
 from experts.gateway.limits import Limits
 from experts.gateway.problems import Problem, Unavailable
-from experts.gateway.sampling import Sampler
-from experts.models.tokenizer import Detokenizer
 
 logger = logging.getLogger(__name__)
 
 _PREFILL_TOKENS = 512  # of prompts between two decoding steps, and in one step: running jobs wait for them
 _PADDING = 24  # tokens that cost about as much as one more step
 _JOIN_S = 5.0  # the thread ends at once unless a step is waiting for a server
-
-
-class Token(NamedTuple):
-    id: int
-    text: str  # what has become certain with it, which may be nothing
-    logprob: float
-    special: bool
-    finish: str | None  # on the last: "length", "eos_token" or "stop_sequence"
-
-
-class GenerationJob:
-    """One request as the engine sees it: a prompt in, and an event out for each token.
-
-    `emit` is called on the engine's thread. Nothing follows a Problem, or a token with `finish`.
-    """
-
-    def __init__(
-        self,
-        prompt: Sequence[int],
-        max_new_tokens: int,
-        sampler: Sampler,
-        detokenizer: Detokenizer,
-        ends: Container[int],
-        emit: Callable[[Token | Problem], None],
-        adapter: str = DEFAULT,
-    ) -> None:
-        self.adapter = adapter
-        self.tokens = list(prompt)  # and then those chosen, of which the model has yet to read the last
-        self.prefilled: int | None = 0  # how far the model has read them; None once it decodes
-        self.preempted = False  # it has had to give up its row
-        self.over = False  # any thread may set it, to give up the job's place
-        self._left, self._ends = max_new_tokens, ends
-        self._sampler, self._detokenizer, self._emit = sampler, detokenizer, emit
-
-    def advance(self, logits: torch.Tensor) -> None:
-        if self.over:
-            return
-        try:
-            token, logprob = self._sampler.choose(logits)
-        except Problem as problem:
-            self.fail(problem)
-            return
-        self.tokens.append(token)
-        self._left -= 1
-        ended = token in self._ends
-        text = self._detokenizer.add(None if ended else token, last=ended or not self._left)
-        finish = None if self._left else "length"
-        if self._detokenizer.stopped:
-            finish = "stop_sequence"
-        elif ended:
-            finish = "eos_token"
-        self.over |= finish is not None
-        self._emit(Token(token, text, logprob, ended, finish))
-
-    def fail(self, problem: Problem) -> None:
-        if not self.over:
-            self.over = True
-            self._emit(problem)
 
 
 class Engine:

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 
 from experts.errors import few
 from experts.gateway import bodies
-from experts.gateway.engine import Token
+from experts.gateway.job import Token
 from experts.gateway.problems import Invalid, Problem
 from experts.gateway.sampling import Sampling
 from experts.gateway.service import Gateway, GenerationRequest

@@ -14,7 +14,8 @@ from experts.client.observe.metrics import MetricsCollector
 from experts.errors import UsageError, few
 from experts.gateway.adapter import DEFAULT
 from experts.gateway.decoders import Decoder
-from experts.gateway.engine import Engine, GenerationJob, Token
+from experts.gateway.engine import Engine
+from experts.gateway.job import GenerationJob, Token
 from experts.gateway.limits import Limits
 from experts.gateway.problems import HungUp, Invalid, Problem
 from experts.gateway.sampling import Sampler, Sampling
