@@ -10,7 +10,7 @@ from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts.importing import importing
 from experts.textfile import decode_text
-from experts_cli.running import JoinFlags, Model, Prefix, Thin, Trained, Variant
+from experts_cli.running import Device, JoinFlags, Model, Prefix, Quantize, Thin, Trained, Variant
 
 if TYPE_CHECKING:
     from experts.models.tokenizer import Detokenizer
@@ -39,6 +39,8 @@ def generate(
     prefix: Prefix = None,
     variant: Variant = None,
     dtype: Annotated[str, typer.Option(help="Of the weights that stay here; auto is the servers'.")] = "auto",
+    device: Device = "auto",
+    quantize: Quantize = None,
     thin: Thin = False,
     trained: Trained = False,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
@@ -63,12 +65,13 @@ def generate(
         with importing():
             import torch
 
-            from experts.models.auto import RemoteModelForCausalLM
+            from experts.models.decoding import load_for_decoding
             from experts.models.tokenizer import Detokenizer, encode_chat, load_tokenizer
 
         remote = {"wait_timeout": wait_timeout}
-        lm = RemoteModelForCausalLM.from_pretrained(
+        lm = load_for_decoding(
             model,
+            device,
             dht=dht,
             prefix=prefix,
             variant=variant,
@@ -76,11 +79,13 @@ def generate(
             thin=thin,
             trained=trained,
             dtype=dtype,
+            quantize=quantize,
             remote=remote,
         )
         tokenizer = load_tokenizer(model)
         ids = torch.tensor(
-            [encode_chat(tokenizer, [{"role": "user", "content": text}]) if chat else tokenizer.encode(text)]
+            [encode_chat(tokenizer, [{"role": "user", "content": text}]) if chat else tokenizer.encode(text)],
+            device=lm.device,
         )
         torch.manual_seed(torch.seed() if seed is None else seed)
         sampling: dict[str, Any] = (

@@ -37,6 +37,7 @@ class RemoteModelForCausalLM:
         split: str | None = None,
         thin: bool = False,
         trained: bool = False,
+        quantize: str | None = None,
         remote: dict[str, Any] | None = None,
         **options: Any,
     ) -> Any:
@@ -47,13 +48,18 @@ class RemoteModelForCausalLM:
 
         It uses only servers of this very checkpoint, and never loads the remote weights. With `thin`, the
         embedding and the head are remote too. `trained` asks for what servers with `--train` have made of the
-        checkpoint. `remote` holds the options of `offload_experts` or RemoteSequential. The others, such as
-        `dtype` (by default the servers') and `revision`, are transformers'. Raises UsageError for an
-        unsupported architecture, and NoReplicaError if the swarm serves another checkpoint of it instead.
+        checkpoint. `quantize`, "int8" or "int4", packs the weights that stay here. `remote` holds the options
+        of `offload_experts` or RemoteSequential. The others, such as `dtype` (by default the servers') and
+        `revision`, are transformers'. Raises UsageError for an unsupported architecture, and NoReplicaError
+        if the swarm serves another checkpoint of it instead.
         """
         where = {key: options.pop(key) for key in _WHERE if key in options}
         file = options.pop("gguf_file", None)
-        checkpoint = Checkpoint(f"{name_or_path}/{file}" if file else str(name_or_path), **where)
+        checkpoint = own = Checkpoint(f"{name_or_path}/{file}" if file else str(name_or_path), **where)
+        if quantize and thin:
+            raise UsageError(f"a thin model has no weights here to pack as {quantize}: quantize its servers")
+        if quantize:
+            own = Checkpoint(checkpoint.name, quantize, packs_ends=True, **where)
         generation, config, settings = checkpoint.generation_config(), checkpoint.config, dict(remote or {})
         trained = settings.pop("trained", trained)
         dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
@@ -81,7 +87,7 @@ class RemoteModelForCausalLM:
         dtype = choice.chosen[1] if choice.chosen and asked == "auto" else asked
         follows = dtype == "auto" and not thin
         if isinstance(parts, CheckpointExperts):
-            model = load_without_experts(checkpoint, dtype, options)
+            model = load_without_experts(own, dtype, options)
             bank = swap_experts(model, dht, parts.prefix, choice, settings)[0]
             make_exportable(
                 model,
@@ -97,7 +103,9 @@ class RemoteModelForCausalLM:
                     lambda: skips or Retries(timeouts).search([pool], lambda *_: choice.chosen),
                 )
             return model
-        model = _load_chain(BlockLoader(checkpoint, dtype), dht, parts.prefix, thin, settings)
+        model = _load_chain(BlockLoader(own, dtype), dht, parts.prefix, thin, settings)
+        frozen = Frozen(partial(copy.copy, checkpoint), partial(_stored_blocks, parts.prefix))
+        make_exportable(model, model.whole_class, frozen)
         require(model, choice)
         pools, timeouts = model.chain._pools, model.chain._settings[0]
         flags = ["--model", checkpoint.name, *(["--prefix", prefix] if prefix else [])]
@@ -124,13 +132,7 @@ def _load_chain(loader: BlockLoader, dht: DHT, prefix: str, thin: bool, settings
         BalancedRemoteExpert(dht=dht, uid_prefix=ends_prefix(prefix), index=index, **options)
         for index in range(2 * thin)
     ]
-    model = chain_model(loader, blocks, ends)
-    make_exportable(
-        model,
-        model.whole_class,
-        Frozen(partial(copy.copy, loader.checkpoint), partial(_stored_blocks, prefix)),
-    )
-    return model
+    return chain_model(loader, blocks, ends)
 
 
 def _stored_blocks(prefix: str, checkpoint: Checkpoint, dtype: str) -> CheckpointBlocks:

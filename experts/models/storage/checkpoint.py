@@ -28,13 +28,19 @@ class Checkpoint:
     """Raises UsageError if `name_or_path` is not a folder or hub model with a config and safetensors.
 
     `variant` is transformers' option, and `where` holds the hub's, such as `revision`. `quantize` has its
-    layers packed as they are loaded. A name that ends in .gguf is that of a GGUF file.
+    layers packed as they are loaded, and with `packs_ends` its embedding and head too. A name that ends in
+    .gguf is that of a GGUF file.
     """
 
     def __init__(
-        self, name_or_path: str, quantize: str = "", variant: str | None = None, **where: Any
+        self,
+        name_or_path: str,
+        quantize: str = "",
+        variant: str | None = None,
+        packs_ends: bool = False,
+        **where: Any,
     ) -> None:
-        self.name, self.quantize = name_or_path, quantize
+        self.name, self.quantize, self.packs_ends = name_or_path, quantize, packs_ends
         name_or_path, self._gguf = formats.split_gguf(name_or_path)
         self._config_file = self._gguf or _CONFIG
         self._headers: dict[str, dict[str, FileTensor]] = {}

@@ -16,7 +16,7 @@ from experts.errors import ExpertsError, UsageError, few, one_line
 from experts.models.storage.adapter import Adapter
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.storage.conversion import Recipe, find_recipes
-from experts.models.storage.packing import pack, packable
+from experts.models.storage.packing import ENDS_KIND, pack, packable, packable_ends
 from experts.models.storage.tensors import FileTensor, fetch
 from experts.packed import PackedWeight, packed_bytes
 
@@ -160,6 +160,8 @@ class _Reader:
         self._quantize, self._stored_packed = checkpoint.quantize, checkpoint.packing != checkpoint.quantize
         found = packable(model, self._stacked) if checkpoint.packing else {}
         self._packable = {self.names[name]: found[name] for name in found if name in self.names}
+        self._ends = [self.names[name] for name in packable_ends(model)] if checkpoint.packs_ends else []
+        self._packable |= dict.fromkeys(self._ends, False)
         self._adapter = checkpoint.adapter and Adapter(checkpoint.adapter, copy.deepcopy(whole))
         self._ties: dict[str, list[str]] = {}
         for target, source in whole.all_tied_weights_keys.items():
@@ -218,12 +220,15 @@ class _Reader:
         return plain
 
     def pack(self, name: str, weight: Tensor) -> Tensor:
-        return pack(weight, self._quantize, self._packable.get(name))
+        return pack(weight, self._kind(name), self._packable.get(name))
+
+    def _kind(self, name: str) -> str:
+        return ENDS_KIND if name in self._ends else self._quantize
 
     def nbytes(self, name: str) -> int:
         like = self._whole[stored := self._stored_as(name) or self.names[name]]
         if self._quantize and stored in self._packable:
-            return packed_bytes(like.mT.shape if self._packable[stored] else like.shape, self._quantize)
+            return packed_bytes(like.mT.shape if self._packable[stored] else like.shape, self._kind(stored))
         keys = self._recipes[stored].keys if self._stored_packed and stored in self._recipes else []
         sources = [self.tensors[key] for key in keys]
         if not sources or not all(one.packed_bytes for one in sources):

@@ -11,6 +11,7 @@ from experts.packed import PackedWeight, quantize
 # A router's rounding would send tokens to other experts, and it is small anyway.
 _ROUTER = re.compile(r"(^|\.)(gate|\w*router\w*|\w+_expert_gate|wg)(\.|$)")
 _NARROWEST = 32  # below it, a weight saves next to nothing, and is often a gate or a decay
+ENDS_KIND = "int8"  # also beside int4 layers, since the head's rounding goes straight into the logits
 
 
 def packable(model: Any, stacked: set[str]) -> dict[str, bool]:
@@ -32,6 +33,16 @@ def packable(model: Any, stacked: set[str]) -> dict[str, bool]:
             ):
                 found[name] = isinstance(module, Conv1D)
     return found
+
+
+def packable_ends(model: Any) -> list[str]:
+    """The names of the embedding's and the head's matrices."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [
+        f"{path}.weight"
+        for path, module in model.named_modules()
+        if module in ends and isinstance(module, nn.Embedding | nn.Linear)
+    ]
 
 
 def pack(weight: Tensor, kind: str, inputs_first: bool | None) -> Tensor:
