@@ -11,9 +11,11 @@ from experts.hosts import is_loopback
 from experts.importing import importing
 from experts_cli import sources
 from experts_cli.running import (
+    Device,
     JoinFlags,
     Model,
     Prefix,
+    Quantize,
     Thin,
     Trained,
     Variant,
@@ -34,6 +36,8 @@ def gateway(
     prefix: Prefix = None,
     variant: Variant = None,
     dtype: Annotated[str, typer.Option(help="Of the weights here, and on the --local server.")] = "auto",
+    device: Device = "auto",
+    quantize: Quantize = None,
     thin: Thin = False,
     trained: Trained = False,
     adapter: Annotated[
@@ -74,10 +78,15 @@ def gateway(
         http = stack.enter_context(HttpServer(host, port))
         own: list[LocalServer] = []
         if local:
-            new = stack.enter_context(LocalSwarm({}, {"rowwise": True}, swarm.namespace))
+            new = stack.enter_context(LocalSwarm({}, {"rowwise": True, "device": device}, swarm.namespace))
             dht, addresses, own = new.dht, new.peers, new.servers
             flags = sources.ModelFlags(
-                blocks="all" if thin else None, ends=thin, dtype=dtype, variant=variant, prefix=prefix
+                blocks="all" if thin else None,
+                ends=thin,
+                dtype=dtype,
+                quantize=quantize,
+                variant=variant,
+                prefix=prefix,
             )
             new.add_server(sources.from_model(model, flags, None)(dht)[0], wait=False).wait_ready(_LOAD_S)
         else:
@@ -89,6 +98,8 @@ def gateway(
             "dht": dht,
             "prefix": prefix,
             "dtype": dtype,
+            "device": device,
+            "quantize": None if local and thin else quantize,
             "variant": variant,
             "split": "wait",
             "thin": thin,

@@ -41,9 +41,9 @@ Variant = Annotated[
 ]
 Prefix = Annotated[str | None, typer.Option(help="Of the model's experts' names. Default: from its weights.")]
 Trained = Annotated[bool, typer.Option("--trained", help="Use what servers with --train have made of it.")]
-Device = Annotated[str, typer.Option(help="For the weights that stay here; auto tries CUDA, MPS, then CPU.")]
+Device = Annotated[str, typer.Option(help="That it computes on; auto tries CUDA, MPS, then CPU.")]
 Quantize = Annotated[
-    str | None, typer.Option(metavar="int8|int4", help="Pack the weights that stay here, as they load.")
+    str | None, typer.Option(metavar="int8|int4", help="Pack the weights that it holds, as they load.")
 ]
 Thin = Annotated[bool, typer.Option("--thin", help="Use a server's embedding and head, and load no weights.")]
 

@@ -22,7 +22,7 @@ from experts.gateway.limits import Limits
 from experts.gateway.problems import Invalid, Problem, Unavailable
 from experts.gateway.service import Gateway
 from experts.http import HttpServer
-from experts.models.auto import RemoteModelForCausalLM
+from experts.models.decoding import load_for_decoding
 from experts.models.tokenizer import load_tokenizer
 
 _DRAIN_S = 20  # with the servers' own ending, under the 30 s that Kubernetes and Slurm allow
@@ -39,10 +39,10 @@ def open_gateway(
     adapters: Sequence[str] = (),
     **loading: Any,
 ) -> Iterator[Gateway]:
-    """Serves the model until the `with` ends. `loading` holds the options of `from_pretrained`."""
+    """Serves the model until the `with` ends. `loading` holds the options of `load_for_decoding`."""
     if name in (folders := read_flags(adapters)):
         raise UsageError(f"--adapter: {name} is the name of the model itself")
-    model = RemoteModelForCausalLM.from_pretrained(name, **loading)
+    model = load_for_decoding(name, **loading)
     tokenizer, decoder = load_tokenizer(name), decoder_for(model, ServedAdapters(model, folders))
     decoder.await_lookup()
     gateway = Gateway(name, model, tokenizer, decoder, limits)

@@ -31,7 +31,8 @@ class Decoder(ABC):
     _mixes_rows = True  # whether its layers get all of a step's rows at once, so that adapters may differ
 
     def __init__(self, model: Any, adapters: ServedAdapters) -> None:
-        self._model, self.adapters, self._virtual = model, adapters, adapters.virtual
+        self._model, self.adapters, self._device = model, adapters, model.device
+        self._virtual = None if adapters.virtual is None else adapters.virtual.to(self._device)
         self._pools = list(dict.fromkeys(expert._pool for expert in experts_in(model)))
         # Phi-3 reads its text anew when that grows past this length, because all of its keys change.
         self.rereads_past = steady_length(model.config) and getattr(
@@ -70,8 +71,9 @@ class Decoder(ABC):
         positions = (offsets + torch.tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
         if ahead:
             positions = torch.stack([positions, positions[:, -1:].expand_as(positions) + ahead], 2)
+        tokens, positions = tokens.to(self._device), positions.to(self._device)
         with self.adapters.on_rows(adapters or [DEFAULT] * len(texts)):
-            return self._run(first, starts, tokens, positions)[:, -1]
+            return self._run(first, starts, tokens, positions)[:, -1].cpu()
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         embedded: torch.Tensor = self._model.get_input_embeddings()(tokens.clamp(min=0))
@@ -112,7 +114,7 @@ class ChainDecoder(Decoder):
     ) -> torch.Tensor:
         logits: torch.Tensor = self._model.around_blocks(
             tokens if self._virtual is None else self._embed(tokens),
-            lambda hidden: self._pass(hidden, positions, first),
+            lambda hidden: self._pass(hidden, positions, first).to(self._device),
             1,
             position_ids=(positions if positions.ndim == 2 else positions[..., 0]).clamp(min=0),
         )

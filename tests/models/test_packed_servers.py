@@ -17,7 +17,7 @@ from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.storage.loading import empty_model, fill
-from experts.packed import PackedWeight
+from experts.packed import PackedWeight, quantize
 from experts.server.hosting import identity
 from experts.server.options import ServerOptions
 from experts.server.parallel.plan import make_shard, open_whole
@@ -28,8 +28,8 @@ from tests.models import quantized, tiny
 IDS = torch.arange(3, 15).view(2, 6)
 
 
-def parts(name, split, quantize="", indices=None, dtype="auto"):
-    checkpoint = Checkpoint(name, quantize)
+def parts(name, split, kind="", indices=None, dtype="auto"):
+    checkpoint = Checkpoint(name, kind)
     if split == "experts":
         return CheckpointExperts(checkpoint, indices, dtype)
     return CheckpointBlocks(BlockLoader(checkpoint, dtype), indices)
@@ -122,6 +122,24 @@ def test_a_model_keeps_to_one_packing_and_says_which(tmp_path, swarm, split):
     serve(parts(name, split))
     with pytest.raises(NoReplicaError, match="packed as int4"):
         model(IDS)
+
+
+@pytest.mark.parametrize("split", ["experts", "blocks"])
+def test_a_client_packs_its_own_weights_and_no_others(tmp_path, swarm, split):
+    serve, load = swarm
+    tiny.model("qwen3_moe", num_hidden_layers=1, tie_word_embeddings=True).save_pretrained(tmp_path)
+    serve(parts(name := str(tmp_path), split))
+    model, local = load(name, quantize="int4"), tiny.load(name)
+    kinds = {"embed_tokens": "int8"} | {f"{one}_proj": "int4" for one in "qkvo" if split == "experts"}
+    for key, weight in local.named_parameters():
+        if kind := kinds.get(key.split(".")[-2]):
+            assert model.get_parameter(key).packing.name == kind
+            weight.data = quantize(weight, kind).unpack()
+    assert_runs_as(model, local)
+    model.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(tiny.load(tmp_path / "saved").state_dict(), local.state_dict(), rtol=0, atol=0)
+    with pytest.raises(UsageError, match="no weights here to pack"):
+        load(name, quantize="int8", thin=True)
 
 
 @pytest.mark.parametrize("split", ["experts", "blocks"])
