@@ -3,6 +3,7 @@
 Shapes: a step brings T tokens for each of B neighbouring rows; the vocabulary has V.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,19 +15,26 @@ from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
 from experts.gateway.adapter import DEFAULT, ServedAdapters
 from experts.gateway.overlap import Overlap
+from experts.gateway.prefixes import Prefix
 from experts.kv_cache import KVCache, Step
-from experts.models.blocks.attention import cache_needs, next_logits
+from experts.models.blocks.attention import cache_needs, is_causal, next_logits
 from experts.models.blocks.causal import ChainForCausalLM
 from experts.models.blocks.rotary import isolate_rows, steady_length
 from experts.models.stand_ins import StandIn
+from experts.pipeline.routes import count_routes
 from experts.row_groups import runs_of
+from experts.server.compute.device import memory_bytes
 
 
 class CacheFull(Exception):
-    """No server has room for a step with this many rows. It changed nothing."""
+    """There is no room for a step with this many rows. It changed nothing."""
 
 
 class Decoder(ABC):
+    """For one thread, except where a method says otherwise."""
+
+    rewinds = True  # whether a row can be cut short: a recurrent state cannot
+    _is_causal = False  # if not known to be, no row's tokens serve another
     reads_in_parts = True  # whether a row that has tokens may be given several more at once
     _mixes_rows = True  # whether its layers get all of a step's rows at once, so that adapters may differ
 
@@ -47,9 +55,51 @@ class Decoder(ABC):
         for pool in self._pools:
             pool.membership.await_alive()
 
+    def reuses_prefixes(self) -> bool:
+        """Not while weights are trained: each prompt is then read with those of the moment."""
+        return self._is_causal and all(pool.membership.train == "frozen" for pool in self._pools)
+
+    def prefix_of(self, adapter: str, tokens: Sequence[int]) -> Prefix:
+        """For a row that is to read these tokens. Any thread may ask."""
+        config = self._model.config.get_text_config()
+        return Prefix.of(config, adapter, len(self.adapters.leads[adapter]), tokens)
+
+    def count_routes(self) -> int:
+        """How many decoders could work at once, each with servers of its own. Any thread may ask."""
+        return 1
+
+    def another(self) -> "Decoder":
+        """With no rows, for another thread, if `count_routes` is above 1."""
+        raise NotImplementedError
+
+    def step_s(self) -> float | None:
+        """As predicted for one token, if that differs between decoders."""
+        return None
+
     @abstractmethod
-    def arrange(self, order: Sequence[int]) -> None:
-        """Row i becomes what row `order[i]` was, or empty for -1. With no rows, the caches are freed."""
+    def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
+        """Row i becomes what row `order[i]` was, up to `lengths[i]`, or empty for -1.
+
+        The last `idle` rows may become empty at any time. With no rows, the caches are freed.
+        """
+
+    @abstractmethod
+    def lengths(self) -> list[int]: ...
+
+    def ready(self, row: int) -> int:
+        """The tokens of a row that are not waiting to be rebuilt."""
+        return self.lengths()[row]
+
+    def unit_bytes(self) -> tuple[int, int]:
+        """What it keeps here for each row, and for each token."""
+        return 0, 0
+
+    def spread(self) -> None:  # noqa: B027
+        """Moves to servers that have come, if it shares its own with another decoder."""
+
+    def tend(self) -> bool:
+        """While every row is idle: does a little to keep them ready. True if there is more to do."""
+        return False
 
     def close(self) -> None:
         self.arrange([])
@@ -65,7 +115,7 @@ class Decoder(ABC):
         if not self._mixes_rows and len(set(adapters)) > 1:
             runs = [rows for _, rows in runs_of(adapters)]
             return torch.cat([self.step(first + r.start, texts[r], ahead, adapters[r]) for r in runs])
-        width, starts = max(map(len, texts)), self._lengths()[first : first + len(texts)]
+        width, starts = max(map(len, texts)), self.lengths()[first : first + len(texts)]
         tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
         offsets = torch.arange(width) - torch.tensor([[width - len(text)] for text in texts])
         positions = (offsets + torch.tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
@@ -85,9 +135,6 @@ class Decoder(ABC):
         return {"input_ids": tokens} if self._virtual is None else {"inputs_embeds": self._embed(tokens)}
 
     @abstractmethod
-    def _lengths(self) -> list[int]: ...
-
-    @abstractmethod
     def _run(
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor: ...
@@ -98,16 +145,51 @@ class ChainDecoder(Decoder):
 
     def __init__(self, model: ChainForCausalLM, adapters: ServedAdapters) -> None:
         super().__init__(model, adapters)
-        self._stages = model.chain.stages()
+        self._stages, self._busy = model.chain.stages(), 0
+        self._stages.rivals = self._rivals = [self._stages]
+        self.rewinds, self._is_causal = not any(model._anatomy.needs.states), model._anatomy.is_causal
 
-    def arrange(self, order: Sequence[int]) -> None:
+    def count_routes(self) -> int:
+        return count_routes(self._pools)
+
+    def another(self) -> Decoder:
+        other = copy.copy(self)
+        other._stages = self._model.chain.stages()
+        other._stages.rivals = self._rivals
+        self._rivals.append(other._stages)
+        return other
+
+    def step_s(self) -> float | None:
+        return self._stages.step_s()
+
+    def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
+        self._busy = len(order) - idle
         if order:
-            self._stages.arrange(order)
+            self._stages.arrange(order, lengths, idle)
         else:
             self._stages.clear()
 
-    def _lengths(self) -> list[int]:
+    def lengths(self) -> list[int]:
         return self._stages.lengths
+
+    def ready(self, row: int) -> int:
+        held = self._stages.ready(row)
+        return held if self.rewinds or held == self.lengths()[row] else 0
+
+    def unit_bytes(self) -> tuple[int, int]:
+        return self._stages.unit_bytes
+
+    def spread(self) -> None:
+        self._stages.spread()
+
+    def tend(self) -> bool:
+        self._stages.park()
+        try:
+            return not self.missing() and self._stages.restore()
+        except NoReplicaError:
+            if not self.missing():  # the servers are there, and have no room
+                self._stages.truncate([0] * len(self.lengths()))
+            return False
 
     def _run(
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
@@ -122,7 +204,7 @@ class ChainDecoder(Decoder):
 
     def _pass(self, x: torch.Tensor, positions: torch.Tensor, first: int) -> torch.Tensor:
         # The batch itself may be what fills a server, and then waiting frees nothing.
-        if len(self._stages.lengths) > 1:
+        if self._busy > 1:
             try:
                 return self._stages.step(x, positions, first, tail=1, wait=False)
             except NoReplicaError:
@@ -138,37 +220,48 @@ class MoeDecoder(Decoder):
         super().__init__(model, adapters)
         self._store, self._needs = KVCache(), cache_needs(model.config.get_text_config())
         self._mixes_rows = not any(self._needs.states)
+        self.rewinds = self._mixes_rows
+        self._is_causal = is_causal(model.config.get_text_config(), model.get_decoder())
+        self._busy, self._budget_bytes = 0, memory_bytes(model.device) // 4  # as a server's default
         self._overlap = Overlap(model)
         isolate_rows(model)
 
-    def arrange(self, order: Sequence[int]) -> None:
+    def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
+        self._busy = len(order) - idle
         if order:
-            self._store.arrange(order)
+            self._store.arrange(order, lengths)
         else:
             self._store = KVCache()
+
+    def unit_bytes(self) -> tuple[int, int]:
+        return self._store.unit_bytes()
 
     def close(self) -> None:
         super().close()
         self._overlap.close()
 
-    def _lengths(self) -> list[int]:
+    def lengths(self) -> list[int]:
         return self._store.lengths
 
     def _run(
         self, first: int, starts: list[int], tokens: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
-        store, steps = self._store, list[Step]()
+        store, steps, size = self._store, list[Step](), self._store.size
+        whole = store.begin(len(store.lengths), first, starts, positions)
+        if self._busy > 1 and store.size[1] > size[1]:
+            row_bytes, token_bytes = store.unit_bytes()
+            slots = sum(extent.room for extent in store.extents[: self._busy])
+            if self._busy * row_bytes + slots * token_bytes > self._budget_bytes:
+                raise CacheFull
 
         def run(step: Step, rows: slice) -> torch.Tensor:
             with self.adapters.on_some(rows):
                 return next_logits(self._model, step, self._needs, **self._inputs(tokens[rows]))
 
         def prepare(parts: Sequence[slice]) -> list[Callable[[], torch.Tensor]]:
-            # All begin before any runs, since beginning may move the cache.
             for rows in parts:
-                steps.append(
-                    store.begin(len(store.lengths), first + rows.start, starts[rows], positions[rows])
-                )
+                own = (first + rows.start, starts[rows], positions[rows])
+                steps.append(Step(store, *own) if len(parts) > 1 else whole)
             return [partial(run, *pair) for pair in zip(steps, parts, strict=True)]
 
         if tokens.shape[1] == 1:
@@ -190,10 +283,10 @@ class RowDecoder(Decoder):
         self._rows: list[tuple[int, Any]] = []  # each one's length and cache
         isolate_rows(model)
 
-    def arrange(self, order: Sequence[int]) -> None:
+    def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
         self._rows = [self._rows[row] if row >= 0 else (0, None) for row in order]
 
-    def _lengths(self) -> list[int]:
+    def lengths(self) -> list[int]:
         return [length for length, _ in self._rows]
 
     def _run(

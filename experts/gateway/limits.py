@@ -14,4 +14,12 @@ class Limits:
     )
     # Or less, if the model's context is smaller. 4,096 tokens are about 20 KB.
     max_input_tokens: int = field(default=4096, metadata={"min": 1, "help": "The longest prompt."})
+    prefix_cache_bytes: int = field(
+        default=2 << 30,
+        metadata={
+            "min": 0,
+            "metavar": "SIZE",
+            "help": "Kept here for finished requests. 0 reuses no prompt.",
+        },
+    )
     max_body_bytes: int = field(default=1 << 20, metadata={"metavar": "SIZE", "help": "The largest request."})

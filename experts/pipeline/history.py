@@ -10,7 +10,8 @@ from experts.errors import UsageError
 from experts.kv_cache import KVCache, Step
 from experts.row_groups import runs_of
 
-MARKS = "adapters"  # the store's buffer [R, L] of each token's key in the history
+MARKS = "adapters"  # the store's buffer of each token's key in the history
+_REPLAY_SCORES = 2**23  # new tokens times all tokens, in one piece: it bounds a server's attention matrices
 _MAX_STATES = 256  # among a session's tokens: each may be a copy of a whole adapter
 
 
@@ -33,38 +34,45 @@ class AdapterHistory:
 
     def mark(self, step: Step, keys: Sequence[int]) -> None:
         if any(keys) or MARKS in step.store.buffers:
-            step.extend(MARKS, torch.tensor(keys, device="cpu")[:, None].expand(step.positions.shape))
+            step.write(MARKS, torch.tensor(keys, device="cpu")[:, None].expand(step.positions.shape))
 
     def pieces(
-        self, store: KVCache, width: int, ends: Sequence[int]
+        self, store: KVCache, rows: range, held: Sequence[int], tokens: int, ends: Sequence[int]
     ) -> Iterator[tuple[slice, slice, CallAdapters | None]]:
-        """Rows and up to `width` slots, in an order in which to read them again, and their adapters.
+        """Rows and slots, in an order in which to read again what follows `held`, and their adapters.
 
-        No piece goes past one of the `ends`.
+        A piece has about `tokens` at most, and does not go past one of the `ends`.
         """
-        lengths, length = store.lengths, max(store.lengths)
+        lengths, is_marked = store.lengths, MARKS in store.buffers
 
-        def cut(start: int, stop: int) -> Iterator[slice]:
-            edges = {*range(start, stop, width), *(end for end in ends if start < end < stop), stop}
-            return itertools.starmap(slice, itertools.pairwise(sorted(edges)))
+        def past_of(row: int) -> tuple[int, tuple[tuple[int, int], ...]] | None:
+            if held[row] == lengths[row]:
+                return None
+            runs = runs_of(_marks(store, row).tolist()) if is_marked else [(0, slice(0, None))]
+            return held[row], tuple((run.start, key) for key, run in runs)
 
-        if (marks := store.buffers.get(MARKS)) is None:
-            for slots in cut(0, length):
-                yield slice(0, len(lengths)), slots, None
-            return
-        pasts = [
-            tuple((run.start, key) for key, run in runs_of(own[:count].tolist()))
-            for own, count in zip(marks, lengths, strict=False)
-        ]
-        for past, rows in runs_of(pasts):  # neighbours with one history are read together
-            for (start, key), (stop, _) in itertools.pairwise([*past, (max(lengths[rows]), 0)]):
-                for slots in cut(start, stop):
-                    yield rows, slots, CallAdapters([self._states[key]])
+        for past, run in runs_of(list(map(past_of, rows))):  # neighbours with one history are read together
+            if past is None:
+                continue
+            own, at = rows[run], past[0]
+            for (_, key), (stop, _) in itertools.pairwise([*past[1], (max(lengths[row] for row in own), 0)]):
+                while at < stop:
+                    left = [lengths[row] > at for row in own]
+                    width = max(1, min(tokens, _REPLAY_SCORES // (at + tokens)) // sum(left))
+                    end = min(stop, at + width, *(end for end in ends if end > at))
+                    for piece in (own[some] for goes_on, some in runs_of(left) if goes_on):
+                        adapters = CallAdapters([self._states[key]]) if is_marked else None
+                        yield slice(piece.start, piece.stop), slice(at, end), adapters
+                    at = end
 
     def _forget(self, store: KVCache, needed: Iterable[int]) -> None:
         """The states that no token has any more."""
-        rows = zip(store.buffers.get(MARKS, ()), store.lengths, strict=False)
-        used = {0, *needed, *(key for own, count in rows for key in own[:count].unique().tolist())}
+        rows = range(len(store.lengths) if MARKS in store.buffers else 0)
+        used = {0, *needed, *(key for row in rows for key in _marks(store, row).unique().tolist())}
         if len(used) > _MAX_STATES:
             raise UsageError(f"this session's tokens have had {_MAX_STATES} versions of adapters: reset it")
         self._states = {key: self._states[key] for key in used}
+
+
+def _marks(store: KVCache, row: int) -> torch.Tensor:
+    return store.read(MARKS, slice(row, row + 1), slice(0, store.lengths[row]))[0]

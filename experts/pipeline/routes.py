@@ -1,9 +1,11 @@
 """Finds servers for the blocks of a chain."""
 
 import shlex
+import statistics
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +21,10 @@ from experts.errors import NoReplicaError
 from experts.wire.messages import count_rows, count_tokens
 
 T = TypeVar("T")
+
+Crowding = Counter[tuple[int, str]]  # how many other sessions use each block on each server
+
+_WHOLE_HOST = 1.2  # of its cores: servers' shares are measured, and a little over is no crowding
 
 _model_flags: "weakref.WeakKeyDictionary[Pool, Sequence[str]]" = weakref.WeakKeyDictionary()
 
@@ -80,6 +86,14 @@ class RouteFinder:
         self._planned = None if self._retries and (self.spare or self._retries.failures) else (quoted, plan)
         return quoted.resolve(plan.span(0))
 
+    def least_crowded_span(self, start: int, stop: int, work: Work, crowding: Crowding) -> ServerSpan:
+        """The first span of the fastest way over the servers that the fewest others use."""
+        quoted, quotes = self._quote(start, stop, work), []
+        for block, own in enumerate(quoted.quotes, start):
+            fewest = min(crowding[block, server] for server in own)
+            quotes.append({server: one for server, one in own.items() if crowding[block, server] == fewest})
+        return quoted.resolve(Plan(quotes).span(0))
+
     def note_failure(self, attempt: Attempt[Any]) -> None:
         assert attempt.failure
         self._planned, self._retries = None, self._retries or Retries(self._timeouts)
@@ -127,6 +141,31 @@ def plan_micro_batches(
     for record in (one.replicas[0].record for one in route):
         hosts.setdefault(record.hostname, {})[record.id] = record.cpu_share
     return count_micro_batches(spans, quotes, rows, list(hosts.values()), returned) if listed else 1
+
+
+def count_routes(pools: Sequence[Pool]) -> int:
+    """How many can work at once, over most blocks. Replicas that need the same cores count as one."""
+
+    def count(pool: Pool) -> int:
+        hosts: dict[str, list[float]] = {}
+        for replica in pool.membership.members.values():
+            if not replica.link.down:
+                hosts.setdefault(replica.record.hostname, []).append(replica.record.cpu_share)
+        return sum(used <= _WHOLE_HOST for shares in hosts.values() for used in accumulate(sorted(shares)))
+
+    return max(1, statistics.median_high(map(count, pools)))
+
+
+def time_of(pools: Sequence[Pool], route: Sequence[ServerSpan], work: Work) -> float | None:
+    """In seconds, as predicted. None if the route has a gap, or a server that cannot be used now."""
+    quotes = [
+        pool.quotes(work, ())[1].get(span.replicas[0].id)
+        for span in route
+        for pool in pools[span.start : span.stop]
+    ]
+    if len(found := [quote for quote in quotes if quote]) < len(pools):
+        return None
+    return sum(one.fixed_s + one.rows_s for one in found) + sum(found[span.start].hop_s for span in route)
 
 
 def size_of(pools: Sequence[Pool], tensors: Sequence[torch.Tensor]) -> int:

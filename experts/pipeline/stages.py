@@ -3,8 +3,11 @@
 Shapes: a step brings T tokens for each of B neighbouring rows. Each row has a length of its own.
 """
 
+import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,22 +23,36 @@ from experts.client.call.runner import Steps, run, send, together
 from experts.client.call.share import CallPart, Request, Result, Share
 from experts.client.call.split import even_sizes, may_cut, slices
 from experts.client.pool.pool import Pool
-from experts.errors import ExpertsError, GraphLost, NeedsRandomness, UsageError
+from experts.errors import ExpertsError, GraphLost, NeedsRandomness, Refusal, ReplicaFault, UsageError
 from experts.kv_cache import MAX_ROWS, KVCache, Step
 from experts.pipeline.history import MARKS, AdapterHistory
-from experts.pipeline.routes import RouteFinder, ServerSpan, in_flight_window, plan_micro_batches, size_of
+from experts.pipeline.routes import (
+    Crowding,
+    RouteFinder,
+    ServerSpan,
+    in_flight_window,
+    plan_micro_batches,
+    size_of,
+    time_of,
+)
+from experts.wire.frames import Header, Op
 from experts.wire.link import new_id
 from experts.wire.messages import Mode, TrainingMode
+from experts.wire.tcp import SILENCE_S
 
 _REPLAY_TOKENS = 2048  # in one request of a rebuild: it bounds the server's attention matrices
 _REPLAY_STEPS = 1024  # that a rebuild makes one by one, which takes as long as they first did
+_RESTORE_TOKENS = 256  # of an idle row in one request, for which new work may have to wait
+
+_choosing = threading.Lock()  # so that rivals do not all take the server that is free
 
 
 class _Cache:
     """One server's part of the session, which is freed when this handle is."""
 
-    def __init__(self, span: ServerSpan, pools: Sequence[Pool]) -> None:
+    def __init__(self, span: ServerSpan, pools: Sequence[Pool], rows: int) -> None:
         self.span = span
+        self.held = [0] * rows  # the tokens of each row that the server has. It gets the rest when needed
         self.parts = [CallPart(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
         self.id = new_id()
         self.order: list[int] | None = None  # by which the server has yet to arrange its rows
@@ -48,6 +65,7 @@ class _Stage:
     start: int  # also the name of its inputs in the store
     stop: int
     cache: _Cache | None = None
+    feeds: bool = False  # the next stage began later than some tokens, whose inputs only a rebuild gives
 
     def drop(self) -> None:
         if self.cache:
@@ -70,6 +88,9 @@ class Stages:
         self._random_modes: set[TrainingMode] = set()
         self._store, self._history = KVCache(), AdapterHistory()
         self._stages = [_Stage(0, len(pools))] if pools else []
+        self._idle = 0
+        self._seen: set[str] = set()  # the servers that `spread` has considered
+        self.rivals: Sequence[Stages] = ()  # sessions whose servers it leaves to them, if there are others
 
     @property
     def lengths(self) -> list[int]:
@@ -78,26 +99,96 @@ class Stages:
 
     @property
     def route(self) -> list[ServerSpan]:
-        return [stage.cache.span for stage in self._stages if stage.cache]
+        return [cache.span for cache in self._caches()]
 
-    def arrange(self, order: Sequence[int]) -> None:
-        """Row i becomes what row `order[i]` was; -1 makes an empty row. Servers follow at the next step."""
+    @property
+    def unit_bytes(self) -> tuple[int, int]:
+        """What it keeps here for each row, and for each token."""
+        return self._store.unit_bytes()
+
+    def ready(self, row: int) -> int:
+        """The tokens of a row that every server of the route is thought to hold."""
+        return min(stage.cache.held[row] if stage.cache else 0 for stage in self._stages)
+
+    def step_s(self) -> float | None:
+        """As predicted for one token. None while it has no route."""
+        return time_of(self._pools, self.route, Work(1, 0))
+
+    def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
+        """Row i becomes what row `order[i]` was, up to `lengths[i]`; -1 makes an empty row.
+
+        Servers follow at the next step. They may evict the last `idle` rows, which then become empty.
+        """
         if len(order) > MAX_ROWS:
             raise UsageError(f"a session has at most {MAX_ROWS} rows, not {len(order)}")
-        self._store.arrange(order)
-        for cache in (stage.cache for stage in self._stages if stage.cache):
-            earlier = cache.order
+        self._store.arrange(order, lengths)
+        self._idle = idle
+        for cache in self._caches():
+            earlier, held = cache.order, cache.held
             cache.order = [earlier[row] if earlier and row >= 0 else row for row in order]
+            cache.held = [n and min(n, held[row]) for row, n in zip(order, self.lengths, strict=True)]
             cache.serial += 1
 
     def truncate(self, lengths: Sequence[int]) -> None:
         self._store.lengths = list(map(min, lengths, self.lengths))
+        for cache in self._caches():
+            cache.held = list(map(min, cache.held, self.lengths))
+
+    def park(self) -> None:
+        """Lets the servers evict every row, until the next step. If one has done so, all rows become empty.
+
+        The rows of a server that has died or left are kept, for `restore`.
+        """
+        for stage in self._stages:
+            if not (cache := stage.cache) or not any(cache.held):
+                continue
+            replica, deadline = cache.span.replicas[0], time.monotonic() + SILENCE_S
+            try:
+                is_held = replica.link.request(Op.PING, {"park": cache.id}, (), deadline).header.get("parked")
+            except (ReplicaFault, Refusal):
+                stage.drop()
+                continue
+            if not is_held:
+                self.truncate([0] * len(self.lengths))
+            elif replica.id not in self._pools[stage.start].membership.members:
+                stage.drop()
+
+    def spread(self) -> None:
+        """Leaves a server that it shares with a rival, if one has come since that no rival uses."""
+        crowding, seen = self._crowding(), self._seen
+        live = [
+            {key for key, replica in pool.membership.members.items() if not replica.link.down}
+            for pool in self._pools
+        ]
+        self._seen = set().union(*live)
+        for stage in self._stages:
+            if stage.cache and all(
+                crowding[block, stage.cache.span.replicas[0].id]
+                and any(not crowding[block, server] for server in live[block] - seen)
+                for block in range(stage.start, stage.stop)
+            ):
+                stage.drop()
+
+    def restore(self) -> bool:
+        """Gives a server one piece of what it lacks, from the first rows on. False if none lacks any.
+
+        Raises RemoteExpertError or NoReplicaError, without waiting for a server.
+        """
+        row = next((row for row, length in enumerate(self.lengths) if self.ready(row) < length), None)
+        if row is None:
+            return False
+        request = self._request._replace(timeouts=replace(self._request.timeouts, wait_s=0.0))
+        finder, rows = RouteFinder(self._pools, request.timeouts), range(row, row + 1)
+        with self._dropping_on_error():
+            while not run(self._rebuild(finder, request, rows, Work(1, 0), in_part=True)):
+                pass
+        return True
 
     def clear(self) -> None:
         """Forgets every row, and frees the servers' caches."""
         for stage in self._stages:
             stage.drop()
-        self._store, self._history = KVCache(), AdapterHistory()
+        self._store, self._history, self._idle = KVCache(), AdapterHistory(), 0
 
     def step(
         self,
@@ -141,29 +232,35 @@ class Stages:
             len(self.lengths), first, self.lengths[first : first + len(hidden)], positions
         )
         finder = RouteFinder(self._pools, request.timeouts)
-        try:
+        with self._dropping_on_error():
             while not (passed := run(self._try(finder, request, step, hidden, tail))):
                 pass
-            step.extend("positions", _with_reach(positions))
+            step.write("positions", _with_reach(positions))
             self._history.mark(step, keys)
             for stage, inputs in zip(self._stages, passed, strict=False):
                 assert stage.cache
-                stage.cache.order = None
-                step.extend(stage.start, inputs.tensors[0])
+                step.write(stage.start, inputs.tensors[0])
+                stage.cache.held[first : first + len(hidden)] = step.ends
+            step.finish()
+        return passed[-1]
+
+    @contextmanager
+    def _dropping_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:  # a cancelled request may still run, so no cache can be trusted
             for stage in self._stages:
                 stage.drop()
             raise
-        step.finish()
-        return passed[-1]
 
     def _try(
         self, finder: RouteFinder, request: Request, step: Step, hidden: torch.Tensor, tail: int | None
     ) -> Steps[list[Result] | None]:
         """Each stage's input, and then the output. None if a server failed: a step may be made twice."""
         work = self._work(hidden)
-        while broken := next((stage for stage in self._stages if not stage.cache), None):
-            yield from self._rebuild(finder, request, broken, mean_step(work, hidden.shape[1]))
+        own_rows = range(step.first, step.first + len(hidden))
+        if not (yield from self._rebuild(finder, request, own_rows, mean_step(work, hidden.shape[1]))):
+            return None
 
         def micro_batch(rows: slice) -> Steps[list[Result]]:
             passed = [Result(None, [hidden[rows]], [], request.random_state)]
@@ -198,45 +295,85 @@ class Stages:
         columns = zip(*pieces, strict=True)
         return [Result(None, [torch.cat([one.tensors[0] for one in column])], []) for column in columns]
 
-    def _rebuild(self, finder: RouteFinder, request: Request, stage: _Stage, work: Work) -> Steps[None]:
-        """Gives the stage's first blocks a cache on one server. Any that it lacks become a new stage."""
+    def _rebuild(
+        self, finder: RouteFinder, request: Request, rows: range, work: Work, in_part: bool = False
+    ) -> Steps[bool]:
+        """Gives every stage a server, and that what it lacks of these rows. False if a server failed."""
+        while broken := next((stage for stage in self._stages if not stage.cache), None):
+            self._place(finder, broken, work)
+        for stage in self._stages:
+            cache = stage.cache
+            assert cache
+            if cache.held[rows.start : rows.stop] == self.lengths[rows.start : rows.stop]:
+                continue
+            tokens, ends = _RESTORE_TOKENS if in_part else _REPLAY_TOKENS, self._step_ends(cache.span, rows)
+            for some, slots, adapters in self._history.pieces(self._store, rows, cache.held, tokens, ends):
+                own = request._replace(adapters=adapters)
+                if not (yield from self._replay(finder, own, stage, some, slots)):
+                    stage.drop()
+                    return False
+                if in_part:
+                    return True
+        return True
+
+    def _place(self, finder: RouteFinder, stage: _Stage, work: Work) -> None:
+        """Gives the stage's first blocks an empty cache on one server. The rest become a new stage."""
         after = self._stages.index(stage) + 1
         while after < len(self._stages) and not self._stages[after].cache:
             merged = self._stages.pop(after)
-            stage.stop = merged.stop
-            self._store.buffers.pop(merged.start, None)
-        cache = _Cache(finder.next_span(stage.start, stage.stop, work), self._pools)
-        stop, lengths = cache.span.stop, torch.tensor(self.lengths)[:, None]
-        width = max(1, _REPLAY_TOKENS // len(self.lengths))
+            stage.stop, stage.feeds = merged.stop, merged.feeds
+            self._store.discard(merged.start)
+        if crowding := self._crowding():
+            span = finder.least_crowded_span(stage.start, stage.stop, work, crowding)
+        else:
+            span = finder.next_span(stage.start, stage.stop, work)
+        with _choosing:
+            if crowding == self._crowding():
+                if span.stop < stage.stop:
+                    self._stages.insert(after, _Stage(span.stop, stage.stop, feeds=stage.feeds))
+                    stage.stop, stage.feeds = span.stop, any(self.lengths)
+                stage.cache = _Cache(span, self._pools, len(self.lengths))
+
+    def _replay(
+        self, finder: RouteFinder, request: Request, stage: _Stage, rows: slice, slots: slice
+    ) -> Steps[bool]:
+        cache = stage.cache
+        assert cache
         if self._keeps_cache():  # which other masks would fill
             request = request._replace(random_state=None)
-        ends = self._step_ends(cache.span)
-        for rows, slots, adapters in self._history.pieces(self._store, width, ends):
-            kept, at, own = (rows, slots), slots.start, request._replace(adapters=adapters)
-            inputs, positions = (self._store.buffers[name][kept] for name in (stage.start, "positions"))
-            positions = positions.masked_fill((torch.arange(at, slots.stop) >= lengths[rows])[..., None], -1)
-            starts, tail = [min(n, at) for n in self.lengths[rows]], None if stop < stage.stop else 0
-            result = yield from self._ask(finder, own, cache, inputs, rows.start, starts, positions, tail)
-            if not result:
-                if stop < stage.stop:
-                    self._store.buffers.pop(stop, None)
-                return
-            if stop < stage.stop:
-                self._store.buffer(stop, result.tensors[0])[kept] = result.tensors[0]
-        if stop < stage.stop:
-            self._stages.insert(after, _Stage(stop, stage.stop))
-        stage.stop, stage.cache = stop, cache
+        inputs, positions = self._past(stage.start, rows, slots, self.lengths[rows])
+        starts, tail = [slots.start] * len(inputs), None if stage.feeds else 0
+        if not (
+            result := (
+                yield from self._ask(finder, request, cache, inputs, rows.start, starts, positions, tail)
+            )
+        ):
+            return False
+        step = Step(self._store, rows.start, starts, positions)
+        if stage.feeds:
+            step.write(stage.stop, result.tensors[0])
+        cache.held[rows] = step.ends
+        return True
 
-    def _step_ends(self, span: ServerSpan) -> list[int]:
+    def _past(
+        self, block: int, rows: slice, slots: slice, lengths: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A block's inputs and their positions, with padding from `lengths` on."""
+        inputs, positions = (self._store.read(name, rows, slots) for name in (block, "positions"))
+        columns = torch.arange(slots.start, slots.stop, device="cpu")
+        positions[columns >= columns.new_tensor(lengths)[:, None]] = -1
+        return inputs, positions
+
+    def _step_ends(self, span: ServerSpan, rows: range) -> list[int]:
         """Where to cut a rebuild so that it gives the very bits that were lost, if that matters and can be.
 
         In 16 bits, tokens that come together round otherwise than one by one, by enough to change a token.
         """
-        length, *others = self.lengths
-        is_narrow = span.replicas[0].record.dtype in ("bfloat16", "float16")
-        if others or not is_narrow or not 0 < length <= _REPLAY_TOKENS:
+        length, is_narrow = self.lengths[rows[0]], span.replicas[0].record.dtype in ("bfloat16", "float16")
+        if len(rows) > 1 or not is_narrow or not 0 < length <= _REPLAY_TOKENS:
             return []
-        positions, reach = self._store.buffers["positions"][0, :length].unbind(1)
+        stored = self._store.read("positions", slice(rows.start, rows.stop), slice(0, length))
+        positions, reach = stored[0].unbind(1)
         ends = ((positions == reach).nonzero().flatten() + 1).tolist()
         return ends if len(ends) <= _REPLAY_STEPS else []
 
@@ -252,15 +389,17 @@ class Stages:
         tail: int | None,
     ) -> Steps[Result | None]:
         """One request on a cache. None if its server failed."""
-        fields = {
+        fields: Header = {
             "session": cache.id,
             "rows": len(self.lengths),
             "first": first,
             "starts": starts,
             "tail": tail,
-            "order": cache.order,
-            "serial": cache.serial,
+            "idle": self._idle,
         }
+        if cache.order:
+            fields |= {"order": cache.order, "lengths": list(cache.held), "serial": cache.serial}
+        evicted: list[int] = []
         shape = (len(hidden), hidden.shape[1] if tail is None else min(tail, hidden.shape[1]))
         rehearse = partial(self._rehearse, request, cache.span, hidden, first, starts, positions, tail)
         share = Share(request, cache.parts, "chain")
@@ -268,7 +407,7 @@ class Stages:
         for _ in range(2):  # a server that has evicted the client's weights still has the cache
             with cache.span.book(self._pools, self._work(hidden), 1) as booking:
                 yield from share.await_adapters(booking)
-                attempt = share.step(booking, fields, [hidden, positions], shape)
+                attempt = share.step(booking, fields, [hidden, positions], shape, evicted)
                 yield from send(attempt, request.timeouts, rehearse if rebuildable else None, finder.spare)
             if not (attempt.on_failure and isinstance(attempt.failure, GraphLost)):
                 break
@@ -277,6 +416,14 @@ class Stages:
                 finder.note_failure(attempt)
             cache.lost = True
             return None
+        cache.order = None
+        # To rebuild an idle row would evict another, in turn for ever.
+        if gone := {
+            row
+            for row in evicted
+            if cache.held[row] and row >= max(len(self.lengths) - self._idle, first + len(starts))
+        }:
+            self.truncate([0 if row in gone else length for row, length in enumerate(self.lengths)])
         return attempt.value
 
     def _rehearse(
@@ -298,17 +445,14 @@ class Stages:
         rows, length = len(starts), max(starts)
         other.arrange([-1] * rows)
         if length:
-            kept = (slice(first, first + rows), slice(length))
-            inputs, earlier = (self._store.buffers[name][kept] for name in (span.start, "positions"))
-            earlier = earlier.masked_fill(
-                (torch.arange(length) >= torch.tensor(starts)[:, None])[..., None], -1
-            )
+            kept = (slice(first, first + rows), slice(0, length))
+            inputs, earlier = self._past(span.start, *kept, starts)
             past = other._store.begin(rows, 0, [0] * rows, earlier)
-            past.extend(0, inputs)
-            past.extend("positions", earlier)
+            past.write(0, inputs)
+            past.write("positions", earlier)
             if MARKS in self._store.buffers:
                 other._history = self._history
-                past.extend(MARKS, self._store.buffers[MARKS][kept])
+                past.write(MARKS, self._store.read(MARKS, *kept))
             past.finish()
         finder = RouteFinder(other._pools, request.timeouts, spare)
         step = other._store.begin(rows, 0, starts, positions)
@@ -318,6 +462,13 @@ class Stages:
             return passed
         finally:
             other.clear()
+
+    def _caches(self) -> list[_Cache]:
+        return [cache for stage in list(self._stages) if (cache := stage.cache)]
+
+    def _crowding(self) -> Crowding:
+        spans = [span for rival in list(self.rivals) if rival is not self for span in rival.route]
+        return Crowding((block, one.replicas[0].id) for one in spans for block in range(one.start, one.stop))
 
     def _keeps_cache(self) -> bool:
         return any(pool.membership.unit == "tokens" for pool in self._pools)

@@ -71,5 +71,5 @@ class _Collector(Collector):
         yield gauge("experts_server_graph_budget_bytes", "--graph-bytes.", graphs.budget_bytes)
         yield counter("experts_server_graph_evictions", "Graphs that found no room.", graphs.evicted)
         yield gauge("experts_server_sessions", "Open sessions.", len(sessions))
-        yield gauge("experts_server_cache_bytes", "Memory of sessions' caches.", sessions.nbytes)
+        yield gauge("experts_server_cache_bytes", "Caches that are in use.", sessions.needed_bytes())
         yield gauge("experts_server_cache_budget_bytes", "--cache-bytes.", sessions.budget_bytes)

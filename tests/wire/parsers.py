@@ -137,7 +137,14 @@ ON_VALUES = {
     described: schema.write_schema(CALL, TENSORS, [True, False]),
     header: _HEADER,
     body: orders.write_request([], {"job": "j"}, [{"version": [1, 2, 3, 2**70]}])[0]["body"],
-    step: {**_STEP, "order": [2, 1, 0], "serial": 1, "mode": [False, False, None]},
+    step: {
+        **_STEP,
+        "order": [2, 1, 0],
+        "lengths": [4, 0, 2],
+        "idle": 1,
+        "serial": 1,
+        "mode": [False, False, None],
+    },
 }
 ON_BYTES = {
     "frame": (frame, _sound_frame()),

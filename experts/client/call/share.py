@@ -133,14 +133,16 @@ class Share:
         return self._attempt(booking, Op.FORWARD, self._inputs_header(), tensors, {}, read)
 
     def step(
-        self, booking: Booking, fields: Header, tensors: Tensors, shape: Sequence[int]
+        self, booking: Booking, fields: Header, tensors: Tensors, shape: Sequence[int], evicted: list[int]
     ) -> Attempt[Result]:
-        """A forward on a session's cache, which `fields` describe."""
+        """A forward on a session's cache, which `fields` describe. It adds the rows lost to `evicted`."""
 
         def read(booking: Booking, reply: Frame) -> Result:
             _check_one_tensor(reply, shape)
             if "files" in reply.header:
                 self._compare_files(reply)
+            if "evicted" in reply.header:
+                evicted.extend(indices(reply.header, "evicted", fields["rows"]))
             return Result(ONE_TENSOR, reply.tensors, [], optional(reply.header, "random_state", bytes))
 
         for part in self.parts:

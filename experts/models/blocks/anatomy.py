@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from experts.errors import UsageError, one_line
 from experts.kv_cache import KVCache
-from experts.models.blocks.attention import StepCache, cache_needs
+from experts.models.blocks.attention import StepCache, cache_needs, is_causal
 from experts.models.blocks.routers import Routers
 from experts.models.blocks.shell import Inert, LayerCall, Shell, Slot
 from experts.models.storage.loading import empty_text_model
@@ -54,6 +54,7 @@ class Anatomy:
         self.carried: list[dict[Slot, slice]] = []  # for each layer: the features that its arguments are
         try:
             self.needs, self.shell = cache_needs(model.config), Shell(model)
+            self.is_causal = is_causal(model.config, model.get_submodule(self.shell.layers_path))
             self.routers = Routers(model, self.shell.layers_path)
             for module in model.get_submodule(self.shell.layers_path).modules():
                 if any(

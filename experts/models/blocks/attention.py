@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import cache_utils
 
 from experts.errors import UsageError
@@ -52,6 +52,11 @@ def cache_needs(config: Any) -> CacheNeeds:
     )
 
 
+def is_causal(config: Any, layers: nn.Module) -> bool:
+    """Whether no token's keys depend on later tokens."""
+    return all(getattr(one, "is_causal", None) is not False for one in (config, *layers.modules()))
+
+
 class StepCache(transformers.Cache):
     """For some `rows` of a step, or all. Give the model `take` of its inputs, `attention_mask` and
     `position_ids`, and call `keep` when it has run.
@@ -69,8 +74,9 @@ class StepCache(transformers.Cache):
         self.attention_mask: Tensor | None = None
         self._taken: tuple[Tensor, Tensor] | None = None
         self._read: Tensor | None = None
-        if step.even:
+        if step.spacing:
             self.position_ids, self._length = step.positions, step.length
+            self._spacing, self._offset = step.spacing, step.extents[0].offset
         else:
             self._align()
         self._past = self._length - self.position_ids.shape[1]
@@ -142,8 +148,8 @@ class StepCache(transformers.Cache):
         slots = torch.arange(-self._length, 0, device=own.device) + own.new_tensor(ends)[:, None]
         if min(ends) < self._length and self._needs.has_keys:
             self.attention_mask = slots >= 0
-        # Among the tokens of all of the store's rows, one row after another.
-        places = slots.clamp(min=0) + (rows + step.first) * step.store.room[1]
+        offsets = own.new_tensor([step.extents[row].offset for row in self._own])
+        places = slots.clamp(min=0) + offsets[:, None]
         self._read, self._written = places.flatten(), places[:, -width:].flatten()
         self._real = None if min(counts) == width else (own.flatten() >= 0).nonzero()[:, 0]
         if self._real is not None:
@@ -156,8 +162,7 @@ class StepCache(transformers.Cache):
             buffer = step.store.buffer(name, new.transpose(1, 2))
         shape, token = (rows, heads, self._length, size), heads * size
         if self._read is None:
-            row = step.store.room[1] * token
-            own = buffer.as_strided(shape, (row, size, token, 1), step.first * row)
+            own = buffer.as_strided(shape, (self._spacing * token, size, token, 1), self._offset * token)
             own.narrow(2, self._past, tokens).copy_(new)
             return own
         flat = buffer.view(-1, token)
@@ -201,8 +206,8 @@ class _States:
         self.loaded = {}
 
     def _places(self) -> tuple[list[int], list[int]]:
-        rows = [self._step.first + row for row in self._own]
-        return rows, self._step.sides(rows)
+        seats = [self._step.extents[row].seat for row in self._own]
+        return seats, self._step.sides([self._step.first + row for row in self._own])
 
 
 def step_caches(step: Step, needs: CacheNeeds, unpadded: bool = False) -> list[StepCache]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from experts.errors import UsageError, one_line
 from experts.kv_cache import KVCache, Step, shared_in_call
 from experts.models.blocks.anatomy import Anatomy
-from experts.models.blocks.attention import StepCache, step_caches
+from experts.models.blocks.attention import StepCache, is_causal, step_caches
 from experts.models.blocks.rotary import isolated
 from experts.models.blocks.shards import shard_layer
 from experts.models.blocks.shell import LayerCall
@@ -171,9 +171,7 @@ class Block(nn.Module):
 
     @property
     def _is_causal(self) -> bool:
-        return all(
-            getattr(one, "is_causal", None) is not False for one in (self._config, *self.layer.modules())
-        )
+        return is_causal(self._config, self.layer)
 
     @cached_property
     def _cache_use(self) -> _CacheUse:
@@ -206,10 +204,8 @@ class Block(nn.Module):
         if (y - whole).norm() > 0.01 * whole.norm():
             raise UsageError(f"{refusal} gives other numbers from a session's cache than without one")
         self._session_layer()  # so that no step waits for it
-        token_bytes = sum(buffer[0, 0].nbytes for buffer in store.buffers.values())
-        return _CacheUse(
-            token_bytes, sum(state[0].nbytes for state in store.states.values()), cache.was_measured
-        )
+        row_bytes, token_bytes = store.unit_bytes()
+        return _CacheUse(token_bytes, row_bytes, cache.was_measured)
 
 
 class _End(nn.Module):

@@ -31,13 +31,28 @@ def isolated(module: Any) -> Any:
 
 def steady_length(config: Any) -> int | None:
     """Up to which the rotary embedding is always the same. None if it never changes."""
+    return min((length for _, length in _changing(config)), default=None)
+
+
+def frequencies_for(config: Any, length: int) -> tuple[int, int | None]:
+    """A number that is equal for the lengths that share a rotary embedding, and the longest such length."""
+    changing = _changing(config)
+    if (steady := steady_length(config)) is None or length <= steady:
+        return 0, steady
+    return (1, None) if set(changing) == {("longrope", steady)} else (length, length)
+
+
+def _changing(config: Any) -> list[tuple[str, int]]:
+    """Each kind of rotary embedding that depends on the length, and past which length."""
     rope = getattr(config, "rope_parameters", None) or {}
-    lengths = [
-        own["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings
+    return [
+        (
+            kind,
+            own["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings,
+        )
         for own in (rope, *rope.values())
         if isinstance(own, dict) and ((kind := own.get("rope_type", "")) == "longrope" or "dynamic" in kind)
     ]
-    return min(lengths, default=None)
 
 
 def _by_reach(

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,13 +17,20 @@ from experts.server.compute.device import hand_over
 from experts.server.compute.execution import Part, Program, chain
 from experts.server.compute.graphs import Handle
 from experts.server.hosting.replica import HostedReplica
-from experts.wire.frames import Frame
+from experts.wire.frames import Frame, Header
 from experts.wire.messages import Mode, field, indices, optional, read_mode
 
 IDLE_S = 600.0  # frees the caches of a host that vanished; a live client rebuilds its own
 _BASE_BYTES = 4096  # counted for every session, so that the number of empty ones is bounded too
+_ROW_BYTES = 16  # and for every row
 
 Stepped = tuple[torch.Tensor, bytes | None]  # the output, and where the random stream stands if drawn on
+
+
+class Arrangement(NamedTuple):
+    serial: int  # so that it is applied once
+    order: list[int]
+    lengths: list[int]
 
 
 class StepRequest(NamedTuple):
@@ -33,7 +41,8 @@ class StepRequest(NamedTuple):
     rows: int  # in the whole session
     first: int
     starts: list[int]
-    arrangement: tuple[int, list[int]] | None  # a serial number, so that it is applied once, and an order
+    arrangement: Arrangement | None
+    idle: int  # so many of the last rows are kept only in case they are wanted again
     tail: int | None
     hidden: torch.Tensor
     positions: torch.Tensor
@@ -61,7 +70,10 @@ class StepRequest(NamedTuple):
         if (order := optional(header, "order", list)) is not None:
             if len(order) != rows or not all(type(source) is int for source in order):
                 raise FrameError(f"the order should name a source for each of {rows} rows")
-            arrangement = (field(header, "serial", int), order)
+            if len(lengths := indices(header, "lengths", 2**31)) != rows:
+                raise FrameError(f"an order of {rows} rows came with {len(lengths)} lengths")
+            arrangement = Arrangement(field(header, "serial", int), order, lengths)
+        idle = max(0, min(optional(header, "idle", int) or 0, rows - first - len(starts)))
         handle = (field(header, "client", str), field(header, "session", int))
         if any(
             p.adapter and p.adapter.choices and len(p.adapter.choices) != len(starts) for p in program.parts
@@ -77,19 +89,45 @@ class StepRequest(NamedTuple):
             for p in program.parts
         ]
         program = Program(parts, chain)
-        return cls(program, handle, rows, first, starts, arrangement, tail, hidden, positions, mode, state)
+        return cls(
+            program, handle, rows, first, starts, arrangement, idle, tail, hidden, positions, mode, state
+        )
 
 
 class _Session:
-    def __init__(self, uids: Sequence[str], grant: Callable[[int, int], None]) -> None:
-        self.uids = uids
-        self.cache = KVCache(grant)
-        self.serial = self.nbytes = 0
+    def __init__(self, program: Program, grant: Callable[[int], None]) -> None:
+        self.uids = [part.replica.uid for part in program.parts]
+        self._token_bytes = sum(part.replica.token_bytes for part in program.parts) or 1
+        self._state_bytes = sum(part.replica.row_bytes for part in program.parts)
+        self.cache = KVCache(partial(_ask_for, grant, self._state_bytes, self._token_bytes))
+        self.serial = self.nbytes = self.rows = 0
         self.used_at = time.monotonic()
+        self.idle: Sequence[int] = ()  # the rows that may be evicted, the least wanted last
+        self.parked = False  # all of it may be
+        self.has_lost_rows = False  # of which its client has yet to hear
+
+    def spare_bytes(self) -> int:
+        """What it holds beyond the room of the rows that are in use."""
+        if self.parked:
+            return self.nbytes
+        idle, (seats, slots) = set(self.idle), self.cache.size
+        rooms = [one.room for row, one in enumerate(self.cache.extents) if one.room and row not in idle]
+        return (seats - len(rooms)) * self._state_bytes + (slots - sum(rooms)) * self._token_bytes
+
+    def shed(self) -> None:
+        """Half of its idle rows at once, since all the others move."""
+        lengths = self.cache.lengths
+        held = [row for row in self.idle if 0 <= row < len(lengths) and lengths[row]]
+        self.has_lost_rows |= bool(held)
+        self.cache.compact(set(held[len(held) // 2 :]))
+
+
+def _ask_for(grant: Callable[[int], None], seat_bytes: int, slot_bytes: int, seats: int, slots: int) -> None:
+    grant(_BASE_BYTES + seats * seat_bytes + slots * slot_bytes)
 
 
 class Sessions:
-    """A session opens with its first step. A full budget refuses growth, and evicts nobody."""
+    """A session opens with its first step. A full budget evicts idle rows, and then refuses growth."""
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
@@ -107,13 +145,35 @@ class Sessions:
         """The step's cache, and how its rows have just been rearranged. Needs the device's turn."""
         execution.check_weights(request.program)
         session, arranged = self._find_or_start(request.handle, request.program), None
-        session.used_at = time.monotonic()
-        if request.arrangement and request.arrangement[0] != session.serial:
-            session.serial, arranged = request.arrangement
-            session.cache.arrange(arranged)
-        if not session.cache.can_resume(request.first, request.starts):
+        session.used_at, session.rows = time.monotonic(), request.rows
+        cache, session.parked, busy = session.cache, False, request.rows - request.idle
+        if request.arrangement and request.arrangement.serial != session.serial:
+            session.serial, arranged, lengths = request.arrangement
+            wanted = set(arranged[:busy])
+            session.idle = [source for source in arranged[busy:] if source not in wanted]
+            self._with_room(partial(cache.arrange, arranged, lengths))
+        session.idle = range(busy, request.rows)
+        if not cache.can_resume(request.first, request.starts):
             raise GraphLost("it no longer holds the session")
-        return session.cache, arranged
+        self._with_room(partial(cache.begin, request.rows, request.first, request.starts, request.positions))
+        return cache, arranged
+
+    def park(self, handle: Handle) -> bool:
+        """Lets the whole session be evicted, until its next step. False if it has gone already."""
+        if session := self._sessions.get(handle):
+            session.parked = True
+        return session is not None
+
+    def news(self, handle: Handle) -> Header:
+        """For the reply to a step: its empty rows, if some have been evicted since the last."""
+        if not (session := self._sessions.get(handle)) or not session.has_lost_rows:
+            return {}
+        session.has_lost_rows = False
+        return {"evicted": [row for row in session.idle if not session.cache.lengths[row]]}
+
+    def needed_bytes(self) -> int:
+        """Those that no eviction would free."""
+        return max(0, self.nbytes - sum(one.spare_bytes() for one in list(self._sessions.values())))
 
     def drop(self, handle: Handle) -> None:
         with self._lock:
@@ -129,16 +189,27 @@ class Sessions:
             if time.monotonic() > session.used_at + IDLE_S:
                 self.drop(handle)
 
+    def _with_room(self, grow: Callable[[], object]) -> None:
+        """Evicts, from whichever session has the most to spare, until `grow` gets its room. Raises Busy."""
+        while True:
+            try:
+                grow()
+                return
+            except Busy:
+                spare = {handle: one for handle, one in list(self._sessions.items()) if one.spare_bytes()}
+                if not spare:
+                    raise
+            handle = max(spare, key=lambda handle: spare[handle].spare_bytes())
+            if spare[handle].parked:
+                self.drop(handle)
+            else:
+                with suppress(GraphLost):  # its client has just left
+                    spare[handle].shed()
+
     def _find_or_start(self, handle: Handle, program: Program) -> _Session:
         uids = [part.replica.uid for part in program.parts]
         if (session := self._sessions.get(handle)) is None:
-            token_bytes = sum(part.replica.token_bytes for part in program.parts) or 1
-            row_bytes = sum(part.replica.row_bytes for part in program.parts)
-
-            def grant(rows: int, length: int) -> None:
-                self._grant(handle, _BASE_BYTES + rows * (row_bytes + length * token_bytes))
-
-            session = _Session(uids, grant)
+            session = _Session(program, partial(self._grant, handle))
             with self._lock:
                 self._sessions[handle] = session
         elif session.uids != uids:
@@ -149,7 +220,7 @@ class Sessions:
         with self._lock:
             if (session := self._sessions.get(handle)) is None:
                 raise GraphLost("it no longer holds the session")
-            others = self.nbytes - session.nbytes
+            others, nbytes = self.nbytes - session.nbytes, nbytes + session.rows * _ROW_BYTES
             if others + nbytes > self.budget_bytes:
                 raise Busy(
                     f"its cache is full: this session needs {nbytes:,} bytes, others hold {others:,}, "

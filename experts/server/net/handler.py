@@ -105,7 +105,9 @@ class RequestHandler:
     def _ping(self, header: Header) -> Header:
         named = optional(header, "not_finite", list) or ()
         self._hosted.left_out.add(uid for uid in named if type(uid) is str and uid in self._hosted.replicas)
+        parked = optional(header, "park", int)
         return {
+            "parked": parked is not None and self._sessions.park((field(header, "client", str), parked)),
             "graphs": len(self._graphs),
             "graph_bytes": self._graphs.nbytes,
             "sessions": len(self._sessions),
@@ -221,7 +223,8 @@ class RequestHandler:
                 self._sessions.drop(step.handle)  # its client starts afresh after any failure
                 raise blame(program.name, error, self._graphs) from None
             read = _files_read(program) if files.any_read else {}
-            return Frame(Op.OK, request.request_id, {"random_state": state, **read}, [hidden])
+            news = self._sessions.news(step.handle)
+            return Frame(Op.OK, request.request_id, {"random_state": state, **read, **news}, [hidden])
 
         return Task(
             run, execution.predict_s(program, program.size_of([step.hidden]), True, False), infers=True

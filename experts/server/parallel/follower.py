@@ -49,7 +49,7 @@ class BeginStepCommand(NamedTuple):
     """A session's step. Its tensor is the positions."""
 
     handle: int  # of the session
-    rows: int
+    lengths: Sequence[int]  # of all its rows, some of which rank 0 may have cut or evicted
     first: int
     starts: Sequence[int]
     row_order: Sequence[int] | None
@@ -126,9 +126,9 @@ class Follower:
             torch.autograd.grad(output, leaves, tensors[0], allow_unused=True)
         elif isinstance(command, BeginStepCommand):
             store = self._kept.setdefault(command.handle, KVCache())
-            if command.row_order is not None:
-                store.arrange(command.row_order)
-            self._step = store.begin(command.rows, command.first, command.starts, tensors[0])
+            if command.row_order is not None or store.lengths != list(command.lengths):
+                store.arrange(command.row_order or range(len(command.lengths)), command.lengths)
+            self._step = store.begin(len(command.lengths), command.first, command.starts, tensors[0])
             self._step.finish()  # if it fails, rank 0 drops the session
         elif isinstance(command, DecodeCommand):
             shard: Any = self._shard(command.uid, False)

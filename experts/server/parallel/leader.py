@@ -204,7 +204,7 @@ class Sharded(nn.Module):
             if step.store not in _sessions:
                 _sessions[step.store] = self.ranks.handle_for(step.store)
             begin = BeginStepCommand(
-                _sessions[step.store], len(step.store.lengths), step.first, step.starts, step.order
+                _sessions[step.store], list(step.store.lengths), step.first, step.starts, step.order
             )
             with in_step(self.ranks, begin, [step.given]):
                 pass  # rank 0 has begun already
