@@ -27,7 +27,8 @@ from balancer.trial import Trial
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.gateway.adapter import ServedAdapters
 from experts.gateway.decoders import decoder_for
-from experts.gateway.engine import Engine, GenerationJob, Token
+from experts.gateway.engine import Engine
+from experts.gateway.job import GenerationJob, Token
 from experts.gateway.limits import Limits
 from experts.gateway.sampling import Sampler, Sampling
 from experts.models.mixtures.loading import CheckpointExperts

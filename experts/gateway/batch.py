@@ -102,7 +102,7 @@ class Batch:
         if len(self._batches) > 1:
             if 0 < self._index < self._decoder.count_routes():
                 self._decoder.spread()
-            self.step_s = self._decoder.step_s()
+            self.step_s = self._decoder.step_s() or self.step_s
         has_more = not (self._running or self._waiting) and bool(self._rows) and self._decoder.tend()
         self._tend_at = time.monotonic() + (0.0 if has_more else _TEND_S)
         if (idle := self._worth_keeping(self._idle())) != self._idle():

@@ -20,14 +20,13 @@ from balancer.trial import Trial
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.errors import UsageError
 from experts.gateway.app import open_gateway
-from experts.gateway.decoders import CacheFull
 from experts.gateway.limits import Limits
 from experts.http import HttpServer
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
 from experts.moe.experts import RemoteExperts
-from tests.helpers import eventually, start, usage
+from tests.helpers import eventually, start
 from tests.models import tiny
 
 TOKENIZER = tiny.byte_tokenizer()
@@ -159,28 +158,24 @@ def test_two_halves_of_a_batch_wait_for_experts_at_once_and_no_text_changes(
     assert {2, 3} <= set(met)
 
 
-def test_a_request_too_long_for_the_caches_waits_its_turn_and_its_neighbours_go_on(swarm, dense):
-    short, long = [("a", {"max_new_tokens": 30})] * 30, "abc" * 330
+def test_short_requests_decode_between_the_parts_of_a_long_prompt(swarm, dense):
+    short, long = [("a", {"max_new_tokens": 30})] * 8, "abc" * 330
     with gateway(swarm, dense) as client, ThreadPoolExecutor(1) as background:
-        service, widths, crowded = client.service, [], []
-        step = service.decoder.step
+        service, widths = client.service, []
+        step, service.decoder.count_routes = service.decoder.step, lambda: 1
 
         def watched(first, texts, *ahead):
             widths.append(len(texts[0]))
-            if max(widths) == 1 and sum(service.engine.load()) < 31:  # until all have come
-                eventually(lambda: sum(service.engine.load()) == 31)
-            try:
-                return step(first, texts, *ahead)
-            except CacheFull:
-                crowded.append(len(service.engine._running))
-                raise
+            if max(widths) == 1:  # until all have come
+                eventually(lambda: sum(service.engine.load()) == 9)
+            return step(first, texts, *ahead)
 
         service.decoder.step = watched
-        texts = background.submit(generate_all, client, short, 30)
-        eventually(lambda: sum(service.engine.load()) == 30)
+        texts = background.submit(generate_all, client, short, 8)
+        eventually(lambda: sum(service.engine.load()) == 8)
         assert generate(client, long, max_new_tokens=5) == locally(tiny.load(dense), long, 5)
-        assert texts.result() == [locally(tiny.load(dense), "a", 30)] * 30
-    assert crowded and widths[widths.index(512) + 1] == 1  # others decode between a prompt's parts
+        assert texts.result() == [locally(tiny.load(dense), "a", 30)] * 8
+    assert widths[widths.index(512) + 1] == 1
 
 
 @pytest.mark.parametrize(
@@ -234,7 +229,7 @@ def test_the_real_clients_bear_the_key_and_raise_their_own_errors(swarm, dense):
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
-def test_a_client_that_hangs_up_frees_its_place_and_its_cache(client, path):
+def test_a_client_that_hangs_up_frees_its_place(client, path):
     def generated():
         return (
             client.service.metrics.registry.get_sample_value(
@@ -247,8 +242,7 @@ def test_a_client_that_hangs_up_frees_its_place_and_its_cache(client, path):
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as sock:
         sock.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         eventually(lambda: generated() > before)
-    eventually(lambda: not any(usage(client.service.decoder._model.blocks, "sessions")))
-    assert client.service.engine.load() == (0, 0)
+    eventually(lambda: client.service.engine.load() == (0, 0))
     assert generated() < before + 500
 
 

@@ -9,9 +9,10 @@ import transformers
 
 from experts import RemoteModelForCausalLM
 from experts.errors import UsageError
-from experts.gateway import engine
+from experts.gateway import batch, engine
 from experts.gateway.adapter import ServedAdapters
 from experts.gateway.decoders import decoder_for
+from experts.gateway.job import GenerationJob
 from experts.gateway.limits import Limits
 from experts.gateway.sampling import Sampler, Sampling
 from experts.models.blocks.anatomy import why_not_by_blocks
@@ -164,14 +165,14 @@ def test_a_rope_that_follows_the_length_follows_only_its_own_request(swarm, tmp_
     ],
 )
 def test_the_gateways_requests_equal_their_solo_runs(swarm, tmp_path, monkeypatch, kind, settings):
-    monkeypatch.setattr(engine, "_PREFILL_TOKENS", 6)
+    monkeypatch.setattr(batch, "_PREFILL_TOKENS", 6)
     prompts, events = [IDS[0, :2].tolist(), IDS[1, :6].tolist(), IDS[0].tolist() * 2], queue.Queue()
     with both(swarm, tiny.model(kind, **settings), tmp_path) as (model, _):
         running, jobs = engine.Engine(decoder_for(model, ServedAdapters(model, {})), Limits()), []
         running._decoder.await_lookup()
         for prompt in prompts:
             text = Detokenizer(tiny.byte_tokenizer(), prompt, [], False)
-            jobs.append(engine.GenerationJob(prompt, 5, Sampler(Sampling(), prompt), text, (), events.put))
+            jobs.append(GenerationJob(prompt, 5, Sampler(Sampling(), prompt), text, (), events.put))
             running.submit(jobs[-1])
         logprobs = [events.get(timeout=60).logprob for _ in range(5 * len(jobs))]
         running.close()
