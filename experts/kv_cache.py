@@ -218,6 +218,7 @@ class Step:
         self.even = min(counts) == positions.shape[1] and min(starts) == max(starts)
         self.tail: int | None = None  # only this many of the last outputs are wanted
         self.order: Sequence[int] | None = None  # by which the rows were arranged just before it
+        self.mixes_adapters = False  # so a layer must get all of its rows at once, and in order
         self.shared: dict[Hashable, Any] = {}  # what one module works out for those after it
         self._summed: dict[int, tuple[int, int]] = {}
 

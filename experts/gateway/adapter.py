@@ -69,6 +69,10 @@ class ServedAdapters:
         """Within `on_rows`, for calls of only these."""
         return self.on_rows(_names_by_row.get()[rows])
 
+    def differ(self) -> bool:
+        """Within `on_rows`: whether the rows have several."""
+        return len(set(_names_by_row.get())) > 1
+
     def _prompt(self, model: Any, name: str, folder: Path) -> bool:
         """Takes it if it is a tuned prompt."""
         import peft  # it takes seconds

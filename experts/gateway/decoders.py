@@ -3,7 +3,6 @@
 Shapes: a step brings T tokens for each of B neighbouring rows; the vocabulary has V.
 """
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -153,9 +152,8 @@ class ChainDecoder(Decoder):
         return count_routes(self._pools)
 
     def another(self) -> Decoder:
-        other = copy.copy(self)
-        other._stages = self._model.chain.stages()
-        other._stages.rivals = self._rivals
+        other = ChainDecoder(self._model, self.adapters)
+        other._stages.rivals = other._rivals = self._rivals
         self._rivals.append(other._stages)
         return other
 
@@ -256,6 +254,7 @@ class MoeDecoder(Decoder):
 
         def run(step: Step, rows: slice) -> torch.Tensor:
             with self.adapters.on_some(rows):
+                step.mixes_adapters = self.adapters.differ()
                 return next_logits(self._model, step, self._needs, **self._inputs(tokens[rows]))
 
         def prepare(parts: Sequence[slice]) -> list[Callable[[], torch.Tensor]]:

@@ -17,6 +17,7 @@ from experts.errors import UsageError
 from experts.kv_cache import Step
 from experts.models.blocks.rotary import given_reach
 
+_MAX_PADDING = 8192  # tokens of keys that cost about as much to attend to as a layer's weights do to read
 _KEYS_ONLY = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 _WITH_STATES = (
     cache_utils.LinearAttentionLayer,
@@ -214,7 +215,7 @@ def step_caches(step: Step, needs: CacheNeeds, unpadded: bool = False) -> list[S
     """One for each group of rows that can run together.
 
     Padding would enter a state, so with states only rows that bring equally many tokens are together.
-    With `unpadded`, they must also have had equally many.
+    With `unpadded`, they must also have had equally many. Rows that are far shorter than others run apart.
     """
     if step.even:
         return [StepCache(step, needs)]
@@ -224,7 +225,19 @@ def step_caches(step: Step, needs: CacheNeeds, unpadded: bool = False) -> list[S
         if end > start:
             key = (start, end) if unpadded else has_states and (end - start, start > 0)
             groups.setdefault(key, []).append(row)
-    return [StepCache(step, needs, rows) for rows in groups.values()]
+    return [StepCache(step, needs, own) for rows in groups.values() for own in _by_length(step, rows)]
+
+
+def _by_length(step: Step, rows: list[int]) -> list[list[int]]:
+    """Each group is padded to its longest row."""
+    if step.mixes_adapters:
+        return [rows]
+    groups: list[list[int]] = []
+    for at, row in enumerate(sorted(rows, key=step.ends.__getitem__, reverse=True)):
+        if not groups or (step.ends[groups[-1][0]] - step.ends[row]) * (len(rows) - at) > _MAX_PADDING:
+            groups.append([])
+        groups[-1].append(row)
+    return list(map(sorted, groups))
 
 
 def next_logits(model: Any, step: Step, needs: CacheNeeds, **inputs: Tensor) -> Tensor:

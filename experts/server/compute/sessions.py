@@ -238,6 +238,7 @@ def step_whole(
     parts, state = request.program.parts, request.random_state
     mixed = [part.adapter for part in parts if part.adapter and part.adapter.choices]
     if not mixed or (all(map(int.__lt__, step.starts, step.ends)) and all(one.mixes_rows() for one in mixed)):
+        step.mixes_adapters = bool(mixed)
         return _run(request, step, hidden.to(device), state)
     outputs = []  # of neighbouring rows that have the same adapters
     for _, rows in runs_of(list(zip(*(one.choices or () for one in mixed), strict=True))):
