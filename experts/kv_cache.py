@@ -247,8 +247,8 @@ class Step:
         """As `extend`, but it returns the past only if that takes no copy."""
         buffer = self.store.buffer(name, values)
         if self.spacing is None:
-            rows, columns, slots = self._places
-            buffer[slots] = values[rows, columns].to(buffer.dtype)
+            at, columns, slots = self._places
+            buffer[slots] = values[at, columns].to(buffer.dtype)
             return None
         # One call where slicing takes two: this runs twice in each block for each token.
         strides, (rows, tokens) = buffer.stride(), self.positions.shape
