@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from experts.errors import ExpertsError, UsageError
+from experts.gateway.api.access import Access, read_origins
 from experts.gateway.limits import Limits
 from experts.hosts import is_loopback
 from experts.importing import importing
@@ -52,7 +53,10 @@ def gateway(
     api_key: Annotated[
         str | None, typer.Option(envvar="EXPERTS_API_KEY", help="That requests must bear.")
     ] = None,
-    open_to_all: Annotated[bool, typer.Option("--open", help="Serve off loopback with no key.")] = False,
+    open_to_all: Annotated[bool, typer.Option("--open", help="Serve other hosts with no key.")] = False,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Whose web pages may call. May repeat.")
+    ] = None,
     limits: Limits,
     wait_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="That running requests wait for a missing server.")
@@ -64,6 +68,7 @@ def gateway(
         raise UsageError("--api-key is empty, or has spaces around it")
     if not (is_loopback(host) or api_key or open_to_all):
         raise UsageError(f"--host {host} can be reached from other machines: add --api-key KEY, or --open")
+    access = Access(api_key, read_origins(cors_origin or ()), any_host=open_to_all)
     if local and swarm.secret_file:
         raise UsageError("--local starts a swarm on loopback, which needs no --secret-file")
     if local and swarm.peers:
@@ -106,7 +111,7 @@ def gateway(
             "trained": trained,
             "remote": {"wait_timeout": wait_timeout},
         }
-        stack.enter_context(open_gateway(http, model, limits, api_key, adapter or (), **loading))
+        stack.enter_context(open_gateway(http, model, limits, access, adapter or (), **loading))
 
         def check() -> None:
             if not all(server.alive for server in own):  # nothing would ever replace it

@@ -66,7 +66,7 @@ def generate(
             import torch
 
             from experts.models.decoding import load_for_decoding
-            from experts.models.tokenizer import Detokenizer, encode_chat, load_tokenizer
+            from experts.models.tokenizer import Detokenizer, encode_chat, end_tokens, load_tokenizer
 
         remote = {"wait_timeout": wait_timeout}
         lm = load_for_decoding(
@@ -98,6 +98,7 @@ def generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max_new_tokens,
+            eos_token_id=end_tokens(tokenizer, lm.generation_config) or None,
             streamer=streamer,
             **sampling,
         )

@@ -17,6 +17,8 @@ class Token(NamedTuple):
     logprob: float
     special: bool
     finish: str | None  # on the last: "length", "eos_token" or "stop_sequence"
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens, with their logprobs
+    settled: bool = True  # no text is held back for being the start of a stop sequence
 
 
 class GenerationJob:
@@ -48,7 +50,7 @@ class GenerationJob:
         if self.over:
             return
         try:
-            token, logprob = self._sampler.choose(logits)
+            token, logprob, top = self._sampler.choose(logits)
         except Problem as problem:
             self.fail(problem)
             return
@@ -62,7 +64,7 @@ class GenerationJob:
         elif ended:
             finish = "eos_token"
         self.over |= finish is not None
-        self._emit(Token(token, text, logprob, ended, finish))
+        self._emit(Token(token, text, logprob, ended, finish, top, self._detokenizer.settled))
 
     def fail(self, problem: Problem) -> None:
         if not self.over:

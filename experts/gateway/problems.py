@@ -15,6 +15,10 @@ class Invalid(Problem):
     status, kind = 400, "validation"
 
 
+class TooLong(Invalid):
+    """A client may shorten its history, and try again."""
+
+
 class HungUp(Problem):
     status = 499  # nginx's: it is only ever seen in metrics
 

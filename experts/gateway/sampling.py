@@ -2,11 +2,13 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
+from experts.gateway.constraint import Constraint
 from experts.gateway.limits import GREEDY_BELOW
 from experts.gateway.problems import Problem
 
@@ -23,27 +25,60 @@ class Sampling:
     presence_penalty: float = 0.0  # these two as in OpenAI's API: on new tokens only
     frequency_penalty: float = 0.0
     seed: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int = 0
+
+
+def defaults_of(generation_config: Any) -> Sampling:
+    """What the model's makers advise, and else OpenAI's defaults."""
+    names = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+    own = {name: value for name in names if (value := getattr(generation_config, name)) is not None}
+    greedy = {"temperature": 0.0} if generation_config.do_sample is False else {}
+    return Sampling(**{"temperature": 1.0, **own, **greedy})
+
+
+class Chosen(NamedTuple):
+    """Logprobs are the model's own, before any setting or grammar."""
+
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]]
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Sampling, prompt: Sequence[int], constraint: Constraint | None = None
+    ) -> None:
+        self._settings, self._constraint = settings, constraint
+        self._biased = torch.tensor(list(settings.logit_bias), dtype=torch.long)
+        self._biases = torch.tensor(list(settings.logit_bias.values()), dtype=torch.float32)
         self._rng = random.Random(str(settings.seed))  # text is hashed, so neighbouring seeds are unrelated
         self._prompt, self._chosen = set(prompt), Counter[int]()
 
-    def choose(self, logits: torch.Tensor) -> tuple[int, float]:
-        """A token, and its log-probability by the model itself. Raises Problem if that has broken down."""
+    def choose(self, logits: torch.Tensor) -> Chosen:
+        """Raises Problem if the model has broken down, or the grammar has."""
         logits = logits.float()
         if not (total := logits.logsumexp(0)).isfinite():
             raise Problem("the model's logits are not finite: serve it in a wider --dtype")
-        scores = self._penalise(logits)
+        scores, allowed = self._penalise(logits), None
+        if self._constraint:
+            scores = scores[allowed := self._constraint.allowed(len(scores))]
         greedy = self._settings.temperature < GREEDY_BELOW
         token = int(scores.argmax()) if greedy else self._draw(scores)
+        if self._constraint and allowed is not None:
+            self._constraint.advance(token := int(allowed[token]))
         self._chosen[token] += 1
-        return token, max(float(logits[token] - total), -1e9)
+        count = min(self._settings.top_logprobs, len(logits))
+        tokens = [token, *(logits.topk(count).indices.tolist() if count else ())]
+        (_, logprob), *top = [(one, max(float(logits[one] - total), -1e9)) for one in tokens]
+        return Chosen(token, logprob, top)
 
     def _penalise(self, logits: torch.Tensor) -> torch.Tensor:
         settings = self._settings
+        if settings.logit_bias:
+            logits = logits.index_put([self._biased], self._biases, accumulate=True)
         if (penalty := settings.repetition_penalty) != 1:
             seen = torch.tensor(list(self._prompt | self._chosen.keys()))
             own = logits[seen]
@@ -66,6 +101,15 @@ class Sampler:
                 best, places = chances.sort(descending=True)
             count = max(1, int((best.cumsum(0) - best < wanted).sum()))
             chances, tokens = best[:count], places[:count] if tokens is None else tokens[places[:count]]
+        if settings.min_p:
+            places = (chances >= settings.min_p * chances.max()).nonzero()[:, 0]
+            chances, tokens = chances[places], places if tokens is None else tokens[places]
+        if settings.typical_p < 1:
+            shares = chances / chances.sum()
+            surprise = -chances.log() + chances.sum().log()
+            places = (surprise - (shares * surprise).sum()).abs().argsort()
+            places = places[: 1 + int((shares[places].cumsum(0) < settings.typical_p).sum())]
+            chances, tokens = chances[places], places if tokens is None else tokens[places]
         if tokens is not None:
             # In the vocabulary's order, so that two nearly equal tokens that swap ranks change no draw.
             tokens, places = tokens.sort()

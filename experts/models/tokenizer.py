@@ -1,11 +1,11 @@
 """From text to tokens and back: a model's tokenizer, its chat template, and streamed detokenizing."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import transformers
 from transformers.utils.peft_utils import find_adapter_config_file
 
@@ -38,50 +38,98 @@ def _read(source: str, file: str) -> Any:
     return tokenizer
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> list[int]:
-    """The tokens after which the assistant speaks. Raises UsageError if the template refuses the messages."""
-    if not tokenizer.chat_template:
-        raise UsageError("messages need a chat template, and this model has none: send a plain prompt")
+def end_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
+    """A chat model's generation config often has only the end token of the model that it was tuned from."""
+    own = generation_config.eos_token_id
+    return sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+
+
+def chat_template_of(tokenizer: Any, with_tools: bool) -> str:
+    """Raises UsageError if there is none."""
     try:
-        text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-    except jinja2.TemplateError as error:
-        raise UsageError(f"messages do not fit the model's chat template: {error}") from None
-    # transformers keeps a template file's byte-order mark, and it would become a token.
-    return list(tokenizer.encode(text.removeprefix("\ufeff"), add_special_tokens=False))
+        template = str(tokenizer.get_chat_template(tools=[] if with_tools else None))
+    except ValueError:
+        raise UsageError(
+            "messages need a chat template, and this model has none: send a plain prompt"
+        ) from None
+    return template.removeprefix("\ufeff")  # transformers keeps the mark, and it would become a token
+
+
+def encode_chat(
+    tokenizer: Any, messages: Sequence[Mapping[str, Any]], preamble: str = "", **options: Any
+) -> list[int]:
+    """The tokens after which the assistant speaks. A control token in a message stays text.
+
+    `preamble` is Jinja that runs before the template, and `options` are those of `apply_chat_template`.
+    Raises UsageError if the template refuses the messages.
+    """
+    template = preamble + chat_template_of(tokenizer, bool(options.get("tools")))
+    options = {"add_generation_prompt": True, "sanitize_control_tokens": tokenizer.is_fast, **options}
+    try:
+        return list(
+            tokenizer.apply_chat_template(
+                list(messages), chat_template=template, return_dict=False, **options
+            )
+        )
+    except Exception as error:  # a template is a program, and may raise anything
+        raise UsageError(f"messages do not fit the model's chat template: {one_line(error):.300}") from None
 
 
 class Detokenizer:
     """Turns one request's tokens into text, piece by piece, up to a stop sequence.
 
     No piece ends within a character, nor, unless `keep_stop`, within what may be a stop sequence.
+    A special token can be part of a stop sequence even if it is skipped.
     """
 
-    def __init__(self, tokenizer: Any, context: Sequence[int], stops: Sequence[str], keep_stop: bool) -> None:
-        self.stopped = False
+    def __init__(
+        self,
+        tokenizer: Any,
+        context: Sequence[int],
+        stops: Sequence[str],
+        keep_stop: bool,
+        skip_special: bool = True,
+    ) -> None:
+        self.stopped, self.settled = False, True  # settled: nothing is held back for a stop sequence
         self._tokenizer, self._stops, self._keep_stop = tokenizer, stops, keep_stop
+        self._skip_special, self._longest = skip_special, max(map(len, stops), default=0)
         self._tokens = list(context[-_CONTEXT:])
         # After half a character, SentencePiece writes every byte token that follows as a broken one too.
         while self._decode(self._tokens).startswith("\ufffd"):
             del self._tokens[0]
         self._written = len(self._tokens)  # of those
-        self._text, self._sent = "", 0
+        self._text, self._sent = "", 0  # only as much as a stop sequence can reach back
+        self._shown: list[bool] = []  # for each character
 
     def add(self, token: int | None, last: bool) -> str:
         """The text that is now certain. With `last`, all that is left."""
-        self._tokens += [] if token is None else [token]
+        special = ""
+        if token is not None and (self._stops or not self._skip_special) and not self._decode([token]):
+            special = self._tokenizer.decode([token])
+        self._tokens += [] if token is None or special else [token]
         before, after = self._decode(self._tokens[: self._written]), self._decode(self._tokens)
         fresh = after[len(before) :]
         if fresh and (last or not fresh.endswith("\ufffd")):
-            self._text += fresh
             self._tokens = self._tokens[self._written :]
             self._written = len(self._tokens)
-        end = len(self._text)
-        searched = max(0, end - len(fresh) - max(map(len, self._stops), default=0))
-        if found := [(at, at + len(s)) for s in self._stops if (at := self._text.find(s, searched)) >= 0]:
-            self.stopped, end = True, min(found)[self._keep_stop]
+        else:
+            fresh = ""
+        self._text += fresh + special
+        self._shown += [True] * len(fresh) + [not self._skip_special] * len(special)
+        return self._release(last)
+
+    def _release(self, last: bool) -> str:
+        text, end = self._text, len(self._text)
+        if found := [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            start, after = min(found)
+            self._shown[start:after] = [True] * (after - start)
+            self.stopped, end = True, after if self._keep_stop else start
         elif not (last or self._keep_stop):
-            end = next((at for at in range(self._sent, end) if self._may_stop(self._text[at:])), end)
-        piece, self._sent = self._text[self._sent : end], max(end, self._sent)
+            end = next((at for at in range(self._sent, end) if self._may_stop(text[at:])), end)
+        piece = "".join(itertools.compress(text[self._sent : end], self._shown[self._sent : end]))
+        old = max(0, end - self._longest)
+        self._text, self._shown, self._sent = text[old:], self._shown[old:], end - old
+        self.settled = end == len(text)
         return piece
 
     def _may_stop(self, ending: str) -> bool:

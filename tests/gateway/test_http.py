@@ -19,6 +19,7 @@ from huggingface_hub.errors import ValidationError
 from balancer.trial import Trial
 from experts import RemoteModelForCausalLM, local_swarm
 from experts.errors import UsageError
+from experts.gateway.api.access import Access
 from experts.gateway.app import open_gateway
 from experts.gateway.limits import Limits
 from experts.http import HttpServer
@@ -65,13 +66,18 @@ def gateway(swarm, folder, limits=None, **options):
 
 @pytest.fixture(scope="module")
 def client(swarm, dense):
-    with gateway(swarm, dense, Limits(max_batch=8, max_input_tokens=900, max_body_bytes=50_000)) as client:
+    with gateway(
+        swarm, dense, Limits(max_batch=8, max_new_tokens=512, max_input_tokens=900, max_body_bytes=50_000)
+    ) as client:
         yield client
 
 
 def locally(model, prompt, count):
     ids = torch.tensor([TOKENIZER.encode(prompt)])
-    output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count)
+    ends = [model.generation_config.eos_token_id or TOKENIZER.eos_token_id, TOKENIZER.eos_token_id]
+    output = model.generate(
+        input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=ends
+    )
     return TOKENIZER.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
@@ -187,10 +193,15 @@ def test_short_requests_decode_between_the_parts_of_a_long_prompt(swarm, dense):
         ("/generate", "[]", 400, "the body should be an object"),
         ("/generate", '{"inputs": "\\ud800"}', 400, "surrogate"),
         ("/generate", '{"inputs": ""}', 400, "inputs has 0 tokens"),
-        ("/generate", {"inputs": "a" * 901}, 400, "inputs has 901 tokens"),
-        ("/generate", {"inputs": "a" * 60_000}, 413, "50000 bytes"),
+        ("/generate", {"inputs": "a" * 901}, 400, "901 tokens, and --max-input-tokens is 900"),
+        ("/generate", {"inputs": "a" * 60_000}, 413, "--max-body-bytes, which is 50000"),
         ("/generate", {"inputs": "a" * 900, "parameters": {"max_new_tokens": 200}}, 400, "only 124"),
-        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 513}}, 400, "max_new_tokens is 513"),
+        (
+            "/generate",
+            {"inputs": "a", "parameters": {"max_new_tokens": 513}},
+            400,
+            "513, and --max-new-tokens is 512",
+        ),
         ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 0}}, 400, "max_new_tokens is 0"),
         ("/generate", {"inputs": "a", "parameters": {"temperature": -1}}, 400, "temperature is -1"),
         (
@@ -201,7 +212,7 @@ def test_short_requests_decode_between_the_parts_of_a_long_prompt(swarm, dense):
         ),
         ("/generate", {"inputs": "a", "parameters": {"num_beams": 4}}, 400, "num_beams is not supported"),
         ("/v1/completions", {"prompt": "a", "top_p": 1.5}, 400, "top_p is 1.5"),
-        ("/v1/completions", {"prompt": "a", "n": 2}, 400, "n is not supported"),
+        ("/v1/completions", {"prompt": "a", "n": 41}, 400, "--max-batch plus --max-queue is 40"),
         ("/v1/chat/completions", {"messages": [{"role": "user"}]}, 400, "messages.0.content is missing"),
         ("/nowhere", "{}", 404, "Not Found"),
     ],
@@ -215,14 +226,14 @@ def test_a_bad_request_is_refused_by_its_field(client, path, body, status, words
 
 
 def test_the_real_clients_bear_the_key_and_raise_their_own_errors(swarm, dense):
-    with gateway(swarm, dense, api_key="sesame") as client:
+    with gateway(swarm, dense, access=Access("sesame")) as client:
         url = str(client.base_url)
         assert [client.get(path).status_code for path in ("/health", "/info", "/metrics")] == [200, 401, 401]
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=f"{url}/v1", api_key="wrong").models.list()
-        with pytest.raises(openai.BadRequestError, match="max_tokens is 600"):
+        with pytest.raises(openai.BadRequestError, match="max_tokens is 1600"):
             openai.OpenAI(base_url=f"{url}/v1", api_key="sesame").completions.create(
-                model="", prompt="a", max_tokens=600
+                model="", prompt="a", max_tokens=1600
             )
         with pytest.raises(ValidationError, match="top_p"):
             InferenceClient(url, api_key="sesame").text_generation("a", top_p=2)
@@ -240,7 +251,9 @@ def test_a_client_that_hangs_up_frees_its_place(client, path):
 
     before, body = generated(), json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 512}})
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as sock:
-        sock.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        sock.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         eventually(lambda: generated() > before)
     eventually(lambda: client.service.engine.load() == (0, 0))
     assert generated() < before + 500

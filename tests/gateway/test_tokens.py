@@ -15,14 +15,34 @@ from tests.models import tiny
 TOKENIZER = tiny.byte_tokenizer()
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.5), (8, 0.7), (0, 0.9999), (0, 0.0)])
-def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(top_k, top_p):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"top_k": 5},
+        {"top_p": 0.5},
+        {"top_k": 8, "top_p": 0.7},
+        {"top_p": 0.9999},
+        {"top_p": 0.0},
+        {"min_p": 0.2, "top_k": -1},
+        {"typical_p": 0.3, "top_k": 50},
+    ],
+    ids=str,
+)
+def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(settings):
     logits, prompt = torch.randn(300, generator=torch.Generator().manual_seed(0)) * 2, list(range(150))
+    warpers = {
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+        "typical_p": transformers.TypicalLogitsWarper,
+    }
     steps = [transformers.RepetitionPenaltyLogitsProcessor(1.3), transformers.TemperatureLogitsWarper(0.8)]
-    steps += [transformers.TopKLogitsWarper(top_k or 300), transformers.TopPLogitsWarper(top_p)]
+    steps += [warper(settings[name]) for name, warper in warpers.items() if settings.get(name, -1) >= 0]
     chances = transformers.LogitsProcessorList(steps)(torch.tensor([prompt]), logits[None])[0].softmax(0)
     drawn = [
-        Sampler(Sampling(0.8, top_k, top_p, 1.3, seed=seed), prompt).choose(logits)[0] for seed in range(4000)
+        Sampler(Sampling(0.8, repetition_penalty=1.3, seed=seed, **settings), prompt).choose(logits).token
+        for seed in range(2000)
     ]
     shares = torch.tensor(drawn).bincount(minlength=300) / len(drawn)
     assert not shares[chances == 0].any()

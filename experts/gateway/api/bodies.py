@@ -1,7 +1,9 @@
 """Reads and checks a request's JSON, and writes server-sent events."""
 
 import asyncio
+import dataclasses
 import json
+import logging
 import secrets
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -11,7 +13,11 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
+from experts.gateway.limits import Limits
 from experts.gateway.problems import HungUp, Invalid, Problem
+from experts.gateway.sampling import Sampling
+
+logger = logging.getLogger(__name__)
 
 B = TypeVar("B", bound="Body")
 
@@ -24,15 +30,15 @@ Stops = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
 Temperature = Annotated[float, Field(ge=0, le=100)]
-TopP = Annotated[float, Field(ge=0, le=1)]
-TopK = Annotated[int, Field(ge=0, lt=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 and 0 keep all
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class Body(BaseModel):
-    """A field that is null counts as absent. So does an unknown one that asks for nothing."""
+    """A field that is null counts as absent. An unknown one is refused, unless it is [] or {}."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     neutral: ClassVar[dict[str, object]] = {}  # values of unsupported fields that change nothing
@@ -41,10 +47,12 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+
         def matters(key: str, value: Any) -> bool:
-            if key in cls.model_fields:
+            if key in known:
                 return value is not None
-            return bool(value) and key not in cls.ignored and value != cls.neutral.get(key)
+            return key not in cls.ignored and value not in (None, [], {}, cls.neutral.get(key))
 
         return (
             {key: value for key, value in given.items() if matters(key, value)}
@@ -53,10 +61,10 @@ class Body(BaseModel):
         )
 
 
-async def read(request: Request, kind: type[B], max_bytes: int) -> B:
+async def read(request: Request, kind: type[B], limits: Limits) -> B:
     """Whatever its Content-Type says, since curl's default is a form."""
     try:
-        value = json.loads(await asyncio.wait_for(_read_bytes(request, max_bytes), _READ_S))
+        value = json.loads(await asyncio.wait_for(_read_bytes(request, limits.max_body_bytes), _READ_S))
         json.dumps(value, ensure_ascii=False).encode()  # refuses half a surrogate pair
     except asyncio.TimeoutError:
         raise Invalid(f"the body did not arrive within {_READ_S:g} s", status=408) from None
@@ -74,24 +82,25 @@ async def read(request: Request, kind: type[B], max_bytes: int) -> B:
             "extra_forbidden": "is not supported",
             "model_type": "should be an object",
         }
-        why = (
-            words.get(first["type"])
-            or f"is {first['input']!r:.60}: {first['msg'].removeprefix('Input ').lower()}"
-        )
+        rule = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        why = words.get(first["type"]) or f"is {first['input']!r:.60}: {rule[:1].lower()}{rule[1:]}"
         raise Invalid(f"{field} {why}", field) from None
 
 
-async def _read_bytes(request: Request, max_bytes: int) -> bytes:
+async def _read_bytes(request: Request, max_bytes: int | None) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > max_bytes:
-            raise Invalid(f"the body is over the limit of {max_bytes} bytes", status=413)
+        if max_bytes is not None and len(body) > max_bytes:
+            raise Invalid(f"the body is over --max-body-bytes, which is {max_bytes} bytes", status=413)
     return bytes(body)
 
 
-def seed_or_random(seed: int | None) -> int:
-    return secrets.randbits(48) if seed is None else seed  # JavaScript can hold it exactly
+def sampling_of(body: Body, defaults: Sampling, **rest: Any) -> Sampling:
+    """The body's fields that Sampling has by the same name, over the model's own."""
+    given = body.model_dump(include={one.name for one in dataclasses.fields(Sampling)}, exclude_none=True)
+    seed = secrets.randbits(48)  # JavaScript can hold it exactly
+    return dataclasses.replace(defaults, **{"seed": seed, **given, **rest})
 
 
 def stream(
@@ -105,6 +114,9 @@ def stream(
                 yield f"data: {json.dumps(event)}\n\n"
         except Problem as problem:
             yield f"data: {json.dumps(error_body(problem))}\n\n"
+        except Exception:  # or the client would take half an answer for a whole one
+            logger.exception("a stream failed")
+            yield f"data: {json.dumps(error_body(Problem('the gateway failed: see its log')))}\n\n"
         if last:
             yield f"data: {last}\n\n"
 

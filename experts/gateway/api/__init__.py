@@ -1,0 +1,1 @@
+"""The HTTP routes: who may call them, what they take, and how they answer."""

@@ -1,0 +1,93 @@
+"""Sorts the tokens of an assistant's turn into reasoning, content and tool calls, as they come."""
+
+import json
+import secrets
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.utils.chat_parsing import ResponseParser
+
+from experts.errors import one_line
+from experts.gateway.job import Token
+from experts.gateway.problems import Problem
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # response templates differ
+
+
+@dataclass
+class Delta:
+    content: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI streams them, each whole
+
+
+class TurnReader:
+    """The parser reads ids, so that a marker which the model only spells out, as in a quote, stays text."""
+
+    def __init__(
+        self, parser: ResponseParser | None, unread: Container[int], names: Collection[str], several: bool
+    ) -> None:
+        self.call_count = 0
+        self._parser, self._unread, self._names, self._several = parser, unread, names, several
+        self._held: list[Token] = []  # their text may yet turn out to be a stop sequence
+        self._region = "content"
+        self._follow(parser.initial_events if parser else (), Delta())
+
+    def add(self, token: Token) -> Delta:
+        """Raises Problem if the model has finished a call that cannot be read."""
+        if not self._parser:
+            return Delta(token.text)
+        delta, stopped = Delta(), token.finish == "stop_sequence"
+        self._held.append(token)
+        try:
+            if not stopped and (token.settled or token.finish):
+                ids = [one.id for one in self._held if one.id not in self._unread]
+                self._held = []
+                self._follow(self._parser.feed(ids), delta)
+            if token.finish:
+                region = self._region
+                self._follow(self._parser.finalize()[1], delta, cut=token.finish == "length")
+                self._write(region, "".join(one.text for one in self._held), delta)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            if token.finish != "length":  # which tells the client why the call is missing
+                raise Problem(
+                    f"the model wrote a tool call that cannot be read: {one_line(error):.300}. "
+                    'Try again, or give the tools "strict": true'
+                ) from None
+        return delta
+
+    def _follow(self, events: Iterable[dict[str, Any]], delta: Delta, cut: bool = False) -> None:
+        for event in events:
+            self._region = "content" if event["type"] == "region_close" else event["field"]
+            if event["type"] == "region_chunk":
+                self._write(event["field"], event["text"], delta)
+            elif event["type"] == "region_close" and event["field"] == "tool_calls" and not cut:
+                for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
+                    if self._several or not self.call_count:
+                        delta.calls.append(self._describe(call["function"]))
+                        self.call_count += 1
+
+    @staticmethod
+    def _write(region: str, text: str, delta: Delta) -> None:
+        if region in _REASONING:
+            delta.reasoning += text
+        elif region != "tool_calls":
+            delta.content += text
+
+    def _describe(self, function: dict[str, Any]) -> dict[str, Any]:
+        if (name := function["name"]) not in self._names:
+            raise ValueError(f"{name!r} is not one of the tools")
+        arguments = function.get("arguments", {})
+        if not isinstance(
+            arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict
+        ):
+            raise ValueError(f"its arguments are {arguments!r}")
+        # Half a surrogate pair stays an escape, since UTF-8 cannot hold it.
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace")
+        return {
+            "index": self.call_count,
+            "id": f"call_{secrets.token_hex(12)}",
+            "type": "function",
+            "function": {"name": name, "arguments": text.decode()},
+        }
