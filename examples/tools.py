@@ -55,14 +55,15 @@ def with_langchain(model: ChatOpenAI) -> str:
 
 
 def main(url: str) -> None:
-    client = openai.OpenAI(base_url=url, api_key="none")
-    model = ChatOpenAI(base_url=url, api_key="none", **SETTINGS)
-    print("openai, tools:", with_openai(client, stream=False))
-    print("openai, tools, streamed:", with_openai(client, stream=True))
-    print("LangChain, bind_tools:", with_langchain(model))
-    answer = client.chat.completions.parse(messages=[CAPITAL], response_format=City, **SETTINGS)
-    print("openai, parse:", answer.choices[0].message.parsed)
-    print("LangChain, with_structured_output:", model.with_structured_output(City).invoke([CAPITAL]))
+    with openai.OpenAI(base_url=url, api_key="none") as client:
+        print("openai, tools:", with_openai(client, stream=False))
+        print("openai, tools, streamed:", with_openai(client, stream=True))
+        answer = client.chat.completions.parse(messages=[CAPITAL], response_format=City, **SETTINGS)
+        print("openai, parse:", answer.choices[0].message.parsed)
+    with openai.DefaultHttpxClient() as connections:
+        model = ChatOpenAI(base_url=url, api_key="none", http_client=connections, **SETTINGS)
+        print("LangChain, bind_tools:", with_langchain(model))
+        print("LangChain, with_structured_output:", model.with_structured_output(City).invoke([CAPITAL]))
 
 
 if __name__ == "__main__":

@@ -27,8 +27,9 @@ def tokenizer_with(template):
 
 
 def logits_for(tokenizer, script, at):
-    """The script's token is far the likeliest. After it, or where it is barred, the end is."""
+    """The script's token is far the likeliest. After it, or where it is barred, an end is."""
     logits = torch.rand(len(tokenizer), generator=torch.Generator().manual_seed(at))
+    logits[tokenizer.added_tokens_encoder.get("</think>", [])] = 20
     logits[tokenizer.eos_token_id] = 40
     logits[script[at : at + 1]] = 80
     return logits

@@ -54,7 +54,7 @@ THOUGHTS = {
 }
 
 
-def answer(tokenizer, script, functions=(), stops=(), count=300, **options):
+def answer(tokenizer, script, functions=(), stops=(), count=600, **options):
     """The choice that a model gets which wants to write `script`."""
     template, ends, tokens = ChatTemplate(tokenizer), frozenset([tokenizer.eos_token_id]), []
     prompt = template.encode(QUESTION, TOOLS * bool(functions), {"enable_thinking": True})
@@ -93,6 +93,8 @@ def test_calls_are_read_as_the_template_writes_them_and_their_results_reach_the_
         template.encode(history, TOOLS, {"enable_thinking": True}, add_generation_prompt=False)
     )
     turn = whole.rpartition("Is it warm?")[2].removeprefix(prompt.rpartition("Is it warm?")[2])
+    if family == "deepseekv3":  # its prompt begins a thought
+        turn = "</think>" + turn
     if family == "gemma3":  # its end is not special here
         turn = turn.removesuffix("<end_of_turn>\n")
     message, calls, reason = answer(tokenizer, turn.rstrip(), [WEATHER])
@@ -107,15 +109,7 @@ def test_calls_are_read_as_the_template_writes_them_and_their_results_reach_the_
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_that_would_rather_not_is_held_to_a_call_or_a_schema(family):
     tokenizer = tokenizer_like(family)
-    script = (
-        "</think>"
-        * (
-            tokenizer.decode(ChatTemplate(tokenizer).encode(QUESTION, [], {"enable_thinking": True}))
-            .rstrip()
-            .endswith("<think>")
-        )
-        + "No."
-    )
+    script = "No."
     fitting = [{"city": city, "days": days} for city in ("Århus", "7") for days in (1, 2)]
     message, (call,), reason = answer(tokenizer, script, [WEATHER], choice="required", several=False)
     assert call in fitting and (message["content"], reason) == (None, "tool_calls")

@@ -11,7 +11,6 @@ import openai
 import pytest
 import torch
 import transformers
-from huggingface_hub import InferenceClient
 
 from experts import local_swarm
 from experts.errors import UsageError
@@ -105,7 +104,8 @@ def test_the_example_completes_its_round_trips_with_openais_client_and_langchain
     prompts = say(script)
     runpy.run_path(str(Path(__file__).parents[2] / "examples/tools.py"))["main"](f"{http.url}/v1")
     printed = [line.partition(": ")[2] for line in capsys.readouterr().out.splitlines()]
-    assert printed == ["It is 17 degrees and sunny in Oslo"] * 3 + ["name='Oslo' country='Norway'"] * 2
+    told, parsed = "It is 17 degrees and sunny in Oslo", "name='Oslo' country='Norway'"
+    assert printed == [told, told, parsed, told, parsed]
     assert sum(f"assistant:{call}<end>" in prompt for prompt in prompts) == 3
 
 
@@ -144,7 +144,7 @@ def test_fields_that_shape_the_prompt_are_honoured(http, client, say):
     client.completions.create(model="", prompt="ab")
     client.completions.create(model="", prompt="ab", extra_body={"add_special_tokens": False})
     client.completions.create(model="", prompt=TOKENIZER.encode("cd")[1:])
-    InferenceClient(http.url, api_key="none").text_generation("abcde", truncate=3)
+    http.post("/", json={"inputs": "abcde", "parameters": {"truncate": 3}})
     user = "<|role|>user:Hello<end>"
     assert prompts == [f"N{user}", f"{user}<|role|>assistant:Well", "<end>ab", "ab", "cd", "cde"]
 

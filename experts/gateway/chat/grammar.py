@@ -39,8 +39,9 @@ class Grammar:
         return self._rule(f"%json {json.dumps({**schema, 'x-guidance': {**_LAYOUT, 'lenient': not strict}})}")
 
     def reasoning(self, reasoning: ReasoningFormat, begun: bool) -> str:
-        rest = self.text_until(reasoning.closer) + ("" if reasoning.headers else r" /\n{1,2}/?")
-        return rest if begun else f"({self.literal(reasoning.opener)} {rest})?"
+        gap = "" if reasoning.headers else r"/\n{1,2}/?"
+        rest = f"{self.text_until(reasoning.closer)} {gap}"
+        return rest if begun else f"({gap} {self.literal(reasoning.opener)} {rest})?"
 
     def calls(self, spelling: Spelling, functions: Sequence[Mapping[str, Any]], several: bool) -> str:
         """What follows the opener."""
