@@ -74,12 +74,13 @@ REASONING_FORMATS = (
     ),
 )
 
+# No closer ends with an optional part: in a stream, the parser would not wait for it.
 _NAME = r"(?P<name>[\w.-]+)"
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 _BARE_OPENER = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"'
 _DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
 _DEEPSEEK_OPENER = r"\s*(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>"
-_DEEPSEEK_CLOSER = r"<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>)?"
+_DEEPSEEK_CLOSER = r"<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>|(?=<｜tool▁call▁begin｜>)|\Z)"
 
 HERMES = CallFormat(  # Qwen 2.5 and 3, and many others
     {
@@ -126,7 +127,7 @@ CALL_FORMATS = (
     CallFormat(  # DeepSeek, from V3.2
         _named(
             rf'\s*(?:<｜DSML｜ ?\w*calls>\s*)?<｜DSML｜ ?invoke name="{_NAME}">',
-            r"</｜DSML｜ ?invoke>\s*(?:</｜DSML｜ ?\w*calls>)?",
+            r"</｜DSML｜ ?invoke>\s*(?:</｜DSML｜ ?\w*calls>|(?=<｜DSML｜)|\Z)",
             "xml-inline",
             tag_pattern=r'parameter name="(?P<key>[^"]+)" string="(?P<string>\w+)">(?P<value>.*?)</｜DSML｜',
             value_parser_by={"group": "string", "parsers": {"false": {"name": "json"}}},
