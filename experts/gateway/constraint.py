@@ -1,6 +1,9 @@
 """Holds a request's tokens to a grammar, with llguidance."""
 
 import asyncio
+import functools
+import subprocess
+import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,6 +14,7 @@ import numpy
 import torch
 
 from experts.errors import one_line
+from experts.gateway import grammar_trial
 from experts.gateway.problems import Invalid, Problem, Unavailable
 
 _MAX_CHARS = 1 << 18  # of a grammar. OpenAI allows a schema 120,000 for its names and values
@@ -62,7 +66,7 @@ class GrammarCompiler:
         work = asyncio.get_running_loop().run_in_executor(self._threads, self._compile, grammar, field)
         try:
             return await asyncio.wait_for(work, _COMPILE_S)
-        except asyncio.TimeoutError:
+        except (asyncio.TimeoutError, subprocess.TimeoutExpired):
             raise Unavailable(f"{field} was not compiled within {_COMPILE_S:g} s", field) from None
 
     def close(self) -> None:
@@ -71,9 +75,20 @@ class GrammarCompiler:
     def _compile(self, grammar: str, field: str) -> Constraint:
         if not self._tokens:
             raise Invalid(f"{field} cannot be enforced with this tokenizer: {self._failure:.300}", field)
+        if not _is_tractable(grammar):
+            raise Invalid(f"{field} cannot be enforced: its schema is too large or too deep", field)
         matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_WORK)
         matcher.compute_bitmask()  # the first is the slowest, and may fail
         if matcher.is_error():
             why = matcher.get_error().partition("\n")[0]
             raise Invalid(f"{field} cannot be enforced: {why:.300}", field)
         return Constraint(matcher)
+
+
+@functools.lru_cache(64)  # an agent sends the same tools in every turn
+def _is_tractable(grammar: str) -> bool:
+    command = [sys.executable, grammar_trial.__file__]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_COMPILE_S)
+    if trial.returncode > 0:  # a limit ends it by a signal
+        raise Problem(f"grammars cannot be tried: {trial.stderr.decode(errors='replace')[-300:]}")
+    return trial.returncode == 0

@@ -234,6 +234,14 @@ def schema(wanted):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts of text"),
         (schema({"type": "array", "uniqueItems": True}), "response_format cannot be enforced"),
         (schema({"enum": list(range(60_000))}), "makes a grammar of"),
+        (
+            schema({"$defs": {at: {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}, "$ref": "#/$defs/0"}),
+            "too deep",
+        ),
+        (
+            schema({"type": "object", "properties": {at: {"type": "string"} for at in range(8000)}}),
+            "too large",
+        ),
         ({**schema({}), "ignore_eos": True}, "ignore_eos cannot go with a schema"),
     ],
     ids=lambda value: str(value)[:30],

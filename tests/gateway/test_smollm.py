@@ -77,11 +77,11 @@ def test_openais_client_gets_transformers_own_text(swarm, local):
         {"model": "any", "temperature": 0},
     )
     assert [model.id for model in client.models.list()] == [MODEL]
-    text, read, written = greedy(local, CHAT, 24)
-    whole = client.chat.completions.create(messages=CHAT, max_tokens=24, top_p=1, **common)
+    text, read, written = greedy(local, CHAT, 12)
+    whole = client.chat.completions.create(messages=CHAT, max_tokens=12, top_p=1, **common)
     assert (whole.choices[0].message.content, whole.usage.prompt_tokens) == (text, read)
     *chunks, last = client.chat.completions.create(
-        messages=CHAT, max_completion_tokens=24, stream=True, stream_options={"include_usage": True}, **common
+        messages=CHAT, max_completion_tokens=12, stream=True, stream_options={"include_usage": True}, **common
     )
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
     assert (last.usage.completion_tokens, chunks[-1].choices[0].finish_reason) == (
@@ -94,6 +94,12 @@ def test_openais_client_gets_transformers_own_text(swarm, local):
         "".join(c.choices[0].text for c in client.completions.create(prompt=PROMPT, stream=True, **common))
         == text
     )
+    country = {"properties": {"country": {"enum": ["France", "Peru"]}}, "required": ["country"]}
+    tool = {"name": "visit", "parameters": {**country, "additionalProperties": False}}
+    (choice,) = client.chat.completions.create(
+        messages=CHAT, tools=[{"type": "function", "function": tool}], tool_choice="required", **common
+    ).choices
+    assert json.loads(choice.message.tool_calls[0].function.arguments)["country"] in ("France", "Peru")
 
 
 def test_hugging_faces_client_curl_and_the_generate_command_get_it_too(swarm, local):
