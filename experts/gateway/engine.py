@@ -35,7 +35,7 @@ class Engine:
         if missing := self._decoder.missing():
             raise Unavailable(f"no server has {few(missing)}")
         if (count := sum(self.load())) >= self._limits.max_batch * self._routes() + self._limits.max_queue:
-            raise Unavailable(f"the queue is full: {count} requests are running or waiting")
+            raise Unavailable(f"the queue is full: {count} requests fill --max-batch and --max-queue")
 
     def submit(self, job: GenerationJob) -> None:
         with self._lock:

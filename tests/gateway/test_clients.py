@@ -118,6 +118,11 @@ def test_tool_choice_forces_or_bars_a_call(http, say):
     assert len(chat(http, tools=TOOLS, tool_choice="required")["message"]["tool_calls"]) == 2
     assert len(chat(http, tools=TOOLS, parallel_tool_calls=False)["message"]["tool_calls"]) == 1
     assert chat(http, tools=TOOLS, tool_choice="none")["message"] == {"role": "assistant", "content": ""}
+    say('<tool_call>[{"name": "now", "arguments": {"unasked": 1}}]')
+    strict = [{"type": "function", "function": {"name": "now", "strict": True}}]
+    for tools, arguments in ((TOOLS, '{"unasked": 1}'), (strict, "{}")):
+        message = chat(http, tools=tools, parallel_tool_calls=False)["message"]
+        assert message["tool_calls"][0]["function"]["arguments"] == arguments
 
 
 def test_special_tokens_stop_mark_reasoning_or_are_shown(http, say):

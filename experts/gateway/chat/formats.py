@@ -91,8 +91,9 @@ HERMES = CallFormat(  # Qwen 2.5 and 3, and many others
     },
     Spelling("<tool_call>", f"\n{_OBJECT}\n</tool_call>", "\n<tool_call>"),
 )
-GRANITE = CallFormat(
-    _listed(r"\s*(?:<\|tool_call\|>|<tool_call>)"), Spelling("<|tool_call|>[", _OBJECT, ", ", "]")
+GRANITE = CallFormat(  # 3.1 often spells its opener out, without the bars
+    _listed(r"\s*(?:<\|tool_call\|>|<tool_call>)"),
+    Spelling("<|tool_call|>[", _OBJECT, ", ", "]", "<tool_call>"),
 )
 BARE = CallFormat(  # Llama's. It needs no token of its own, so any model can write it
     _named(

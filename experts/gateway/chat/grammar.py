@@ -28,11 +28,12 @@ class Grammar:
         )
 
     def text_until(self, marker: str, pattern: str = "") -> str:
+        """`pattern` matches other ways to write the marker's first token, or its text up to that."""
         first, *rest = self._split(marker)
-        if first in self._markers:
-            return f"TEXT {self.literal(marker)}"
-        ending = f"/{pattern}/" if pattern else self.literal(first)
-        return f"{self._rule(f'TEXT {ending}', '[lazy]')} {self.literal(''.join(rest))}"
+        ways = [self._rule(f"TEXT /{pattern}/", "[lazy]")] if pattern else []
+        plain = f"TEXT {self.literal(first)}"
+        ways.append(plain if first in self._markers else self._rule(plain, "[lazy]"))
+        return f"({' | '.join(ways)}) {self.literal(''.join(rest))}"
 
     def json(self, schema: Mapping[str, Any], strict: bool = True) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""

@@ -77,7 +77,7 @@ class Turn:
             parser = ResponseParser(template, prefix, tools=list(tools), tokenizer=self._tokenizer)
             idle = set(self._template.unread_tokens(template).values())
             marking = set(self._template.special.values()) - idle
-            unread = (ends - marking) | (idle if self._options.skip_special else set())
+            unread = set(ends - marking) | (idle if self._options.skip_special else set())
         names = {one["name"] for one in self._options.functions}
         return TurnReader(parser, unread, names, self._options.several)
 
