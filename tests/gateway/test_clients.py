@@ -182,7 +182,6 @@ def test_each_prompt_gets_n_answers_and_the_models_own_defaults_hold_until_overr
     def texts(prompt, **fields):
         answer = client.completions.create(model="", prompt=prompt, max_tokens=6, seed=1, **fields)
         assert answer.usage.prompt_tokens == sum(len(one) + 1 for one in prompt)
-        assert answer.usage.prompt_tokens_details.cached_tokens < answer.usage.prompt_tokens
         return [choice.text for choice in answer.choices]
 
     first, second = (texts([prompt], temperature=0)[0] for prompt in ("a", "bc"))
@@ -190,6 +189,22 @@ def test_each_prompt_gets_n_answers_and_the_models_own_defaults_hold_until_overr
     drawn = texts(["a"], n=3, extra_body={"top_k": -1})
     assert len(set(drawn)) == 3 and drawn[:1] == texts(["a"], extra_body={"top_k": -1})
     assert texts(["a"], logit_bias={TOKENIZER.convert_tokens_to_ids("z"): 100}) == ["zzzzzz"]
+
+
+def test_cached_tokens_are_reported_and_counted(http, client):
+    def counted():
+        return (
+            http.gateway.metrics.registry.get_sample_value("experts_gateway_tokens_total", {"kind": "cached"})
+            or 0
+        )
+
+    before, messages = counted(), [{"role": "system", "content": "Be brief. " * 40}, *HELLO]
+    first, second = (
+        client.chat.completions.create(model="", messages=messages, max_tokens=2).usage for _ in range(2)
+    )
+    cached = [usage.prompt_tokens_details.cached_tokens for usage in (first, second)]
+    assert cached[0] < 0.1 * first.prompt_tokens and cached[1] > 0.9 * second.prompt_tokens
+    assert counted() == before + sum(cached)
 
 
 def test_a_temperature_samples_though_do_sample_is_false(http):
