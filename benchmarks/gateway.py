@@ -1,6 +1,6 @@
 """The gateway's throughput for one request at a time and for 16 at once, beside `transformers serve`.
 
-    python benchmarks/gateway.py [--model NAME_OR_PATH] [--skip-peer]
+    python benchmarks/gateway.py [--model NAME_OR_PATH] [--skip-peer] [--skip-faults] [--alone COUNT]
 
 The gateway has two block servers and a spare for each, all on this machine's cores. Then the server in use is
 killed under load, and 500 requests are sent at once. Exits 1 if a request fails. Memory figures need Linux.
@@ -61,11 +61,17 @@ async def timed(url: str, requests: list[dict[str, Any]], at_once: int) -> tuple
     return rate, [answer["choices"][0]["message"]["content"] for answer in answers]
 
 
-async def compare(name: str, url: str, requests: list[dict[str, Any]]) -> list[str]:
+async def compare(name: str, url: str, requests: list[dict[str, Any]], count: int) -> list[str]:
+    """Only the first `count` requests are sent alone too."""
     await send(url, [{**requests[0], "max_tokens": 4}], 1)
-    (alone, expected), (together, texts) = [await timed(url, requests, count) for count in (1, 16)]
+    (alone, expected), (together, texts) = (
+        await timed(url, requests[:count], 1),
+        await timed(url, requests, 16),
+    )
     same = sum(map(str.__eq__, texts, expected))
-    print(f"| {name} | {alone:.1f} | {together:.1f} ({together / alone:.1f}x) | {same} of 16 |", flush=True)
+    print(
+        f"| {name} | {alone:.1f} | {together:.1f} ({together / alone:.1f}x) | {same} of {count} |", flush=True
+    )
     return expected
 
 
@@ -78,7 +84,9 @@ async def ours(options: argparse.Namespace, requests: list[dict[str, Any]]) -> l
         running(*EXPERTS, "gateway", *common, "--peers", peers, "--port", "0") as gateway,
     ):
         url, process = await_ready(gateway)["http"], psutil.Process(gateway.pid)
-        expected = await compare("experts gateway", url, requests)
+        expected = await compare("experts gateway", url, requests, options.alone)
+        if options.skip_faults:
+            return []
 
         load, watched = (
             asyncio.create_task(timed(url, requests, 16)),
@@ -91,9 +99,8 @@ async def ours(options: argparse.Namespace, requests: list[dict[str, Any]]) -> l
         servers[busy.index(max(busy))].kill()
         same = sum(map(str.__eq__, (await load)[1], expected))
 
-        notes = [
-            f"With the busiest server killed under load, no request failed, and {same} of 16 texts held."
-        ]
+        held = f"{same} of {len(expected)} texts held"
+        notes = [f"With the busiest server killed under load, no request failed, and {held}."]
         for _ in range(3):
             results = await send(url, [{**requests[0], "max_tokens": 8}] * 500, 500)
             statuses = Counter(response.status_code for response, _ in results)
@@ -121,7 +128,7 @@ async def peer(options: argparse.Namespace, requests: list[dict[str, Any]], *fla
                 break
             await asyncio.sleep(0.5)
         try:
-            await compare(name, url, requests)
+            await compare(name, url, requests, options.alone)
         except httpx.HTTPError as error:
             print(f"| {name} | failed: {error!r:.80} | | |")
 
@@ -142,4 +149,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--skip-peer", action="store_true")
+    parser.add_argument("--skip-faults", action="store_true", help="no kill, and no bursts")
+    parser.add_argument(
+        "--alone", type=int, choices=range(1, 17), default=16, metavar="COUNT", help="to send one at a time"
+    )
     asyncio.run(main(parser.parse_args()))

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from torch import nn
+
 from experts.models.auto import RemoteModelForCausalLM
+from experts.models.kernels.linear import Linear, StepLinear
+from experts.models.served import local_modules
 from experts.server.compute.device import choose_device
 
 
@@ -13,4 +17,7 @@ def load_for_decoding(name: str, device: str = "cpu", **loading: Any) -> Any:
     """
     chosen = choose_device(device)
     model = RemoteModelForCausalLM.from_pretrained(name, **loading)
+    for _, module in local_modules(model, ""):
+        if type(module) in (nn.Linear, Linear):
+            module.__class__ = StepLinear
     return model if chosen.type == "cpu" or loading.get("thin") else model.to(chosen)

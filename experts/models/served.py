@@ -78,13 +78,13 @@ def follow_dtype(
         first.register_forward_pre_hook(hook)
 
 
-def _local_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def local_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(module, BalancedRemoteExpert):
         return
     if not isinstance(module, StandIn):
         yield prefix, module
     for name, child in module.named_children():
-        yield from _local_modules(child, f"{prefix}{name}.")
+        yield from local_modules(child, f"{prefix}{name}.")
 
 
 class _FollowDtype:
@@ -97,7 +97,7 @@ class _FollowDtype:
         self._config, self._chosen, self._empty = model.config, chosen, empty
         self._loaded: dict[str, tuple[dict[str, Any], torch.dtype]] = {
             prefix + name: (members, one.dtype)
-            for prefix, module in _local_modules(model, "")
+            for prefix, module in local_modules(model, "")
             for members in (module._parameters, module._buffers)
             for name, one in members.items()
             if one is not None

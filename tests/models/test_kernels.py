@@ -1,4 +1,4 @@
-"""Sessions in bfloat16 take other kernels than transformers, and give its numbers to rounding."""
+"""Sessions take other kernels than transformers, and give its numbers to rounding."""
 
 import pickle
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 from experts import RemoteModelForCausalLM
 from experts.kv_cache import KVCache
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
-from experts.models.kernels.linear import linear
+from experts.models.kernels.linear import StepLinear, linear
 from experts.models.kernels.stacks import StackForward
 from experts.models.kernels.token import LAYERS
 from experts.models.storage.checkpoint import Checkpoint
@@ -76,10 +76,51 @@ def test_other_layers_have_their_experts_run_by_rows(tmp_path, kind, packing):
     assert isinstance(block._session_layer()._twin.mlp.experts.forward, StackForward)
 
 
+@torch.inference_mode()
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [*((kind, "float32") for kind in USUAL), ("granitemoe", "bfloat16")]
+)
+def test_rows_of_different_lengths_each_get_the_numbers_of_its_forward(tmp_path, kind, dtype):
+    with torch.inference_mode(False):
+        block = BlockLoader(Checkpoint(saved(tmp_path, kind)), dtype).block(0)
+    x, store, starts = torch.randn(5, 16, 64).mul(0.05).to(block.dtype), KVCache(), [3, 12, 1, 7, 9]
+    whole = block(x)
+    for row, length in enumerate(starts):
+        step = store.begin(5, row, [0], torch.arange(length)[None])
+        block.forward_cached(x[row : row + 1, :length], step)
+        step.finish()
+    for at in torch.tensor(starts) + torch.arange(3)[:, None]:
+        step = store.begin(5, 0, at.tolist(), at[:, None])
+        y, due = block.forward_cached(x[range(5), at, None], step)[:, 0], whole[range(5), at]
+        step.finish()
+        errors = ((y - due).norm(dim=1) / due.norm(dim=1)).sort().values
+        assert errors[-1] < 1e-5 if dtype == "float32" else errors[-2] < 0.03  # as above
+    assert block._session_layer()._rows
+
+
+@torch.no_grad()
+def test_a_lone_row_in_float32_keeps_the_bits_of_transformers(tmp_path):
+    local = tiny.load(folder := saved(tmp_path, "llama"), dtype="float32").model
+    block, store, cache = BlockLoader(Checkpoint(folder), "float32").block(0), KVCache(), None
+    for start, stop in [(0, 4), (4, 5)]:
+        step, x = store.begin(1, 0, [start], torch.arange(start, stop)[None]), X[:, start:stop].float()
+        y, cache = local(inputs_embeds=x, cache=cache, use_cache=True).to_tuple()
+        assert torch.equal(local.norm(block.forward_cached(x, step)), y)
+        step.finish()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(96,), (0, 96), (2, 96), (3, 1, 96), (11, 96), (2, 8, 96), (65, 96)])
+def test_a_steps_product_in_float32_is_torchs_to_rounding(shape):
+    layer, x = StepLinear(96, 40), torch.randn(shape)
+    torch.testing.assert_close(y := layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
+    assert y.is_contiguous()
+
+
 def test_a_layer_that_transformers_has_changed_runs_as_it_says(tmp_path, monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
     assert_decodes_as_its_forward(block := block_of(tmp_path, "llama"))
-    assert not block._session_layer()._token
+    assert not (block._session_layer()._token or block._session_layer()._rows)
 
 
 @pytest.mark.parametrize("key", ["self_attn.v_proj.weight", "block_sparse_moe.experts.down_proj"])

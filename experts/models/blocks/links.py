@@ -152,9 +152,11 @@ class Block(nn.Module):
     def _session_layer(self) -> SessionLayer | None:
         """None where transformers' own kernels are the ones to use."""
         if self not in _session_layers:
-            fits = self.dtype is torch.bfloat16 and next(self.layer.parameters()).is_cpu
+            fits = self.dtype in (torch.bfloat16, torch.float32) and next(self.layer.parameters()).is_cpu
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                _session_layers[self] = SessionLayer(self.layer, self._anatomy.width) if fits else None
+                _session_layers[self] = (
+                    SessionLayer(self.layer, self._anatomy.width, self.dtype) if fits else None
+                )
         return _session_layers[self]
 
     def _run(self, layer: Callable[..., Any], x: Tensor, calls: list[LayerCall]) -> Tensor:

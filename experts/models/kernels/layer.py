@@ -1,6 +1,7 @@
 """A block's layer as sessions run it. The hosted module stays as it is, and so does its identity."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from experts.models.kernels.linear import Linear
+from experts.models.kernels.linear import StepLinear
+from experts.models.kernels.rows import RowsForward, rotations_of
 from experts.models.kernels.stacks import StackForward, agree
-from experts.models.kernels.token import LAYERS, TokenForward, rotation_of
+from experts.models.kernels.token import LAYERS, Rotation, TokenForward, rotation_of
 
 _TRIAL_TOKENS = 5
 
@@ -18,32 +20,49 @@ _TRIAL_TOKENS = 5
 class SessionLayer:
     """Shares the layer's weights and hooks. Make and call it without gradients, in eval mode."""
 
-    def __init__(self, layer: nn.Module, width: int) -> None:
+    def __init__(self, layer: nn.Module, width: int, dtype: torch.dtype) -> None:
         self._layer, self._twin, modules = layer, _twin(layer), list(layer.modules())
         self._unpatched = [vars(one) for one in modules if not _is_rotary(one)]
         self._hooks = [hooks for one in modules for hooks in (one._forward_pre_hooks, one._forward_hooks)]
         self._token: TokenForward | None = None
-        if type(layer).__name__ in LAYERS and not any(self._hooks):
-            with suppress(Exception):  # another release of transformers may have changed anything
-                self._token = token if self._agrees(token := TokenForward(layer), width) else None
+        self._rows: RowsForward | None = None
+        if type(layer).__name__ not in LAYERS or any(self._hooks):
+            return
+        # Another release of transformers may have changed anything.
+        with suppress(Exception):
+            rows = RowsForward(self._twin)
+            if self._agrees(
+                lambda x, tables, cache: rows(x, rotations_of(*tables), None, cache), 2, width, dtype
+            ):
+                self._rows = rows
+        if dtype is torch.bfloat16:
+            with suppress(Exception):
+                token = TokenForward(layer)
+                if self._agrees(
+                    lambda x, tables, cache: token(x, rotation_of(*tables), cache), 1, width, dtype
+                ):
+                    self._token = token
 
     def __call__(self, shared: dict[Any, Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`shared` is the step's. An adapter comes as hooks, or as a module's own `forward`."""
-        if torch.is_autocast_enabled("cpu") or any("forward" in own for own in self._unpatched):
-            return self._layer(x, *args, **kwargs)
+        rows, tokens, _ = x.shape
         if (
-            not self._token
-            or x.numel() != x.shape[2]
-            or kwargs["attention_mask"] is not None
-            or any(self._hooks)
+            (rows == 1 and x.dtype is torch.float32)  # little would be gained for losing transformers' bits
+            or torch.is_autocast_enabled("cpu")
+            or any("forward" in own for own in self._unpatched)
         ):
-            return self._twin(x, *args, **kwargs)
-        tables = kwargs["position_embeddings"]  # the step keeps them, so their id stays theirs
-        if (rotation := shared.get(key := ("rotation", id(tables)))) is None:
-            rotation = shared[key] = rotation_of(*tables)
-        return self._token(x.contiguous(), rotation, kwargs["cache"])
+            return self._layer(x, *args, **kwargs)
+        if tokens == 1 and (self._token or self._rows) and not any(self._hooks):
+            mask, tables, cache = kwargs["attention_mask"], kwargs["position_embeddings"], kwargs["cache"]
+            if self._token and rows == 1 and mask is None:
+                return self._token(x.contiguous(), _once(shared, rotation_of, tables), cache)
+            if self._rows:
+                return self._rows(x, _once(shared, rotations_of, tables), mask, cache)
+        return self._twin(x, *args, **kwargs)
 
-    def _agrees(self, token: TokenForward, width: int) -> bool:
+    def _agrees(
+        self, short: Callable[[Tensor, Rotation, Any], Tensor], rows: int, width: int, dtype: torch.dtype
+    ) -> bool:
         """In what it adds to most tokens: rounding alone may change one's experts."""
         attention: Any = self._layer.self_attn
         drawn, own, other = (
@@ -53,12 +72,20 @@ class SessionLayer:
         )
         agreed = 0
         # So small that the residual's rounding hides nothing.
-        for x in torch.randn(_TRIAL_TOKENS, 1, 1, width, generator=drawn).mul(0.01).bfloat16():
-            angles = torch.randn(1, 1, attention.head_dim // 2, generator=drawn).repeat(1, 1, 2)
-            tables = angles.cos().bfloat16(), angles.sin().bfloat16()
+        for x in torch.randn(_TRIAL_TOKENS, rows, 1, width, generator=drawn).mul(0.01).to(dtype):
+            angles = torch.randn(rows, 1, attention.head_dim // 2, generator=drawn).repeat(1, 1, 2)
+            tables = angles.cos().to(dtype), angles.sin().to(dtype)
             theirs = self._twin(x, attention_mask=None, position_embeddings=tables, cache=other)
-            agreed += agree(token(x, rotation_of(*tables), own) - x, theirs - x)
+            agreed += agree(short(x, tables, own) - x, theirs - x)
         return 2 * agreed > _TRIAL_TOKENS
+
+
+def _once(shared: dict[Any, Any], make: Callable[[Tensor, Tensor], Rotation], tables: Rotation) -> Rotation:
+    """For each step. That keeps its tables, so their id stays theirs."""
+    if (key := (make, id(tables))) not in shared:
+        shared[key] = make(*tables)
+    rotation: Rotation = shared[key]
+    return rotation
 
 
 def _is_rotary(module: nn.Module) -> bool:
@@ -73,7 +100,7 @@ def _twin(module: nn.Module) -> nn.Module:
     if not _is_rotary(module):
         vars(twin).pop("forward", None)
     if type(twin) is nn.Linear:
-        twin.__class__ = Linear
+        twin.__class__ = StepLinear
     with suppress(Exception):  # a stack may have weights or arguments of its own
         if forward := StackForward.of(twin):
             vars(twin)["forward"] = forward

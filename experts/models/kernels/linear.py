@@ -23,6 +23,9 @@ T = TypeVar("T")
 
 _NARROW_ROWS = 2  # up to here, reading a weight once for each row is faster than widening it
 _TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
+_FEW_ROWS = 64  # in float32: up to here, MKL is faster with the weight on the left
+_MKL_ROWS = 8  # and then it takes longer for 11 or 15 rows than for the next multiple of this
+_HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 
 _features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
 # Here torch has only its own kernel for bfloat16, which takes one row at a time.
@@ -126,6 +129,35 @@ def linears(
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class StepLinear(Linear):
+    """For a session's steps alone, since with several rows it also rounds otherwise in float32."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not _pays_to_turn(input, weight):
+            return linear(input, weight, bias)
+        x = input.reshape(-1, input.shape[-1])
+        rows = len(x)
+        if spare := -rows % _MKL_ROWS if 2 * rows > _MKL_ROWS else 0:
+            x = functional.pad(x, (0, 0, 0, spare))
+        y = weight.mm(x.T).T
+        y = (y[:rows] if spare else y).contiguous().view(*input.shape[:-1], -1)
+        return y if bias is None else y.add_(bias)
+
+
+def _pays_to_turn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        _HAS_MKL
+        and x.dtype is weight.dtype is torch.float32
+        and x.is_cpu
+        and x.ndim > 1
+        and x.shape[0] > 1
+        and 0 < x.numel() <= _FEW_ROWS * x.shape[-1]
+        and type(weight) in (Tensor, nn.Parameter)
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def use_kernels(model: nn.Module) -> None:
