@@ -11,6 +11,7 @@ from balancer.calls.measure import Quote, Work
 HOP_S = 5e-4  # the Python on both ends of one more request
 MAX_MICRO_BATCHES = 32  # three stages then idle 6% of the time
 _GRADIENT_BYTE_S = 1e-9  # the least that a returned gradient costs: to make, copy and add up
+_MOST_CORES = 0.6  # of a host's. Such a server's threads wait for each other when a neighbour takes a core
 _SESSION_STEPS = 256  # that a session is expected to decode
 _WORTH = 0.99  # a finer cut must save 1%: the estimates are no more exact
 
@@ -102,6 +103,8 @@ def count_micro_batches(
             fixed_s + HOP_S + sum(quote.fixed_s for quote in own),
             rows_s + sum(quote.rows_s for quote in own),
         )
+
+    hosts = [{key: 1.0 if share > _MOST_CORES else share for key, share in host.items()} for host in hosts]
 
     def total_s(count: int) -> float:
         largest = -(-rows // count) / max(1, rows)  # as a share of the batch

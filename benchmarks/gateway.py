@@ -63,11 +63,9 @@ async def timed(url: str, requests: list[dict[str, Any]], at_once: int) -> tuple
 
 async def compare(name: str, url: str, requests: list[dict[str, Any]], count: int) -> list[str]:
     """Only the first `count` requests are sent alone too."""
-    await send(url, [{**requests[0], "max_tokens": 4}], 1)
-    (alone, expected), (together, texts) = (
-        await timed(url, requests[:count], 1),
-        await timed(url, requests, 16),
-    )
+    await send(url, [{**requests[0], "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}], 1)
+    together, texts = await timed(url, requests, 16)  # first, so that no cache has their prompts
+    alone, expected = await timed(url, requests[:count], 1)
     same = sum(map(str.__eq__, texts, expected))
     print(
         f"| {name} | {alone:.1f} | {together:.1f} ({together / alone:.1f}x) | {same} of {count} |", flush=True

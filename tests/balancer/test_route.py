@@ -58,6 +58,8 @@ def test_servers_that_each_need_all_of_one_hosts_cores_get_whole_batches():
     route, quotes = [Span("a", 0, 1), Span("b", 1, 2)], [{server: Quote(0.0, 0.02, 0.08)} for server in "ab"]
     assert count_micro_batches(route, quotes, 16, [{"a": 1.0}, {"b": 1.0}]) > 1
     assert count_micro_batches(route, quotes, 16, [{"a": 0.9, "b": 0.9}]) == 1
+    assert count_micro_batches(route, quotes, 16, [{"a": 0.7, "b": 0.7}]) == 1
+    assert count_micro_batches(route, quotes, 16, [{"a": 0.5, "b": 0.5}]) > 1
 
 
 def test_gradients_that_each_micro_batch_returns_whole_make_them_fewer():
