@@ -1,5 +1,6 @@
 """The KV cache that a gateway keeps between requests changes no text, and yields to work that is running."""
 
+import copy
 import queue
 import random
 from contextlib import closing, contextmanager
@@ -60,7 +61,7 @@ class Served:
     """An engine, whose every answer is held against the local model's."""
 
     def __init__(self, engine, folder):
-        self.engine, self._folder, self.tuned = engine, folder, {}
+        self.engine, self.local, self.tuned = engine, tiny.load(folder), {}
 
     def submit(self, prompt, count=4, adapter=DEFAULT):
         events, text = queue.Queue(), Detokenizer(TOKENIZER, prompt, [], False)
@@ -69,12 +70,12 @@ class Served:
         return job, events, len(prompt), count
 
     def finish(self, job, events, length, count):
-        tokens = [events.get(timeout=60) for _ in range(count)]
-        assert not any(isinstance(token, Problem) for token in tokens), tokens
-        local, ids = (
-            self.tuned.get(job.adapter) or tiny.load(self._folder),
-            torch.tensor([job.tokens[:length]]),
-        )
+        tokens = []
+        for _ in range(count):
+            tokens.append(events.get(timeout=60))
+            assert not isinstance(tokens[-1], Problem), tokens[-1]
+        local, ids = self.tuned.get(job.adapter, self.local), torch.tensor([job.tokens[:length]])
+        local = copy.deepcopy(local)  # a dynamic rotary embedding remembers the longest text
         output = local.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -218,3 +219,26 @@ def test_replicas_with_cores_of_their_own_share_the_requests(swarm, dense, monke
         jobs = gateway.ask_at_once([[at, *TEXT[:300]] for at in range(3, 9)], 30)
         assert sorted(len(rows_on(server)) for server in servers) == counts
         assert [gateway.ask([*job.tokens, 5]).cached_tokens for job in jobs[:2]] == [330, 330]
+
+
+def test_a_batch_that_lost_its_server_keeps_its_prefixes_and_moves_to_the_next_one(swarm, dense, monkeypatch):
+    monkeypatch.setattr(routes, "_WHOLE_HOST", 2.0)
+    lost, other = (swarm.add_server(blocks(dense)) for _ in range(2))
+    with served(swarm, dense) as gateway:
+        eventually(lambda: gateway.engine._decoder.count_routes() == 2)
+        jobs = gateway.ask_at_once([TEXT[:600], TEXT[1:601]])
+        lost.close()
+        eventually(lambda: rows_on(other) == [603, 603])
+        new = swarm.add_server(blocks(dense))
+        eventually(lambda: rows_on(other) == rows_on(new) == [603], 30)
+        eventually(lambda: all(one._decoder.ready(0) == 603 for one in gateway.engine._batches))
+        assert [gateway.ask([*job.tokens, 5]).cached_tokens for job in jobs] == [603, 603]
+
+
+def test_requests_take_turns_in_a_gateway_whose_own_cache_is_full(swarm, tmp_path):
+    folder = save(tmp_path, "mixtral")
+    swarm.add_server(dict(CheckpointExperts(Checkpoint(folder), None)))
+    with served(swarm, folder) as gateway:
+        gateway.engine._decoder._budget_bytes = 250 * TOKEN_BYTES
+        jobs = gateway.ask_at_once([[3], TEXT[:100], TEXT[1:150]], 12)
+        assert [job.preempted for job in jobs] == [False, False, True]
