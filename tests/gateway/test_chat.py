@@ -124,6 +124,13 @@ def test_reasoning_is_kept_apart_also_before_a_schema(family):
         assert (message["reasoning_content"], message["content"]) == ("Hm.", text), options
 
 
+def test_an_argument_written_as_text_gets_the_type_that_its_schema_refers_to():
+    place = {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]}
+    function = {**WEATHER, "parameters": {"$defs": {"Place": PLACE}, "properties": {"place": place}}}
+    script = f"</think><tool_call>weather<arg_key>place</arg_key><arg_value>{json.dumps(FIRST)}</arg_value>"
+    assert answer(tokenizer_like("glm4_7"), script + "</tool_call>", [function])[1] == [{"place": FIRST}]
+
+
 def test_gpt_oss_may_name_its_function_after_the_channel():
     script = "<|channel|>commentary<|message|>A moment.<|end|><|start|>assistant"
     script += f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{json.dumps(FIRST)}"

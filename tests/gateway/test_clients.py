@@ -289,7 +289,9 @@ def test_grammars_that_compile_slowly_hold_up_no_other_request(http, say, monkey
 
 
 def test_the_whole_context_can_be_used_and_an_overflow_has_openais_code(client):
-    assert client.completions.create(model="", prompt="a" * 4200, max_tokens=1).usage.prompt_tokens == 4201
+    assert (
+        client.completions.create(model="", prompt="a" * 12_000, max_tokens=1).usage.prompt_tokens == 12_001
+    )
     for length, count in ((CONTEXT, 1), (10, CONTEXT)):
         with pytest.raises(openai.BadRequestError, match=f"context length is {CONTEXT}") as raised:
             client.completions.create(model="", prompt="a" * length, max_tokens=count)

@@ -1,6 +1,9 @@
 """Plans an assistant's turn: which grammar holds it, and which parser reads it."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -72,7 +75,7 @@ class Turn:
         if self._tokenizer.is_fast and (self._shipped or self._reasoning or self._calls):
             template = self._shipped or formats.response_template(self._reasoning, self._calls)
             begun = self._reasoning.opener if self._reasoning and self._begun else ""
-            tools = [{"type": "function", "function": one} for one in self._options.functions]
+            tools = list(map(_with_types, self._options.functions))
             prefix = list(self._prompt) if self._shipped else begun
             parser = ResponseParser(template, prefix, tools=list(tools), tokenizer=self._tokenizer)
             idle = set(self._template.unread_tokens(template).values())
@@ -95,3 +98,19 @@ class Turn:
             "send 'required', 'none', or a function's name",
             "tool_choice",
         )
+
+
+def _with_types(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Some formats write every argument as text. The parser casts it by its schema, but follows no `$ref`."""
+    parameters = function["parameters"]
+
+    def resolved(schema: Any) -> Any:
+        with suppress(LookupError, TypeError, AttributeError):  # it has none, or is a client's broken one
+            return functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], parameters)
+        with suppress(LookupError, TypeError):
+            return {**schema, "anyOf": list(map(resolved, schema["anyOf"]))}
+        return schema
+
+    own = parameters.get("properties")
+    properties = {name: resolved(one) for name, one in own.items()} if isinstance(own, dict) else {}
+    return {"name": function["name"], "parameters": {"properties": properties}}
