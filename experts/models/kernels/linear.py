@@ -25,7 +25,7 @@ _NARROW_ROWS = 2  # up to here, reading a weight once for each row is faster tha
 _TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
 _FEW_ROWS = 64  # in float32: up to here, MKL is faster with the weight on the left
 _MKL_ROWS = 8  # and then it takes longer for 11 or 15 rows than for the next multiple of this
-_HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+_HAS_MKL = torch.backends.mkl.is_available()
 
 _features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
 # Here torch has only its own kernel for bfloat16, which takes one row at a time.
