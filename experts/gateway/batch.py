@@ -16,7 +16,7 @@ from experts.errors import NoReplicaError
 from experts.gateway.decoders import CacheFull, Decoder
 from experts.gateway.job import GenerationJob
 from experts.gateway.limits import Limits
-from experts.gateway.prefixes import MIN_TOKENS, Prefix, longest_match
+from experts.gateway.prefixes import MIN_TOKENS, CachedPrefix, longest_match
 from experts.gateway.problems import Problem, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Batch:
         self._decoder, self._limits, self._index, self._batches = decoder, limits, index, batches
         self._waiting: deque[GenerationJob] = deque()
         self._running: list[GenerationJob] = []  # by row: those that decode, and then those still being read
-        self._rows: list[Prefix] = []  # theirs, and then the idle ones, from the last used on
+        self._rows: list[CachedPrefix] = []  # theirs, and then the idle ones, from the last used on
         self._admitted: WeakSet[GenerationJob] = WeakSet()
         self._places = limits.max_batch  # fewer, for a while, after the servers' caches were full
         self._tend_at = 0.0
@@ -112,8 +112,8 @@ class Batch:
         """Gives rows to waiting jobs, each with what some row already holds of its prompt."""
         if self._running and self._running[-1].prefilled is not None:
             return
-        new: list[tuple[GenerationJob, Prefix]] = []
-        copies: dict[Prefix, tuple[int, int]] = {}
+        new: list[tuple[GenerationJob, CachedPrefix]] = []
+        copies: dict[CachedPrefix, tuple[int, int]] = {}
         with self._changed:
             if not self._waiting or len(self._running) >= self._places:
                 return
@@ -210,10 +210,10 @@ class Batch:
             if not running:
                 self._tend_at = 0.0  # servers should hear at once that they may evict
 
-    def _worth_keeping(self, idle: Sequence[Prefix]) -> list[Prefix]:
+    def _worth_keeping(self, idle: Sequence[CachedPrefix]) -> list[CachedPrefix]:
         if not idle or not self._reuses():
             return []
-        lengths, kept = dict(zip(self._rows, self._decoder.lengths(), strict=True)), list[Prefix]()
+        lengths, kept = dict(zip(self._rows, self._decoder.lengths(), strict=True)), list[CachedPrefix]()
         row_bytes, token_bytes = self._decoder.unit_bytes()
         room_bytes = self._limits.prefix_cache_bytes // max(1, len(self._batches))
         for prefix in idle:
@@ -233,7 +233,7 @@ class Batch:
         self._running[longest].preempted, self._places = True, len(rows) - 1
         self._requeue(longest, [])
 
-    def _requeue(self, row: int, idle: Sequence[Prefix]) -> None:
+    def _requeue(self, row: int, idle: Sequence[CachedPrefix]) -> None:
         running = self._by_row()
         job, _ = running.pop(row)
         job.prefilled = 0
@@ -244,9 +244,9 @@ class Batch:
 
     def _arrange(
         self,
-        running: Sequence[tuple[GenerationJob, Prefix]],
-        idle: Sequence[Prefix],
-        copies: Mapping[Prefix, tuple[int, int]] = {},
+        running: Sequence[tuple[GenerationJob, CachedPrefix]],
+        idle: Sequence[CachedPrefix],
+        copies: Mapping[CachedPrefix, tuple[int, int]] = {},
     ) -> None:
         """`copies` has, for each new row, the row that it begins as and how much of that."""
         rows, lengths = [*(prefix for _, prefix in running), *idle], self._decoder.lengths()
@@ -256,16 +256,16 @@ class Batch:
             self._running, self._rows = [job for job, _ in running], rows
         self._decoder.arrange([row for row, _ in chosen], [length for _, length in chosen], len(idle))
 
-    def _by_row(self) -> list[tuple[GenerationJob, Prefix]]:
+    def _by_row(self) -> list[tuple[GenerationJob, CachedPrefix]]:
         return list(zip(self._running, self._rows, strict=False))
 
-    def _idle(self) -> list[Prefix]:
+    def _idle(self) -> list[CachedPrefix]:
         return self._rows[len(self._running) :]
 
     def _reuses(self) -> bool:
         return self._limits.prefix_cache_bytes > 0 and self._decoder.reuses_prefixes()
 
-    def _prefix_of(self, job: GenerationJob) -> Prefix:
+    def _prefix_of(self, job: GenerationJob) -> CachedPrefix:
         return self._decoder.prefix_of(job.adapter, job.tokens)
 
     def _left(self, job: GenerationJob) -> int:

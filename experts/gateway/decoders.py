@@ -14,7 +14,7 @@ from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
 from experts.gateway.adapter import DEFAULT, ServedAdapters
 from experts.gateway.overlap import Overlap
-from experts.gateway.prefixes import Prefix
+from experts.gateway.prefixes import CachedPrefix
 from experts.kv_cache import KVCache, Step
 from experts.models.blocks.attention import cache_needs, is_causal, next_logits
 from experts.models.blocks.causal import ChainForCausalLM
@@ -58,10 +58,10 @@ class Decoder(ABC):
         """Not while weights are trained: each prompt is then read with those of the moment."""
         return self._is_causal and all(pool.membership.train == "frozen" for pool in self._pools)
 
-    def prefix_of(self, adapter: str, tokens: Sequence[int]) -> Prefix:
+    def prefix_of(self, adapter: str, tokens: Sequence[int]) -> CachedPrefix:
         """For a row that is to read these tokens. Any thread may ask."""
         config = self._model.config.get_text_config()
-        return Prefix.of(config, adapter, len(self.adapters.leads[adapter]), tokens)
+        return CachedPrefix.of(config, adapter, len(self.adapters.leads[adapter]), tokens)
 
     def count_routes(self) -> int:
         """How many decoders could work at once, each with servers of its own. Any thread may ask."""

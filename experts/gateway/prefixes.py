@@ -12,7 +12,7 @@ MIN_TOKENS = 16  # fewer are read again sooner than they are found and copied
 
 
 @dataclass(eq=False)
-class Prefix:
+class CachedPrefix:
     """The text of one row."""
 
     adapter: str
@@ -23,11 +23,11 @@ class Prefix:
     used_at: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def of(cls, config: Any, adapter: str, lead: int, tokens: Sequence[int]) -> "Prefix":
+    def of(cls, config: Any, adapter: str, lead: int, tokens: Sequence[int]) -> "CachedPrefix":
         frequencies, up_to = frequencies_for(config, lead + len(tokens))
         return cls(adapter, lead, tokens, frequencies, up_to or sys.maxsize)
 
-    def shared_with(self, other: "Prefix") -> int:
+    def shared_with(self, other: "CachedPrefix") -> int:
         """The tokens that it could take from the other's row. Its last is always read, for the logits."""
         if (self.adapter, self.frequencies) != (other.adapter, other.frequencies):
             return 0
@@ -35,7 +35,9 @@ class Prefix:
         return min(count, other.limit)
 
 
-def longest_match(wanted: Prefix, rows: Iterable[tuple[Prefix, int]], rewinds: bool) -> tuple[int, int]:
+def longest_match(
+    wanted: CachedPrefix, rows: Iterable[tuple[CachedPrefix, int]], rewinds: bool
+) -> tuple[int, int]:
     """The row, or -1, and the tokens to take from it. Each of `rows` comes with the tokens that it holds.
 
     A model that does not rewind can only go on from a whole row.
