@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experts.gateway.constraint import Constraint
 from experts.gateway.limits import GREEDY_BELOW
 from experts.gateway.problems import Problem
+from experts.gateway.structured_output.constraint import Constraint
 
 _FLOOR = -80.0  # of a log-chance: no draw is that fine, and smaller numbers are slow to compute
 _LIKELY = 256  # tokens that nearly always hold `top_p`: sorting a whole vocabulary costs milliseconds

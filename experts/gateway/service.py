@@ -14,7 +14,6 @@ from fastapi import Request
 from experts.errors import few
 from experts.gateway.adapter import DEFAULT
 from experts.gateway.chat.template import ChatTemplate
-from experts.gateway.constraint import Constraint, GrammarCompiler
 from experts.gateway.decoders import Decoder
 from experts.gateway.engine import Engine
 from experts.gateway.job import GenerationJob, Token
@@ -22,6 +21,7 @@ from experts.gateway.limits import Limits
 from experts.gateway.metrics import GatewayMetrics
 from experts.gateway.problems import HungUp, Invalid, Problem, TooLong
 from experts.gateway.sampling import Sampler, Sampling, defaults_of
+from experts.gateway.structured_output.constraint import Constraint, GrammarCompiler
 from experts.models.tokenizer import Detokenizer, end_tokens
 from experts.pipeline.config import context_of
 

@@ -9,10 +9,10 @@ import pytest
 from experts.gateway.api.open_ai_choices import ChatChoice
 from experts.gateway.chat.template import ChatTemplate
 from experts.gateway.chat.turn import Turn, TurnOptions
-from experts.gateway.constraint import GrammarCompiler
 from experts.gateway.job import GenerationJob
 from experts.gateway.problems import Invalid, Problem
 from experts.gateway.sampling import Sampler, Sampling
+from experts.gateway.structured_output.constraint import GrammarCompiler
 from experts.models.tokenizer import Detokenizer
 from tests.gateway.scripted import logits_for, tokenizer_like, tokenizer_with
 

@@ -14,8 +14,8 @@ import numpy
 import torch
 
 from experts.errors import one_line
-from experts.gateway import grammar_trial
 from experts.gateway.problems import Invalid, Problem, Unavailable
+from experts.gateway.structured_output import trial
 
 _MAX_CHARS = 1 << 18  # of a grammar. OpenAI allows a schema 120,000 for its names and values
 _COMPILE_S = 10.0  # with the wait for a thread; a usual schema takes milliseconds
@@ -87,8 +87,8 @@ class GrammarCompiler:
 
 @functools.lru_cache(64)  # an agent sends the same tools in every turn
 def _is_tractable(grammar: str) -> bool:
-    command = [sys.executable, grammar_trial.__file__]
-    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_COMPILE_S)
-    if trial.returncode > 0:  # a limit ends it by a signal
-        raise Problem(f"grammars cannot be tried: {trial.stderr.decode(errors='replace')[-300:]}")
-    return trial.returncode == 0
+    command = [sys.executable, trial.__file__]
+    tried = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_COMPILE_S)
+    if tried.returncode > 0:  # a limit ends it by a signal
+        raise Problem(f"grammars cannot be tried: {tried.stderr.decode(errors='replace')[-300:]}")
+    return tried.returncode == 0
