@@ -56,7 +56,7 @@ def chat_template_of(tokenizer: Any, with_tools: bool) -> str:
 
 
 def encode_chat(
-    tokenizer: Any, messages: Sequence[Mapping[str, Any]], preamble: str = "", **options: Any
+    tokenizer: Any, messages: Sequence[Mapping[str, Any]], preamble: str = "", /, **options: Any
 ) -> list[int]:
     """The tokens after which the assistant speaks. A control token in a message stays text.
 

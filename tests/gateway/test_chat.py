@@ -124,8 +124,23 @@ def test_reasoning_is_kept_apart_also_before_a_schema(family):
         assert (message["reasoning_content"], message["content"]) == ("Hm.", text), options
 
 
-def test_an_argument_written_as_text_gets_the_type_that_its_schema_refers_to():
-    place = {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]}
+@pytest.mark.parametrize(
+    "family", ["qwen3", "gemma4", "deepseekv3_v5", "deepseekv4_1_flash", "mistral_medium_3_5"]
+)
+def test_reasoning_effort_switches_reasoning_whatever_the_template_calls_that(family):
+    template = ChatTemplate(tokenizer_like(family))
+    off, on = (template.encode(QUESTION, [], template.variables_for(one)) for one in ("none", "high"))
+    assert off != on and template.encode(QUESTION, [], {}) in (off, on)
+
+
+def test_a_call_of_a_tool_that_was_not_given_reaches_the_agent():
+    message = answer(tokenizer_like("qwen2_5"), '<tool_call>{"name": "other"}</tool_call>', [WEATHER])[0]
+    assert message["tool_calls"][0]["function"] == {"name": "other", "arguments": "{}"}
+
+
+@pytest.mark.parametrize("key", ["anyOf", "oneOf", "allOf"])
+def test_an_argument_written_as_text_gets_the_type_that_its_schema_refers_to(key):
+    place = {key: [{"$ref": "#/$defs/Place"}, {} if key == "allOf" else {"type": "null"}]}
     function = {**WEATHER, "parameters": {"$defs": {"Place": PLACE}, "properties": {"place": place}}}
     script = f"</think><tool_call>weather<arg_key>place</arg_key><arg_value>{json.dumps(FIRST)}</arg_value>"
     assert answer(tokenizer_like("glm4_7"), script + "</tool_call>", [function])[1] == [{"place": FIRST}]
@@ -154,7 +169,7 @@ def test_a_broken_call_is_an_error_unless_it_was_cut_short():
     tokenizer = tokenizer_like("qwen2_5")
     for call in [
         '{"name": "weather", "argu',
-        '{"name": "other"}',
+        '{"name": 1}',
         "[]",
         '{"name": "weather", "arguments": {"a": NaN}}',
     ]:

@@ -227,6 +227,8 @@ def test_harmless_fields_are_taken_and_a_model_is_found_by_its_name(http, client
         "safety_identifier": "b",
         "parallel_tool_calls": False,
         "store": False,
+        "reasoning_effort": "high",
+        "chat_template_kwargs": {"preamble": "a", "tokenizer": "b"},
     }
     ask = {"max_tokens": 4, "temperature": 0}
     assert chat(http, **ask, **harmless, tools=[], tool_choice="auto", logprobs=False) == chat(http, **ask)
@@ -248,7 +250,7 @@ def schema(wanted):
         ({"prompt": [[-1]]}, "should be text, token ids"),
         ({"logit_bias": {"999": 1}}, "logit_bias holds token 999"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs.chat_template is not"),
-        ({"reasoning_effort": "high"}, "reasoning_effort 'high' is not supported"),
+        ({"reasoning_effort": "none"}, "reasoning_effort 'none' is not supported"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "then"}}}, "'then', which tools lacks"),
         ({"messages": [{"role": "tool", "content": "a", "tool_call_id": "b"}]}, "which no earlier call has"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts of text"),
@@ -308,6 +310,7 @@ def test_only_named_pages_can_make_it_generate(http):
 
     other = "http://other.example"
     assert [status(), status(origin=PAGE), status(host="localhost:1"), status(host="[::1]")] == [200] * 4
+    assert status(host="host.docker.internal:1") == 200
     assert [status(origin=other), status(origin="null"), status(host="other.example:1")] == [403] * 3
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
     for origin, allowed in ((PAGE, PAGE), (other, None)):

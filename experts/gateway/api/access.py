@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from experts.errors import UsageError
 from experts.gateway.problems import Invalid
 
+# A container's names for its host. Nobody can own a name under .internal.
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
+
 
 def read_origins(flags: Sequence[str]) -> list[str]:
     """As browsers write them. Raises UsageError."""
@@ -58,4 +61,4 @@ def _may_be_rebound(host: str) -> bool:
     with suppress(ValueError):
         ipaddress.ip_address(name)
         return False
-    return name.rpartition(".")[2] != "localhost"
+    return name.rpartition(".")[2] != "localhost" and name not in _CONTAINER_HOSTS

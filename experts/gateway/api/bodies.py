@@ -73,7 +73,7 @@ async def read(request: Request, kind: type[B], limits: Limits) -> B:
     except (ValueError, RecursionError) as error:
         raise Invalid(f"the body is not valid JSON: {error!s:.200}") from None
     try:
-        return kind.model_validate(value)
+        return await asyncio.to_thread(kind.model_validate, value)  # long lists take seconds
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))[:100] or "the body"

@@ -13,7 +13,6 @@ from experts.gateway.api import bodies
 from experts.gateway.api.open_ai_bodies import Chat, Common, Completion
 from experts.gateway.api.open_ai_choices import ChatChoice, Json, TextChoice
 from experts.gateway.chat.grammar import Grammar
-from experts.gateway.chat.template import ChatTemplate
 from experts.gateway.chat.turn import Turn
 from experts.gateway.problems import Invalid, Problem, TooLong
 from experts.gateway.service import Gateway, GenerationRequest
@@ -79,7 +78,7 @@ def routes(gateway: Gateway) -> APIRouter:
             gateway.template.encode,
             body.history(),
             [] if options.choice == "none" else tools,
-            _reasoning_variables(gateway.template, body.reasoning_effort) | body.chat_template_kwargs,
+            gateway.template.variables_for(body.reasoning_effort) | body.chat_template_kwargs,
             body.add_generation_prompt is not False and not options.continues,
             options.continues,
         )
@@ -119,18 +118,6 @@ def routes(gateway: Gateway) -> APIRouter:
         return JSONResponse(describe(gateway.adapter_for(name) or gateway.name))
 
     return router
-
-
-def _reasoning_variables(template: ChatTemplate, effort: str | None) -> Json:
-    if effort is None:
-        return {}
-    if effort == "none" and "enable_thinking" in template.source:
-        return {"enable_thinking": False}
-    if effort != "none" and "reasoning_effort" in template.source:
-        return {"reasoning_effort": effort}
-    if template.reasoning and effort != "medium":  # OpenAI's default
-        raise Invalid(f"reasoning_effort {effort!r:.60} is not supported by this model", "reasoning_effort")
-    return {}
 
 
 def _spec(

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +25,9 @@ class Delta:
 class TurnReader:
     """The parser reads ids, so that a marker which the model only spells out, as in a quote, stays text."""
 
-    def __init__(
-        self, parser: ResponseParser | None, unread: Container[int], names: Collection[str], several: bool
-    ) -> None:
+    def __init__(self, parser: ResponseParser | None, unread: Container[int], several: bool) -> None:
         self.call_count = 0
-        self._parser, self._unread, self._names, self._several = parser, unread, names, several
+        self._parser, self._unread, self._several = parser, unread, several
         self._held: list[Token] = []  # their text may yet turn out to be a stop sequence
         self._region = "content"
         self._follow(parser.initial_events if parser else (), Delta())
@@ -76,8 +74,9 @@ class TurnReader:
             delta.content += text
 
     def _describe(self, function: dict[str, Any]) -> dict[str, Any]:
-        if (name := function["name"]) not in self._names:
-            raise ValueError(f"{name!r} is not one of the tools")
+        """The name may be of no given tool: an agent tells the model so, which then tries again."""
+        if not (isinstance(name := function["name"], str) and name and name.isprintable()):
+            raise ValueError(f"its name is {name!r}")
         arguments = function.get("arguments", {})
         if not isinstance(
             arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -27,6 +28,9 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
     },
 }
+_SWITCH = re.compile(
+    r"enable_thinking|(?<![\w.])thinking(?= is (?:not )?defined)"
+)  # the latter is DeepSeek's
 _EXAMPLE = {"name": "function_name", "arguments": '{"argument_name": "value"}'}
 
 
@@ -34,13 +38,13 @@ class ChatTemplate:
     """`calls` is None if the model writes tool calls in a way that is not known here."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self.source = tokenizer, ""
+        self._tokenizer, self._source = tokenizer, ""
         with suppress(UsageError):
-            self.source = chat_template_of(tokenizer, with_tools=True)
+            self._source = chat_template_of(tokenizer, with_tools=True)
         self.special = {
             token.content: at for at, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        known = self.source + "".join(tokenizer.get_added_vocab())
+        known = self._source + "".join(tokenizer.get_added_vocab())
         self.reasoning = next(
             (one for one in formats.REASONING_FORMATS if one.opener in known or one.closer in known), None
         )
@@ -89,6 +93,18 @@ class ChatTemplate:
             )
         except UsageError as error:
             raise Invalid(str(error), "messages") from None
+
+    def variables_for(self, effort: str | None) -> dict[str, Any]:
+        """From OpenAI's `reasoning_effort`. Raises Invalid if it is "none", and the model may yet reason."""
+        if effort is None:
+            return {}
+        reasons = effort != "none"
+        variables: dict[str, Any] = dict.fromkeys(_SWITCH.findall(self._source), reasons)
+        if "reasoning_effort" in self._source and (reasons or re.search("['\"]none['\"]", self._source)):
+            variables["reasoning_effort"] = effort
+        if self.reasoning and not (reasons or variables):
+            raise Invalid("reasoning_effort 'none' is not supported by this model", "reasoning_effort")
+        return variables
 
     def unread_tokens(self, response_template: Mapping[str, Any]) -> dict[str, int]:
         """The special tokens that mean nothing to it."""

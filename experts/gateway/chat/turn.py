@@ -81,8 +81,7 @@ class Turn:
             idle = set(self._template.unread_tokens(template).values())
             marking = set(self._template.special.values()) - idle
             unread = set(ends - marking) | (idle if self._options.skip_special else set())
-        names = {one["name"] for one in self._options.functions}
-        return TurnReader(parser, unread, names, self._options.several)
+        return TurnReader(parser, unread, self._options.several)
 
     def _call_format(self) -> CallFormat:
         own = self._template.calls
@@ -107,8 +106,9 @@ def _with_types(function: Mapping[str, Any]) -> dict[str, Any]:
     def resolved(schema: Any) -> Any:
         with suppress(LookupError, TypeError, AttributeError):  # it has none, or is a client's broken one
             return functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], parameters)
-        with suppress(LookupError, TypeError):
-            return {**schema, "anyOf": list(map(resolved, schema["anyOf"]))}
+        for key in ("anyOf", "oneOf", "allOf"):  # pydantic 1 wraps a `$ref` in the last
+            with suppress(LookupError, TypeError):
+                return {**schema, "anyOf": list(map(resolved, schema[key]))}
         return schema
 
     own = parameters.get("properties")
