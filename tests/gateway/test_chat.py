@@ -61,7 +61,7 @@ def answer(tokenizer, script, functions=(), stops=(), count=600, **options):
     turn, constraint = Turn(template, tokenizer, prompt, TurnOptions(functions, **options)), None
     if turn.constrained:
         with closing(GrammarCompiler(tokenizer, len(tokenizer), ends)) as compiler:
-            constraint = asyncio.run(compiler.compile(turn.grammar(compiler.markers), "tools"))
+            constraint = asyncio.run(turn.compile(compiler, "tools"))
     words, script = (
         Detokenizer(tokenizer, (), stops, False),
         tokenizer.encode(script) if isinstance(script, str) else script,
@@ -131,6 +131,16 @@ def test_reasoning_effort_switches_reasoning_whatever_the_template_calls_that(fa
     template = ChatTemplate(tokenizer_like(family))
     off, on = (template.encode(QUESTION, [], template.variables_for(one)) for one in ("none", "high"))
     assert off != on and template.encode(QUESTION, [], {}) in (off, on)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict():
+    function = {**WEATHER, "parameters": {"properties": {"city": {"type": "string", "pattern": "^(?!a)"}}}}
+    tokenizer, call = tokenizer_like("qwen2_5"), json.dumps({"name": "weather", "arguments": SECOND})
+    assert answer(tokenizer, f"<tool_call>\n{call}", [function], choice="required", several=False)[1] == [
+        SECOND
+    ]
+    with pytest.raises(Invalid, match="tools cannot be enforced"):
+        answer(tokenizer, "", [{**function, "strict": True}])
 
 
 def test_a_call_of_a_tool_that_was_not_given_reaches_the_agent():

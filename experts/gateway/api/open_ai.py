@@ -85,7 +85,7 @@ def routes(gateway: Gateway) -> APIRouter:
         turn, constraint = Turn(gateway.template, gateway.tokenizer, prompt, options), None
         if turn.constrained:
             at_fault = "tools" if options.schema is None else "response_format"
-            constraint = await gateway.grammars.compile(turn.grammar(gateway.grammars.markers), at_fault)
+            constraint = await turn.compile(gateway.grammars, at_fault)
         field = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         spec = _spec(
             gateway,

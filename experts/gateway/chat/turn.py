@@ -15,6 +15,7 @@ from experts.gateway.chat.grammar import Grammar
 from experts.gateway.chat.reader import TurnReader
 from experts.gateway.chat.template import ChatTemplate
 from experts.gateway.problems import Invalid
+from experts.gateway.structured_output.constraint import Constraint, GrammarCompiler
 
 _TAIL = 16  # tokens at the end of a prompt, among which a template may have begun the reasoning
 
@@ -56,7 +57,18 @@ class Turn:
                 options.continues or (tail.endswith(reasoning.closer) and not reasoning.headers)
             )
 
-    def grammar(self, markers: Mapping[str, int]) -> str:
+    async def compile(self, compiler: GrammarCompiler, field: str) -> Constraint:
+        """Raises Invalid, but not for a tool that is not strict: agents pass on schemas as they find them."""
+        functions = self._options.functions
+        try:
+            return await compiler.compile(self._grammar(compiler.markers, functions), field)
+        except Invalid:
+            if all(one["strict"] for one in functions):
+                raise
+        loosened = [one if one["strict"] else {**one, "parameters": {}} for one in functions]
+        return await compiler.compile(self._grammar(compiler.markers, loosened), field)
+
+    def _grammar(self, markers: Mapping[str, int], functions: Sequence[Mapping[str, Any]]) -> str:
         grammar, options, reasoning = Grammar(markers), self._options, self._reasoning
         header = grammar.literal(reasoning.before_answer) if reasoning and not options.continues else ""
         content = "TEXT" if options.schema is None else grammar.json(options.schema)
@@ -66,7 +78,7 @@ class Turn:
                 opener = grammar.literal(spelling.opener)
             else:
                 opener = grammar.text_until(spelling.opener, spelling.opener_pattern)
-            answers.append(f"{opener} {grammar.calls(spelling, options.functions, options.several)}")
+            answers.append(f"{opener} {grammar.calls(spelling, functions, options.several)}")
         first = grammar.reasoning(reasoning, self._begun) if reasoning and not self._closed else ""
         return grammar.finish(f"{first} ({' | '.join(answers)})")
 
