@@ -27,13 +27,14 @@ _WORTH_TOKENS = 64  # so many are worth waiting a step for, or copying a row to 
 _MAX_IDLE_ROWS = 256  # each new prompt is compared with all of them
 _KEEP_S = 540.0  # an idle row: just under what servers allow an idle session
 _TEND_S = 1.0  # a server that dies under idle rows is noticed this soon
+_TRUST_S = 60.0  # the speed of a route that it has left: or a batch that was once slow would stay unused
 
 
 class Batch:
     """The `index`th of `batches`, which share the memory for idle rows."""
 
     def __init__(self, decoder: Decoder, limits: Limits, index: int, batches: Sequence["Batch"]) -> None:
-        self.step_s: float | None = None  # as predicted, once it has a route and is not the only batch
+        self._step_s, self._predicted_at = 0.0, 0.0  # while it had a route and was not the only batch
         self._decoder, self._limits, self._index, self._batches = decoder, limits, index, batches
         self._waiting: deque[GenerationJob] = deque()
         self._running: list[GenerationJob] = []  # by row: those that decode, and then those still being read
@@ -46,6 +47,11 @@ class Batch:
         self._thread = threading.Thread(target=self._run, name="experts-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def step_s(self) -> float | None:
+        """As lately predicted for one token."""
+        return self._step_s if self._step_s and time.monotonic() < self._predicted_at + _TRUST_S else None
+
     def load(self) -> tuple[int, int]:
         """How many jobs are running, and how many are waiting."""
         with self._changed:
@@ -57,6 +63,9 @@ class Batch:
         with self._changed:
             others = [*self._rows, *map(self._prefix_of, self._waiting)] if self._reuses() else []
         return wanted.lead + len(job.tokens) - max(map(wanted.shared_with, others), default=0)
+
+    def shares_route(self) -> bool:
+        return self._decoder.shares_route()
 
     def submit(self, job: GenerationJob) -> None:
         with self._changed:
@@ -102,7 +111,8 @@ class Batch:
         if len(self._batches) > 1:
             if 0 < self._index < self._decoder.count_routes():
                 self._decoder.spread()
-            self.step_s = self._decoder.step_s() or self.step_s
+            if step_s := self._decoder.step_s():
+                self._step_s, self._predicted_at = step_s, time.monotonic()
         has_more = not (self._running or self._waiting) and bool(self._rows) and self._decoder.tend()
         self._tend_at = time.monotonic() + (0.0 if has_more else _TEND_S)
         if (idle := self._worth_keeping(self._idle())) != self._idle():

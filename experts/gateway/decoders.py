@@ -75,6 +75,10 @@ class Decoder(ABC):
         """As predicted for one token, if that differs between decoders."""
         return None
 
+    def shares_route(self) -> bool:
+        """Whether it mostly uses the servers of an earlier decoder. Any thread may ask."""
+        return False
+
     @abstractmethod
     def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
         """Row i becomes what row `order[i]` was, up to `lengths[i]`, or empty for -1.
@@ -160,6 +164,9 @@ class ChainDecoder(Decoder):
     def step_s(self) -> float | None:
         return self._stages.step_s()
 
+    def shares_route(self) -> bool:
+        return self._stages.shares_route()
+
     def arrange(self, order: Sequence[int], lengths: Sequence[int] | None = None, idle: int = 0) -> None:
         self._busy = len(order) - idle
         if order:
@@ -182,6 +189,7 @@ class ChainDecoder(Decoder):
 
     def tend(self) -> bool:
         self._stages.park()
+        self._stages.take_faster_route()
         try:
             return not self.missing() and self._stages.restore()
         except NoReplicaError:

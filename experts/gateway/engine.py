@@ -68,11 +68,12 @@ class Engine:
             return self._batches[0]
         loads = [sum(batch.load()) for batch in self._batches]
         fastest_s = min((batch.step_s for batch in self._batches if batch.step_s), default=1.0)
+        in_use = sorted(range(len(loads)), key=lambda at: self._batches[at].shares_route())[:routes]
 
         def cost(at: int) -> tuple[bool, float]:
             batch = self._batches[at]
             # One whose servers have gone shares another's, and is worth that only for its prefixes.
-            neighbours = loads[at] if at < routes else sum(loads) + 1
+            neighbours = loads[at] if at in in_use else sum(loads) + 1
             tokens = batch.unread(job) + _NEIGHBOUR_TOKENS * (neighbours + 1)
             return loads[at] >= self._limits.max_batch, tokens * (batch.step_s or fastest_s)
 

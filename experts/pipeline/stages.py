@@ -3,6 +3,7 @@
 Shapes: a step brings T tokens for each of B neighbouring rows. Each row has a length of its own.
 """
 
+import itertools
 import threading
 import time
 import weakref
@@ -23,7 +24,15 @@ from experts.client.call.runner import Steps, run, send, together
 from experts.client.call.share import CallPart, Request, Result, Share
 from experts.client.call.split import even_sizes, may_cut, slices
 from experts.client.pool.pool import Pool
-from experts.errors import ExpertsError, GraphLost, NeedsRandomness, Refusal, ReplicaFault, UsageError
+from experts.errors import (
+    ExpertsError,
+    GraphLost,
+    NeedsRandomness,
+    NoReplicaError,
+    Refusal,
+    ReplicaFault,
+    UsageError,
+)
 from experts.kv_cache import MAX_ROWS, KVCache, Step
 from experts.pipeline.history import MARKS, AdapterHistory
 from experts.pipeline.routes import (
@@ -43,6 +52,7 @@ from experts.wire.tcp import SILENCE_S
 _REPLAY_TOKENS = 2048  # in one request of a rebuild: it bounds the server's attention matrices
 _REPLAY_STEPS = 1024  # that a rebuild makes one by one, which takes as long as they first did
 _RESTORE_TOKENS = 256  # of an idle row in one request, for which new work may have to wait
+_WORTH_MOVING = 1.5  # times as fast: the estimate of a server that has had no call is no more exact
 
 _choosing = threading.Lock()  # so that rivals do not all take the server that is free
 
@@ -54,6 +64,7 @@ class _Cache:
         self.span = span
         self.held = [0] * rows  # the tokens of each row that the server has. It gets the rest when needed
         self.parts = [CallPart(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
+        self.passed_over = set().union(*map(_live, pools[span.start : span.stop]))  # when it was chosen
         self.id = new_id()
         self.order: list[int] | None = None  # by which the server has yet to arrange its rows
         self.serial, self.lost = 0, False
@@ -155,11 +166,7 @@ class Stages:
 
     def spread(self) -> None:
         """Leaves a server that it shares with a rival, if one has come since that no rival uses."""
-        crowding, seen = self._crowding(), self._seen
-        live = [
-            {key for key, replica in pool.membership.members.items() if not replica.link.down}
-            for pool in self._pools
-        ]
+        crowding, seen, live = self._crowding(), self._seen, list(map(_live, self._pools))
         self._seen = set().union(*live)
         for stage in self._stages:
             if stage.cache and all(
@@ -168,6 +175,34 @@ class Stages:
                 for block in range(stage.start, stage.stop)
             ):
                 stage.drop()
+
+    def shares_route(self) -> bool:
+        """Whether an earlier rival uses the same servers, for most blocks. Any thread may ask."""
+        own = _places(self.route)
+        earlier = itertools.takewhile(lambda rival: rival is not self, list(self.rivals))
+        return any(2 * len(own & _places(rival.route)) > len(self._pools) for rival in earlier)
+
+    def take_faster_route(self) -> None:
+        """Leaves its servers for a far faster way, if that leads over one that has come since and is free."""
+        come = {
+            (block, server)
+            for cache in self._caches()
+            for block in range(cache.span.start, cache.span.stop)
+            for server in _live(self._pools[block]) - cache.passed_over
+        }
+        taken = self._crowding().keys()
+        if not come - taken or not (step_s := self.step_s()):
+            return
+        finder = RouteFinder(self._pools, replace(self._request.timeouts, wait_s=0.0))
+        try:
+            route = finder.route(0, len(self._pools), Work(1, 0))
+        except NoReplicaError:
+            return
+        places, faster_s = _places(route), time_of(self._pools, route, Work(1, 0))
+        if faster_s and _WORTH_MOVING * faster_s < step_s and places & (come - taken):
+            for stage in self._stages:
+                if stage.cache and not _places([stage.cache.span]) <= places:
+                    stage.drop()
 
     def restore(self) -> bool:
         """Gives a server one piece of what it lacks, from the first rows on. False if none lacks any.
@@ -467,14 +502,24 @@ class Stages:
         return [cache for stage in list(self._stages) if (cache := stage.cache)]
 
     def _crowding(self) -> Crowding:
-        spans = [span for rival in list(self.rivals) if rival is not self for span in rival.route]
-        return Crowding((block, one.replicas[0].id) for one in spans for block in range(one.start, one.stop))
+        return Crowding(
+            one for rival in list(self.rivals) if rival is not self for one in _places(rival.route)
+        )
 
     def _keeps_cache(self) -> bool:
         return any(pool.membership.unit == "tokens" for pool in self._pools)
 
     def _work(self, hidden: torch.Tensor) -> Work:
         return Work(size_of(self._pools, [hidden]), hidden.nbytes)
+
+
+def _live(pool: Pool) -> set[str]:
+    return {key for key, replica in pool.membership.members.items() if not replica.link.down}
+
+
+def _places(route: Sequence[ServerSpan]) -> set[tuple[int, str]]:
+    """Each block with its server."""
+    return {(block, span.replicas[0].id) for span in route for block in range(span.start, span.stop)}
 
 
 def _with_reach(positions: torch.Tensor) -> torch.Tensor:

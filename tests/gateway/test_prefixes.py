@@ -3,12 +3,13 @@
 import copy
 import queue
 import random
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import peft
 import pytest
 import torch
 
+from balancer.calls import choose
 from experts import RemoteModelForCausalLM
 from experts.gateway import batch
 from experts.gateway.adapter import DEFAULT, ServedAdapters
@@ -16,13 +17,14 @@ from experts.gateway.decoders import decoder_for
 from experts.gateway.engine import Engine
 from experts.gateway.job import GenerationJob
 from experts.gateway.limits import Limits
-from experts.gateway.problems import Problem
+from experts.gateway.problems import HungUp, Problem
 from experts.gateway.sampling import Sampler, Sampling
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
 from experts.models.tokenizer import Detokenizer
 from experts.pipeline import routes
+from experts.pipeline.stages import Stages
 from experts.server.schedule.capacity import Load
 from tests.helpers import eventually, reused_node, swarm_in_this_process
 from tests.models import tiny
@@ -93,7 +95,9 @@ class Served:
         return self.finish(*self.submit(prompt, count, adapter))
 
     def ask_at_once(self, prompts, count=4):
-        with self.engine._batches[0]._changed:  # it takes none before all have come
+        with ExitStack() as stack:
+            for one in list(self.engine._batches):  # which take none before all have come
+                stack.enter_context(one._changed)
             asked = [self.submit(prompt, count) for prompt in prompts]
         return [self.finish(*one) for one in asked]
 
@@ -212,6 +216,7 @@ def test_an_idle_prefix_of_12000_tokens_is_rebuilt_on_two_servers_before_it_is_n
 @pytest.mark.parametrize(("whole_host", "counts"), [(2.0, [3, 3]), (1.0, [0, 6])])
 def test_replicas_with_cores_of_their_own_share_the_requests(swarm, dense, monkeypatch, whole_host, counts):
     monkeypatch.setattr(routes, "_WHOLE_HOST", whole_host)
+    monkeypatch.setattr(Stages, "step_s", lambda _: 0.01)  # or a busy machine would decide
     monkeypatch.setattr(Load, "_note_cpu", lambda load, *_: setattr(load, "cpu_share", 1.0))
     servers = [swarm.add_server(blocks(dense)) for _ in range(2)]
     with served(swarm, dense) as gateway:
@@ -223,6 +228,7 @@ def test_replicas_with_cores_of_their_own_share_the_requests(swarm, dense, monke
 
 def test_a_batch_that_lost_its_server_keeps_its_prefixes_and_moves_to_the_next_one(swarm, dense, monkeypatch):
     monkeypatch.setattr(routes, "_WHOLE_HOST", 2.0)
+    monkeypatch.setattr(Stages, "step_s", lambda _: None)
     lost, other = (swarm.add_server(blocks(dense)) for _ in range(2))
     with served(swarm, dense) as gateway:
         eventually(lambda: gateway.engine._decoder.count_routes() == 2)
@@ -233,6 +239,86 @@ def test_a_batch_that_lost_its_server_keeps_its_prefixes_and_moves_to_the_next_o
         eventually(lambda: rows_on(other) == rows_on(new) == [603], 30)
         eventually(lambda: all(one._decoder.ready(0) == 603 for one in gateway.engine._batches))
         assert [gateway.ask([*job.tokens, 5]).cached_tokens for job in jobs] == [603, 603]
+
+
+def test_two_batches_on_one_server_leave_no_other_server_idle(swarm, dense, monkeypatch):
+    """As when one of three servers has died, and the third batch is the one that is still alone."""
+    monkeypatch.setattr(routes, "_WHOLE_HOST", 2.0)
+    for name in ("spread", "step_s"):
+        monkeypatch.setattr(Stages, name, lambda _: None)
+    servers = [swarm.add_server(blocks(dense))]
+    with served(swarm, dense) as gateway:
+        engine = gateway.engine
+        for at in range(3):
+            if at:
+                engine._add_batch(engine._decoder.another())
+            if at == 2:
+                servers.append(swarm.add_server(blocks(dense)))
+                eventually(lambda: all(len(pool.membership.members) == 2 for pool in engine._decoder._pools))
+            with monkeypatch.context() as patch:
+                patch.setattr(engine, "_choose", lambda *_: engine._batches[-1])
+                gateway.ask([at, *TEXT[:20]], 1)
+        assert [rows_on(server) for server in servers] == [[21, 21], [21]]
+        gateway.ask_at_once([[at, *TEXT[:40]] for at in range(3, 7)], 4)
+        assert [rows_on(server).count(44) for server in servers] == [2, 2]
+
+
+def test_a_slow_batch_gets_no_request_until_its_speed_is_old_news(swarm, dense, monkeypatch):
+    monkeypatch.setattr(routes, "_WHOLE_HOST", 2.0)
+    monkeypatch.setattr(batch, "_TEND_S", 0.0)
+    monkeypatch.setattr(Stages, "step_s", lambda one: 100.0 ** one.rivals.index(one) if one.route else None)
+    for _ in range(2):
+        swarm.add_server(blocks(dense))
+    with served(swarm, dense, prefix_cache_bytes=0) as gateway:
+        engine = gateway.engine
+        eventually(lambda: engine._decoder.count_routes() == 2)
+
+        def loads():
+            with engine._batches[0]._changed, engine._batches[1]._changed:
+                asked = [gateway.submit([at]) for at in (3, 4)]
+                waiting = [one.load()[1] for one in engine._batches]
+            for one in asked:
+                gateway.finish(*one)
+            return waiting
+
+        gateway.ask_at_once([[3], [4]])
+        assert loads() == [2, 0]
+        monkeypatch.setattr(batch, "_TRUST_S", 0.0)
+        assert loads() == [1, 1]
+
+
+def test_idle_prefixes_move_to_a_far_faster_server_that_comes_later(swarm, dense, monkeypatch):
+    slow, quote = swarm.add_server(blocks(dense), id="slow"), choose.quote
+    monkeypatch.setattr(
+        choose, "quote", lambda one, *rest: quote(one, *rest)._replace(fixed_s=10.0 * (one.id == "slow"))
+    )
+    with served(swarm, dense) as gateway:
+        first = gateway.ask(TEXT[:40], 2)
+        fast = swarm.add_server(blocks(dense))
+        eventually(lambda: (rows_on(slow), rows_on(fast)) == ([], [41]))
+        eventually(lambda: gateway.engine._decoder.ready(0) == 41)
+        assert gateway.ask([*first.tokens, 5], 2).cached_tokens == 41
+
+
+@pytest.mark.parametrize(("steps", "cached"), [(1, 512), (3, 599)], ids=["in-the-prompt", "in-the-answer"])
+def test_a_hang_up_frees_its_room_and_spoils_no_prefix(swarm, dense, steps, cached):
+    server = swarm.add_server(blocks(dense))
+    with served(swarm, dense) as gateway:
+        engine, made = gateway.engine, []
+        step = engine._decoder.step
+
+        def hang_up_during(*args):
+            made.append(step(*args))
+            if len(made) == steps:
+                job.fail(HungUp("the client hung up"))
+            return made[-1]
+
+        engine._decoder.step = hang_up_during
+        with engine._batches[0]._changed:
+            job = gateway.submit(TEXT[:600], 10_000)[0]
+        eventually(lambda: job.over and server.sessions.nbytes and not server.sessions.needed_bytes())
+        assert (len(made), engine.load()) == (steps, (0, 0))
+        assert gateway.ask(TEXT[:600]).cached_tokens == cached
 
 
 def test_requests_take_turns_in_a_gateway_whose_own_cache_is_full(swarm, tmp_path):
