@@ -33,9 +33,11 @@ def assert_learns(output, steps):
     assert sum(losses[-steps // 4 :]) < sum(losses[: (steps + 3) // 4])
 
 
-def test_every_example_is_run_below():
+def test_every_example_is_run():
     tests = Path(__file__).read_text()
-    assert [path.name for path in EXAMPLES.glob("*.py") if f'tmp_path, "{path.name}"' not in tests] == []
+    others = [path.name for path in EXAMPLES.glob("*.py") if f'tmp_path, "{path.name}"' not in tests]
+    assert others == ["tools.py"]  # which needs a gateway
+    assert "examples/tools.py" in Path(__file__).with_name("gateway").joinpath("test_clients.py").read_text()
 
 
 def test_the_char_lm_example_learns_through_a_kill_and_matches_the_local_run(tmp_path):

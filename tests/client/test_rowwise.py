@@ -103,12 +103,15 @@ def test_one_bad_call_does_not_fail_its_batch_mates(swarm):
 
 def test_a_stalled_call_without_gradient_is_answered_by_a_second_replica(swarm, trap):
     ffn = remote(swarm, replicas=3)
-    for _ in range(100):
-        ffn(X[:1])
+    # A crowded machine would spend the only hedge here, or make the stalled call overdue.
+    with patch("experts.client.pool.pool.Booking.hedge_after_s", return_value=60):
+        for _ in range(100):
+            ffn(X[:1])
     trap.arm("forward", 6)
     stalled_until = time.monotonic() + 6
-    future = ffn.submit(X[:1])
-    assert wait([future], 5).done
+    with patch("experts.client.pool.pool.Booking.overdue_after_s", return_value=60):
+        future = ffn.submit(X[:1])
+        assert wait([future], 5).done
     assert not trap.armed()
     torch.testing.assert_close(future.result(), LOCAL(X[:1]))
     assert not any(stats.failures for stats in ffn.expert_balancer.stats())

@@ -426,30 +426,58 @@ def test_a_server_that_alone_gives_nan_is_rechecked_at_once_and_exits(tmp_path):
         assert (bad._process.returncode, good.alive) == (1, True)
 
 
+class Spoilt(nn.Module):
+    identity_ignores = ("factor",)
+
+    def forward(self, x):
+        return x * self.factor()
+
+
+def serve_spoilt(dht, uid, factor):
+    module = Spoilt()
+    module.factor = Mock(side_effect=factor)  # whose code is no part of the identity
+    return Server(dht, lambda: ({uid: module}, ""), ServerOptions(device="cpu"))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_copy_that_is_not_finite_does_not_overtake_a_slow_replica(dht, value):
+    uid, copied = f"slow_{value}.0", threading.Event()
+
+    def spoil():
+        copied.set()
+        return value
+
+    def stall():
+        if is_armed and not copied.is_set():
+            servers.enter_context(serve_spoilt(dht, uid, spoil))
+            assert copied.wait(30)
+            time.sleep(0.3)  # for the copy's reply
+        return 1.0
+
+    with (
+        ExitStack() as servers,
+        BalancedRemoteExpert(dht=dht, uid_prefix=uid[:-1], update_period=0.5) as expert,
+    ):
+        is_armed = False
+        servers.enter_context(serve_spoilt(dht, uid, stall))
+        assert_same(expert(X), X)  # or it would be long before a call is overdue
+        is_armed = True
+        assert_same(expert(X), X)
+
+
 def test_nan_gets_a_second_opinion_even_if_its_replica_was_left_out_while_it_computed(dht):
-    class Spoilt(nn.Module):
-        identity_ignores = ("factor",)
-
-        def forward(self, x):
-            return x * self.factor()
-
     def members():
         return {stats.id for stats in expert.expert_balancer.stats()}
 
     def leave_and_spoil():
         bad._hosted.left_out.add(["late.0"])
-        servers.enter_context(good := start(lambda: 1.0))
+        servers.enter_context(good := serve_spoilt(dht, "late.0", lambda: 1.0))
         eventually(lambda: members() == {good.options.id}, 30)
         return torch.nan
-
-    def start(factor):
-        module = Spoilt()
-        module.factor = Mock(side_effect=factor)  # whose code is no part of the identity
-        return Server(dht, lambda: ({"late.0": module}, ""), ServerOptions(device="cpu"))
 
     with (
         ExitStack() as servers,
         BalancedRemoteExpert(dht=dht, uid_prefix="late.", update_period=0.5) as expert,
     ):
-        bad = servers.enter_context(start(leave_and_spoil))
+        bad = servers.enter_context(serve_spoilt(dht, "late.0", leave_and_spoil))
         assert_same(expert(X), X)

@@ -73,7 +73,8 @@ def second_opinion(
     deadline = time.monotonic() + max(
         wait_s, booking.overdue_after_s(), 2 * (time.monotonic() - attempt.sent_at)
     )
-    avoid = frozenset([attempt.replica.id, *list(stuck), *(spare.avoid if spare else ())])
+    # Not the slow replica that this attempt may be racing: it can be the only other one.
+    avoid = frozenset([attempt.replica.id, *list(stuck)])
     value: T | None = None
     with closing(elsewhere(Retries(replace(timeouts, wait_s=wait_s), Spare(avoid, found)))) as copy:
         try:
