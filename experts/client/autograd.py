@@ -4,33 +4,47 @@ A call on frozen experts is one node. On trained ones, `y.backward()` must train
 `autograd.grad(y, x)` must not, and one node cannot tell which of them is running it. So there are three.
 `_OutputsNode` only notes the gradients. `_WeightsNode` leads to the weights' handles, and so runs only
 if they are to be trained. `_InputsNode` runs after it, being older, and asks only if `_WeightsNode` has not.
+
+All of these see only the host's tensors, and `_CopyNode` is on either side of them. So a backward waits for
+the network on the thread that called it, and not on the one thread that autograd has for a GPU.
 """
 
 from __future__ import annotations  # or those of inner functions would be built on every call
 
-import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
 
+from experts.client import transfer
 from experts.client.call.call import Call
-from experts.client.call.share import Grads, Result, Tensors
-from experts.client.observe.stopwatch import timed
+from experts.client.call.share import Grads, Tensors
+from experts.client.observe.stopwatch import timed_copy
 from experts.errors import ExpertsError, InputsChanged
 from experts.wire.messages import unflatten
 
-_CPU = torch.device("cpu")
 _AS_IT_IS = nullcontext()
 
 
 def apply(call: Call, tensors: Tensors) -> Any:
     """Runs the call, and returns its nested outputs on the device of the first input."""
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            break
+    else:
+        return unflatten(*_on_host(call, tensors, None))
+    device, inputs = tensors[0].device, _moved(tensors, [transfer.CPU] * len(tensors))
+    with transfer.replies_for(device):
+        tree, outputs = _on_host(call, inputs, device)
+    return unflatten(tree, _moved(outputs, [device] * len(outputs)))
+
+
+def _on_host(call: Call, tensors: Tensors, device: torch.device | None) -> tuple[Any, Tensors]:
     if not call.request.differentiated:
         result = call.forward(tensors)
-        return unflatten(result.tree, _beside_inputs(result, tensors))
-    state = _NodeState(call, tensors)
+        return result.tree, result.tensors
+    state = _NodeState(call, len(tensors), device)
     if call.request.trains:
         to_inputs = _applier(_InputsNode)(state, *tensors)
         # The last stands for weights that have no handle.
@@ -40,7 +54,7 @@ def apply(call: Call, tensors: Tensors) -> Any:
         outputs = _applier(_OutputsNode)(state, to_weights, to_inputs, tensors)
     else:
         outputs = _applier(_FrozenNode)(state, *tensors)
-    return unflatten(state.tree, outputs)
+    return state.tree, outputs
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,14 +74,13 @@ class _NodeState:
     found: Grads | None = None  # the inputs' gradients
     returned: Grads = ()  # and the carried weights'
 
-    def __init__(self, call: Call, tensors: Tensors) -> None:
-        self._call = call
-        self._devices = [tensor.device for tensor in tensors]
+    def __init__(self, call: Call, inputs: int, device: torch.device | None) -> None:
+        self._call, self._inputs, self._device = call, inputs, device
 
     def forward(self, ctx: Any, tensors: Tensors) -> tuple[torch.Tensor, ...]:
         result = self._call.forward(tensors)
         self.tree, ctx.state = result.tree, self
-        outputs = _beside_inputs(result, tensors)
+        outputs = result.tensors
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)  # an output that is constant or unused has no gradient
         if len(result.differentiable) < len(outputs):
@@ -78,17 +91,18 @@ class _NodeState:
     def backward(
         self, grads: Grads, inputs: Callable[[], Tensors], train: bool, skipped: Container[int] = ()
     ) -> Grads:
-        """A gradient or None for each input, on its device."""
-        wanted, devices = self._call.request.wanted, self._devices
-        found: list[torch.Tensor | None] = [None] * len(devices)
+        """A gradient or None for each input."""
+        wanted = self._call.request.wanted
+        found: list[torch.Tensor | None] = [None] * self._inputs
         recording = torch.is_grad_enabled()  # create_graph=True
         dense = [grad if grad is None or not grad.is_sparse else grad.to_dense() for grad in grads]
         if any(grad is not None for grad in dense):
-            with torch.no_grad() if recording else _AS_IT_IS:
+            pinning = transfer.replies_for(self._device) if self._device else _AS_IT_IS
+            with torch.no_grad() if recording else _AS_IT_IS, pinning:
                 came = self._call.backward(dense, inputs, train, skipped)
                 self.returned = came[len(wanted) :]
                 for at, grad in zip(wanted, came[: len(wanted)], strict=True):
-                    found[at] = grad if grad is None or devices[at] == _CPU else _move(grad, devices[at])
+                    found[at] = grad
         if recording and self.returned:
             self.returned = _applier(_FirstOrderOnly)(self.returned, *self._call.weights)
         if recording and wanted:
@@ -97,8 +111,9 @@ class _NodeState:
 
     def weight_grads(self) -> Grads:
         returned, self.returned = self.returned, ()
-        pairs = itertools.zip_longest(returned, self._call.weights)
-        return [None if grad is None else grad.to(weight.device) for grad, weight in pairs]
+        weights = self._call.weights
+        moved = _moved(returned, [weight.device for weight in weights[: len(returned)]]) if returned else []
+        return [*moved, *[None] * (len(weights) - len(moved))]
 
     def backward_pending(self, train: bool, skipped: Container[int] = ()) -> Grads:
         (grads, inputs), self.pending = self.pending, ((), ())
@@ -161,6 +176,26 @@ class _OutputsNode(torch.autograd.Function):
         return None, torch.empty(0, device="cpu"), torch.empty(0, device="cpu"), None
 
 
+class _CopyNode(torch.autograd.Function):
+    """Autograd gives a GPU's gradients to its backward on the stream that its forward had."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, devices: Sequence[torch.device], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.sources = [tensor.device for tensor in tensors]
+        ctx.set_materialize_grads(False)
+        with timed_copy(tensors):
+            copies = [copy.detach() for copy in transfer.move(tensors, devices)]
+        pairs = zip(copies, tensors, strict=True)
+        ctx.mark_non_differentiable(*(copy for copy, tensor in pairs if not tensor.requires_grad))
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_moved(grads, ctx.sources)
+
+
 class _FirstOrderOnly(torch.autograd.Function):
     """Without this a gradient would pass for a constant, and a penalty on it would silently do nothing."""
 
@@ -195,15 +230,16 @@ def _saved_inputs(ctx: Any) -> Tensors:
     return saved
 
 
-def _beside_inputs(result: Result, inputs: Tensors) -> Tensors:
-    if not inputs or inputs[0].is_cpu:
-        return result.tensors
-    return [_move(tensor, inputs[0].device) for tensor in result.tensors]
-
-
-def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    with timed("copy"):
-        return tensor.to(device)
+def _moved(tensors: Grads, devices: Sequence[torch.device]) -> list[Any]:
+    moved = list(tensors)
+    # One on the meta device is left for the frame to refuse.
+    if away := [
+        at for at, one in enumerate(moved) if not (one is None or one.device == devices[at] or one.is_meta)
+    ]:
+        copies = _applier(_CopyNode)([devices[at] for at in away], *(moved[at] for at in away))
+        for at, copy in zip(away, copies, strict=True):
+            moved[at] = copy
+    return moved
 
 
 def _applier(node: type[torch.autograd.Function]) -> Callable[..., Any]:

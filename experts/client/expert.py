@@ -11,7 +11,7 @@ from torch import nn
 
 from balancer.calls.measure import Work
 from balancer.calls.retry import MAX_CRASHES
-from experts.client import autograd
+from experts.client import autograd, transfer
 from experts.client.background import Background
 from experts.client.call.adapters import CallAdapters
 from experts.client.call.call import Call, Planner, branch_generator, describe_call
@@ -137,7 +137,8 @@ class BalancedRemoteExpert(HandleModule, Resettable, Closing):
         """Starts a call, and returns a future of its outputs or its error. Gradients work as usual.
 
         Leave the inputs unchanged until it is done. An expert that draws random numbers is seeded by one
-        draw from the caller's stream. Module hooks do not run.
+        draw from the caller's stream. Module hooks do not run. On a GPU it follows the work that is queued
+        on the caller's current stream.
         """
         pool, timeouts = self._pool, self._timeouts
         request, tensors = describe_call(args, kwargs, self._mode, timeouts, self._compression)
@@ -149,7 +150,8 @@ class BalancedRemoteExpert(HandleModule, Resettable, Closing):
             request = request._replace(adapters=CallAdapters.of([pool], request.mode.grad, timeouts))
         if self._mode in pool.random_modes:
             request = request._replace(random_state=branch_generator())
-        return self._background.submit(lambda: self._run(request, tensors), timeouts.forward_s)
+        run = transfer.on_these_streams(partial(self._run, request, tensors), tensors)
+        return self._background.submit(run, timeouts.forward_s)
 
     def train(self, mode: bool = True) -> "BalancedRemoteExpert":
         """Sets all of the remote module's submodules. Until then they are as their factory left them."""

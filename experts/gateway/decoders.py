@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from experts.client import transfer
 from experts.client.expert import BalancedRemoteExpert, experts_in
 from experts.errors import NoReplicaError, UsageError
 from experts.gateway.adapter import DEFAULT, ServedAdapters
@@ -119,12 +120,14 @@ class Decoder(ABC):
             runs = [rows for _, rows in runs_of(adapters)]
             return torch.cat([self.step(first + r.start, texts[r], ahead, adapters[r]) for r in runs])
         width, starts = max(map(len, texts)), self.lengths()[first : first + len(texts)]
-        tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts])
-        offsets = torch.arange(width) - torch.tensor([[width - len(text)] for text in texts])
-        positions = (offsets + torch.tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
+        tokens = torch.tensor([[0] * (width - len(text)) + list(text) for text in texts], device="cpu")
+        offsets = torch.arange(width, device="cpu") - tokens.new_tensor(
+            [[width - len(text)] for text in texts]
+        )
+        positions = (offsets + tokens.new_tensor(starts)[:, None]).masked_fill(offsets < 0, -1)
         if ahead:
             positions = torch.stack([positions, positions[:, -1:].expand_as(positions) + ahead], 2)
-        tokens, positions = tokens.to(self._device), positions.to(self._device)
+        tokens, positions = transfer.move([tokens, positions], [self._device] * 2)
         with self.adapters.on_rows(adapters or [DEFAULT] * len(texts)):
             return self._run(first, starts, tokens, positions)[:, -1].cpu()
 
@@ -202,7 +205,7 @@ class ChainDecoder(Decoder):
     ) -> torch.Tensor:
         logits: torch.Tensor = self._model.around_blocks(
             tokens if self._virtual is None else self._embed(tokens),
-            lambda hidden: self._pass(hidden, positions, first).to(self._device),
+            lambda hidden: self._pass(hidden, positions, first),
             1,
             position_ids=(positions if positions.ndim == 2 else positions[..., 0]).clamp(min=0),
         )

@@ -52,8 +52,8 @@ class Sampler:
         self, settings: Sampling, prompt: Sequence[int], constraint: Constraint | None = None
     ) -> None:
         self._settings, self._constraint = settings, constraint
-        self._biased = torch.tensor(list(settings.logit_bias), dtype=torch.long)
-        self._biases = torch.tensor(list(settings.logit_bias.values()), dtype=torch.float32)
+        self._biased = torch.tensor(list(settings.logit_bias), dtype=torch.long, device="cpu")
+        self._biases = torch.tensor(list(settings.logit_bias.values()), dtype=torch.float32, device="cpu")
         self._rng = random.Random(str(settings.seed))  # text is hashed, so neighbouring seeds are unrelated
         self._prompt, self._chosen = set(prompt), Counter[int]()
 
@@ -80,11 +80,11 @@ class Sampler:
         if settings.logit_bias:
             logits = logits.index_put([self._biased], self._biases, accumulate=True)
         if (penalty := settings.repetition_penalty) != 1:
-            seen = torch.tensor(list(self._prompt | self._chosen.keys()))
+            seen = torch.tensor(list(self._prompt | self._chosen.keys()), device="cpu")
             own = logits[seen]
             logits = logits.index_put([seen], torch.where(own < 0, own * penalty, own / penalty))
         if self._chosen and (settings.presence_penalty or settings.frequency_penalty):
-            seen, counts = torch.tensor(list(self._chosen.items())).unbind(1)
+            seen, counts = torch.tensor(list(self._chosen.items()), device="cpu").unbind(1)
             costs = settings.presence_penalty + settings.frequency_penalty * counts
             logits = logits.index_put([seen], -costs.float(), accumulate=True)
         return logits

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from experts.client import transfer
 from experts.closing import Closing
 from experts.errors import UsageError
 from experts.pipeline.config import check_context
@@ -55,23 +56,27 @@ class InferenceSession(Closing):
         """
         self._check(hidden, tail)
         rows, tokens = hidden.shape[:2]
+        named = {"attention_mask": attention_mask, "position_ids": position_ids}
+        given = {name: self._last(name, one, rows, tokens) for name, one in named.items() if one is not None}
+        device, (hidden, *copies) = hidden.device, transfer.to_host([hidden, *given.values()])
+        given = dict(zip(given, copies, strict=True))
         real = torch.ones(rows, tokens, dtype=torch.bool, device="cpu")
         if attention_mask is not None:
-            real = self._last("attention_mask", attention_mask, rows, tokens) != 0
+            real = given["attention_mask"] != 0
         if self._real is None:
             self._stages.arrange([-1] * rows)
         if position_ids is None:
             positions = real.cumsum(1) + torch.tensor(self._stages.lengths, device="cpu")[:, None] - 1
-        elif ((positions := self._last("position_ids", position_ids, rows, tokens).long()) < 0)[real].any():
+        elif ((positions := given["position_ids"].long()) < 0)[real].any():
             raise UsageError(f"position_ids should not be negative, but hold {int(positions.min())}")
         positions = positions.masked_fill(~real, -1)
         check_context(int(positions.max()) + 1, self._context)
         before, lengths = (self._real, self._like), list(self._stages.lengths)
         try:
-            output = self._stages.step(hidden, positions, tail=tail)
+            output = self._stages.step(hidden, positions, tail=tail, device=device)
             self._real = real if self._real is None else torch.cat([self._real, real], 1)
             self._like = (hidden.dtype, hidden.shape[2:])
-            return output.to(hidden.device)
+            return output
         except BaseException:  # Ctrl-C may come after the stages have counted the step
             self._real, self._like = before
             self._stages.truncate(lengths)
@@ -133,4 +138,4 @@ class InferenceSession(Closing):
                 f"{name} should be [{rows}, {tokens}] or [{rows}, {self.position + tokens}], "
                 f"not {list(given.shape)}"
             )
-        return given[:, -tokens:].cpu().expand(rows, tokens)
+        return given[:, -tokens:].expand(rows, tokens)

@@ -16,8 +16,9 @@ import torch
 
 from balancer.calls.measure import Work
 from balancer.route import mean_step
+from experts.client import transfer
 from experts.client.call.adapters import CallAdapters
-from experts.client.call.call import autocast_of, with_randomness
+from experts.client.call.call import autocast_on, with_randomness
 from experts.client.call.compression import Compression
 from experts.client.call.retry import Retries, Timeouts
 from experts.client.call.runner import Steps, run, send, together
@@ -232,13 +233,16 @@ class Stages:
         first: int = 0,
         tail: int | None = None,
         wait: bool = True,
+        device: torch.device | None = None,
     ) -> torch.Tensor:
         """Adds `hidden` [B, T, ...] to the rows from `first` on, and returns its last `tail` outputs.
 
         `positions` is as `Step` takes it. Without `wait`, each server is tried only once.
+        The outputs are on `device`, whose autocast counts: by default that of `hidden`.
         Raises RemoteExpertError or NoReplicaError.
         """
-        if (autocast := autocast_of([hidden])) != self._request.mode.autocast:
+        device = device or hidden.device
+        if (autocast := autocast_on(device.type)) != self._request.mode.autocast:
             if any(self.lengths):  # a rebuild could not give each token the precision that it had
                 raise UsageError(
                     f"this session's steps have autocast {self._request.mode.autocast or 'off'}, "
@@ -253,9 +257,14 @@ class Stages:
             request = request._replace(adapters=CallAdapters.of(self._pools, False, request.timeouts))
         if not wait:
             request = request._replace(timeouts=replace(request.timeouts, wait_s=0.0))
-        step = partial(self._step, hidden.detach().cpu(), positions.cpu(), first, tail)
+        hidden, positions = transfer.to_host([hidden, positions])
+        step = partial(self._step, hidden, positions, first, tail)
         try:
-            return with_randomness(request, self._random_modes, step).tensors[0]
+            if device == transfer.CPU:
+                return with_randomness(request, self._random_modes, step).tensors[0]
+            with transfer.replies_for(device):
+                output = with_randomness(request, self._random_modes, step).tensors[0]
+            return transfer.move([output], [device])[0]
         except NeedsRandomness as error:  # only a rebuild goes without the generator
             raise ExpertsError(f"a lost KV cache cannot be rebuilt, as {error}: reset the session") from None
 

@@ -92,6 +92,9 @@ class Spec(NamedTuple):
     codec: int = RAW
 
 
+Allocator = Callable[[Spec], torch.Tensor]
+
+
 class Head(NamedTuple):
     """All of a frame but its tensors' bytes: enough to admit or refuse it before allocating."""
 
@@ -185,7 +188,7 @@ def decode_head(prefix: Prefix, data: bytes | bytearray | memoryview) -> Head:
     return Head(prefix.op, prefix.request_id, header, specs, needed)
 
 
-def unfilled(head: Head, make: Callable[[Spec], torch.Tensor] | None = None) -> Frame:
+def unfilled(head: Head, make: Allocator | None = None) -> Frame:
     """With tensors to receive into. Raises MemoryError."""
     return Frame(head.op, head.request_id, head.header, list(map(make or allocate, map(decoded, head.specs))))
 

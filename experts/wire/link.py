@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 
 import torch
 
@@ -33,6 +34,7 @@ _PAUSE_EXPERT_S = 5e-4  # more for each expert: collecting garbage among thousan
 Dial = Callable[[float, bool], Channel]  # from a deadline, and whether it is only for a ping
 
 stuck: set[str] = set()  # the ids of the servers that `Link.mark_stuck` has marked
+reply_allocator: ContextVar[frames.Allocator | None] = ContextVar("reply_allocator", default=None)
 
 
 class Exchange:
@@ -59,7 +61,7 @@ class Exchange:
         until = min(time.monotonic() + timeout_s, self._deadline)
         while self.lane.readable(min(until, self._heard + SILENCE_S) - time.monotonic()):
             head = self.lane.receive_head(self._deadline)
-            reply = self.lane.receive_body(head, self._deadline)
+            reply = self.lane.receive_body(head, self._deadline, reply_allocator.get())
             self._heard = time.monotonic()
             if reply.op is Op.ERROR:
                 self._answered = reply.request_id == self.request_id

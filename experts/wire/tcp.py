@@ -209,8 +209,10 @@ class Channel:
                 brought.close()
         return frames.decode_head(prefix, self._take(prefix.header_bytes, deadline))
 
-    def receive_body(self, head: Head, deadline: float = math.inf) -> Frame:
-        self.fill_body(head, frame := frames.unfilled(head), deadline)
+    def receive_body(
+        self, head: Head, deadline: float = math.inf, make: frames.Allocator | None = None
+    ) -> Frame:
+        self.fill_body(head, frame := frames.unfilled(head, make), deadline)
         return frame
 
     def fill_body(self, head: Head, frame: Frame, deadline: float, on_tick: _Tick = None) -> None:

@@ -4,6 +4,7 @@ import torch
 from experts.server import server
 from experts.server.compute.transfer import Transfer
 from experts.server.schedule import capacity
+from tests.gpu.stand_in import stored
 
 
 class PretendStreams:
@@ -17,7 +18,7 @@ class PretendStreams:
 
     def download(self, tensors, places):
         pairs = zip(tensors, places, strict=True)
-        return [tensor.clone() if place is None else place.copy_(tensor.detach()) for tensor, place in pairs]
+        return [tensor.clone() if place is None else place.copy_(stored(tensor)) for tensor, place in pairs]
 
 
 @pytest.fixture(autouse=True)

@@ -54,6 +54,12 @@ def test_every_layout_goes_in_and_comes_out(dht, device):
         assert_same(expert(*tensors), [*tensors, X[:, ::2]])
 
 
+def test_an_output_keeps_its_conjugate_or_negative_bit(dht, device):
+    z = torch.complex(X, X.flip(0))
+    with serve(dht, Apply(lambda z, x: [z.conj(), torch._neg_view(x)]), device=device) as (_, expert):
+        assert_same(expert(z, X), [z.conj().resolve_conj(), -X])
+
+
 def test_inputs_are_copied_while_another_call_has_the_turn(dht, device):
     go, entered = threading.Event(), threading.Event()
 

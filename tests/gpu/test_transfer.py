@@ -2,8 +2,9 @@
 
 import torch
 
-from experts.server.compute.transfer import PinnedPool, Transfer
+from experts.server.compute.transfer import Transfer
 from experts.wire.frames import Spec
+from experts.wire.pinned import PinnedPool
 
 MIB = 1 << 20
 

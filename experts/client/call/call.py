@@ -65,7 +65,10 @@ def describe_tensors(
 
 def autocast_of(tensors: Tensors) -> str | None:
     """The name of the dtype that is in force on the first tensor's device."""
-    device_type = "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
+    return autocast_on("cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type)
+
+
+def autocast_on(device_type: str) -> str | None:
     available = device_type == "cpu" or torch.amp.is_autocast_available(device_type)
     if available and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)

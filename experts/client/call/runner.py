@@ -74,13 +74,13 @@ class Attempt(Generic[T]):
         self._timeout_s, self._read = timeout_s, read
 
     def start(self) -> None:
-        self.sent_at, tensors = time.monotonic(), self.tensors
+        self.sent_at = time.monotonic()
         try:
             if watch := stopwatch.running:
                 self._lap = stopwatch.Lap(watch, self.booking, self._op, self._header)
-                tensors = self._lap.begin(tensors)
+                self._lap.begin()
             deadline = self.sent_at + self._timeout_s
-            self._exchange = self.replica.link.send(self._op, self._header, tensors, deadline)
+            self._exchange = self.replica.link.send(self._op, self._header, self.tensors, deadline)
             _thread.in_flight += 1
         except BaseException as error:
             if not self._fail(error):

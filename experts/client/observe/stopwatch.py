@@ -126,18 +126,10 @@ class Lap:
         self.booking = booking
         self._watch, self._op, self._header = watch, OP_NAMES[op], header
         self._mark: Mark | None = None
-        self._copy_s = 0.0
 
-    def begin(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """Moves the tensors to the host, as sending would, so that this is timed apart from the wire."""
-        if self._op == "other":  # such as a trainer's heartbeat, which nothing waits for
-            return tensors
-        devices = _finish_kernels(tensors)
-        self._mark = self._watch.depart()
-        if devices and self._mark:
-            tensors = [tensor.detach().cpu() if tensor.device in devices else tensor for tensor in tensors]
-            self._copy_s = time.monotonic() - self._mark.at
-        return tensors
+    def begin(self) -> None:
+        if self._op != "other":  # such as a trainer's heartbeat, which nothing waits for
+            self._mark = self._watch.depart()
 
     def end(self, error: BaseException | None) -> None:
         if self._mark:
@@ -161,8 +153,8 @@ class Lap:
         if error is not None or (work.forward and work.backward):
             return {"replay": seconds}
         queue_s, compute_s = (report.queue_s, report.compute_s) if report else (0.0, 0.0)
-        wire_s = max(0.0, seconds - self._copy_s - queue_s - compute_s)
-        return {"copy": self._copy_s, "wire": wire_s, "queue": queue_s, "compute": compute_s}
+        wire_s = max(0.0, seconds - queue_s - compute_s)
+        return {"wire": wire_s, "queue": queue_s, "compute": compute_s}
 
     def _shares(self) -> list[tuple[str, float]]:
         if self._op == "commit":
@@ -175,12 +167,11 @@ def timed(stage: str, key: Key = CLIENT) -> AbstractContextManager[None]:
     return watch.span((key, stage)) if (watch := running) else _UNTIMED
 
 
-def _finish_kernels(tensors: Sequence[torch.Tensor]) -> set[torch.device]:
-    """Or a copy would be blamed for the local work that is queued before it. Returns their devices."""
-    devices = {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}
-    for device in devices:
+def timed_copy(tensors: Sequence[torch.Tensor]) -> AbstractContextManager[None]:
+    """It first waits for their devices, or the copy would be blamed for the local work queued before it."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu} if running else ():
         torch.accelerator.synchronize(device)
-    return devices
+    return timed("copy")
 
 
 def _after_fork() -> None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from experts.client import transfer
+
 _KEPT = 64  # sets of adapters whose latest values are remembered, so that switching sends nothing again
 _SERVERS = 1024  # remembered for each expert: every restart makes a new one
 
@@ -41,7 +43,21 @@ class AdapterVersion:
         # By expert and server: the version of this line that it had when it last answered.
         self.sent: dict[str, dict[str, str]] = earlier.sent if earlier else {}
         with torch.inference_mode(False):
-            self.tensors = [tensor.detach().clone() for tensor in tensors]
+            self._kept = [tensor.detach().clone() for tensor in tensors]  # on their devices, to compare
+            pairs = zip(transfer.to_host(self._kept), self._kept, strict=True)
+            self.tensors = [copy if kept.is_cpu else copy.clone() for copy, kept in pairs]  # not pinned
+
+    def has_values_of(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Bit for bit. It waits once for each device."""
+        differences: dict[torch.device, list[torch.Tensor]] = {}
+        for tensor, kept in zip(tensors, self._kept, strict=True):
+            if (tensor.shape, tensor.dtype, tensor.device) != (kept.shape, kept.dtype, kept.device):
+                return False
+            if not kept.is_cpu:
+                differences.setdefault(kept.device, []).append(torch.ne(*_bits(tensor, kept)).any())
+            elif not torch.equal(*_bits(tensor, kept)):
+                return False
+        return not any(torch.stack(found).any() for found in differences.values())
 
     def is_on(self, server: str, uid: str) -> bool:
         return self.sent.get(uid, {}).get(server) == self.name
@@ -84,7 +100,7 @@ class CarriedAdapter:
         with self._lock:
             version = self._latest.pop(key, None)
             # By value: torch does not count writes through `.data`.
-            if not (version and all(map(_same_bits, tensors, version.tensors))):
+            if not (version and version.has_values_of(tensors)):
                 version = AdapterVersion(tensors, version)
             self._latest[key] = version
             if len(self._latest) > _KEPT:
@@ -93,11 +109,9 @@ class CarriedAdapter:
         return AdapterState(version, settings), tensors
 
 
-def _same_bits(tensor: torch.Tensor, kept: torch.Tensor) -> bool:
-    if (tensor.shape, tensor.dtype, tensor.device) != (kept.shape, kept.dtype, kept.device):
-        return False
+def _bits(tensor: torch.Tensor, kept: torch.Tensor) -> list[torch.Tensor]:
     order = sorted(range(kept.ndim), key=kept.stride, reverse=True)  # as it lies in memory
     pair = [one.detach().permute(order).contiguous().view(-1).view(torch.uint8) for one in (tensor, kept)]
     if not (len(pair[0]) % 8 or pair[0].storage_offset() % 8):
         pair = [one.view(torch.int64) for one in pair]
-    return torch.equal(*pair)
+    return pair

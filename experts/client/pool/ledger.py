@@ -24,6 +24,7 @@ from experts.wire.messages import Version
 MAX_BYTES = HOST_MEMORY_BYTES // 2
 _UNASKED_BYTES = 256 << 20  # while nobody has looked at the expert's parameters, as in saliency maps
 _ENTRY_BYTES = 1024  # counted for every entry, so that their number is bounded too
+_MAX_UNREAD = 4  # factors for each weight: a step has one or two
 _MAX_WEIGHT, _MAX_HALF_WEIGHT = 2.0**40, 2.0**4  # by which a gradient can be multiplied and not overflow
 
 Weights = list[float | None]  # by slot; None leaves it out
@@ -83,7 +84,8 @@ class Ledger:
         self.hidden: set[int] = set()  # stepped, while their optimizer steps its local weights
         self.lives = [0] * slots  # a gradient that was set to None is not the next one
         self.asked = self.looked = False  # for its parameters, ever; at its gradient, since the last backward
-        self.factors: dict[int, float] = {}
+        self._factors: dict[int, float] = {}
+        self._unread: list[tuple[int, Callable[[], float]]] = []  # factors that are still on a device
         self.bounds: dict[int, tuple[float, float]] = {}
         self.zeros: set[int] = set()  # these have a gradient even if no backward reaches them
         self.lost: dict[int, str] = {}  # and why
@@ -96,6 +98,12 @@ class Ledger:
         self._generation = 0
         self._name, self._serials = secrets.token_hex(4), itertools.count()
         self._lock = threading.RLock()  # backwards may run on several threads
+
+    @property
+    def factors(self) -> dict[int, float]:
+        if self._unread:
+            self._read_factors()
+        return self._factors
 
     def trainable(self) -> dict[int, torch.Tensor | None]:
         """The slots that a forward made now would train, with their handles."""
@@ -161,12 +169,30 @@ class Ledger:
             self._reached.update(slots)
 
     def scale(self, slot: int, factor: float) -> None:
-        self.factors[slot] = self.factors.get(slot, 1.0) * factor
+        if self._unread:
+            self._read_factors()
+        self._scale(slot, factor)
+
+    def scale_later(self, slot: int, factor: Callable[[], float]) -> None:
+        with self._lock:
+            self._unread.append((slot, factor))
+            if slot in self.bounds or len(self._unread) > _MAX_UNREAD * self.slots:
+                self._read_factors()
+
+    def _read_factors(self) -> None:
+        with self._lock:
+            known, self._unread = [(slot, factor()) for slot, factor in self._unread], []
+            for slot, value in known:
+                self._scale(slot, value)
+
+    def _scale(self, slot: int, factor: float) -> None:
+        self._factors[slot] = self._factors.get(slot, 1.0) * factor
         if bounds := self.bounds.get(slot):
             low, high = sorted(bound * factor if factor else 0.0 for bound in bounds)
             self.bounds[slot] = low, high
 
     def clamp(self, slot: int, low: float, high: float) -> None:
+        self._read_factors()
         old = self.bounds.get(slot, (-math.inf, math.inf))
         self.bounds[slot] = min(max(old[0], low), high), min(max(old[1], low), high)
 
@@ -199,7 +225,8 @@ class Ledger:
     def clear(self) -> None:
         with self._lock:
             self.lives = [life + 1 for life in self.lives]
-            self.factors, self.bounds, self.lost, self.zeros, self.hidden = {}, {}, {}, set(), set()
+            self._read_factors()
+            self._factors, self.bounds, self.lost, self.zeros, self.hidden = {}, {}, {}, set(), set()
             self._drop_sum()
             self._changed()
 
@@ -241,7 +268,7 @@ class Ledger:
             self._entries = [entry for entry in self._entries if _slots_of(entry.weights, self.slots)]
             if self.carry:
                 self.carry = self.carry[0], _times(self.carry[1], factors)
-            self._stale, self.factors = set(), {} if fold else self.factors
+            self._stale, self._factors = set(), {} if fold else self.factors
             self._generation += 1
             self._changed()
 

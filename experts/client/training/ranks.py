@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from experts import errors
+from experts.client import transfer
 from experts.errors import ExpertsError, UsageError
 from experts.wire.messages import flatten, unflatten
 
@@ -24,7 +25,7 @@ class TrainerRanks:
         distributed = not alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank(group) if distributed else 0
         self.size = dist.get_world_size(group) if distributed else 1
-        self._device = "cuda" if distributed and dist.get_backend(group) == "nccl" else "cpu"
+        self._device = _device_of(group) if distributed else transfer.CPU
 
     def lead(self, task: str, decide: Callable[[], Any]) -> Any:
         """Once every rank has come for the same `task`, rank 0 runs `decide`. All get its result or error."""
@@ -53,8 +54,9 @@ class TrainerRanks:
             return ""
         tree, tensors = flatten(value)
         crc = zlib.crc32(msgpack.packb(tree))
-        for tensor in tensors:
-            crc = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, crc)
+        for tensor in transfer.to_host(tensors):
+            flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+            crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
         return f"{crc:08x}"
 
     def gather(self, value: Any, task: str = "comparing weights") -> list[Any]:
@@ -84,7 +86,7 @@ class TrainerRanks:
             str(at): tensor.clone(memory_format=torch.contiguous_format) for at, tensor in enumerate(tensors)
         }
         data = bytearray(msgpack.packb([tree, safetensors.torch.save(copies) if copies else None]))
-        sizes = self._gather(torch.tensor([len(data)]))
+        sizes = self._gather(torch.tensor([len(data)], device=transfer.CPU))
         data += bytes(int(max(sizes)) - len(data))
         gathered = self._gather(torch.frombuffer(data, dtype=torch.uint8))
         pairs = zip(gathered, sizes, strict=True)
@@ -94,7 +96,15 @@ class TrainerRanks:
         tensor = tensor.to(self._device)
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         dist.all_gather(parts, tensor, self._group)
-        return [part.cpu() for part in parts]
+        return transfer.to_host(parts)
+
+
+def _device_of(group: "dist.ProcessGroup | None") -> torch.device:
+    """One whose tensors the group can gather. Its backend's name may be "undefined", or a list of several."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return transfer.CPU
+    return getattr(group or dist.group.WORLD, "bound_device_id", None) or torch.device(kinds[0])
 
 
 def _unpack(data: bytes) -> Any:

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from experts.client import transfer
 from experts.client.pool.ledger import Ledger
 from experts.client.training.state import fetch
 from experts.client.weights.handle import Handle
 from experts.client.weights.jobs import summed
 from experts.client.weights.remote import RemoteWeights
 from experts.errors import UsageError
+
+_factors = transfer.Numbers()
 
 
 class GradientHandle(Handle):
@@ -105,13 +108,28 @@ def _norm(
 
 
 def _number(value: Any) -> float | None:
-    if isinstance(value, Tensor):
-        is_one = value.numel() == 1 and not value.is_complex() and not isinstance(value, Handle)
-        return float(value) if is_one else None
-    return float(value) if isinstance(value, int | float) else None
+    return float(value) if isinstance(value, int | float) or _is_scalar(value) else None
+
+
+def _is_scalar(value: Any) -> bool:
+    is_plain = isinstance(value, Tensor) and not isinstance(value, Handle)
+    return is_plain and value.numel() == 1 and not value.is_complex()
+
+
+def _scale_later(grad: GradientHandle, factor: Callable[[], float]) -> Any:
+    """Clipping scales each gradient by a number on the GPU, and to read it each time would wait each time."""
+    for _, ledger, slot in grad.slots():
+        ledger.scale_later(slot, factor)
+    return grad
+
+
+def _inverse(divisor: float) -> float:
+    return 1 / divisor if divisor else math.inf
 
 
 def _multiply(grad: GradientHandle, by: Any) -> Any:
+    if _is_scalar(by) and not by.is_cpu:
+        return _scale_later(grad, _factors.later(by))
     if (factor := _number(by)) is None:
         return NotImplemented
     for _, ledger, slot in grad.slots():
@@ -120,9 +138,12 @@ def _multiply(grad: GradientHandle, by: Any) -> Any:
 
 
 def _divide(grad: GradientHandle, by: Any, rounding_mode: str | None = None) -> Any:
+    if _is_scalar(by) and not by.is_cpu and not rounding_mode:
+        read = _factors.later(by)
+        return _scale_later(grad, lambda: _inverse(read()))
     if (divisor := _number(by)) is None or rounding_mode:
         return NotImplemented
-    return _multiply(grad, 1 / divisor if divisor else math.inf)
+    return _multiply(grad, _inverse(divisor))
 
 
 def _clamp(grad: GradientHandle, min: Any = None, max: Any = None) -> Any:
@@ -152,6 +173,8 @@ def _each(method: str) -> Callable[..., None]:
 
 def _unscale(tensors: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """GradScaler's one operation."""
+    if inverse_scale.is_cpu:  # a scaler on a GPU has only begun to copy both numbers here
+        transfer.await_copies()
     if local := [one for one in tensors if not isinstance(one, GradientHandle)]:
         torch._amp_foreach_non_finite_check_and_unscale_(local, found_inf, inverse_scale)
     factor = float(inverse_scale)

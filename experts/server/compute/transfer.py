@@ -3,60 +3,17 @@
 Both happen on the connection's thread, while another request computes.
 """
 
-import ctypes
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from experts.limits import HOST_MEMORY_BYTES
 from experts.server.compute.device import is_out_of_memory, memory_bytes
-from experts.wire.frames import Spec, allocate
+from experts.wire.frames import Spec
+from experts.wire.pinned import BUDGET_BYTES, PinnedPool
 
-_MIN_BYTES = 64 << 10  # a smaller copy's time is its launch, from any memory
-
-_MAX_PINNED_BYTES = 2 << 30  # sixteen calls of 64 MiB each way
-_SHARE = 16  # of the host's memory for pinning, and of the device's for requests that wait
-
-
-class PinnedPool:
-    """Page-locked host memory, kept for good and reused under a budget. `pin` makes a block. Thread-safe.
-
-    torch's own cache of it has no bound, and pinning takes longer than the copy that it speeds up.
-    """
-
-    def __init__(self, budget_bytes: int, pin: Callable[[int], torch.Tensor]) -> None:
-        self.budget_bytes = budget_bytes
-        self.nbytes = 0
-        self._pin = pin
-        # By size, in the powers of two that torch would round to anyway. Blocks come back without the lock,
-        # since a collection may free a tensor on a thread that holds it.
-        sizes = (1 << power for power in range(budget_bytes.bit_length()))
-        self._free: dict[int, deque[torch.Tensor]] = {size: deque() for size in sizes if size >= _MIN_BYTES}
-        self._lock = threading.Lock()
-
-    def lend(self, spec: Spec) -> torch.Tensor | None:
-        """An uninitialised tensor, whose block returns when its last view is freed. None if there is none."""
-        if spec.nbytes < _MIN_BYTES or (block := self._take(1 << (spec.nbytes - 1).bit_length())) is None:
-            return None
-        loan = (ctypes.c_char * len(block)).from_address(block.data_ptr())  # the storage keeps this alive
-        weakref.finalize(loan, self._free[len(block)].append, block)
-        flat = torch.frombuffer(loan, dtype=spec.dtype, count=spec.nbytes // spec.dtype.itemsize)
-        return flat.view(spec.shape) if spec.strides is None else flat.as_strided(spec.shape, spec.strides)
-
-    def _take(self, size: int) -> torch.Tensor | None:
-        with self._lock:
-            if free := self._free.get(size):
-                return free.pop()
-            if self.nbytes + size > self.budget_bytes:
-                return next((free.pop() for own, free in self._free.items() if own > size and free), None)
-            self.nbytes += size
-        try:
-            return self._pin(size)
-        except RuntimeError:  # the host will lock no more. It stays counted, so that the asking ends
-            return None
+_SHARE = 16  # of the device's memory, for requests that wait
 
 
 class SideStreams:
@@ -118,7 +75,7 @@ class Transfer:
 
     def allocate(self, spec: Spec) -> torch.Tensor:
         """A host tensor to receive into. Raises MemoryError."""
-        return allocate(spec) if (lent := self.pinned.lend(spec)) is None else lent
+        return self.pinned.allocate(spec)
 
     def send_ahead(self, tensors: Sequence[torch.Tensor]) -> Upload | None:
         """None if the budget or the device has no room: the copy is then left to the request's turn."""
@@ -143,6 +100,8 @@ class Transfer:
     def _place_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
             return None
+        if tensor.is_conj() or tensor.is_neg():  # torch would apply the bit before the copy had landed
+            return None
         return self.pinned.lend(Spec(tensor.dtype, list(tensor.shape), list(tensor.stride()), tensor.nbytes))
 
 
@@ -150,5 +109,4 @@ def transfer_for(device: torch.device) -> Transfer | None:
     """Other accelerators copy within the request's turn."""
     if device.type != "cuda":
         return None
-    pinned_bytes = min(_MAX_PINNED_BYTES, HOST_MEMORY_BYTES // _SHARE)
-    return Transfer(SideStreams(device), pinned_bytes, memory_bytes(device) // _SHARE)
+    return Transfer(SideStreams(device), BUDGET_BYTES, memory_bytes(device) // _SHARE)
