@@ -26,7 +26,7 @@ def reserve(server, uid="ffn.0", rows=8):
 
 def depart(*reservations, op=Op.FORWARD, in_turn=()):
     lap = stopwatch.Lap(stopwatch.running, Booking(list(reservations), in_turn), op, {})
-    lap.begin([])
+    lap.begin()
     return lap
 
 
