@@ -1,8 +1,11 @@
 """`RemoteModelForCausalLM`: loads the part of a model that stays with the client."""
 
 import copy
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, ParamSpec
+
+import torch
 
 from balancer.calls.measure import Work
 from experts.client.call.retry import Retries, Timeouts, duration
@@ -24,11 +27,27 @@ from experts.swarm.upstream import DHT
 
 _WHERE = ("revision", "cache_dir", "token", "subfolder", "local_files_only", "variant")
 
+P = ParamSpec("P")
+
+
+def _to_default_device(load: Callable[P, Any]) -> Callable[P, Any]:
+    """Files are read, and architectures probed, on the host."""
+
+    @wraps(load)
+    def load_on_host(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if (device := torch.get_default_device()).type == "cpu":
+            return load(*args, **kwargs)
+        with torch.device("cpu"):
+            return load(*args, **kwargs).to(device)
+
+    return load_on_host
+
 
 class RemoteModelForCausalLM:
     """Like transformers' Auto classes, it has only `from_pretrained`."""
 
     @staticmethod
+    @_to_default_device
     def from_pretrained(
         name_or_path: str,
         *,

@@ -58,8 +58,10 @@ class Backend(threading.local):
     @contextmanager
     def stream(self, stream):
         before, self.own = self.own, stream
-        yield
-        self.own = before
+        try:
+            yield
+        finally:
+            self.own = before
 
     def synchronize(self, device=None):
         for stream in self.streams:

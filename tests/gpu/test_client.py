@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import os
+import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -15,17 +16,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
-from experts import RemoteMoE, RemoteSequential, profile
+from experts import RemoteModelForCausalLM, RemoteMoE, RemoteSequential, profile
 from experts.client import transfer
 from experts.client.pool.adapter import CarriedAdapter, LowRank
 from experts.client.training.ranks import TrainerRanks
 from experts.client.weights.weight import WeightHandle
+from experts.gateway.adapter import ServedAdapters
+from experts.gateway.decoders import decoder_for
+from experts.gateway.sampling import Sampler, Sampling
+from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.mixtures.loading import CheckpointExperts
+from experts.models.storage.checkpoint import Checkpoint
 from experts.server.schedule import capacity
 from experts.swarm.node.dht import start_node
 from tests.gpu import stand_in
 from tests.gpu.cramped import serve
 from tests.gpu.stand_in import counting_waits
 from tests.helpers import assert_same, output_and_grad, serve_here
+from tests.models import tiny
 from tests.modules import DIM, Apply, Ffn, Wrapper, seeded
 from tests.pipeline.links import hosted, links, locally, sample
 from tests.training.jobs import EXPERT, batch
@@ -246,6 +254,34 @@ def test_a_session_outlives_its_server_with_the_gpu_as_the_default_device(dht, d
     torch.set_default_device(None)
     assert_close(torch.cat([first, second], 1).cpu(), expected[[2, 0, 0], 58:])
     assert len(waits) <= 2, waits
+
+
+@in_client
+def test_a_model_loads_and_decodes_with_the_gpu_as_the_default_device(dht, device, gpu):
+    local, texts = tiny.model("qwen3_moe", num_hidden_layers=1), [[5, 6, 7, 8, 9], [10, 11, 12]]
+    expected = torch.cat([local(torch.tensor([text])).logits[:, -1] for text in texts])
+    with tempfile.TemporaryDirectory() as folder:
+        local.save_pretrained(folder)
+        checkpoint = Checkpoint(folder)
+        splits = {
+            "blocks": CheckpointBlocks(BlockLoader(checkpoint), None),
+            "experts": CheckpointExperts(checkpoint, None),
+        }
+        for split, parts in splits.items():
+            with serve_here(dht, dict(parts)), torch.no_grad(), device:
+                model = RemoteModelForCausalLM.from_pretrained(folder, dht=dht, split=split)
+                assert model.device == device
+                decoder = decoder_for(model, ServedAdapters(model, {}))
+                decoder.arrange([-1, -1])
+                decoder.step(0, [text[:-1] for text in texts])
+                logits = decoder.step(0, [text[-1:] for text in texts])
+                decoder.close()
+                chosen = Sampler(Sampling(repetition_penalty=1.001, logit_bias={1: -1.0}), texts[0]).choose(
+                    logits[0]
+                )
+                generated = model.generate(torch.tensor(texts[:1]), max_new_tokens=2).tolist()
+            assert_close(logits, expected, rtol=0, atol=1e-4)
+            assert chosen.token == generated[0][-2] == expected[0].argmax()
 
 
 @in_client
