@@ -44,6 +44,41 @@ tests:
           - exp_labels: {expert: ffn.0, server: b, severity: warning}
             exp_annotations: {summary: "ffn.0 gave NaN or inf on server b, and not on another."}
 
+  - name: a split swarm
+    interval: 1m
+    input_series:
+      - {series: 'experts_swarm_entry_point_up{address="down"}', values: "1x3 0x6"}
+      - {series: 'experts_swarm_entry_point_up{address="restarted"}', values: "1x7 0 1"}
+      - {series: 'experts_swarm_unlisted{server="a"}', values: "0x3 1x6"}
+      - {series: 'experts_swarm_unlisted{server="rejoining"}', values: "0x7 1 0"}
+    alert_rule_test:
+      - alertname: ExpertsEntryPointDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {address: down, severity: warning}
+            exp_annotations: {summary: "The entry point down does not answer, so nobody can join through it."}
+      - alertname: ExpertsServerUnlisted
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {server: a, severity: critical}
+            exp_annotations: {summary: "Server a answers, but is not in the DHT, so clients may not find it."}
+
+  - name: memory
+    interval: 1m
+    input_series:
+      - {series: 'experts_swarm_memory_used_bytes{server="a"}', values: "95x10"}
+      - {series: 'experts_swarm_memory_used_bytes{server="large"}', values: "95x10"}
+      - {series: 'experts_swarm_memory_used_bytes{server="peak"}', values: "50x7 99x2"}
+      - {series: 'experts_swarm_memory_bytes{server="a"}', values: "100x10"}
+      - {series: 'experts_swarm_memory_bytes{server="large"}', values: "200x10"}
+      - {series: 'experts_swarm_memory_bytes{server="peak"}', values: "100x10"}
+    alert_rule_test:
+      - alertname: ExpertsMemoryNearlyFull
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {server: a, severity: warning}
+            exp_annotations: {summary: "Server a uses over 90% of its device's memory."}
+
   - name: scraping
     interval: 1m
     input_series:

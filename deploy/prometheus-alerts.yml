@@ -22,6 +22,20 @@ groups:
         annotations:
           summary: "The dashboard does not answer, so new servers and unserved experts go unnoticed."
 
+      - alert: ExpertsEntryPointDown
+        expr: experts_swarm_entry_point_up == 0
+        for: 1m # longer than a restart
+        labels: {severity: warning}
+        annotations:
+          summary: "The entry point {{ $labels.address }} does not answer, so nobody can join through it."
+
+      - alert: ExpertsServerUnlisted
+        expr: experts_swarm_unlisted == 1
+        for: 30s # as for an unserved expert, which is what its clients may see
+        labels: {severity: critical}
+        annotations:
+          summary: "Server {{ $labels.server }} answers, but is not in the DHT, so clients may not find it."
+
       - alert: ExpertsServerUnreachable
         expr: up{job="experts-servers"} == 0
         for: 2m # a dead server has left the list by then
@@ -66,6 +80,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Server {{ $labels.server }} on {{ $labels.host }} answers 'busy' to over 5% of requests."
+
+      - alert: ExpertsMemoryNearlyFull
+        expr: experts_swarm_memory_used_bytes / experts_swarm_memory_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Server {{ $labels.server }} uses over 90% of its device's memory."
 
       - alert: ExpertsGraphsEvicted
         expr: rate(experts_server_graph_evictions_total[5m]) > 0

@@ -121,7 +121,8 @@ def dashboard(
         from experts.dashboard.monitor import Monitor
         from experts.http import HttpServer
 
-    with HttpServer(host, port) as http, swarm.joined() as dht, closing(Monitor(dht)) as monitor:
+    with HttpServer(host, port) as http, swarm.joined() as dht, closing(Monitor(dht, addresses)) as monitor:
         monitor.start()
-        http.start(make_app(lambda: monitor.snapshot, swarm.namespace), _DRAIN_S)
+        app = make_app(lambda: monitor.snapshot, swarm.namespace, addresses, dht.secret is not None)
+        http.start(app, _DRAIN_S)
         run_until_signal(addresses, http.url)

@@ -26,13 +26,13 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
 ) -> None:
     """Show each pool's replicas, their shares of work and capacity, and what nobody serves."""
-    swarm.require_peers()
+    peers = swarm.require_peers()
     if watch:
         exit_on_signal()
     with importing():
         from experts.dashboard.monitor import Monitor
 
-    with swarm.joined() as dht, closing(Monitor(dht)) as monitor, ExitStack() as stack:
+    with swarm.joined() as dht, closing(Monitor(dht, peers)) as monitor, ExitStack() as stack:
         if watch:
             monitor.start()
             # As exceptions from here on, so that the terminal gets its screen and cursor back.

@@ -1,7 +1,8 @@
 """The dashboard's routes. Each answers from the latest snapshot, so none waits on the swarm."""
 
 import json
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 
 from fastapi import FastAPI, HTTPException, Response
@@ -12,13 +13,7 @@ from experts.dashboard import prometheus
 from experts.dashboard.snapshot import Snapshot
 from experts.dashboard.view import pool_view, view_of
 
-_FILES = {
-    "": ("index.html", "text/html"),
-    "page.css": ("page.css", "text/css"),
-    "page.js": ("page.js", "text/javascript"),
-    "dom.js": ("dom.js", "text/javascript"),
-    "icon.svg": ("icon.svg", "image/svg+xml"),
-}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 # Any member of the swarm chooses the names on the page. Trusted types make the browser refuse them as HTML.
 _HEADERS = {
     "Content-Security-Policy": (
@@ -30,11 +25,17 @@ _HEADERS = {
 }
 
 
-def make_app(latest: Callable[[], Snapshot], namespace: str = "") -> FastAPI:
+def make_app(latest: Callable[[], Snapshot], namespace: str, peers: Sequence[str], secret: bool) -> FastAPI:
+    """The last three say how a server would join this swarm, which an empty page shows."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(GZipMiddleware, compresslevel=1)
-    folder = files("experts.dashboard") / "static"
-    static = {path: ((folder / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
+    static = {
+        file.name.removesuffix("index.html"): (file.read_bytes(), kind)
+        for file in (files("experts.dashboard") / "static").iterdir()
+        if (kind := _TYPES.get(file.name.rpartition(".")[2]))
+    }
+    flags = ["--peers", ",".join(peers), *["--namespace", namespace] * bool(namespace)]
+    join = shlex.join(flags + ["--secret-file", "FILE"] * secret)
 
     def fresh() -> Snapshot:
         # An empty list would drop every target, and old metrics would pass for new ones.
@@ -54,7 +55,7 @@ def make_app(latest: Callable[[], Snapshot], namespace: str = "") -> FastAPI:
     def view(pool: str | None = None) -> Response:
         snapshot = latest()
         chosen = None if pool is None else pool_view(pool, {pool: snapshot.pools.get(pool, [])})
-        body = {**vars(view_of(snapshot)), "namespace": namespace, "chosen": chosen}
+        body = {**vars(view_of(snapshot)), "namespace": namespace, "join": join, "chosen": chosen}
         return Response(json.dumps(body, default=vars), headers=_HEADERS, media_type="application/json")
 
     @app.get("/{path:path}")

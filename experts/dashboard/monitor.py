@@ -5,13 +5,15 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
-from experts.dashboard.snapshot import Hang, History, Listing, Snapshot, servers_of, union
+from experts.dashboard.snapshot import Hang, History, Leaving, Listing, Snapshot, servers_of, union
 from experts.errors import ExpertsError, Refusal, SwarmError
 from experts.swarm.dial import reach
 from experts.swarm.dial.ping import distances_s
+from experts.swarm.node.peers import Peer, answering, parse_peers
 from experts.swarm.records import ReplicaRecord
 from experts.swarm.records.discover import Directory
 from experts.swarm.upstream import DHT
@@ -32,17 +34,22 @@ MAX_PINGS = 128  # in flight; only silent servers hold a thread for long
 
 
 class Monitor:
-    """Looks once when made, which raises SwarmError if no peer answers. Once started, it keeps looking."""
+    """Looks once when made, which raises SwarmError if no peer answers. Once started, it keeps looking.
 
-    def __init__(self, dht: DHT) -> None:
+    Lookups go on through the servers while `entry_points` are down, so those are tried by themselves.
+    """
+
+    def __init__(self, dht: DHT, entry_points: Sequence[str] = ()) -> None:
         self._directory = Directory.of(dht)
         self._last: Listing = self._directory.pools()
-        self._found: tuple[Listing, str] = (self._last, "")  # the listing to show, and why it is old
+        self._found = (self._last, time.monotonic(), "")  # the listing to show, its time, and why it is old
+        self._entry_points: dict[str, bool] = {}
+        greetings = [partial(self._greet, peer) for peer in parse_peers(entry_points)]
         self._history, self._prober = History(), Prober(dht)
         self._stopped = threading.Event()
         self._threads = [
             threading.Thread(target=self._repeat, args=[step], name="experts-monitor", daemon=True)
-            for step in (self._look_up, self._refresh)
+            for step in (self._look_up, self._refresh, *greetings)
         ]
         self.snapshot = Snapshot()
         self._refresh(PING_S + QUICK_S)
@@ -67,22 +74,32 @@ class Monitor:
             except Exception as error:  # a view that froze must not pass for a live one
                 if not self._stopped.is_set():
                     logger.exception("could not look at the swarm")
-                self.snapshot = dataclasses.replace(self.snapshot, error=repr(error))
+                age_s = time.monotonic() - self._shown_from
+                self.snapshot = dataclasses.replace(self.snapshot, error=repr(error), age_s=age_s)
 
     def _look_up(self) -> None:
         try:
             listing = self._directory.pools()
         except SwarmError as error:
-            self._found = (self._last, str(error))
+            self._found, self._last = (*self._found[:2], str(error)), {}
         else:
-            self._found, self._last = (union(self._last, listing), ""), listing
+            self._found, self._last = (union(self._last, listing), time.monotonic(), ""), listing
+
+    def _greet(self, peer: Peer) -> None:
+        try:
+            self._entry_points[peer.address] = bool(answering([peer]))
+        except SwarmError:
+            self._entry_points[peer.address] = False
 
     def _refresh(self, wait_s: float = QUICK_S) -> None:
-        listing, error = self._found
-        faults = self._prober.probe(servers_of(listing), wait_s)
-        self.snapshot = self._history.update(
-            listing, faults, time.monotonic(), error, self._prober.distances_s
+        listing, read_at, error = self._found
+        began = time.monotonic()
+        faults = self._prober.probe(self._history.servers() | servers_of(listing), wait_s)
+        snapshot = self._history.update(
+            listing, faults, time.monotonic(), error, self._prober.distances_s, began - read_at
         )
+        self.snapshot = dataclasses.replace(snapshot, entry_points=self._entry_points.copy())
+        self._shown_from = read_at
 
 
 class Prober:
@@ -140,8 +157,11 @@ def _look_at(link: Link, timed: bool) -> tuple[str, float | None]:
 def _ping(link: Link) -> str:
     deadline = time.monotonic() + PING_S
     try:
-        if hung_s := optional(link.request(Op.PING, {}, (), deadline).header, "hung_s", float):
+        header = link.request(Op.PING, {}, (), deadline).header
+        if hung_s := optional(header, "hung_s", float):
             return Hang(f"its device has not finished work that was due {hung_s:,.0f} s ago")
+        if optional(header, "closing", bool):
+            return Leaving("it is shutting down")
     except Refusal:
         pass  # it is there, and busy
     except ExpertsError as error:

@@ -24,7 +24,8 @@ def render(view: View, width: int, plain: bool = False) -> RenderableType:
     """What is wrong comes first, since a live view is cut at the last line. `plain` draws no bars."""
     parts: list[RenderableType] = []
     if view.error:
-        parts.append(_text(f"These are the last records seen: {view.error}", "bold red"))
+        parts.append(_text(f"These records are {view.age_s:,.0f} s old: {view.error}", "bold red"))
+    parts += [_text(f"The entry point {one} does not answer.", "bold red") for one in view.lost_entry_points]
     if not view.groups:
         return Stack(*parts, Text("No experts are served in this swarm and namespace."))
     served, total = sum(group.served for group in view.groups), sum(group.total for group in view.groups)
@@ -96,7 +97,7 @@ def _row(replica: ReplicaView, loads: Sequence[int | None], roomy: bool, drawn: 
         _text(replica.state, _style(replica.state)),
         share(replica.work_share, "cyan"),
         share(replica.capacity_share, "dim"),
-        Text(f"{replica.demand:,.0f}"),
+        Text("-" if replica.demand is None else f"{replica.demand:,.0f}"),
         *[Text(capacity)] * roomy,
         Text.assemble((history if drawn and len(loads) > 1 else "", "cyan"), _percent(replica.load)),
         *[_text(fact, "dim") for fact in (replica.device, replica.train, replica.identity)] * roomy,

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+import torch
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from experts.http import HttpServer
 from experts.metrics import DRAIN_S, counter, gauge, histogram, metrics_app
+from experts.server.compute.device import memory_bytes
+from experts.server.compute.memory import used_bytes
 from experts.server.net.connection import ServerContext
 from experts.wire.tcp import close_on_fork
 
@@ -16,15 +19,15 @@ class MetricsPort(HttpServer):
         super().__init__(host, port, "--metrics-port")
         close_on_fork(self._sock)
 
-    def show(self, server: ServerContext) -> None:
-        self.start(metrics_app(_Collector(server)), DRAIN_S)
+    def show(self, server: ServerContext, device: torch.device) -> None:
+        self.start(metrics_app(_Collector(server, device)), DRAIN_S)
 
 
 class _Collector(Collector):
     """Never waits for the device, so a server that is stuck in a kernel can still be seen."""
 
-    def __init__(self, server: ServerContext) -> None:
-        self._server = server
+    def __init__(self, server: ServerContext, device: torch.device) -> None:
+        self._server, self._device = server, device
 
     def collect(self) -> Iterator[Metric]:
         rows, capacity, serving, left_out, steps = {}, {}, {}, {}, {}
@@ -64,6 +67,10 @@ class _Collector(Collector):
         yield gauge("experts_server_hung_seconds", "For how long a hung device is overdue.", hung_s)
         yield gauge("experts_server_queue_requests", "Requests taken and not yet answered.", room.calls)
         yield gauge("experts_server_queue_budget_requests", "--max-queue.", room.max_calls)
+
+        yield gauge("experts_server_memory_bytes", "The device's memory.", memory_bytes(self._device))
+        if (used := used_bytes(self._device)) is not None:
+            yield gauge("experts_server_memory_used_bytes", "What this server uses of it.", used)
 
         graphs, sessions = self._server.graphs, self._server.sessions
         yield gauge("experts_server_graphs", "Graphs held for a backward.", len(graphs))

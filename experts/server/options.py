@@ -26,6 +26,7 @@ class ServerSettings:
     memory: int | None = _flag(None, "--auto, --blocks auto: the weights' budget.", "SIZE", min=0)
     port: int = _flag(0, "The port for calls; 0 picks a free one.", min=0, max=65535)
     metrics_port: int | None = _flag(None, "For Prometheus; 0 picks a free one.", "PORT", min=0, max=65535)
+    model_size: int | None = _flag(None, "Experts of each prefix on all servers: for monitoring.", "N", min=1)
     device: str = _flag("auto", "auto tries CUDA, MPS, then CPU.")
     threads: int | None = _flag(None, "torch's CPU threads.", min=1)
     tensor_parallel: int = _flag(1, "Shard each expert over N local devices.", "N", min=1)

@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,11 +15,12 @@ from torch import nn
 
 from experts import allocator, cores
 from experts.closing import Closing
-from experts.errors import ExpertsError
+from experts.errors import ExpertsError, UsageError
 from experts.hosts import Location
 from experts.limits import HOST_MEMORY_BYTES
 from experts.server.compute.device import choose_device, memory_bytes
 from experts.server.compute.graphs import HeldGraphs
+from experts.server.compute.memory import used_bytes
 from experts.server.compute.sessions import Sessions
 from experts.server.compute.transfer import transfer_for
 from experts.server.hosting import trials
@@ -40,7 +41,7 @@ from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.optimizers import optimizer_maker
 from experts.swarm.node.dht import p2p_addresses, place_of
 from experts.swarm.node.moving import AddressWatch
-from experts.swarm.records import ReplicaRecord
+from experts.swarm.records import ReplicaRecord, index_of, prefix_of
 from experts.swarm.records.announce import Announcer
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -87,6 +88,7 @@ class Server(Closing):
             self._prepare_thread()
             make_optimizer = None if options.train == "frozen" else optimizer_maker(options)
             modules, factory = make_experts()
+            self._sizes = _model_sizes(modules, options)
             self._ranks = None
             if (size := options.tensor_parallel) > 1:
                 self._ranks = RankProcesses(modules, size, self.device, torch.get_num_threads())
@@ -129,7 +131,7 @@ class Server(Closing):
                 options.id, hosted, graphs, sessions, clients, self._room, handler, worker, transfer
             )
             if self.metrics:
-                self.metrics.show(context)
+                self.metrics.show(context, self.device)
             self._listener.start(context)
             stack.callback(self._announcer.close)
             stack.callback(AddressWatch(dht, partial(self._move, context)).close)
@@ -206,7 +208,7 @@ class Server(Closing):
         self._announcer.nudge()
         if rebound and (old := self.metrics):
             self.metrics = type(old)(place.ip, old.port)
-            self.metrics.show(context)
+            self.metrics.show(context, self.device)
             old.close()
 
     def _drain(self, until: float) -> None:
@@ -224,6 +226,7 @@ class Server(Closing):
         p2p = p2p_addresses(self._dht)
         self._load.update(self._worker.busy_s())
         demand = self._demand.rates({uid: replica.rows for uid, replica in replicas.items()})
+        memory, used = memory_bytes(self.device), used_bytes(self.device)
         return [
             ReplicaRecord(
                 uid=uid,
@@ -246,12 +249,17 @@ class Server(Closing):
                 rowwise=replica.rowwise,
                 batch_norm=replica.batch_norm,
                 demand=demand.get(uid, 0.0),
+                memory_bytes=memory,
+                memory_used_bytes=used,
                 **self._standing(replica),
-                **replica.origin._asdict(),
+                **replica.origin._asdict() | {"model_size": self._size_of(replica)},
             )
             for uid, replica in replicas.items()
             if uid not in unlisted
         ]
+
+    def _size_of(self, replica: HostedReplica) -> int:
+        return replica.origin.model_size or self._sizes.get(prefix_of(replica.uid), 0)
 
     def _standing(self, replica: HostedReplica) -> dict[str, Any]:
         state, note = self._hosted.standing(replica)
@@ -264,6 +272,17 @@ class Server(Closing):
             torch.set_num_threads(self._threads)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+
+
+def _model_sizes(uids: Iterable[str], options: ServerOptions) -> dict[str, int]:
+    """By prefix, for modules that do not know theirs. Without either option, they may be any part of it."""
+    sizes: dict[str, int] = {}
+    for uid in uids if options.model_size or options.auto else ():
+        needed, prefix = (index_of(uid) or 0) + 1, prefix_of(uid)
+        if options.model_size and needed > options.model_size:
+            raise UsageError(f"--model-size is {options.model_size}, but {uid} needs at least {needed}")
+        sizes[prefix] = options.model_size or max(needed, sizes.get(prefix, 0))
+    return sizes
 
 
 def _or(value: int | None, default: int) -> int:

@@ -18,6 +18,7 @@ from selenium.common import JavascriptException
 
 from experts import local_swarm
 from experts.dashboard import monitor
+from experts.swarm.node.dht import addresses, start_node
 from experts.swarm.records.announce import Announcer
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process
 from tests.helpers import eventually, remote
@@ -38,10 +39,14 @@ def live():
         announcer = Announcer(swarm.dht, lambda: [record(f"{PREFIX}1", "deaf", **facts)])
         stack.callback(announcer.close)
         announcer.start()
-        process = stack.enter_context(Process(EXPERTS, "dashboard", "--port", 0, "--peers", swarm.peers[0]))
+        entry = start_node(swarm.peers)
+        stack.callback(entry.shutdown)
+        process = stack.enter_context(
+            Process(EXPERTS, "dashboard", "--port", 0, "--peers", *addresses(entry))
+        )
         process.ready()
         http = stack.enter_context(httpx.Client(base_url=process.announced["http"], trust_env=False))
-        yield SimpleNamespace(swarm=swarm, process=process, http=http, deaf_port=address[1])
+        yield SimpleNamespace(swarm=swarm, entry=entry, process=process, http=http, deaf_port=address[1])
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +108,7 @@ def test_names_that_hold_html_show_as_text(browser, texts):
     assert PREFIX in texts("h2")
     assert f"{PREFIX}1" in texts("h3")
     assert texts(".unserved") == [f"{PREFIX}0:2"]
-    assert texts(".unreachable .host") == [HOST]
+    assert texts(".replica.unreachable .host") == [HOST]
     assert texts("main img, main script, main u") == []
     assert browser.execute_script("return window.owned") is None
     assert browser.get_log("browser") == []
@@ -114,7 +119,7 @@ def test_names_that_hold_html_show_as_text(browser, texts):
 def test_a_click_on_a_cell_shows_that_pool_alone(browser, texts):
     browser.find_element("css selector", "button.cell").click()
     assert eventually(lambda: texts(".picked h3")) == [f"{PREFIX}0"]
-    assert texts(".unreachable") == []
+    assert texts(".replica.unreachable") == []
 
 
 def test_calls_show_as_shares_of_work(live, texts):
@@ -125,6 +130,14 @@ def test_calls_show_as_shares_of_work(live, texts):
     assert set(texts(".serving .work .number")) == {"\N{EN DASH}"}
     with remote(live.swarm, replicas=2) as ffn:
         assert 99 <= eventually(work) <= 101
+
+
+def test_an_entry_point_that_is_down_is_named_although_lookups_go_on(live, texts):
+    (address,) = addresses(live.entry)
+    assert f'experts_swarm_entry_point_up{{address="{address}"}} 1.0' in live.http.get("/metrics").text
+    live.entry.shutdown()
+    assert eventually(lambda: texts(".alert code")) == [address]
+    assert f'experts_swarm_entry_point_up{{address="{address}"}} 0.0' in live.http.get("/metrics").text
 
 
 def test_a_killed_replica_shows_as_gone_within_10_seconds(live, texts):

@@ -8,17 +8,11 @@ from rich.console import Console
 
 from experts.dashboard import prometheus
 from experts.dashboard import snapshot as snapshots
-from experts.dashboard.snapshot import Hang, History, union
+from experts.dashboard.snapshot import Hang, History, Leaving, union
 from experts.dashboard.terminal import render
 from experts.dashboard.view import view_of
+from tests.dashboard.swarms import listing
 from tests.swarm.helpers import record
-
-
-def listing(*records):
-    pools = {}
-    for one in records:
-        pools.setdefault(one.uid, []).append(one)
-    return pools
 
 
 def view(*records, **faults):
@@ -102,6 +96,64 @@ def test_a_pool_that_vanished_is_missed_long_after_its_replica_is_forgotten():
     samples = [line for line in prometheus.metrics(later).decode().splitlines() if line[0] != "#"]
     assert samples == ['experts_swarm_replicas{expert="ffn.0"} 0.0']
     assert seen.update({}, {}, snapshots.UNSERVED_S + 1).pools == {}
+
+
+def samples(snapshot):
+    return set(prometheus.metrics(snapshot).decode().splitlines())
+
+
+def test_a_server_that_the_dht_has_lost_serves_for_as_long_as_it_answers():
+    seen = History()
+    seen.update(listing(record(), record("ffn.1"), record("ffn.2", "b")), {"a": "", "b": ""}, 0)
+    seen.update(listing(record(), record("ffn.2", "b")), {"a": "", "b": ""}, 1)
+    assert seen.servers().keys() == {"a", "b"}
+    split = seen.update({}, {"a": "", "b": Leaving("it is shutting down")}, 2)
+    assert [states(split, f"ffn.{i}") for i in range(3)] == [["unlisted"], ["gone"], ["gone"]]
+    later = seen.update({}, {"a": ""}, 400)
+    assert samples(later) >= {
+        'experts_swarm_replicas{expert="ffn.0"} 1.0',
+        'experts_swarm_unlisted{server="a"} 1.0',
+    }
+    assert "a is unlisted: it answers" in text(view_of(later))
+    assert states(seen.update({}, {"a": "refused"}, 401)) == ["gone"]
+    assert states(seen.update({}, {"a": ""}, 402)) == ["unlisted"]
+    assert states(seen.update({}, {"a": "refused"}, 402 + snapshots.GONE_S)) == []
+
+
+def test_no_load_is_sampled_from_old_records_or_for_time_that_was_missed():
+    seen, pools = History(), listing(record(load=0.5))
+    seen.update(pools, {"a": ""}, 0)
+    seen.update(pools, {"a": ""}, 2, age_s=snapshots.STALE_S + 1)
+    failed = seen.update(pools, {"a": ""}, 4, "no peer answered", age_s=7)
+    assert "These records are 7 s old: no peer answered" in text(view_of(failed))
+    assert seen.update(pools, {"a": ""}, 10).loads == {"a": (0.5, None, None, None, None, 0.5)}
+
+
+def test_layers_and_experts_that_were_never_seen_are_unserved_in_prometheus_too():
+    seen, model = History(), {"model_size": 2, "model_layers": (1, 3)}  # the other layers are dense
+    snapshot = seen.update(listing(record("moe.1.0", **model)), {}, 0)
+    assert view_of(snapshot).groups[0].unserved == ["moe.1.1", "moe.3.0:2"]
+    assert {line for line in samples(snapshot) if line.startswith("experts_swarm_replicas")} == {
+        f'experts_swarm_replicas{{expert="moe.{name}"}} {float(name == "1.0")}'
+        for name in ("1.0", "1.1", "3.0", "3.1")
+    }
+    assert view_of(seen.update({}, {}, 3600)).groups[0].unserved == ["moe.*.0:2"]
+    assert view_of(seen.update({}, {}, snapshots.UNSERVED_S + 1)).groups == []
+
+
+def test_an_absurd_model_size_is_ignored_and_hides_no_other():
+    snapshot = History().update(listing(record(model_size=1 << 60), record("llm.0", model_size=2)), {}, 0)
+    assert snapshot.sizes == {"llm.": 2}
+
+
+def test_prometheus_counts_replicas_of_one_identity_and_gets_the_memory_that_is_told():
+    pools = listing(record(memory_bytes=8, memory_used_bytes=6), record(id="b", identity="other"))
+    found = samples(History().update(pools, {}, 0))
+    assert 'experts_swarm_replicas{expert="ffn.0"} 1.0' in found
+    assert {line for line in found if line.startswith("experts_swarm_memory")} == {
+        'experts_swarm_memory_bytes{server="a"} 8.0',
+        'experts_swarm_memory_used_bytes{server="a"} 6.0',
+    }
 
 
 def test_one_lookup_that_misses_a_record_does_not_drop_it():

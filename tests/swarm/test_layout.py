@@ -27,6 +27,13 @@ def test_what_replicas_share_is_written_once():
     assert len(layout.encode([record(f"ffn.{i}") for i in range(200)])) < 200 * 10
 
 
+def test_a_record_that_tells_no_model_size_or_memory_is_read():
+    version, fields, columns = msgpack.unpackb(layout.encode([record()]))
+    for name in ("model_size", "model_layers", "memory_bytes", "memory_used_bytes"):
+        del fields[name]
+    assert layout.decode(msgpack.packb([version, fields, columns]), "ffn.", "a") == ([record()], None)
+
+
 def test_unknown_fields_are_ignored():
     assert layout.decode(edited(colour=[1, {"a": 2}]), "ffn.", "a") == ([record()], None)
 

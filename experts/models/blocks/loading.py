@@ -146,12 +146,13 @@ class CheckpointBlocks(OnDemand):
             f"{self.prefix}.{index}": index for index in (range(count) if indices is None else indices)
         }
         self._ends = [f"{ends_prefix(self.prefix)}{index}" for index in range(2 * ends)]
-        self.origin = loader.checkpoint.origin(loader.dtype)
+        self.origin = loader.checkpoint.origin(loader.dtype)._replace(model_size=count)
         super().__init__([*self._blocks, *self._ends], self._read)
 
     def _read(self, uid: str) -> nn.Module:
         if uid in self._ends:
-            return self._signed(self._loader.head() if self._ends.index(uid) else self._loader.embedding())
+            end = self._loader.head() if self._ends.index(uid) else self._loader.embedding()
+            return self._signed(end, model_size=len(self._ends))
         return self._signed(self._loader.block(self._blocks[uid]))
 
     def skeleton(self, uid: str) -> tuple[Block, Read] | None:
@@ -160,6 +161,6 @@ class CheckpointBlocks(OnDemand):
         block, read = self._loader.skeleton(self._blocks[uid])
         return self._signed(block), read
 
-    def _signed(self, module: M) -> M:
-        vars(module)["origin"] = self.origin
+    def _signed(self, module: M, **own: Any) -> M:
+        vars(module)["origin"] = self.origin._replace(**own)
         return module

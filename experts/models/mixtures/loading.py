@@ -54,7 +54,7 @@ class CheckpointExperts(OnDemand):
             for layer, stack in self._stacks.items()
             for expert in indices or range(stack.module.num_experts)
         }
-        self.origin = checkpoint.origin(self._dtype)
+        self.origin = checkpoint.origin(self._dtype)._replace(model_layers=tuple(self._stacks))
         super().__init__(self._places, self._read)
 
     def _read(self, uid: str) -> nn.Module:
@@ -68,7 +68,7 @@ class CheckpointExperts(OnDemand):
         module = GatedExpert(
             stack, {name: pack(keys[name], one.to(self._dtype)) for name, one in weights.items()}
         )
-        vars(module)["origin"] = self.origin._replace(digests=digests)
+        vars(module)["origin"] = self.origin._replace(digests=digests, model_size=stack.num_experts)
         return module
 
 

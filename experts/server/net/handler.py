@@ -115,6 +115,7 @@ class RequestHandler:
             "carried_bytes": self._carried.nbytes,
             "stuck_s": self._worker.stuck_s(),
             "hung_s": self._worker.hung_s(),
+            "closing": self._hosted.closing,
         }
 
     def _forward(self, request: Frame, program: Program, connection: Caller) -> Task:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 LEFT_OUT = "left out"  # the state of a replica that gave NaN or inf where another did not
 
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
+
 
 @dataclass(frozen=True)
 class ReplicaRecord:
@@ -33,12 +35,16 @@ class ReplicaRecord:
     hostname: str = ""  # for people to read, and to tell which servers share their cores
     metrics_port: int = 0  # on the address's host, if the server has --metrics-port
     p2p: tuple[str, ...] = ()  # its own libp2p address, and then its relays'
-    model: str = ""  # this and the next four are its Origin, if it is part of a checkpoint
+    model: str = ""  # this and the next six are its Origin, if it is part of a checkpoint
     source: str = ""
     dtype: str = ""
     packing: str = ""
     digests: tuple[str, ...] = ()
+    model_size: int = 0
+    model_layers: tuple[int, ...] = ()
     batch_norm: bool = False  # so not even a mixture may divide its rows
+    memory_bytes: int = 0  # that its server's device has
+    memory_used_bytes: int | None = None  # of those, by its server
 
 
 class Origin(NamedTuple):
@@ -49,6 +55,8 @@ class Origin(NamedTuple):
     dtype: str = ""  # that it is served in
     packing: str = ""  # the format in which its weights are quantized, if they are
     digests: tuple[str, ...] = ()  # of an expert's weights, for a client that has them in memory
+    model_size: int = 0  # how many experts the whole model has under this one's prefix; 0 if unknown
+    model_layers: tuple[int, ...] = ()  # of a mixture: all layers that have experts, each under `NAME.LAYER.`
 
 
 def origin_of(module: object) -> Origin:
@@ -58,6 +66,12 @@ def origin_of(module: object) -> Origin:
 
 def prefix_of(uid: str) -> str:
     return uid.rstrip("0123456789")
+
+
+def index_of(uid: str) -> int | None:
+    """None for a name that no client would ask for, such as `ffn.07`."""
+    digits = uid[len(prefix_of(uid)) :]
+    return int(digits) if _INDEX.fullmatch(digits) else None
 
 
 def natural(name: str) -> list[tuple[int, str]]:
