@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from experts.dashboard.monitor import Monitor
+from experts.dashboard.monitor import Monitor, Prober
 from experts.dashboard.view import view_of
 from experts.errors import UsageError
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
@@ -65,6 +65,13 @@ def test_a_server_that_is_not_listed_serves_until_it_shuts_down(dht):
         eventually(lambda: state() == "unlisted")
         server._hosted.closing = True
         eventually(lambda: state() == "gone")
+
+
+def test_a_successor_on_the_same_port_does_not_answer_for_a_server_that_left(dht):
+    with serve(dht, "old.0") as server:
+        (old,) = server.records()
+    with serve(dht, "old.0", port=old.address[1]), closing(Prober(dht)) as prober:
+        assert prober.probe({old.id: old}, 10)[old.id]
 
 
 def test_a_gpus_used_memory_is_that_of_its_tensors(monkeypatch):

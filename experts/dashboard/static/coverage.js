@@ -25,13 +25,14 @@ export function coverage(group, found) {
     // A root, or one hot expert would leave all others in the palest shade.
     const heat = Math.max(1, Math.ceil(4 * Math.sqrt(cell.demand / (hottest || 1))));
     const level = cell.serving && (byWork ? heat : Math.min(cell.serving, 4));
+    const title = describe(cell);
     const faded = (lit.size && !lit.has(cell.uid)) || (found && !found.has(cell.uid));
     return h(
       `button.cell.level${level}.${level && cell.ailing ? "ailing" : ""}.${faded ? "faded" : ""}`,
       {
         "data-cell": cell.uid,
-        title: describe(cell),
-        "aria-label": describe(cell),
+        title,
+        "aria-label": title,
         "aria-pressed": cell.uid === chosen,
         tabindex: cell === entry ? 0 : -1,
       },

@@ -2,7 +2,7 @@
 import { chart, period } from "./chart.js";
 import { coverage } from "./coverage.js";
 import { h } from "./dom.js";
-import { compact, count, percent } from "./format.js";
+import { compact, count, percent, whole } from "./format.js";
 import { track, who } from "./servers.js";
 import { cellsOf, state } from "./state.js";
 
@@ -76,7 +76,7 @@ export function groupCard(group, found) {
       "div.heading",
       {},
       h("h2", {}, group.name),
-      h(group.served < group.total ? "span.bad" : "span", {}, `${layers}${group.served} of ${group.total} served`),
+      h(group.served < group.total ? "span.bad" : "span", {}, `${layers}${whole(group.served)} of ${whole(group.total)} served`),
     ),
     group.total > 1 && coverage(group, found),
     spans.length > 0 &&

@@ -1,7 +1,7 @@
 // The top of the page: the totals, and all that is wrong.
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { count, most, sum } from "./format.js";
+import { count, most, sum, whole } from "./format.js";
 import { nearlyFull } from "./servers.js";
 import { allCells, cellsOf, state } from "./state.js";
 
@@ -24,7 +24,7 @@ export function tiles() {
     h("div.tile", {}, h("span.label", {}, label), h("b", {}, value), h(bad ? "span.bad" : "span", {}, detail));
   const lacking = served < total;
   const sized = view.groups.every((group) => group.sized);
-  const whole = !total ? "none" : sized ? "no gaps" : "no gaps seen; model size unknown";
+  const complete = !total ? "none" : sized ? "no gaps" : "no gaps seen; model size unknown";
   return h(
     "section.tiles",
     {},
@@ -36,13 +36,13 @@ export function tiles() {
     ),
     tile(
       "Experts served",
-      [served.toLocaleString("en"), h("small", {}, ` of ${total.toLocaleString("en")}`)],
-      lacking ? `${(total - served).toLocaleString("en")} unserved` : whole,
+      [`${whole(served)} `, h("small", {}, `of ${whole(total)}`)],
+      lacking ? `${whole(total - served)} unserved` : complete,
       lacking,
     ),
     tile(
       "Replicas",
-      sum(spans.map((span) => span.serving * span.pools.length)).toLocaleString("en"),
+      whole(sum(spans.map((span) => span.serving * span.pools.length))),
       alone ? `${count(alone, "expert")} with no spare` : served ? "each expert has a spare" : "none",
     ),
     tile("Mean load", mean.at(-1) == null ? "–" : `${mean.at(-1)}%`, chart(mean)),
