@@ -42,7 +42,8 @@ class Monitor:
     def __init__(self, dht: DHT, entry_points: Sequence[str] = ()) -> None:
         self._directory = Directory.of(dht)
         self._last: Listing = self._directory.pools()
-        self._found = (self._last, time.monotonic(), "")  # the listing to show, its time, and why it is old
+        # The listing to show, when it was read, and why it is old.
+        self._found: tuple[Listing, float, str] = (self._last, time.monotonic(), "")
         self._entry_points: dict[str, bool] = {}
         greetings = [partial(self._greet, peer) for peer in parse_peers(entry_points)]
         self._history, self._prober = History(), Prober(dht)

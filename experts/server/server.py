@@ -41,7 +41,7 @@ from experts.server.training.lifecycle import ServerTraining
 from experts.server.training.optimizers import optimizer_maker
 from experts.swarm.node.dht import p2p_addresses, place_of
 from experts.swarm.node.moving import AddressWatch
-from experts.swarm.records import ReplicaRecord, index_of, prefix_of
+from experts.swarm.records import Origin, ReplicaRecord, index_of, prefix_of
 from experts.swarm.records.announce import Announcer
 from experts.swarm.upstream import DHT
 from experts.wire import frames
@@ -252,14 +252,15 @@ class Server(Closing):
                 memory_bytes=memory,
                 memory_used_bytes=used,
                 **self._standing(replica),
-                **replica.origin._asdict() | {"model_size": self._size_of(replica)},
+                **self._origin_of(replica)._asdict(),
             )
             for uid, replica in replicas.items()
             if uid not in unlisted
         ]
 
-    def _size_of(self, replica: HostedReplica) -> int:
-        return replica.origin.model_size or self._sizes.get(prefix_of(replica.uid), 0)
+    def _origin_of(self, replica: HostedReplica) -> Origin:
+        size = replica.origin.model_size or self._sizes.get(prefix_of(replica.uid), 0)
+        return replica.origin._replace(model_size=size)
 
     def _standing(self, replica: HostedReplica) -> dict[str, Any]:
         state, note = self._hosted.standing(replica)
