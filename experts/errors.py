@@ -73,6 +73,10 @@ class RankLost(ReplicaFault):
     """One process of a tensor-parallel server has failed, and so has the server."""
 
 
+class DeviceKilled(ReplicaFault):
+    """The request made a kernel fail in a way that no device survives, and its server is ending."""
+
+
 class Refusal(ExpertsError):
     """The replica did not take the request, through no fault of its own."""
 

@@ -79,12 +79,19 @@ class KVCache:
             )
         )
 
-    def begin(self, rows: int, first: int, starts: Sequence[int], positions: torch.Tensor) -> "Step":
+    def begin(
+        self,
+        rows: int,
+        first: int,
+        starts: Sequence[int],
+        positions: torch.Tensor,
+        on_host: torch.Tensor | None = None,
+    ) -> "Step":
         """A step on the rows from `first` on, out of `rows`. Each forgets what follows its start.
 
         Rows may move, so a step that was begun earlier can no longer be used.
         """
-        step, own = Step(self, first, starts, positions), slice(first, first + len(starts))
+        step, own = Step(self, first, starts, positions, on_host), slice(first, first + len(starts))
         self._settle()
         if rows == len(self.lengths) and all(
             end <= room and 0 < room <= _SLACK * _room_for(end)
@@ -201,16 +208,25 @@ class KVCache:
 class Step:
     """New tokens for some neighbouring rows. It is what a hosted module's `forward_cached` is given."""
 
-    def __init__(self, store: KVCache, first: int, starts: Sequence[int], positions: torch.Tensor) -> None:
+    def __init__(
+        self,
+        store: KVCache,
+        first: int,
+        starts: Sequence[int],
+        positions: torch.Tensor,
+        on_host: torch.Tensor | None = None,
+    ) -> None:
+        """`on_host` is a copy of `positions`, in which tokens are counted without waiting for a device."""
         self.store, self.first, self.starts = store, first, list(starts)
         # Steps that were joined or cut give [B, T, 2]: each position, and the last one of its original step.
         self.given, self.reach = positions, None
         if positions.ndim == 3:
             positions, self.reach = positions.unbind(2)
         self.positions = positions  # [B, T]: each token's place in its text; negative for padding
-        few = positions.numel() <= _FEW
+        known = positions if on_host is None else on_host[..., 0] if on_host.ndim == 3 else on_host
+        self._known, few = known, known.numel() <= _FEW
         counts = (
-            [sum(at >= 0 for at in row) for row in positions.tolist()] if few else self._real.sum(1).tolist()
+            [sum(at >= 0 for at in row) for row in known.tolist()] if few else (known >= 0).sum(1).tolist()
         )
         self.ends = [start + count for start, count in zip(starts, counts, strict=True)]
         self.length = max(1, *self.ends)
@@ -278,7 +294,7 @@ class Step:
 
     @cached_property
     def _places(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        rows, columns = self._real.nonzero(as_tuple=True)
+        rows, columns = (self._known >= 0).nonzero().to(self.positions.device).unbind(1)
         offsets = self.positions.new_tensor([extent.offset for extent in self.extents])
         return rows, columns, self.slots[rows, columns] + offsets[rows]
 

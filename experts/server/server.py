@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import nn
 
 from experts import allocator, cores
 from experts.closing import Closing
-from experts.errors import ExpertsError, UsageError
+from experts.errors import ExpertsError, RankLost, UsageError
 from experts.hosts import Location
 from experts.limits import HOST_MEMORY_BYTES
-from experts.server.compute.device import choose_device, memory_bytes
+from experts.server.compute.device import choose_device, memory_bytes, prepare_thread, traits
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.compute.memory import used_bytes
 from experts.server.compute.sessions import Sessions
@@ -51,6 +51,7 @@ logger = logging.getLogger(__name__)
 
 _BACKWARD_GRACE_S = 2.0  # a draining server waits this long for backwards; later ones are replayed elsewhere
 _JOIN_S = 2.0  # threads end at once unless a module is still computing
+_LAST_WORD_S = 0.1  # for the reply to the call that killed the device, which keeps that call from the others
 _EXIT_S = 1.5  # of the drain timeout, kept for ending the threads, the DHT and the interpreter
 
 
@@ -97,7 +98,7 @@ class Server(Closing):
 
             graphs = self.graphs = HeldGraphs(_or(options.graph_bytes, memory_bytes(self.device) // 4))
             sessions = self.sessions = Sessions(_or(options.cache_bytes, memory_bytes(self.device) // 4))
-            worker = self._worker = Worker(self._prepare_thread)
+            worker = self._worker = Worker(self._prepare_thread, traits(self.device).thread_safe)
             stack.callback(worker.stop, _JOIN_S)
             hosted = self._hosted = HostedExperts(modules, factory, self.device, options, graphs, worker)
             self.replicas = hosted.replicas
@@ -155,12 +156,14 @@ class Server(Closing):
         allocator.give_back()
         cores.tend()
         self._hosted.rechecks.tend()
+        if self._ranks:
+            with suppress(RankLost):
+                self._ranks.send(None)
+            if failure := self._ranks.failure:
+                self._hosted.rechecks.fail(failure)
+                self._ranks.abort()  # second, since what an aborted sum leaves must not be sent
         if fault := self._hosted.rechecks.failure:
             raise ExpertsError(f"the server has stopped, since {fault}")
-        if self._ranks:
-            self._ranks.send(None)
-            if failure := self._ranks.failure:
-                raise ExpertsError(f"the server has stopped, since {failure}")
 
     def close(self) -> None:
         """Withdraws, saves trained state, finishes the calls that it has taken, saves again, and stops.
@@ -172,6 +175,8 @@ class Server(Closing):
             start, timeout_s, training = time.monotonic(), self.options.drain_timeout_s, self._training
             self._hosted.closing = True
             if self._hosted.rechecks.failure:  # it must finish no call, and overwrite no checkpoint
+                self._announcer.close()
+                time.sleep(_LAST_WORD_S)
                 return
             # On its own thread, so that a slow DHT does not hold up the save.
             withdrawal = threading.Thread(target=self._announcer.close, name="experts-withdraw", daemon=True)
@@ -271,8 +276,7 @@ class Server(Closing):
     def _prepare_thread(self) -> None:
         if self._threads:
             torch.set_num_threads(self._threads)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        prepare_thread(self.device)
 
 
 def _model_sizes(uids: Iterable[str], options: ServerOptions) -> dict[str, int]:

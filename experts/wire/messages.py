@@ -19,6 +19,7 @@ from experts.errors import (
     AlreadyTrained,
     Behind,
     Busy,
+    DeviceKilled,
     ExpertsError,
     FrameError,
     GraphLost,
@@ -28,6 +29,7 @@ from experts.errors import (
     TrainerConflict,
     WeightsChanged,
 )
+from experts.scalars import read_all
 from experts.wire.codecs import CODECS, FLOATS, RAW
 from experts.wire.frames import DTYPE_NAMES, DTYPES, Header
 
@@ -59,6 +61,7 @@ _KINDS: dict[str, type[ExpertsError]] = {
     "conflict": TrainerConflict,
     "lost": GraphLost,
     "random": NeedsRandomness,
+    "killed": DeviceKilled,
     "fault": ReplicaFault,
 }
 
@@ -108,23 +111,27 @@ def count_tokens(tensors: Sequence[torch.Tensor]) -> int:
 
 def not_finite(tensors: Iterable[torch.Tensor]) -> str | None:
     """The word NaN if any of them holds one, or else inf if any holds that."""
+    given = [(tensor, own.sum()) for tensor in tensors if (own := _summable(tensor)) is not None]
     found = None
-    for tensor in tensors:
-        if tensor.layout is not torch.strided:
-            tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-        if tensor.dtype not in _SUMMABLE:
-            if tensor.is_complex():
-                tensor = tensor.to(torch.complex64)
-            elif str(tensor.dtype).startswith("torch.float8"):
-                tensor = tensor.bfloat16()  # which has the range of them all
-            else:
-                continue
-        # A sum is the quickest way to rule them out, but it can also overflow by itself.
-        if not cmath.isfinite(tensor.sum().item()):
-            if tensor.isnan().any():
+    # A sum is the quickest way to rule them out, but it can also overflow by itself.
+    for (tensor, _), total in zip(given, read_all([total for _, total in given]), strict=True):
+        if not cmath.isfinite(total) and (own := _summable(tensor)) is not None:
+            if own.isnan().any():
                 return "NaN"
-            found = "inf" if found or tensor.isinf().any() else None
+            found = "inf" if found or own.isinf().any() else None
     return found
+
+
+def _summable(tensor: torch.Tensor) -> torch.Tensor | None:
+    """None if its values cannot be other than finite."""
+    if tensor.layout is not torch.strided:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    if tensor.dtype in _SUMMABLE:
+        return tensor
+    if tensor.is_complex():
+        return tensor.to(torch.complex64)
+    # bfloat16 has the range of them all.
+    return tensor.bfloat16() if str(tensor.dtype).startswith("torch.float8") else None
 
 
 def field(header: Any, name: str, kind: type[T]) -> T:

@@ -17,6 +17,7 @@ from experts.client.pool.pool import Pool, Reservation, outcome_of
 from experts.errors import (
     Behind,
     Busy,
+    DeviceKilled,
     ExpertsError,
     GraphLost,
     NoReplicaError,
@@ -104,6 +105,8 @@ class Retries:
         Raises NoReplicaError.
         """
         attempts, taken = self._attempts, self.spare.avoid if self.spare else set()
+        if any(isinstance(failure, DeviceKilled) for failure in self.failures.values()):
+            raise self._give_up(pools, "this call has killed a server's device, so it is not sent to more")
         if taken and self.crashed and len(self.crashed | taken) >= self._timeouts.max_crashes:
             raise NoSpare  # those that have it already may be dying of it too
         if attempts.lethal:

@@ -69,6 +69,7 @@ class CallPart:
 
     version: Version | None = None  # of the weights that its forward ran on, and that a replay must find
     unreached: Sequence[int] = ()  # the slots to which its last backward gave no gradient
+    drew_on: str | None = None  # the kind of device whose random numbers a replay must repeat
     kept_bytes = 0  # of an input that its planner holds for a replay
 
     def __init__(self, pool: Pool, training: TrainingMode, rows: int) -> None:
@@ -216,6 +217,8 @@ class Share:
             own, membership = replica.part, part.pool.membership
             if self._join == "mix":
                 own = {**own, "rows": part.rows}
+            if part.drew_on:
+                own = {**own, "drew_on": part.drew_on}
             if part.training != request.mode.training:
                 own = {**own, "training": part.training}
             if (
@@ -336,6 +339,8 @@ class Share:
                 part.pool.membership.saw(version)
                 if part.buffers and part.pool.version_of(part.buffers) not in (None, version):
                     part.buffers = part.pool.buffers = None  # the server has passed them over
+        for part in self.parts if result.random_state else ():
+            part.drew_on = optional(header, "drew_on", str)
         for part, values in zip(self.parts, moved, strict=True) if moved else ():
             if values and part.pool.buffers is part.buffers and _has_present_weights(part):  # not in a replay
                 part.pool.buffers = MovedBuffers(values, part.version)

@@ -19,7 +19,7 @@ from experts.client.pool.carried import Carried, MovedBuffers
 from experts.client.pool.ledger import Ledger
 from experts.client.pool.membership import Membership
 from experts.client.pool.replica import Replica, expert_tally
-from experts.errors import Busy, ConnectionLost, ReplicaFault, TimedOut
+from experts.errors import Busy, ConnectionLost, DeviceKilled, ReplicaFault, TimedOut
 from experts.swarm.upstream import DHT
 from experts.wire.link import stuck
 from experts.wire.messages import TrainingMode, Version
@@ -401,7 +401,7 @@ class Booking:
 def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, Busy):
         return Outcome.BUSY
-    if isinstance(error, ConnectionLost):
+    if isinstance(error, ConnectionLost | DeviceKilled):
         return Outcome.CRASHED
     if isinstance(error, TimedOut):
         return Outcome.TIMED_OUT

@@ -28,7 +28,7 @@ from experts.wire.orders import digest
 
 logger = logging.getLogger(__name__)
 
-_AUDIT_S = 10.0  # between checksums: 28 ms per 10M weights is then under 1% up to 30M, and off the device
+_AUDIT_S = 10.0  # between checksums, each of which costs a small part of one optimizer step
 _AUDIT_EXPERT_S = 0.02  # likewise, since even the smallest expert's takes 0.2 ms
 
 

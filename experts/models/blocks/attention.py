@@ -152,8 +152,9 @@ class StepCache(transformers.Cache):
         offsets = own.new_tensor([step.extents[row].offset for row in self._own])
         places = slots.clamp(min=0) + offsets[:, None]
         self._read, self._written = places.flatten(), places[:, -width:].flatten()
-        self._real = None if min(counts) == width else (own.flatten() >= 0).nonzero()[:, 0]
-        if self._real is not None:
+        self._real = None
+        if min(counts) < width:  # not `nonzero`, which waits for the device
+            self._real = (own.flatten() < 0).byte().argsort(stable=True)[: sum(counts)]
             self._written = self._written[self._real]
 
     def _extend(self, name: Any, new: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ from experts.models.blocks.shards import shard_layer
 from experts.models.blocks.shell import LayerCall
 from experts.models.kernels.layer import SessionLayer
 from experts.packed import PackedWeight
-from experts.server.compute.device import is_out_of_memory
+from experts.server.compute.device_errors import is_out_of_memory
+from experts.server.hosting.token_ids import check_ids
 from experts.server.parallel.plan import ShardPlan
 
 _Runs = list[tuple[StepCache, list[LayerCall]]]
@@ -247,6 +248,7 @@ class Embedding(_End):
                 raise ValueError(
                     f"position {last} is past the {table.num_embeddings} tokens that this model can take"
                 )
+        check_ids(x, self.tokens.num_embeddings)
         dtype, parts = self.tokens.weight.dtype, self._parts()
         if self._padding is not None and torch.is_grad_enabled():
             parts[self._paths["tokens"]] = _with_padding(self.tokens, self._padding)

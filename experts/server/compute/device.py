@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -11,8 +11,26 @@ from experts.errors import UsageError
 from experts.limits import HOST_MEMORY_BYTES
 from experts.wire.frames import to_bytes
 
-# Only torch's CUDA allocator has an error type of its own: the driver, cuBLAS and MPS have just their words.
-_OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "MPS backend out of memory")
+
+class Traits(NamedTuple):
+    """Where kinds of device differ. The defaults are for a kind that we do not know."""
+
+    checks_indices: bool = False  # a bad one raises, and does no harm
+    thread_safe: bool = False  # another thread may copy to and from it during a turn
+    has_float64: bool = True
+    exact_float32: bool = False  # its kernels do not round to TF32 inside
+    has_cuda_graphs: bool = False
+
+
+TRAITS = {
+    "cpu": Traits(checks_indices=True, thread_safe=True, exact_float32=True),
+    "cuda": Traits(thread_safe=True, has_cuda_graphs=True),
+    "mps": Traits(has_float64=False, exact_float32=True),
+}
+
+
+def traits(device: torch.device) -> Traits:
+    return TRAITS.get(device.type) or Traits()
 
 
 def choose_device(name: str) -> torch.device:
@@ -33,10 +51,29 @@ def memory_bytes(device: torch.device) -> int:
     return HOST_MEMORY_BYTES
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+def prepare_thread(device: torch.device) -> None:
+    """On each thread, before it first computes."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if traits(device).has_cuda_graphs:
+        _compile_without_cuda_graphs()
+
+
+def _compile_without_cuda_graphs() -> None:
+    """They belong to the thread that captured them, and each run overwrites the outputs of the last, which a
+    reply or another client's held graph may still need. torch keeps these settings for each thread.
+    """
+    from torch._inductor import config, cudagraph_utils
+
+    if hasattr(config, "cudagraph_policy"):
+
+        class Never(cudagraph_utils.CUDAGraphPolicy):
+            def should_wrap(self, compiled_graph: object) -> bool:
+                return False
+
+        config.cudagraph_policy = Never()
+    elif hasattr(config.triton, "cudagraph_capture_sizes"):
+        config.triton.cudagraph_capture_sizes = cast(Any, ())
 
 
 def hand_over(result: torch.Tensor) -> torch.Tensor:
@@ -65,6 +102,10 @@ class Clock:
         ended.synchronize()
         return float(started.elapsed_time(ended)) / 1000
 
+    def wait(self) -> None:
+        """Until what is queued has run. Raises if a kernel has failed."""
+        self.stop(self.start())
+
 
 class Generators:
     """The process's random generators, as one device uses them."""
@@ -72,6 +113,8 @@ class Generators:
     def __init__(self, device: torch.device) -> None:
         self.on_cpu, self._device = device.type == "cpu", device
         self._accelerator: Any = None if self.on_cpu else torch.get_device_module(device)
+        # One seed gives other numbers on another kind. A GPU's depend on how many threads it runs.
+        self.kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
     def seed_accelerator(self, seed: int) -> None:
         if self._accelerator:

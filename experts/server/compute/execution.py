@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from experts.errors import Busy, FrameError, GraphLost, NeedsRandomness, WeightsChanged, few
 from experts.kv_cache import shared_in_call
+from experts.scalars import differ
 from experts.server.compute.adapters import HostedAdapter
 from experts.server.compute.device import RandomStream, hand_over
 from experts.server.compute.graphs import Graph, Weigher
@@ -105,6 +106,8 @@ def _read_part(replica: HostedReplica, part: Header) -> Part:
         return Part(replica)
     if len(part) == 3 and type(part.get("rows")) is int:  # and in a mix, its rows
         return Part(replica, part["rows"])
+    if (drew_on := optional(part, "drew_on", str)) not in (None, own := replica.generators.kind):
+        raise Busy(f"the forward drew random numbers on {drew_on:.80}, which its {own} would not repeat")
     floor, version = messages.version(part, "floor"), messages.version(part, "version")
     rows, backward_id = optional(part, "rows", int), optional(part, "backward_id", dict)
     return Part(
@@ -415,11 +418,9 @@ def _moved_buffers(part: Part, after: dict[str, torch.Tensor]) -> dict[str, torc
     if not (is_sync and after and replica.module.training):
         return {}
     own = replica.module.state_dict()
-    return {
-        name: value.detach().cpu()
-        for name, value in after.items()
-        if name in own and value.shape == own[name].shape and (name in given or not value.equal(own[name]))
-    }
+    names = [name for name, value in after.items() if name in own and value.shape == own[name].shape]
+    moved = zip(names, differ([(after[name], own[name]) for name in names]), strict=True)
+    return {name: hand_over(after[name]) for name, has_moved in moved if has_moved or name in given}
 
 
 def _find_reached(parts: Sequence[Part], outputs: Sequence[torch.Tensor]) -> None:

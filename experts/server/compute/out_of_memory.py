@@ -10,7 +10,7 @@ import torch
 
 from experts.errors import Busy, NeedsRandomness
 from experts.server.compute import execution
-from experts.server.compute.device import is_out_of_memory
+from experts.server.compute.device_errors import is_out_of_memory
 from experts.server.compute.execution import Grads, Inputs, Outputs, Program, WeightGrads
 from experts.server.compute.graphs import HeldGraphs
 from experts.server.training.state import add

@@ -1,6 +1,5 @@
 """A long call stops between its experts, forward and backward, so that a chat need not wait for all of it."""
 
-import contextvars
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -47,13 +46,14 @@ class Pauses:
     def _pause(self, *_: Any) -> None:
         if not self._is_due():
             return
+        self._replicas[0].clock.wait()  # or a quick call would be blamed for our kernels
         generators = self._replicas[0].generators
         states, modes = generators.states(), [replica.mode for replica in self._replicas]
         self._applied.close()
         torch.clear_autocast_cache()  # a cast that it keeps may have no gradient, or another call's dtype
         with torch.no_grad(), torch.autocast(self._replicas[0].device.type, enabled=False):
             while self._is_due():
-                self._paused_s += contextvars.Context().run(self._worker.run_quick)
+                self._paused_s += self._worker.run_quick()
                 torch.clear_autocast_cache()  # only the outermost autocast does that as it ends
         apply_all(self._applied, self._adapters)
         generators.restore(states)

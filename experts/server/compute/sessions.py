@@ -233,7 +233,7 @@ def step_whole(
     request: StepRequest, cache: KVCache, arranged: list[int] | None, tensors: Sequence[torch.Tensor]
 ) -> Stepped:
     (hidden, positions), device = tensors, request.program.parts[0].replica.device
-    step = cache.begin(request.rows, request.first, request.starts, positions.to(device))
+    step = cache.begin(request.rows, request.first, request.starts, positions.to(device), request.positions)
     step.order = arranged
     parts, state = request.program.parts, request.random_state
     mixed = [part.adapter for part in parts if part.adapter and part.adapter.choices]
@@ -243,7 +243,13 @@ def step_whole(
     outputs = []  # of neighbouring rows that have the same adapters
     for _, rows in runs_of(list(zip(*(one.choices or () for one in mixed), strict=True))):
         own = Program([_of_row(part, rows.start) for part in parts], chain)
-        piece = Step(cache, request.first + rows.start, request.starts[rows], positions[rows].to(device))
+        piece = Step(
+            cache,
+            request.first + rows.start,
+            request.starts[rows],
+            positions[rows].to(device),
+            request.positions[rows],
+        )
         piece.order, arranged = arranged, None
         output, after = _run(request._replace(program=own), piece, hidden[rows].to(device), state)
         outputs.append(output)
@@ -264,7 +270,7 @@ def step_in_pieces(request: StepRequest, cache: KVCache) -> Stepped:
     cache.begin(request.rows, first, starts, positions)  # the cache needs room for them all
 
     def run(rows: slice) -> torch.Tensor:
-        step = Step(cache, first + rows.start, starts[rows], positions[rows].to(device))
+        step = Step(cache, first + rows.start, starts[rows], positions[rows].to(device), positions[rows])
         try:
             return _run(request, step, request.hidden[rows].to(device, copy=True), None)[0].cpu()
         except NeedsRandomness:  # the pieces would not draw what the whole step does

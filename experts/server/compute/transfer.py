@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from experts.server.compute.device import is_out_of_memory, memory_bytes
+from experts.server.compute.device import memory_bytes
 from experts.wire.frames import Spec
 from experts.wire.pinned import BUDGET_BYTES, PinnedPool
 
@@ -78,7 +78,7 @@ class Transfer:
         return self.pinned.allocate(spec)
 
     def send_ahead(self, tensors: Sequence[torch.Tensor]) -> Upload | None:
-        """None if the budget or the device has no room: the copy is then left to the request's turn."""
+        """None if there is no room or the copy fails: it is then left to the request's turn."""
         upload = Upload(sum(tensor.nbytes for tensor in tensors))
         with self._lock:
             if upload.nbytes + sum(other.nbytes for other in self._waiting) > self._ahead_bytes:
@@ -86,10 +86,8 @@ class Transfer:
             self._waiting.add(upload)
         try:
             upload.tensors = self._streams.upload(tensors)
-        except Exception as error:
+        except Exception:
             upload.nbytes = 0
-            if not is_out_of_memory(error):
-                raise
             return None
         return upload
 

@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from experts.packed import PackedWeight
+from experts.scalars import read_all
 from experts.server.compute import execution
 from experts.server.compute.execution import Inputs, Outputs, Part, Program
 from experts.server.health.module_state import ModuleState, writes_to
@@ -134,11 +135,10 @@ class KnownResult:
     def _sum_weights(self) -> str:
         """Far cheaper than a checksum, which would be due after each step of training."""
         plain = [one.detach() for one in self._tensors() if type(one) in (torch.Tensor, torch.nn.Parameter)]
-        sums = [float(one.sum()) for one in plain if one.is_floating_point() and one.element_size() > 1]
+        sums = [one.sum() for one in plain if one.is_floating_point() and one.element_size() > 1]
         packed = [part for one in self._tensors() if isinstance(one, PackedWeight) for part in one.parts]
-        return repr(
-            [sums, [int(part.sum(dtype=part.dtype)) for part in packed if not part.is_floating_point()]]
-        )
+        sums += [part.sum(dtype=part.dtype) for part in packed if not part.is_floating_point()]
+        return repr(read_all(sums))
 
     def _checksum(self) -> str:
         return identity.checksum(self._tensors())

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import torch
 
-from experts.errors import Busy, one_line
-from experts.server.compute.device import is_out_of_memory
+from experts.errors import Busy, DeviceKilled, one_line
+from experts.server.compute.device_errors import is_inputs_doing, is_out_of_memory
 from experts.server.compute.execution import Inputs, Outputs, Program
 from experts.server.health.known_result import KnownResult
 from experts.server.health.module_state import ModuleState
@@ -47,6 +47,7 @@ class Rechecks:
         self._round_at = self._turn_at = 0.0
         self._give_up_at = math.inf
         self._device_is_right = not self._device_fault()  # one that cannot do the problem is not held to it
+        worker.after_error = self.after_error
 
     def add(self, replica: HostedReplica) -> None:
         """After its trials, and before any call."""
@@ -101,6 +102,21 @@ class Rechecks:
         """These are in doubt."""
         self._urgent.extend(uids)
 
+    def after_error(self) -> DeviceKilled | None:
+        """In the turn of a job that has failed, so that no other runs on a device that it has killed.
+
+        Returns what to tell its caller instead, if the same inputs would kill the next device too.
+        """
+        if self.failure or not (fault := self._lasting_fault()):
+            return None
+        self.fail(fault)
+        return DeviceKilled(fault) if is_inputs_doing(fault) else None
+
+    def fail(self, why: str) -> None:
+        """No job starts after this, and no result is sent."""
+        self.failure = self.failure or why
+        self._worker.stop(0)
+
     def tend(self) -> None:
         """One thread calls this often. It never waits, since the device may hang."""
         if self._job and self._job.wait(0):
@@ -126,8 +142,8 @@ class Rechecks:
             self._round, self._round_at = deque(self._known), began + ROUND_S
         try:
             self._give_up_at = began + _GIVE_UP_S
-            if self._device_is_right and self._device_fault() and (fault := self._device_fault()):
-                self.failure = fault
+            if fault := self._lasting_fault():
+                self.fail(fault)
             while (self._urgent or self._round) and not self.failure and time.monotonic() < began + longest_s:
                 urgent = bool(self._urgent)
                 known = self._known.get((self._urgent if urgent else self._round).popleft())
@@ -135,8 +151,6 @@ class Rechecks:
                     self._recheck(known)
         finally:
             self._give_up_at, self._turn_at = math.inf, began + _REST * (time.monotonic() - began)
-            if self.failure:  # within the turn, so that nothing is computed after it
-                self._worker.stop(0)
 
     def _is_due(self, known: KnownResult) -> bool:
         return time.monotonic() >= known.ran_at + max(_REST * known.cost_s, ROUND_S / 2)
@@ -144,7 +158,8 @@ class Rechecks:
     def _recheck(self, known: KnownResult) -> None:
         self._give_up_at = time.monotonic() + _GIVE_UP_S + 2 * known.cost_s
         try:
-            self.failure = known.fault()
+            if fault := known.fault():
+                self.fail(fault)
         except Exception as error:  # its weights may be behind, or its memory full
             logger.debug("%s was not rechecked: %r", known.program.name, error)
 
@@ -154,6 +169,9 @@ class Rechecks:
         if fits := _size(inputs) <= min(_MAX_INPUT_BYTES, _MAX_KEPT_BYTES - self._kept_bytes):
             self._kept_bytes += _size(inputs)
         return fits
+
+    def _lasting_fault(self) -> str:
+        return self._device_fault() if self._device_is_right and self._device_fault() else ""
 
     def _device_fault(self) -> str:
         """Multiplies integers so small that every precision and order of summation gives them exactly."""

@@ -98,7 +98,8 @@ class CarriedWeights:
             given = field(brought, name, list)
             if not all(type(one) is torch.Tensor and one.is_floating_point() for one in given):
                 raise FrameError("an adapter should be a list of floating-point tensors")
-            tensors = [one.to(replica.device, copy=True) for one in given]  # or they would keep the request
+            # Copies, or they would keep the request.
+            tensors = self._worker.call_beside(lambda: [one.to(replica.device, copy=True) for one in given])
             self._keep(key, version, tensors, tensors)
         return tensors
 

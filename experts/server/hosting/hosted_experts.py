@@ -97,7 +97,7 @@ class HostedExperts:
             return False
         if isinstance(self._modules, dict) and self._device.type != "cpu":
             module = copy.deepcopy(module)  # or the dict would keep it on the device after a drop
-        replica = HostedReplica(uid, module, self._device, self._factory)
+        replica = self._worker.call_beside(lambda: HostedReplica(uid, module, self._device, self._factory))
         twin = next((r for r in self.replicas.values() if r.architecture == replica.architecture), None)
         self._worker.call(lambda: self._prepare(replica, twin))
         self.replicas[uid] = replica

@@ -12,13 +12,15 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from experts.errors import UsageError
 from experts.kv_cache import Step
 from experts.packed import PackedWeight
-from experts.server.compute.device import Clock, Generators
+from experts.server.compute.device import Clock, Generators, traits
 from experts.server.hosting import identity
 from experts.server.hosting.attributes import Memo
 from experts.server.hosting.files import FilesRead
 from experts.server.hosting.layout import describe_layout
+from experts.server.hosting.token_ids import guard_lookups
 from experts.server.schedule.capacity import Speed
 from experts.server.training.state import TrainedReplica
 from experts.swarm.records import origin_of
@@ -64,7 +66,13 @@ class HostedReplica:
         stands_for: identity.Identified | None = getattr(module, "stands_for", None)
         found = stands_for or identity.examine(module, factory, memo=memo)
         self.architecture, self.identity, self.former_identity, self.aspects = found
+        for name, weight in () if traits(device).has_float64 else identity.weights(module).items():
+            if weight.dtype in (torch.float64, torch.complex128):
+                raise UsageError(
+                    f"{name} of {uid} is {weight.dtype}, which {device.type} lacks: give --device cpu"
+                )
         self.module = module.to(device)
+        guard_lookups(module, device)
         self.switch_to(INITIAL)
         self.device = device
         self.on_cpu = device.type == "cpu"

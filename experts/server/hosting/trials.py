@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from experts.errors import NeedsRandomness, UsageError, one_line
+from experts.server.compute.device import traits
 from experts.server.compute.execution import Inputs, Outputs, Program, backward, forward
 from experts.server.hosting.replica import HostedReplica
 from experts.wire.frames import to_bytes
@@ -21,6 +22,7 @@ _MIN_TOKENS = 64  # in the largest trial of a block: fewer say little about a to
 _MAX_TRIAL_BYTES = 64 << 20  # of held graph: the next trial is four times as large, and must fit anywhere
 
 _CHECK_PIECES = (3, 1, 4)  # uneven, so that a module that looks at a row's position fails too
+_TF32_GAP = 0.01  # ten of its roundings: a GPU chooses by a call's size whether to use it
 
 
 def run_all(replica: HostedReplica, rowwise: bool) -> None:
@@ -191,18 +193,20 @@ def _compare_pieces(replica: HostedReplica, training: bool) -> str | None:
         for name, value in whole.items():
             if value.shape[:1] != (sum(_CHECK_PIECES),) or piece[name].shape != (rows, *value.shape[1:]):
                 return f"{name} has shape {list(piece[name].shape)} for {rows} rows"
-            if (gap := gap_between(piece[name], value[start : start + rows])) is not None:
+            if (gap := gap_between(piece[name], value[start : start + rows], replica.device)) is not None:
                 return f"{name} changes by {gap:.3g} when a call is split, so its rows depend on each other"
         start += rows
     return None
 
 
-def gap_between(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
-    """The largest difference, if it is more than another order of summation explains."""
+def gap_between(actual: torch.Tensor, expected: torch.Tensor, device: torch.device) -> float | None:
+    """The largest difference, if it is more than another kernel of the device explains."""
     if not actual.numel():
         return None
     inexact = actual.is_floating_point() or actual.is_complex()
     tolerance = torch.finfo(actual.dtype).eps ** 0.5 if inexact else 0.0
-    ours, theirs = (t.to("cpu", torch.complex128).nan_to_num(0, 0, 0) for t in (actual, expected))
+    if actual.dtype in (torch.float32, torch.complex64) and not traits(device).exact_float32:
+        tolerance = _TF32_GAP
+    ours, theirs = (t.cpu().to(torch.complex128).nan_to_num(0, 0, 0) for t in (actual, expected))
     gap = float((ours - theirs).abs().max())
     return gap if gap > tolerance * float(theirs.abs().max()) else None

@@ -15,8 +15,10 @@ from experts.errors import (
     Busy,
     ConnectionFault,
     ConnectionLost,
+    DeviceKilled,
     ExpertsError,
     FrameError,
+    RankLost,
     Refusal,
     ReplicaFault,
     TimedOut,
@@ -197,8 +199,8 @@ class Connection:
             server.traffic.count(head.op, InterruptedError(), 0.0)  # the client's doing
             raise
         except ExpertsError as error:
-            if fault := server.hosted.rechecks.failure:  # its client must count this as a crash
-                raise ConnectionLost(fault) from None
+            if (fault := server.hosted.rechecks.failure) and not isinstance(error, DeviceKilled | RankLost):
+                raise ConnectionLost(fault) from None  # its client must count this as a crash
             malformed = isinstance(error, FrameError)
             server.traffic.count(head.op, InterruptedError() if malformed else error, 0.0)
             if unread:  # or the client would meet a reset, and never read the reason

@@ -19,7 +19,7 @@ from experts.errors import (
     WeightsChanged,
 )
 from experts.server.compute import execution, out_of_memory, sessions
-from experts.server.compute.device import is_out_of_memory
+from experts.server.compute.device_errors import is_device_error, is_out_of_memory
 from experts.server.compute.execution import Grads, Inputs, Outputs, Program, read_program
 from experts.server.compute.graphs import Graph, HeldGraphs
 from experts.server.compute.pauses import LONG_S, Pauses
@@ -41,8 +41,6 @@ from experts.wire.schema import per_row_inputs
 T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
 
-# torch names a device's own failures from 2.8 on.
-_DEVICE_FAULTS = getattr(torch, "AcceleratorError", ())
 _MAX_BATCHED_ROWS = 64  # a larger call has already spread its fixed cost, and batching would only copy it
 
 
@@ -258,10 +256,7 @@ class RequestHandler:
         return out_of_memory.recover(self._graphs, tensors, versions, whole, in_pieces)
 
     def _send_ahead(self, tensors: Tensors) -> Upload | None:
-        try:
-            return self._transfer.send_ahead(tensors) if self._transfer else None
-        except Exception as error:
-            raise blame("copying the inputs to the device", error, self._graphs) from None
+        return self._transfer.send_ahead(tensors) if self._transfer else None
 
     def _replicas_in(self, header: Header) -> list[HostedReplica]:
         replicas = []
@@ -280,7 +275,7 @@ def blame(where: str, error: BaseException, graphs: HeldGraphs) -> ExpertsError:
     if is_out_of_memory(error):
         graphs.shed()
         return out_of_memory.refusal()
-    if isinstance(error, _DEVICE_FAULTS):
+    if is_device_error(error):
         return ReplicaFault(f"its device failed: {error}")
     if isinstance(error, Refusal | FrameError | RankLost | WeightsChanged | TrainerConflict):
         return type(error)(*error.args)
@@ -334,6 +329,8 @@ def _forward_reply(request: Frame, program: Program, outputs: Outputs, held: boo
         "versions": execution.versions(program),
         "random_state": outputs.random_state,
     }
+    if outputs.random_state:
+        header["drew_on"] = program.parts[0].replica.generators.kind
     if files.any_read:
         header |= _files_read(program)
     if not outputs.buffers:

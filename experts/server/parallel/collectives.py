@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +28,13 @@ def join(folder: str, rank: int, size: int, device: torch.device) -> None:
             backend, f"file://{folder}/ranks", timeout, world_size=size, rank=rank
         )
     )
+
+
+def abort() -> None:
+    """Ends the sums that wait for a lost rank. NCCL would wait for `TIMEOUT_S`."""
+    group: Any = dist.group.WORLD
+    with suppress(AttributeError, RuntimeError):  # an older torch has none, and the server ends anyway
+        group.abort()
 
 
 def broadcast(tensor: torch.Tensor) -> None:

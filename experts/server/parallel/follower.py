@@ -13,8 +13,10 @@ from torch import nn
 
 from experts.errors import RankLost
 from experts.kv_cache import KVCache, Step
-from experts.server.compute.device import Generators
+from experts.server.compute.device import Generators, prepare_thread
+from experts.server.compute.device_errors import is_out_of_memory
 from experts.server.hosting.replica import set_mode
+from experts.server.hosting.token_ids import guard_lookups
 from experts.server.parallel import collectives
 from experts.server.parallel.plan import make_shard, open_whole
 from experts.wire.messages import TrainingMode, Tree, unflatten
@@ -67,7 +69,11 @@ class FailedCommand(NamedTuple):
 
 Command = ForwardCommand | BackwardCommand | BeginStepCommand | DecodeCommand | FailedCommand
 Specs = Sequence[tuple[torch.Size, torch.dtype]]
-FATAL = (RankLost, MemoryError, torch.OutOfMemoryError)  # unlike bad inputs, these may strike one rank alone
+
+
+def is_fatal(error: Exception) -> bool:
+    """Unlike bad inputs, these may strike one rank alone."""
+    return isinstance(error, RankLost) or is_out_of_memory(error)
 
 
 def run_forward(
@@ -89,12 +95,12 @@ class Follower:
         self._step: Step | None = None
         self._modes: dict[str, TrainingMode] = {}
         torch.set_num_threads(config.threads)
-        if config.device.type == "cuda":
-            torch.cuda.set_device(config.device)
+        prepare_thread(config.device)
         for uid in config.modules:
             module, read = open_whole(config.modules, uid)
             if (plan := make_shard(uid, module, read, config.rank, config.size, config.device)).cuts:
                 collectives.connect(module, plan)
+                guard_lookups(module, config.device)
                 self._shards[uid] = module
 
     def execute(self, dropped: Sequence[int], command: Command | None, specs: Specs) -> bool:
@@ -108,10 +114,10 @@ class Follower:
             collectives.broadcast(tensor)
         try:
             self._run(command, tensors)
-        except FATAL:
-            raise
-        except Exception:  # bad inputs fail at the same place on rank 0, which tells the client
-            return False
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            return False  # bad inputs fail at the same place on rank 0, which tells the client
         return True
 
     def _run(self, command: Command | None, tensors: Sequence[torch.Tensor]) -> None:

@@ -29,7 +29,6 @@ from experts.server.hosting.replica import set_mode
 from experts.server.hosting.trials import example_maker, gap_between
 from experts.server.parallel import collectives
 from experts.server.parallel.follower import (
-    FATAL,
     BackwardCommand,
     BeginStepCommand,
     Command,
@@ -37,6 +36,7 @@ from experts.server.parallel.follower import (
     FailedCommand,
     ForwardCommand,
     RankConfig,
+    is_fatal,
     run_forward,
 )
 from experts.server.parallel.plan import make_shard, open_whole
@@ -134,7 +134,13 @@ class RankProcesses:
         self._failure = self._failure or reason
         return RankLost(self.failure)
 
+    def abort(self) -> None:
+        """After a failure: frees rank 0 if it waits in a sum. Any thread may call it."""
+        collectives.abort()
+
     def close(self) -> None:
+        if self.failure:  # or leaving the group would wait for its sums
+            self.abort()
         self._stack.close()
 
     def _hear_all(self, timeout_s: float, reason: str) -> None:
@@ -255,12 +261,13 @@ def in_step(ranks: RankProcesses, command: Command, tensors: Sequence[torch.Tens
         ranks.send(command, tensors)
         try:
             yield
-        except FATAL:
-            raise
         except Exception as error:
-            ranks.agree_on(error)
+            if not is_fatal(error):
+                ranks.agree_on(error)
             raise
-    except FATAL as error:
+    except Exception as error:
+        if not is_fatal(error):
+            raise
         raise ranks.fail(str(error) or "it ran out of memory") from None
 
 
@@ -292,8 +299,9 @@ def _try_whole(uid: str, module: nn.Module) -> tuple[Any, torch.Tensor]:
         made = example_maker(module)(3)
         args = [one + torch.rand_like(one) if one.is_floating_point() else one for one in flatten(made)[1]]
         set_mode(module, False)
+        device = next(module.parameters()).device  # wherever its factory has put it
         with torch.no_grad():
-            return args, module(*[one.clone() for one in args]).cpu()
+            return args, module(*[one.to(device, copy=True) for one in args]).cpu()
     except Exception as error:
         raise UsageError(
             f"--tensor-parallel needs example_inputs(rows) to check {uid} on, which gave {error!r:.200}"
@@ -302,8 +310,9 @@ def _try_whole(uid: str, module: nn.Module) -> tuple[Any, torch.Tensor]:
 
 def _compare(module: Any, args: Any, expected: torch.Tensor) -> None:
     try:
+        device = module.ranks.device
         with torch.no_grad():
-            gap = gap_between(module(*[one.to(module.ranks.device) for one in args]).cpu(), expected)
+            gap = gap_between(module(*[one.to(device) for one in args]).cpu(), expected, device)
         problem = gap and f"its output changes by {gap:.3g}"
     except RankLost:
         raise

@@ -4,6 +4,7 @@ One job or batch runs at a time, because random generators belong to the process
 idle runs on the thread that brought it, which saves two hand-offs; the worker's own thread runs the rest.
 """
 
+import contextvars
 import threading
 import time
 import weakref
@@ -32,10 +33,15 @@ class _Turn(NamedTuple):
 
 
 class Worker:
-    """`prepare` is called once on each thread, before it first computes."""
+    """`prepare` is called once on each thread, before it first computes.
 
-    def __init__(self, prepare: Callable[[], None]) -> None:
-        self._prepare = prepare
+    `after_error` is called in the turn of a job that has failed, and may return a better error for it.
+    """
+
+    def __init__(self, prepare: Callable[[], None], thread_safe: bool = True) -> None:
+        self._prepare, self.thread_safe = prepare, thread_safe
+        self.after_error: Callable[[], Exception | None] = lambda: None
+        self._prepared = contextvars.Context()  # as `prepare` leaves it
         self._queue = FairQueue()
         self._turn: _Turn | None = None
         self._guests: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -93,7 +99,7 @@ class Worker:
             self._guests.add(thread)
         if not job.error:
             cores.computing = thread.native_id or 0
-            job.run()
+            self._run_alone(job)
         self._end_turn([job])
 
     def call(self, function: Callable[[], T]) -> T:
@@ -103,6 +109,10 @@ class Worker:
             raise Busy(f"its device was not free within {CEILING_S:g} s")
         result: T = job.result()
         return result
+
+    def call_beside(self, function: Callable[[], T]) -> T:
+        """For copies to and from the device. They wait for a turn only if it takes one thread at a time."""
+        return function() if self.thread_safe else self.call(function)
 
     def has_quick(self) -> bool:
         """Whether a job waits that may run in a pause of the present turn."""
@@ -119,7 +129,7 @@ class Worker:
                 return 0.0
             jobs, self._is_paused = self._queue.pop(first), True
         try:
-            self._run(jobs)
+            self._prepared.copy().run(self._run, jobs)  # with none of the paused job's variables
         finally:
             paused_s = time.monotonic() - began_at
             with self._lock:
@@ -157,6 +167,7 @@ class Worker:
             for job in jobs:
                 job.error = ReplicaFault(f"it cannot compute on a new thread: {error!r:.200}")
             return False
+        self._prepared = contextvars.copy_context()
         return True
 
     def _next(self) -> list[QueuedTask]:
@@ -181,9 +192,17 @@ class Worker:
             if self._stopped or (stale and job.caller and job.caller.abandoned()):
                 job.error = Busy("the call was cancelled")
         live = [job for job in jobs if not job.error]
-        if len(live) < 2 or not _run_together(live):
-            for job in live:
-                job.run()
+        if len(live) > 1:
+            if _run_together(live):
+                return
+            self.after_error()  # none of them can be told that it alone is to blame
+        for job in live:
+            self._run_alone(job)
+
+    def _run_alone(self, job: QueuedTask) -> None:
+        job.run()
+        if job.error:
+            job.error = self.after_error() or job.error
 
     def _end_turn(self, jobs: Sequence[QueuedTask]) -> None:
         with self._lock:

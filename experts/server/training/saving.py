@@ -82,13 +82,13 @@ class Checkpoints:
             return None
         return state if owner.uid == uid else None
 
-    def save_now(self, first: Container[str]) -> list[str]:
-        """Ends the periodic saves, and waits for no running call. Returns what went wrong."""
+    def save_now(self, first: Container[str], is_last: bool = False) -> list[str]:
+        """Ends the periodic saves, and returns what went wrong. On most devices it waits for no call."""
         self._stopped = True
         savers = [self._savers[uid] for uid in sorted(self.unsaved(), key=lambda uid: uid not in first)]
         _begin_round(savers)
         for saver in savers:
-            saver.save()
+            saver.save(None if self._worker.thread_safe or is_last else self._worker.call)
         return [saver.failure for saver in savers if saver.failure]
 
     def unsaved(self) -> list[str]:
@@ -97,7 +97,9 @@ class Checkpoints:
 
     def save_last(self) -> None:
         """Call it once no step or reply can follow. Tries every replica, then raises CheckpointError."""
-        if failures := self.save_now(()) + [one.loss for one in self._savers.values() if one.loss]:
+        if failures := self.save_now((), is_last=True) + [
+            one.loss for one in self._savers.values() if one.loss
+        ]:
             more = f" (and {len(failures) - 1} more experts)" if len(failures) > 1 else ""
             raise CheckpointError(failures[0] + more)
 

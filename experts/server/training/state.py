@@ -10,6 +10,8 @@ from torch import nn
 
 from experts.errors import ReplicaFault, UsageError
 from experts.packed import PackedWeight
+from experts.scalars import differ
+from experts.server.compute.device import traits
 from experts.server.hosting import identity
 from experts.stepping import KIND, OPTIMIZERS, StepWatch
 from experts.wire.frames import DTYPE_NAMES, Header
@@ -29,7 +31,7 @@ SPOILED = Version(-1)  # of weights that a failed step has left: older than any 
 
 
 class TrainState:
-    """A module and its optimizer. Touching the weights needs the device's turn, except in `checksum`."""
+    """A module and its optimizer. Touching the weights needs the device's turn."""
 
     def __init__(self, module: nn.Module, make_optimizer: MakeOptimizer, given: Sequence[str] = ()) -> None:
         named = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
@@ -52,7 +54,6 @@ class TrainState:
         self._given = list(given)
         self._others: dict[str, torch.optim.Optimizer] = {}  # that trainers have named
         self.spoiled = False  # a step or a load failed midway
-        self._changing = threading.Lock()
 
     def describe(self) -> dict[str, Any]:
         """What a trainer needs to build its parameter groups."""
@@ -65,17 +66,21 @@ class TrainState:
 
     def buffer_changes(self, after: Mapping[str, torch.Tensor]) -> Sums:
         """How one forward moved the buffers, each followed by a 1 that counts the calls in a sum."""
+        pairs = {
+            slot: (after[name].detach(), old)
+            for slot, name in enumerate(self.buffer_names, len(self.parameters))
+            if (old := self.module.get_buffer(name)).shape == after[name].shape
+        }
         changes = {}
-        for slot, name in enumerate(self.buffer_names, len(self.parameters)):
-            old, new = self.module.get_buffer(name), after[name].detach()
-            if new.shape == old.shape and not torch.equal(new, old):
-                change = (new.cpu().double() - old.cpu().double()).flatten()
+        for (slot, (new, old)), has_moved in zip(pairs.items(), differ(list(pairs.values())), strict=True):
+            if has_moved:
+                change = (_widened(new) - _widened(old)).flatten()
                 changes[slot] = torch.cat([change, change.new_ones(1)])
         return changes
 
     def step(self, sums: Sums, scale: float, groups: Sequence[Settings] = (), plan: Plan = ()) -> None:
         """One optimizer step on `sums * scale`. A `plan` says how for each weight, with one of `groups`."""
-        with self._changing, torch.no_grad():
+        with torch.no_grad():
             watch = None
             steps = {slot: step for slot, step in enumerate(plan) if step}
             kind = groups[next(iter(steps.values())).group].get(KIND) if steps else None
@@ -100,8 +105,9 @@ class TrainState:
             for slot, name in enumerate(self.buffer_names, len(self.parameters)):
                 if (total := sums.get(slot)) is not None:
                     buffer = self.module.get_buffer(name)
-                    moved = buffer.cpu().double() + (total[:-1] / total[-1]).view(buffer.shape)
-                    buffer.copy_(moved if buffer.is_floating_point() else moved.round())
+                    wide = _widened(buffer)
+                    moved = wide + (total[:-1] / total[-1]).view(buffer.shape).to(wide.device)
+                    buffer.copy_((moved if buffer.is_floating_point() else moved.round()).to(buffer.dtype))
             self.spoiled = False
 
     def weights(self, keys: Sequence[str] | None = None) -> dict[str, Any]:
@@ -142,32 +148,28 @@ class TrainState:
         by_name = dict(zip(self.names, self.parameters, strict=True))
         if unknown := sorted(set(moments or ()) - set(by_name)):
             raise ValueError(f"the optimizer state is for {unknown[0]}, which the expert does not train")
-        with self._changing:
-            self.spoiled = True
-            if moments is not None and not merge:
-                position = {
-                    id(w): i for i, w in enumerate(w for group in self._groups for w in group["params"])
+        self.spoiled = True
+        if moments is not None and not merge:
+            position = {id(w): i for i, w in enumerate(w for group in self._groups for w in group["params"])}
+            state = {
+                position[id(by_name[name])]: value for name, value in moments.items() if KIND not in value
+            }
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+            self._groups = self.optimizer.param_groups
+        for name, value in (moments or {}).items():
+            if KIND in value:  # which the server's own optimizer might misread. Counters stay on the CPU
+                weight = by_name[name]
+                self.optimizer.state[weight] = {
+                    key: one.to(weight.device) if getattr(one, "ndim", 0) else one
+                    for key, one in value.items()
                 }
-                state = {
-                    position[id(by_name[name])]: value for name, value in moments.items() if KIND not in value
-                }
-                self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
-                self._groups = self.optimizer.param_groups
-            for name, value in (moments or {}).items():
-                if KIND in value:  # which the server's own optimizer might misread. Counters stay on the CPU
-                    weight = by_name[name]
-                    self.optimizer.state[weight] = {
-                        key: one.to(weight.device) if getattr(one, "ndim", 0) else one
-                        for key, one in value.items()
-                    }
-            if weights is not None:
-                self.module.load_state_dict(weights, strict=False)
-            self.spoiled = False
+        if weights is not None:
+            self.module.load_state_dict(weights, strict=False)
+        self.spoiled = False
 
     def checksum(self) -> str:
-        """Of the weights. Any thread may ask; a step waits for it."""
-        with self._changing:
-            return fingerprint(dict(self.module.state_dict()))
+        """Of the weights."""
+        return fingerprint(dict(self.module.state_dict()))
 
     def _optimizer_named(self, kind: str | None) -> torch.optim.Optimizer:
         """All of them keep their moments in the state of the server's own."""
@@ -256,8 +258,14 @@ def _check_settings(given: Settings, own: Settings) -> None:
             raise TypeError(f"the setting {key} should be like {usual!r:.80}, not {value!r:.80}")
 
 
+def _widened(buffer: torch.Tensor) -> torch.Tensor:
+    return (buffer if traits(buffer.device).has_float64 else buffer.cpu()).double()
+
+
 def add(total: Sums, more: Sums) -> Sums:
-    return {**total, **{slot: total[slot] + part if slot in total else part for slot, part in more.items()}}
+    """On the devices of `total`: a pool's sum is on the host, and a replica's own on its device."""
+    both = {slot: total[slot] + part.to(total[slot].device) for slot, part in more.items() if slot in total}
+    return {**total, **more, **both}
 
 
 def copy_to_host(value: T) -> T:

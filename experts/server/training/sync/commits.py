@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,6 +18,7 @@ from experts.server.training.peers import PoolPeers
 from experts.server.training.saving import Checkpoints
 from experts.server.training.state import SPOILED, Sums, copy_to_host, fingerprint, sign
 from experts.server.training.sync.all_reduce import AllReduce, Commands, serve_pull
+from experts.server.training.sync.drift import drift_digest
 from experts.server.training.sync.replica import Claim, Lease, SyncReplica
 from experts.wire import messages
 from experts.wire.frames import Frame, Header, Op
@@ -50,7 +52,6 @@ class Commits:
         self._op_byte_s: dict[Op, float] = {}  # the last time; a turn that takes far longer counts as stuck
         self._leases: WeakValueDictionary[Claim, Lease] = WeakValueDictionary()
         self._lock = threading.Lock()
-        self._auditor: threading.Thread | None = None
 
     def plan(self, request: Frame, replicas: Mapping[str, SyncReplica]) -> Task:
         common, each = read_request(request, len(replicas))
@@ -207,10 +208,8 @@ class Commits:
                 cause = f"{type(error).__name__}: {one_line(error):.300}"
                 logger.error("the step of %s failed midway (%s), so its state is given up", uid, cause)
                 answers.append({"applied": False, "spoiled": cause})
-        if common.get("audit") and not (self._auditor and self._auditor.is_alive()):
-            audited = [replica for replica, _ in asked.values()]
-            self._auditor = threading.Thread(target=_audit, args=[audited], name="experts-audit", daemon=True)
-            self._auditor.start()
+        for replica, _ in asked.values() if common.get("audit") else ():
+            _audit(replica)
         return answers
 
 
@@ -247,10 +246,7 @@ def _has_weights(replica: SyncReplica, weights: Mapping[str, Any] | None) -> boo
     return weights is not None and fingerprint([weights.get(key) for key in own]) == fingerprint(dict(own))
 
 
-def _audit(replicas: list[SyncReplica]) -> None:
-    for replica in replicas:
-        version = replica.version
-        checksum = replica.train_state.checksum()
-        with replica.changed:  # a step holds this until it has renamed the weights
-            if replica.version == version:
-                replica.audit = (version, checksum)
+def _audit(replica: SyncReplica) -> None:
+    weights = messages.flatten(dict(replica.train_state.module.state_dict()))[1]
+    with suppress(MemoryError, RuntimeError):  # the step stands, and the next audit may find room
+        replica.audit = (replica.version, drift_digest(weights))

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.errors import Behind, TrainerConflict, WeightsChanged
+from experts.scalars import read_all
+from experts.server.compute.device import traits
 from experts.server.training.state import SPOILED, State, Sums, TrainedReplica, TrainState, add
 from experts.server.training.sync.order_book import OrderBook
 from experts.wire.frames import Header
@@ -254,6 +256,10 @@ class SyncReplica(TrainedReplica):
                 if not self.kept or self.kept.version != Version.read(carry[0]):
                     return {"sealed": False, "in_step": True, "forgot": True}
                 own = add(own, _weighted(self.kept.total, carry[1]))
+            if not command["alone"]:  # peers pull from other threads
+                own = {
+                    slot: one if traits(one.device).thread_safe else one.cpu() for slot, one in own.items()
+                }
             self.round = ReduceRound(version, own)
             reply: dict[str, Any] = {
                 "sealed": True,
@@ -285,12 +291,14 @@ class SyncReplica(TrainedReplica):
 
     def norms(self, total: Sums) -> list[float]:
         """The 2-norm of each parameter's gradient, or 0 if it has none."""
-        return [
-            0.0
-            if part is None
-            else float(torch.linalg.vector_norm(part.float() if part.element_size() < 4 else part))
-            for part in map(total.get, range(len(self.train_state.parameters)))
-        ]
+        slots = range(len(self.train_state.parameters))
+        norms = {
+            slot: torch.linalg.vector_norm(part.float() if part.element_size() < 4 else part)
+            for slot, part in total.items()
+            if slot in slots
+        }
+        found = dict(zip(norms, read_all(list(norms.values())), strict=True))
+        return [found.get(slot, 0.0) for slot in slots]
 
     def gradient(self, commit: Sequence[int], slot: int) -> torch.Tensor | None:
         """One parameter's part of the pool's sum in that commit."""
