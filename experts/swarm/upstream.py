@@ -9,7 +9,6 @@
 import asyncio
 import multiprocessing
 import os
-import random
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -47,12 +46,8 @@ multiprocessing.set_start_method(_start_method, force=True)
 
 _REPLY_S = 2.0  # a live DHT holds the lock for one write to a pipe
 _MAX_DEPTH = 16  # a record has two levels
-PING_PERIOD_S = 2.0  # the period of announcements, so that a node that returns misses at most one
-PINGS_PER_ROUND = 3  # pings a round beyond the entry points: a bucket of 20 is covered in about a minute
-REMEMBERED_PEERS = 20  # one of hivemind's buckets
 
 _background: set[asyncio.Task[Any]] = set()  # asyncio holds tasks weakly; hivemind's 3 s bounds these
-_patched = False
 
 
 class TooDeep(Exception):
@@ -92,13 +87,14 @@ def make_reads_block(dht: DHT) -> None:
         os.set_blocking(pipe.fileno(), True)
 
 
-def patch_node(dht: DHT, node: DHTNode) -> None:
-    """Runs in the DHT's process. Only the first call does anything."""
-    global _patched
-    if not _patched:
-        _patched = True
-        node.protocol.serializer = SafeMsgpack
-        spawn(_keep_in_touch(dht, node))
+def patch_node(node: DHTNode) -> None:
+    """Runs in the DHT's process."""
+    node.protocol.serializer = SafeMsgpack
+
+
+async def dial(node: DHTNode, address: str) -> None:
+    place, _, name = address.rpartition("/p2p/")
+    await node.p2p._client.connect(PeerID.from_base58(name), [Multiaddr(place)])
 
 
 async def hang_up(dht: DHT, node: DHTNode) -> None:
@@ -112,21 +108,3 @@ def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     _background.add(task)
     task.add_done_callback(_background.discard)
     return task
-
-
-async def _keep_in_touch(dht: DHT, node: DHTNode) -> None:
-    """Ping a few peers for ever.
-
-    hivemind drops a peer after one missed reply and never rejoins, so a pause would cut us off for good.
-    And a node that asks nothing of anyone would hand out the names of dead peers for ever.
-    """
-    entry_points = [PeerID.from_base58(Multiaddr(peer)["p2p"]) for peer in dht.initial_peers or ()]
-    remembered: list[PeerID] = []
-    while node.is_alive:
-        current = list(node.protocol.routing_table.peer_id_to_uid)
-        remembered = list(dict.fromkeys(current + remembered))[:REMEMBERED_PEERS]
-        everyone = list({*current, *remembered})
-        called = random.sample(everyone, min(len(everyone), PINGS_PER_ROUND)) if current else everyone
-        for peer in {*entry_points, *called}:
-            spawn(node.protocol.call_ping(peer))
-        await asyncio.sleep(PING_PERIOD_S)

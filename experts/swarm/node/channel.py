@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from experts.errors import SwarmError, UsageError
 from experts.secret import Secret, find_secret
-from experts.swarm.node import lifetime
+from experts.swarm.node import lifetime, rejoin
 from experts.swarm.upstream import DHT, DHTNode, make_reads_block, patch_node
 
 MAX_UNANSWERED = 16  # each holds two descriptors until the DHT reads it; a healthy one has two or three
@@ -119,7 +119,8 @@ async def _serve(
 ) -> tuple[T | None, str | None]:
     try:
         lifetime.adopt(node, owner_pid)
-        patch_node(dht, node)
+        patch_node(node)
+        rejoin.start(dht, node)
         return await work(dht, node, **kwargs), None
     except Exception as error:  # hivemind would print its traceback
         return None, repr(error)

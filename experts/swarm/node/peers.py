@@ -35,6 +35,13 @@ def parse_peers(peers: str | Sequence[str]) -> list[Peer]:
     return [_parse(word) for word in dict.fromkeys(words)]
 
 
+def as_peer(address: str) -> Peer | None:
+    """None unless it names a TCP port, as an address through a libp2p relay does not."""
+    with contextlib.suppress(UsageError):
+        return _parse(address)
+    return None
+
+
 def _parse(address: str) -> Peer:
     malformed = UsageError(
         f"{address!r} is not a peer address: expected /ip4/HOST/tcp/PORT/p2p/PEER_ID, "
@@ -50,14 +57,15 @@ def _parse(address: str) -> Peer:
     return Peer(address, match[2], int(match[3]), match[4])
 
 
-def answering(peers: Sequence[Peer]) -> list[Peer]:
+def answering(peers: Sequence[Peer], timeout_s: float | None = None) -> list[Peer]:
     """The peers that greet us as libp2p nodes. Raises SwarmError if there are none.
 
     Left to itself, p2pd waits out every frozen peer and does not say which address failed.
     """
-    faults: dict[Peer, str | None] = dict.fromkeys(peers, f"no answer in {PROBE_TIMEOUT_S:g} s")
+    timeout_s = PROBE_TIMEOUT_S if timeout_s is None else timeout_s
+    faults: dict[Peer, str | None] = dict.fromkeys(peers, f"no answer in {timeout_s:g} s")
     results: queue.SimpleQueue[tuple[Peer, str | None]] = queue.SimpleQueue()
-    deadline = time.monotonic() + PROBE_TIMEOUT_S
+    deadline = time.monotonic() + timeout_s
     for peer in peers:  # on threads, since looking up a name cannot be given a deadline
         threading.Thread(target=_probe, args=[peer, results], name="experts-probe", daemon=True).start()
     with contextlib.suppress(queue.Empty):

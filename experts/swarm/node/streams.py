@@ -9,7 +9,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from experts.errors import ConnectionFault
+from experts.errors import ConnectionFault, SwarmError
+from experts.swarm.node.peers import PROBE_TIMEOUT_S, answering, as_peer
 from experts.swarm.upstream import Multiaddr, PeerID, p2pd_pb2
 
 PROTOCOL = "/balanced-experts/frames/1"
@@ -17,6 +18,9 @@ RELAY_PROTOCOL = "/balanced-experts/relay/1"  # a line with a peer's id, then RE
 RELAYED = b"+"
 LOCAL_S = 5.0  # for what p2pd can answer by itself
 _MAX_MESSAGE_BYTES = 1 << 16  # its answers hold an address or an error
+_MAX_LOST = 4096  # four times the largest swarm that we plan for
+
+_lost: set[tuple[str, str]] = set()  # each daemon's addresses whose last dial failed
 
 
 def open_stream(daemon: str, address: str, deadline: float, protocol: str = PROTOCOL) -> socket.socket:
@@ -26,8 +30,17 @@ def open_stream(daemon: str, address: str, deadline: float, protocol: str = PROT
         peer, packed = PeerID.from_base58(name), Multiaddr(place).to_bytes()
     except Exception:  # each of the codecs has errors of its own
         raise ConnectionFault(f"its libp2p address is malformed: {address!r:.200}") from None
+    if (daemon, address) in _lost and not _is_back(daemon, peer, address, deadline):
+        raise ConnectionFault(f"libp2p cannot reach it: {place} does not answer")
+    if len(_lost) >= _MAX_LOST:
+        _lost.clear()
     connect = p2pd_pb2.ConnectRequest(peer=peer.to_bytes(), addrs=[packed], timeout=_left_s(deadline))
-    _request(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.CONNECT, connect=connect), deadline).close()
+    try:
+        _request(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.CONNECT, connect=connect), deadline).close()
+    except ConnectionFault:
+        _lost.add((daemon, address))
+        raise
+    _lost.discard((daemon, address))
     return open_to(daemon, peer, protocol, deadline)
 
 
@@ -64,11 +77,31 @@ def greet_stream(sock: socket.socket) -> str:
     return str(PeerID(p2pd_pb2.StreamInfo.FromString(_read_message(sock)).peer))
 
 
+def _is_back(daemon: str, peer: PeerID, address: str, deadline: float) -> bool:
+    """Asked before another dial, since each failed one makes p2pd shun the address longer: see rejoin.py."""
+    if (target := as_peer(address)) is None:
+        return True
+    try:
+        sock, listed = _exchange(daemon, p2pd_pb2.Request(type=p2pd_pb2.Request.LIST_PEERS), deadline)
+    except ConnectionFault:  # the list is too long, or p2pd is gone
+        return True
+    sock.close()
+    if any(one.id == peer.to_bytes() for one in listed.peers):  # perhaps by another address
+        return True
+    with suppress(SwarmError):
+        return bool(answering([target], min(PROBE_TIMEOUT_S, deadline - time.monotonic())))
+    return False
+
+
 def _left_s(deadline: float) -> int:
     return max(1, math.floor(deadline - time.monotonic()))
 
 
 def _request(daemon: str, request: Any, deadline: float) -> socket.socket:
+    return _exchange(daemon, request, deadline)[0]
+
+
+def _exchange(daemon: str, request: Any, deadline: float) -> tuple[socket.socket, Any]:
     sock = socket.socket(socket.AF_UNIX)
     try:
         sock.settimeout(max(0.001, deadline - time.monotonic()))
@@ -86,7 +119,7 @@ def _request(daemon: str, request: Any, deadline: float) -> socket.socket:
         if isinstance(error, OSError):
             raise ConnectionFault(f"libp2p cannot reach it: {error}") from None
         raise
-    return sock
+    return sock, response
 
 
 def _read_message(sock: socket.socket) -> bytes:
