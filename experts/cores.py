@@ -2,7 +2,7 @@
 
 Between two operations they spin, by default for milliseconds. That suits a process that has the cores to
 itself, and makes those that share them many times slower. We change how they wait, and their number only
-for a kernel whose last bits do not depend on it. A user who has set how they wait is left alone.
+to fit a CPU quota, or for a kernel whose last bits do not depend on it. A user's own settings are left alone.
 
 Importing this does not import torch, whose runtime reads the environment as it loads.
 """
@@ -16,11 +16,12 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
+from experts import limits
+
 # 10,000 spins, about 0.3 ms, outlast the Python between a block's operations. With ACTIVE, libgomp cuts
 # them to 1,000 and not to 100 while the process has more threads than cores: see `tend`.
 _OURS = {"GOMP_SPINCOUNT": "10000", "OMP_WAIT_POLICY": "ACTIVE"}
 _SETTINGS = (*_OURS, "KMP_BLOCKTIME")
-_CORES = os.cpu_count() or 1
 _LOOK_S = 0.1
 _CROWDED = 0.6  # a thread's wait for a core, over its time on one. Turns cost up to 0.3, and a rival 0.85
 _HOLD_S = 2.0  # short spins hide most of that sign, so they last this long before we look again
@@ -39,6 +40,19 @@ def environment() -> dict[str, str]:
     if any(name in os.environ for name in _SETTINGS):
         return {}
     return {**_OURS, "KMP_BLOCKTIME": "1"}  # for LLVM's and Intel's runtimes, which would then never sleep
+
+
+def fit_threads() -> int | None:
+    """For a process of our own: torch starts a thread for each core, whatever its quota.
+
+    Returns their number, if it has changed that.
+    """
+    import torch
+
+    if torch.get_num_threads() <= limits.CORES or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
+        return None
+    torch.set_num_threads(limits.CORES)
+    return limits.CORES
 
 
 @cache
@@ -62,7 +76,7 @@ def divided(servers: int) -> Iterator[None]:
     import torch
 
     threads = torch.get_num_threads()  # not OpenMP's, which torch replaces when a thread first computes
-    _libraries.omp_set_num_threads(max(1, min(threads, _CORES // servers)))  # torch's own empties caches
+    _libraries.omp_set_num_threads(max(1, min(threads, limits.CORES // servers)))  # torch's empties caches
     try:
         yield
     finally:

@@ -12,13 +12,16 @@ setup() {
     if [[ -x $bin/python && -f $stamp && $(<"$stamp") == "$wanted" ]]; then
         return
     fi
-    if ! "$bin/python" -m pip --version >/dev/null 2>&1; then
-        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
-            echo "error: $python is not Python 3.10 or newer: set PYTHON to one that is" >&2
-            exit 1
-        fi
-        "$python" -m venv "$root/.venv" >&2
+    local minor=10 advice="set PYTHON to one that is"
+    [[ -z $extra ]] || minor=11 # each extra has peft, which needs it
+    if "$bin/python" -m pip --version >/dev/null 2>&1; then
+        python=$bin/python advice="remove $root/.venv, and $advice"
     fi
+    if ! "$python" -c "import sys; sys.exit(sys.version_info < (3, $minor))"; then
+        echo "error: $python is not Python 3.$minor or newer: $advice" >&2
+        exit 1
+    fi
+    [[ $python == "$bin/python" ]] || "$python" -m venv "$root/.venv" >&2
     echo "Installing into $root/.venv. The first time takes a few minutes." >&2
     (cd "$root" && "$bin/python" -m pip install --quiet --no-compile --constraint scripts/constraints.txt \
         --editable ".${extra:+[$extra]}" >&2)

@@ -104,7 +104,7 @@ def pytest_configure(config):
         # Linux shares the cores among sessions, and each server has its own: in one, workers would starve.
         os.setsid()
         return
-    # Killed servers leave their temporary files. The name is short since sockets live below it.
+    # Killed scripts and browsers leave their temporary files. The name is short since sockets live below it.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", tempfile.gettempdir())  # tmp_path outlasts the run
     os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="experts-", dir="/tmp")
     # After multiprocessing has removed its own folder, at priority -100, and never in a fork.

@@ -1,5 +1,7 @@
 """The wheel holds what an install needs, and nothing else."""
 
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -25,3 +27,17 @@ def test_the_wheel_has_three_typed_packages_the_command_and_the_licence(tmp_path
     assert {name for name in names if ".dist-info/" not in name} == sources | markers | page
     assert b"experts = experts_cli.main:main" in metadata["entry_points.txt"]
     assert "licenses/LICENSE" in metadata
+
+
+def test_the_scripts_refuse_python_3_10_for_an_extra_before_installing_anything(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    old = tmp_path / "python"
+    old.write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" -c "import sys; sys.version_info = (3, 10, 13); $2"\n'
+    )
+    old.chmod(0o700)
+    env = os.environ | {"PYTHON": str(old)}
+    result = subprocess.run([tmp_path / "scripts/test"], env=env, capture_output=True, text=True, timeout=30)
+    assert result.returncode == 1 and "is not Python 3.11 or newer" in result.stderr
+    assert not (tmp_path / ".venv").exists()

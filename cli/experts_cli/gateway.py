@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from experts import cores
 from experts.errors import ExpertsError, UsageError
 from experts.gateway.api.access import Access, read_origins
 from experts.gateway.limits import Limits
@@ -79,6 +80,7 @@ def gateway(
         from experts.http import HttpServer
         from experts.local.swarm import LocalServer, LocalSwarm
 
+    cores.fit_threads()
     with ExitStack() as stack:
         http = stack.enter_context(HttpServer(host, port))
         own: list[LocalServer] = []

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from experts import cores
 from experts.errors import UsageError
 from experts.gateway.limits import GREEDY_BELOW
 from experts.importing import importing
@@ -68,6 +69,7 @@ def generate(
             from experts.models.decoding import load_for_decoding
             from experts.models.tokenizer import Detokenizer, encode_chat, end_tokens, load_tokenizer
 
+        cores.fit_threads()
         remote = {"wait_timeout": wait_timeout}
         lm = load_for_decoding(
             model,

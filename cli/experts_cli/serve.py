@@ -1,5 +1,6 @@
 """`experts serve`."""
 
+import logging
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from experts_cli.running import (
     require_consent,
     run_until_signal,
 )
+
+logger = logging.getLogger("experts.serve")
+logger.setLevel(logging.INFO)  # the others stay quiet until the ready line
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,7 @@ def serve(
             server = Server(dht, lambda: source(dht), options)
         with server:
             server.freeze_garbage_collection()
+            logger.info("serving %s", server.describe())
             run_until_signal(addresses(dht), server.metrics.url if server.metrics else None, server.check)
             exit_within(options.drain_timeout_s, server.unsaved)
     finally:

@@ -225,7 +225,7 @@ class Batch:
             return []
         lengths, kept = dict(zip(self._rows, self._decoder.lengths(), strict=True)), list[CachedPrefix]()
         row_bytes, token_bytes = self._decoder.unit_bytes()
-        room_bytes = self._limits.prefix_cache_bytes // max(1, len(self._batches))
+        room_bytes = self._limits.prefix_budget_bytes // max(1, len(self._batches))
         for prefix in idle:
             nbytes, is_fresh = (
                 row_bytes + lengths[prefix] * token_bytes,
@@ -273,7 +273,7 @@ class Batch:
         return self._rows[len(self._running) :]
 
     def _reuses(self) -> bool:
-        return self._limits.prefix_cache_bytes > 0 and self._decoder.reuses_prefixes()
+        return self._limits.prefix_budget_bytes > 0 and self._decoder.reuses_prefixes()
 
     def _prefix_of(self, job: GenerationJob) -> CachedPrefix:
         return self._decoder.prefix_of(job.adapter, job.tokens)

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 
+from experts.limits import HOST_MEMORY_BYTES
+
 GREEDY_BELOW = 1e-3  # a temperature this low would only overflow, and its limit is greedy anyway
 
 _BYTES_PER_TOKEN = 32  # a token of a few characters, each escaped in JSON
 _LEAST_BODY_BYTES = 1 << 20
+_PREFIX_BYTES = min(2 << 30, HOST_MEMORY_BYTES // 8)
 _USUAL_TOKENS = 32_768  # of a prompt, and of an answer, for a model that has no limit of its own
 
 
@@ -16,12 +19,12 @@ class Limits:
     max_new_tokens: int | None = field(
         default=None, metadata={"min": 1, "help": "The longest answer. Default: the model's context."}
     )
-    prefix_cache_bytes: int = field(
-        default=2 << 30,
+    prefix_cache_bytes: int | None = field(
+        default=None,
         metadata={
             "min": 0,
             "metavar": "SIZE",
-            "help": "Kept here for finished requests. 0 reuses no prompt.",
+            "help": "Kept here for finished requests. 0 reuses no prompt. Default: 1/8 of RAM, up to 2 GiB.",
         },
     )
     max_input_tokens: int | None = field(
@@ -30,6 +33,10 @@ class Limits:
     max_body_bytes: int | None = field(
         default=None, metadata={"metavar": "SIZE", "help": "The largest request. Default: fits the context."}
     )
+
+    @property
+    def prefix_budget_bytes(self) -> int:
+        return _PREFIX_BYTES if self.prefix_cache_bytes is None else self.prefix_cache_bytes
 
     def context_without_a_model_limit(self) -> int:
         return (self.max_input_tokens or _USUAL_TOKENS) + (self.max_new_tokens or _USUAL_TOKENS)

@@ -84,8 +84,9 @@ class Server(Closing):
                 stack.callback(lambda: self.metrics.close() if self.metrics else None)
             cores.take_charge()
             self.device = choose_device(options.device)
+            fitted = None if options.threads else cores.fit_threads()
             shared = max(1, torch.get_num_threads() // options.tensor_parallel)
-            self._threads = options.threads or (shared if options.tensor_parallel > 1 else None)
+            self._threads = options.threads or (shared if options.tensor_parallel > 1 else fitted)
             self._prepare_thread()
             make_optimizer = None if options.train == "frozen" else optimizer_maker(options)
             modules, factory = make_experts()
@@ -143,6 +144,23 @@ class Server(Closing):
                 stack.callback(self._placer.close)
                 self._placer.start()
             self._stack = stack.pop_all()
+
+    def describe(self) -> str:
+        """For its log: what an operator checks first."""
+        replicas = list(self.replicas.values())
+        dtypes = {
+            str(weight.dtype).removeprefix("torch.")
+            for replica in replicas
+            for weight in replica.module.parameters()
+            if weight.is_floating_point()
+        }
+        packings = {replica.origin.packing for replica in replicas} - {""}
+        dtype = ",".join(sorted(dtypes | packings)) or "none"
+        return (
+            f"id={self.options.id} device={self.device} dtype={dtype} "
+            f"experts={len(replicas)} threads={torch.get_num_threads()} "
+            f"memory={memory_bytes(self.device) / 2**30:.1f}GiB"
+        )
 
     def freeze_garbage_collection(self) -> None:
         """For a process that only serves. Searching thousands of experts for garbage slows each commit."""

@@ -87,6 +87,11 @@ def make_reads_block(dht: DHT) -> None:
         os.set_blocking(pipe.fileno(), True)
 
 
+def put_sockets_in(folder: str) -> None:
+    """For every p2pd, and client of one, that this process starts. hivemind has no setting for it."""
+    P2P._UNIX_SOCKET_PREFIX = f"/unix{folder}/"
+
+
 def patch_node(node: DHTNode) -> None:
     """Runs in the DHT's process."""
     node.protocol.serializer = SafeMsgpack

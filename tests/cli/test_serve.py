@@ -1,6 +1,7 @@
 """One `experts dht` and two `experts serve`, shared by the tests in order; the last two end the servers."""
 
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import torch
 
 from experts import BalancedRemoteExpert, connect
 from experts.server.hosting.loading import build
+from experts.swarm.records.discover import Directory
 from tests.cli import hosted
 from tests.cli.processes import EXPERTS, TIMEOUT_S, Process, free_port
 from tests.helpers import eventually
@@ -99,6 +101,12 @@ def test_garbage_costs_one_line_and_the_server_stays_up(swarm, garbage):
     assert_like_local(swarm.clients[""], "ffn.", 0, build(hosted.make, ARGUMENTS, "ffn.0", 7))
     (line,) = swarm.seeded.stderr.removeprefix(before).splitlines()
     assert "dropped the connection" in line
+
+
+def test_a_server_logs_its_id_device_and_dtype(swarm):
+    (record,) = Directory.of(swarm.clients[""]).pools()["ffn.0"]
+    expected = rf"INFO serving id={record.id} device={record.device}\S* dtype=float32 experts=3 threads=1 "
+    assert re.search(expected, swarm.seeded.stderr)
 
 
 def test_an_entry_point_keeps_its_address_after_kill_9_and_exits_0_on_ctrl_c(swarm):

@@ -20,7 +20,6 @@ from experts import BalancedRemoteExpert, NoReplicaError, RemoteExpertError, loc
 from experts.client.stock import link
 from experts.client.stock.signature import Signature
 from experts.errors import FrameError, UsageError
-from experts.swarm.node.lifetime import remove_sockets
 from tests.client import stock_server
 from tests.client.stock_server import WIDTH, Layer, Nested
 from tests.helpers import assert_same, eventually, output_and_grad, remote, serving
@@ -60,7 +59,8 @@ def swarm():
             assert select.select([server.stdout], [], [], 120)[0]
             path = server.stdout.readline().strip()
             assert path, "the server did not start"
-            stack.callback(remove_sockets, path)
+            for own in (path, path.replace("p2pd-", "p2pclient-", 1)):  # a stock server leaves them
+                stack.callback(Path(own).unlink, missing_ok=True)
         yield swarm
 
 

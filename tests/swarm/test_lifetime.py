@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from experts import scratch
 from experts.swarm.node.dht import addresses
 from experts.swarm.records.discover import Directory
 from tests.swarm.helpers import eventually
@@ -40,6 +41,12 @@ class Owner:
         for child in self.children:
             with contextlib.suppress(psutil.Error):
                 self.files.update(arg.split("=/unix")[1] for arg in child.cmdline() if "-listen=" in arg)
+        self.files.update(
+            str(folder)
+            for file in list(self.files)
+            for folder in Path(file).parents
+            if "scratch" in folder.name
+        )
         return self.files
 
     def left_nothing(self):
@@ -88,3 +95,40 @@ def test_a_signal_to_the_group_during_start_up_leaves_nothing(nodes, number):
     os.killpg(owner.process.pid, number)
     assert owner.process.wait(20) != 0
     assert owner.left_nothing()
+
+
+def test_what_a_kill_of_every_process_leaves_is_removed_by_the_next_to_start(nodes):
+    owner = Owner(nodes)
+    sockets = [one.laddr for one in owner.process.net_connections("unix") if one.laddr]
+    (folder,) = {file for file in owner.files if "scratch" in Path(file).name}
+    assert sockets and all(Path(one).is_relative_to(folder) for one in sockets)
+    everyone = [owner.process, *owner.children]
+    for process in everyone:
+        process.suspend()
+    scratch.sweep()
+    assert all(map(os.path.exists, [*sockets, *owner.files]))
+    owner.end()
+    assert eventually(lambda: not any(map(running, everyone)))
+    start = [sys.executable, "-c", "from experts import scratch; print(scratch.folder())"]
+    its_own = subprocess.run(start, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
+    assert its_own and not os.path.exists(its_own)
+    assert not os.path.exists(folder)
+
+
+def test_a_sweep_follows_no_link_and_spares_what_is_not_ours(tmp_path, monkeypatch):
+    name = Path(scratch.folder()).name
+    monkeypatch.setattr(scratch, "ROOT", tmp_path)
+    for folder in (f"{name}-dead", "experts-data", "pymp-other"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "file").touch()
+    (tmp_path / f"{name}-link").symlink_to(tmp_path / "experts-data")
+    with monkeypatch.context() as another_user:
+        another_user.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        scratch.sweep()
+    assert (tmp_path / f"{name}-dead/file").exists()
+    scratch.sweep()
+    assert {file.parent.name for file in tmp_path.glob("*/file")} == {
+        "experts-data",
+        "pymp-other",
+        f"{name}-link",
+    }

@@ -12,6 +12,7 @@ from torch import nn
 from experts.client.expert import Resettable
 from experts.client.pool.choice import ModelChoice
 from experts.errors import UsageError
+from experts.limits import CORES
 from experts.models.adapters.skeleton import give_stack_skeleton
 from experts.models.export import Frozen, make_exportable
 from experts.models.kernels.linear import use_kernels
@@ -55,7 +56,7 @@ def offload_experts(
         # They were left on the disk, and so are still the checkpoint's.
         choice = ModelChoice(uids, named().fingerprint, None, dtype, trained)
     else:
-        with ThreadPoolExecutor(torch.get_num_threads(), "experts-hash") as threads:
+        with ThreadPoolExecutor(min(torch.get_num_threads(), CORES), "experts-hash") as threads:
             digests = dict(zip(uids, threads.map(lambda place: _digest(*place), uids.values()), strict=True))
         choice = ModelChoice(uids, "", digests, dtype, trained)
     find_served(dht, choice, config.model_type, f"the experts of this {type(model).__name__}")

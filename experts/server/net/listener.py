@@ -2,13 +2,14 @@
 
 import logging
 import select
+import shutil
 import socket
 import sys
-import tempfile
 import threading
 import time
 from contextlib import ExitStack
 
+from experts import scratch
 from experts.errors import ConnectionFault
 from experts.hosts import Location, listen, with_port
 from experts.server.net.connection import CLIENT_SILENCE_S, Connection, ServerContext
@@ -40,10 +41,8 @@ class Listener:
             self._ip, self._port = place.ip, self._socks[0].getsockname()[1]
             self.move(place)
             if place.exposed:
-                # Under /tmp, as p2pd's own is: the path of a socket must be short.
-                path = (
-                    f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='experts-', dir='/tmp'))}/calls"
-                )
+                stack.callback(shutil.rmtree, folder := scratch.subfolder(), ignore_errors=True)
+                path = f"{folder}/calls"
                 self._socks.append(
                     stack.enter_context(socket.create_server(path, family=socket.AF_UNIX, backlog=1024))
                 )

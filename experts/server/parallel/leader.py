@@ -3,9 +3,9 @@
 import itertools
 import os
 import pickle
+import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import weakref
@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from experts import scratch
 from experts.errors import RankLost, UsageError
 from experts.kv_cache import KVCache, Step
 from experts.server.compute.device import Generators
@@ -78,7 +79,8 @@ class RankProcesses:
         self._lock = threading.Lock()  # of the pipes
         self._others: list[tuple[subprocess.Popen[bytes], Connection]] = []
         with ExitStack() as stack:
-            self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="experts-ranks-"))
+            self._folder = scratch.subfolder()
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
             for _ in range(1, size):
                 self._others.append(_start(stack))
             try:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from experts import scratch
 from experts.errors import SwarmError, UsageError
 from experts.secret import Secret, find_secret
 from experts.swarm.node import lifetime, rejoin
@@ -104,6 +105,7 @@ class DhtChannel:
         try:
             self._unanswered = [future for future in self._unanswered if not future.done()]
             if len(self._unanswered) < MAX_UNANSWERED and (dht := self._dht()) is not None:
+                scratch.folder()  # where the future will have its socket
                 make_reads_block(dht)
                 future = dht.run_coroutine(request, return_future=True)
                 self._unanswered.append(future)

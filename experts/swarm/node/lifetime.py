@@ -11,8 +11,9 @@ import stat
 import time
 from collections.abc import Callable
 
+from experts import scratch
 from experts.owner import watch_owner
-from experts.swarm.upstream import P2P, DHTNode
+from experts.swarm.upstream import DHTNode, put_sockets_in
 
 STOP_SIGNAL = signal.SIGUSR1  # not SIGTERM, which supervisors send while the owner still has to withdraw
 DAEMON_EXIT_S = 1.0  # p2pd needs a few milliseconds; this is for a loaded machine
@@ -20,7 +21,7 @@ DAEMON_EXIT_S = 1.0  # p2pd needs a few milliseconds; this is for a loaded machi
 _tied = False
 
 
-def detach(owner_pid: int) -> None:
+def detach(owner_pid: int, socket_folder: str) -> None:
     """Shed what the fork inherited. Called in a new process group, with every signal blocked."""
     gc.freeze()  # the owner's garbage has finalizers that must not run here
     signal.set_wakeup_fd(-1)
@@ -33,6 +34,7 @@ def detach(owner_pid: int) -> None:
     _tie_to(owner_pid, end)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _drop_network_sockets()
+    put_sockets_in(socket_folder)
     os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # or two nodes could share a port without knowing
     os.environ.setdefault("GOGC", "25")  # or p2pd lets its heap double before it collects
     if "HIVEMIND_LOGLEVEL" not in os.environ:
@@ -48,13 +50,14 @@ def adopt(node: DHTNode, owner_pid: int) -> None:
     def leave() -> None:
         with contextlib.suppress(Exception):
             asyncio.run_coroutine_threadsafe(node.p2p.shutdown(), loop).result(DAEMON_EXIT_S)
+        scratch.sweep()
         os._exit(0)
 
     _tie_to(owner_pid, leave)
 
 
 def end() -> None:
-    """End p2pd, remove its socket files and end this process, at any stage of start-up."""
+    """End p2pd and this process, at any stage of start-up. If the owner is dead, remove its files."""
     try:
         os.killpg(0, signal.SIGTERM)
         deadline = time.monotonic() + DAEMON_EXIT_S
@@ -62,18 +65,9 @@ def end() -> None:
             while time.monotonic() < deadline:
                 os.waitpid(-1, os.WNOHANG)
                 time.sleep(0.005)
-        # A P2P that is still starting is reachable from nowhere else. Frozen objects are not listed.
-        for candidate in gc.get_objects():
-            if type(candidate) is P2P:
-                remove_sockets(candidate.daemon_listen_maddr["unix"])
+        scratch.sweep()
     finally:
         os.killpg(0, signal.SIGKILL)
-
-
-def remove_sockets(daemon_socket: str) -> None:
-    for path in (daemon_socket, daemon_socket.replace("p2pd-", "p2pclient-", 1)):
-        with contextlib.suppress(OSError):
-            os.unlink(path)
 
 
 def _end_between_tasks() -> None:

@@ -6,13 +6,14 @@ import multiprocessing
 import multiprocessing.util
 import os
 import re
+import shutil
 import signal
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from experts import hosts
+from experts import hosts, scratch
 from experts.errors import SwarmError, UsageError, one_line
 from experts.hosts import Location
 from experts.secret import Secret, explain_mismatch
@@ -42,7 +43,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
         self.own_address = ""  # empty if it takes no inbound connection
         self.addresses: list[str] = []
         self._owner_pid = os.getpid()
-        self._daemon_socket: str | None = None
+        self._sockets = scratch.subfolder()
         self._stopping = threading.RLock()
         self._at_exit: multiprocessing.util.Finalize[None] | None = None
         super().__init__([peer.address for peer in peers], start=False, **options)
@@ -60,7 +61,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
     def run(self) -> None:
         os.setpgid(0, 0)  # signals to the owner's group miss us, and one signal to ours reaches p2pd
         try:
-            lifetime.detach(self._owner_pid)
+            lifetime.detach(self._owner_pid, self._sockets)
             super().run()
         finally:
             lifetime.end()
@@ -75,7 +76,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
             if dead or time.monotonic() > deadline:
                 raise SwarmError("its process ended" if dead else f"not ready after {START_TIMEOUT_S:g} s")
         channel, (ip, public, *_) = DhtChannel.of(self), self.place
-        self._daemon_socket = channel.daemon_socket()
+        channel.daemon_socket()
         self.own_id, port = channel.call(_describe, ANSWER_TIMEOUT_S)
         self.nearby_address = (
             f"{hosts.as_multiaddr('127.0.0.1' if hosts.is_wildcard(ip) else ip, port)}/p2p/{self.own_id}"
@@ -120,8 +121,7 @@ class OwnedDHT(DHT):  # type: ignore[misc]
                 self.kill()
                 self.join(STOP_TIMEOUT_S)
             free_reply_lock()
-            if self._daemon_socket is not None:
-                lifetime.remove_sockets(self._daemon_socket)
+            shutil.rmtree(self._sockets, ignore_errors=True)
             at_exit, self._at_exit = self._at_exit, None
             if at_exit is not None:
                 at_exit.cancel()

@@ -9,9 +9,8 @@ import ctypes
 import hashlib
 import json
 import mmap
-import multiprocessing.util
+import multiprocessing
 import os
-import shutil
 import signal
 import sys
 import time
@@ -19,13 +18,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from experts import scratch
 from experts.owner import watch_owner
 
 if __name__ == "__main__":  # before the imports below, which take seconds
-    scratch = multiprocessing.util.get_temp_dir()  # made now, so that our forks share it
 
     def leave(*_: object) -> None:
-        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.remove()
         os._exit(0)  # the DHT and the averager follow by themselves
 
     signal.signal(signal.SIGTERM, leave)
@@ -65,7 +64,7 @@ class Averager(DecentralizedAverager):  # type: ignore[misc]
     """Averages, in place, whatever the file `values_fd` holds at the time."""
 
     def __init__(self, dht: DHT, values_fd: int) -> None:
-        self._values_fd, self._owner_pid = values_fd, os.getpid()
+        self._values_fd, self._owner_pid, self._sockets = values_fd, os.getpid(), scratch.folder()
         self._double = multiprocessing.RawValue(ctypes.c_bool)
         super().__init__(
             [torch.zeros(_SHARES)],
@@ -83,7 +82,7 @@ class Averager(DecentralizedAverager):  # type: ignore[misc]
     def run(self) -> None:
         os.setpgid(0, 0)
         try:
-            lifetime.detach(self._owner_pid)
+            lifetime.detach(self._owner_pid, self._sockets)
             super().run()
         finally:
             lifetime.end()
