@@ -61,8 +61,14 @@ def test_a_sessions_step_is_planned_without_reading_the_device(positions):
     "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex128, torch.int8]
 )
 def test_the_drift_digest_sees_any_one_bit_and_is_the_same_on_every_device(device, dtype):
-    weight = (100 * torch.rand(30, 20)).to(dtype)
-    others = [torch.tensor(True), torch.ones(0), torch.eye(3).to_sparse()]
+    weight = (100 * torch.rand(70, 30)).to(dtype)
+    others = [
+        torch.tensor(True),
+        torch.ones(0),
+        torch.ones(2000)[1:],
+        torch.ones(4)[::2][:1],
+        torch.eye(3).to_sparse(),
+    ]
     digest = drift_digest([weight, *others])
     assert drift_digest([one.to(device) for one in (weight.T.contiguous().T, *others)]) == digest
     for at in (0, 333, -1):
@@ -75,4 +81,4 @@ def test_the_drift_check_brings_a_few_sums_to_the_host_and_not_the_weights(devic
     hashed = []
     monkeypatch.setattr("experts.server.hosting.identity.checksum", hashed.extend)
     drift_digest([torch.ones(1 << 20, device=device)])
-    assert 0 < sum(one.nbytes for one in hashed) < 4096
+    assert 0 < sum(one.nbytes for one in hashed) <= 4096

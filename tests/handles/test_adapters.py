@@ -20,7 +20,7 @@ from experts.models.storage.checkpoint import Checkpoint
 from experts.moe.experts import RemoteExperts
 from experts.packed import quantize, unpacked
 from experts.server.compute.adapters import HostedAdapter
-from experts.server.compute.device import Generators
+from experts.server.compute.device import Clock, Generators
 from experts.server.compute.low_rank import Term
 from experts.server.compute.pauses import Pauses
 from tests.helpers import (
@@ -311,7 +311,9 @@ def test_the_calls_in_a_pause_get_no_cast_of_each_others():
         return 0.0
 
     worker, cpu = SimpleNamespace(has_quick=lambda: waiting, run_quick=run_quick), torch.device("cpu")
-    pauses = Pauses(worker, [SimpleNamespace(generators=Generators(cpu), mode=False, device=cpu)])
+    pauses = Pauses(
+        worker, [SimpleNamespace(generators=Generators(cpu), clock=Clock(cpu), mode=False, device=cpu)]
+    )
     with torch.autocast("cpu", torch.bfloat16):
         pauses.after(layer, torch.ones(1, 4))
         assert torch.autograd.grad(layer(torch.ones(1, 4)).sum(), layer.weight)[0].eq(1).all()

@@ -11,7 +11,6 @@ import torch
 from experts.server.hosting import identity
 
 _SUMS = 251  # for each tensor: two differences hide each other only if they fall into one sum, and cancel
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def drift_digest(tensors: Iterable[torch.Tensor]) -> str:
@@ -21,7 +20,9 @@ def drift_digest(tensors: Iterable[torch.Tensor]) -> str:
 
 def _bit_sums(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    bits = dense.contiguous().view(-1).view(_INTEGERS[min(8, dense.element_size())])
-    whole = len(bits) - len(bits) % _SUMS
-    sums = bits[:whole].view(-1, _SUMS).sum(0, dtype=bits.dtype)  # a wider dtype would copy them all
-    return torch.cat([sums, bits[whole:]]).long()
+    raw = dense.contiguous().as_strided([dense.numel()], [1]).view(torch.uint8)
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    whole = len(raw) - len(raw) % (8 * _SUMS)
+    sums = raw[:whole].view(torch.int64).view(_SUMS, whole // (8 * _SUMS)).sum(1)  # which wrap around
+    return torch.cat([sums.view(torch.uint8), raw[whole:]])
