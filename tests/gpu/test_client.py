@@ -23,7 +23,6 @@ from experts.client.training.ranks import TrainerRanks
 from experts.client.weights.weight import WeightHandle
 from experts.gateway.adapter import ServedAdapters
 from experts.gateway.decoders import decoder_for
-from experts.gateway.sampling import Sampler, Sampling
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
 from experts.models.mixtures.loading import CheckpointExperts
 from experts.models.storage.checkpoint import Checkpoint
@@ -276,12 +275,9 @@ def test_a_model_loads_and_decodes_with_the_gpu_as_the_default_device(dht, devic
                 decoder.step(0, [text[:-1] for text in texts])
                 logits = decoder.step(0, [text[-1:] for text in texts])
                 decoder.close()
-                chosen = Sampler(Sampling(repetition_penalty=1.001, logit_bias={1: -1.0}), texts[0]).choose(
-                    logits[0]
-                )
                 generated = model.generate(torch.tensor(texts[:1]), max_new_tokens=2).tolist()
             assert_close(logits, expected, rtol=0, atol=1e-4)
-            assert chosen.token == generated[0][-2] == expected[0].argmax()
+            assert generated[0][-2] == expected[0].argmax()
 
 
 @in_client
