@@ -102,5 +102,5 @@ def _costs_s(dht: DHT, replicas: int) -> dict[str, float]:
             "a changed record in a pool's update": total_s,
             "a changed record, under the lock": held_s,
             "an unchanged record, under the lock": _update_s(pool, records, 1)[1],
-            "a link in the tender's round": cpu_s(link._registry._tend) / replicas,
+            "a link's periodic upkeep": cpu_s(link._registry._tend) / replicas,
         }

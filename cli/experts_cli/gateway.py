@@ -46,7 +46,7 @@ def gateway(
         list[str] | None,
         typer.Option(
             metavar="[NAME=]PATH",
-            help="A peft adapter's folder, for requests whose model is NAME. May repeat.",
+            help="A peft adapter's folder, for requests whose model is NAME.",
         ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to serve HTTP on.")] = "127.0.0.1",
@@ -56,7 +56,7 @@ def gateway(
     ] = None,
     open_to_all: Annotated[bool, typer.Option("--open", help="Serve other hosts with no key.")] = False,
     cors_origin: Annotated[
-        list[str] | None, typer.Option(metavar="ORIGIN", help="Whose web pages may call. May repeat.")
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Whose web pages may call.")
     ] = None,
     limits: Limits,
     wait_timeout: Annotated[
