@@ -1,6 +1,7 @@
 """`experts gateway`."""
 
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -75,6 +76,9 @@ def gateway(
     if local and swarm.peers:
         raise UsageError("--local starts a swarm of its own: leave out --peers and EXPERTS_PEERS, or --local")
     addresses = [] if local else swarm.require_peers()
+    # Now, and not after --local has fetched and loaded the model.
+    if missing := " and ".join(name for name in ("transformers", "llguidance") if not find_spec(name)):
+        raise UsageError(f"the gateway needs {missing}: install balanced-experts with its [llm] extra")
 
     with importing():
         from experts.http import HttpServer

@@ -86,6 +86,12 @@ def test_mistakes_found_while_starting_cost_one_line_and_leave_no_process():
             assert_one_line(*case)
 
 
+def test_a_gateway_names_the_extra_that_it_lacks_before_it_loads_anything(without_torch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['llguidance'] = None")
+    with Process(EXPERTS, "gateway", "--model", "any", "--local", **without_torch) as process:
+        assert_one_line(process, 2, "needs llguidance: install balanced-experts with its [llm] extra")
+
+
 def test_an_unforeseen_failure_is_one_line_that_names_the_way_to_its_traceback(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('broken\\ninstall')")
     with Process(EXPERTS, "dht", PYTHONPATH=str(tmp_path)) as process:
