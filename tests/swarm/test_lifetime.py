@@ -49,9 +49,10 @@ class Owner:
         )
         return self.files
 
-    def left_nothing(self):
-        gone = eventually(lambda: not any(map(running, self.children)), 5)
-        return gone and not any(map(os.path.exists, self.files)) and self.process.stderr.read() == ""
+    def assert_left_nothing(self):
+        assert eventually(lambda: not any(map(running, self.children)), 5)
+        assert list(filter(os.path.exists, self.files)) == []
+        assert self.process.stderr.read() == ""
 
     def end(self):
         for process in filter(running, [self.process, *self.children]):
@@ -63,7 +64,7 @@ def test_exit_without_shutdown_leaves_nothing_and_a_forked_worker_harms_nothing(
     assert list(Directory.of(owner.entry).pools()) == ["ffn.0"]
     owner.process.stdin.close()
     assert owner.process.wait(20) == 0
-    assert owner.left_nothing()
+    owner.assert_left_nothing()
     assert owner.process.stdout.read() == ""
 
 
@@ -72,7 +73,7 @@ def test_sigterm_to_the_group_leaves_time_to_withdraw(nodes):
     os.killpg(owner.process.pid, signal.SIGTERM)
     assert owner.process.wait(20) == 0
     assert Directory.of(owner.entry).pools() == {}
-    assert owner.left_nothing()
+    owner.assert_left_nothing()
 
 
 def test_kill_9_leaves_nothing_even_with_workers_and_a_users_own_dht(nodes):
@@ -85,7 +86,7 @@ def test_kill_9_leaves_nothing_even_with_workers_and_a_users_own_dht(nodes):
         assert eventually(lambda: not any(map(running, owner.children - {worker})), 5)
     finally:
         worker.kill()
-    assert owner.left_nothing()
+    owner.assert_left_nothing()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -94,7 +95,7 @@ def test_a_signal_to_the_group_during_start_up_leaves_nothing(nodes, number):
     assert eventually(owner.look)
     os.killpg(owner.process.pid, number)
     assert owner.process.wait(20) != 0
-    assert owner.left_nothing()
+    owner.assert_left_nothing()
 
 
 def test_what_a_kill_of_every_process_leaves_is_removed_by_the_next_to_start(nodes):
