@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import stat
+import threading
 import time
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ STOP_SIGNAL = signal.SIGUSR1  # not SIGTERM, which supervisors send while the ow
 DAEMON_EXIT_S = 1.0  # p2pd needs a few milliseconds; this is for a loaded machine
 
 _tied = False
+_ending = threading.RLock()  # never released: a second thread would kill the first in mid-sweep
 
 
 def detach(owner_pid: int, socket_folder: str) -> None:
@@ -59,6 +61,7 @@ def adopt(node: DHTNode, owner_pid: int) -> None:
 def end() -> None:
     """End p2pd and this process, at any stage of start-up. If the owner is dead, remove its files."""
     try:
+        _ending.acquire(timeout=2 * DAEMON_EXIT_S)
         os.killpg(0, signal.SIGTERM)
         deadline = time.monotonic() + DAEMON_EXIT_S
         with contextlib.suppress(ChildProcessError):
