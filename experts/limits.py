@@ -26,7 +26,8 @@ def usable_memory_bytes(process: Path = _SELF) -> int:
 
 def usable_cores(process: Path = _SELF) -> int:
     """Those that it may run on, or its CPU quota, rounded up, if that is less."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    has_affinity = hasattr(os, "sched_getaffinity") and not _openmp_binds()
+    limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     for group in _cgroups(process, "cpu"):
         version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
         if len(times_us := _numbers(group / "cpu.max") or version_1) == 2:
@@ -34,12 +35,19 @@ def usable_cores(process: Path = _SELF) -> int:
     return min(limits)
 
 
+def _openmp_binds() -> bool:
+    """Importing torch then ties this thread to one core, which says nothing of the process."""
+    if setting := os.environ.get("OMP_PROC_BIND"):
+        return setting.lower() != "false"
+    return any(map(os.environ.get, ("OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")))
+
+
 def _cgroups(process: Path, controller: str) -> Iterator[Path]:
     """The folders of its cgroup and of every visible ancestor, since each one's limit applies."""
     # Version 2 has one tree, which lists no controllers.
-    groups = [line.split(":", 2) for line in _text(process / "cgroup").splitlines()]
+    groups = [line.split(":", 2) for line in _lines(process / "cgroup")]
     paths = {name: PurePosixPath(path) for _, names, path in groups for name in names.split(",")}
-    for line in _text(process / "mountinfo").splitlines():
+    for line in _lines(process / "mountinfo"):
         mount, _, system = line.partition(" - ")
         kind, *_, options = system.split(" ")
         if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
@@ -56,6 +64,11 @@ def _unescape(field: str) -> str:
 def _numbers(file: Path) -> list[int]:
     """No limit is written as "max" or -1, and gives no number."""
     return [int(word) for word in _text(file).split() if word.isdecimal() and int(word)]
+
+
+def _lines(file: Path) -> list[str]:
+    """Not `splitlines`, which also cuts at characters that a folder's name may hold."""
+    return [line for line in _text(file).split("\n") if line]
 
 
 def _text(file: Path) -> str:

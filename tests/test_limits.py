@@ -57,6 +57,14 @@ CASES = {
         RAM_BYTES,
         16,
     ),
+    "an odd name": (
+        "0::/",
+        ["/ /mnt/a\x0cb rw - tmpfs tmpfs rw", *V2],
+        "/",
+        {"v 2/memory.max": MIB},
+        MIB,
+        16,
+    ),
     "no cgroups": ("", [], "/", {}, RAM_BYTES, 16),
 }
 
@@ -118,3 +126,14 @@ def test_a_server_in_a_small_container_fits_it():
     command = [sys.executable, "-c", SMALL_CONTAINER]
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert result.stdout.endswith("dtype=float64 experts=1 threads=1 memory=1.0GiB 512 128\n"), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [("OMP_PROC_BIND", "true", 16), ("OMP_PLACES", "cores", 16), ("OMP_PROC_BIND", "FALSE", 1)],
+)
+def test_the_one_core_that_openmp_binds_a_thread_to_is_no_limit(tmp_path, monkeypatch, name, value, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setenv(name, value)
+    assert limits.usable_cores(tmp_path) == expected
