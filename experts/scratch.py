@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path("/tmp")  # not TMPDIR: a socket's path must be short, and a network's file system may lack locks
 _PREFIX = "balanced-experts-scratch-"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 _lock = threading.Lock()
 _held: tuple[str, int] | None = None  # the folder, and the descriptor that locks it
@@ -26,12 +27,18 @@ def folder() -> str:
     global _held
     with _lock:
         if _held is None or not os.path.isdir(_held[0]):
+            if _held:
+                os.close(_held[1])
+            _held = None
             sweep()
             _held = _make()
             # After multiprocessing has closed its sockets. Unlike atexit, this also runs in its children.
             multiprocessing.util.Finalize(None, remove, exitpriority=-100)
             # hivemind's futures pass descriptors through a socket in multiprocessing's own folder.
-            multiprocessing.current_process()._config.setdefault("tempdir", _held[0])  # type: ignore[attr-defined]
+            # One of ours that is named there is gone, or is a parent's, which may end first.
+            config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+            if Path(config.get("tempdir") or _PREFIX).name.startswith(_PREFIX):
+                config["tempdir"] = _held[0]
         return _held[0]
 
 
@@ -48,7 +55,7 @@ def remove() -> None:
 
 def sweep() -> None:
     """Removes the folders of this user's processes that have ended."""
-    for path in ROOT.glob(f"{_PREFIX}*"):
+    for path in ROOT.glob(f"{_own_prefix()}*"):
         with suppress(OSError):
             fd = _open_locked(str(path))
             try:
@@ -58,9 +65,16 @@ def sweep() -> None:
                 os.close(fd)
 
 
+def _own_prefix() -> str:
+    """A folder's lock shows only under its own kernel: not on another host or sandbox that shares /tmp."""
+    with suppress(OSError):
+        return f"{_PREFIX}{_BOOT_ID.read_text('ascii')[:8]}-"
+    return f"{_PREFIX}any-"
+
+
 def _make() -> tuple[str, int]:
     while True:
-        path = tempfile.mkdtemp(prefix=_PREFIX, dir=ROOT)
+        path = tempfile.mkdtemp(prefix=_own_prefix(), dir=ROOT)
         with suppress(BlockingIOError, FileNotFoundError):  # another's sweep came before our lock
             fd = _open_locked(path)
             if os.path.isdir(path):

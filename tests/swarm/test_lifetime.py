@@ -119,7 +119,8 @@ def test_what_a_kill_of_every_process_leaves_is_removed_by_the_next_to_start(nod
 def test_a_sweep_follows_no_link_and_spares_what_is_not_ours(tmp_path, monkeypatch):
     name = Path(scratch.folder()).name
     monkeypatch.setattr(scratch, "ROOT", tmp_path)
-    for folder in (f"{name}-dead", "experts-data", "pymp-other"):
+    elsewhere = "balanced-experts-scratch-another0-kernel"
+    for folder in (f"{name}-dead", "experts-data", "pymp-other", elsewhere):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "file").touch()
     (tmp_path / f"{name}-link").symlink_to(tmp_path / "experts-data")
@@ -131,5 +132,21 @@ def test_a_sweep_follows_no_link_and_spares_what_is_not_ours(tmp_path, monkeypat
     assert {file.parent.name for file in tmp_path.glob("*/file")} == {
         "experts-data",
         "pymp-other",
+        elsewhere,
         f"{name}-link",
     }
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "shutil.rmtree(scratch.folder())",
+        "scratch.folder(); os.fork() and sys.exit()",
+    ],
+    ids=["cleaned away", "a parent's"],
+)
+def test_multiprocessing_is_not_left_with_a_folder_that_is_gone(code):
+    start = "import os, shutil, sys, multiprocessing.util as util; from experts import scratch"
+    end = "print(scratch.folder() == util.get_temp_dir())"
+    ran = subprocess.run([sys.executable, "-c", f"{start}; {code}; {end}"], capture_output=True, timeout=60)
+    assert ran.stdout.strip() == b"True", ran.stderr
