@@ -20,7 +20,7 @@ def drift_digest(tensors: Iterable[torch.Tensor]) -> str:
 
 def _bit_sums(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    raw = dense.contiguous().as_strided([dense.numel()], [1]).view(torch.uint8)
+    raw = dense.resolve_conj().resolve_neg().contiguous().as_strided([dense.numel()], [1]).view(torch.uint8)
     if raw.storage_offset() % 8:
         raw = raw.clone()
     whole = len(raw) - len(raw) % (8 * _SUMS)
