@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from experts import BalancedRemoteExpert, NoReplicaError
 from experts.client.training import coordinator
@@ -62,6 +63,29 @@ def test_a_replay_on_another_kind_of_device_agrees_to_rounding(dht, device):
 def test_dropout_is_never_replayed_with_another_devices_masks(dht, device):
     with pytest.raises(NoReplicaError, match="drew random numbers on cpu"):
         fail_over(dht, device, "masks.0", seeded(Ffn, dropout=0.5).double(), wait_timeout=0.3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_dropout_only_on_the_kind_of_device_that_drew_it(dht, device, reentrant):
+    uid, module = f"repeated{reentrant}.0", seeded(Ffn, dropout=0.5).double()
+
+    def loss(layer, x):
+        torch.manual_seed(0)
+        return checkpoint(lambda x: layer(x).square().sum(), x, use_reentrant=reentrant)
+
+    x, local = X.clone().requires_grad_(), X.clone().requires_grad_()
+    loss(copy.deepcopy(module), local).backward()
+    with serve_here(dht, {uid: module}) as first, client(dht, uid, 1, wait_timeout=0.3) as expert:
+        kept, lost = loss(expert, x), loss(expert, x)
+        with unlike(dht, device, uid, module):
+            eventually(lambda: len(serving(expert)) == 2)
+            kept.backward()
+            assert_close(x.grad, local.grad)
+            first.graphs.shed()
+            first.close()
+            with pytest.raises(NoReplicaError, match="drew random numbers on cpu"):
+                lost.backward()
+            loss(expert, x).backward()  # the same seed in a new forward is free to go anywhere
 
 
 def test_sync_replicas_that_round_differently_follow_the_local_run_and_are_made_equal(

@@ -13,7 +13,9 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
+from experts.client.call import recompute
 from experts.client.call.adapters import CallAdapters
 from experts.client.call.compression import Compression
 from experts.client.call.info import ledger_of
@@ -29,6 +31,7 @@ from experts.wire.messages import ONE_ARGUMENT, Mode, TrainingMode, Tree, flatte
 
 _lent = threading.Lock()  # the process's generator
 _making_handles = threading.Lock()
+_autograd = ModuleTracker()  # never entered: it tells whether this thread is in a backward
 
 
 class Planner(Protocol):
@@ -60,7 +63,8 @@ def describe_tensors(
 ) -> Request:
     grad = torch.is_grad_enabled()
     wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad] if grad else []
-    return Request(tree, Mode(training, grad, autocast_of(tensors)), wanted, timeouts, compression)
+    mode = Mode(training, grad, autocast_of(tensors))
+    return Request(tree, mode, wanted, timeouts, compression, in_backward=_autograd.is_bw)
 
 
 def autocast_of(tensors: Tensors) -> str | None:
@@ -101,7 +105,7 @@ class Call:
             request = request._replace(adapters=CallAdapters.of(pools, request.mode.grad, request.timeouts))
         if request.adapters and request.adapters.trained:
             self.weights, request = [*request.adapters.trained, *self.weights], request._replace(trains=True)
-        self.request, self._random_modes, self._plan = request, random_modes, plan
+        self.request, self._pools, self._random_modes, self._plan = request, pools, random_modes, plan
 
     def forward(self, tensors: Tensors) -> Result:
         return with_randomness(self.request, self._random_modes, partial(self._forward, tensors))
@@ -183,8 +187,14 @@ class Call:
             ledger.keep(entry, part.unreached)
 
     def _forward(self, tensors: Tensors, request: Request) -> Result:
+        may_draw = request.random_state and self._pools
+        if may_draw and request.in_backward:
+            request = recompute.held_to_its_devices(request, self._pools)
         self._planner = self._plan(request, tensors)
-        return run(self._planner.forward(tensors))
+        result = run(self._planner.forward(tensors))
+        if may_draw and result.random_state:
+            recompute.note(request, self._pools, self._planner.parts)
+        return result
 
 
 def _own_part(handle: Any, pool: Pool, slices: dict[int, dict[Pool, torch.Tensor]]) -> Any:

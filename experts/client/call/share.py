@@ -51,6 +51,8 @@ class Request(NamedTuple):
     trains: bool = False  # a backward may follow for the remote weights' sake
     random_state: bytes | None = None
     adapters: CallAdapters | None = None
+    in_backward: bool = False  # as when activation checkpointing repeats a call
+    drew_on: Mapping[str, str] = {}  # then, by expert: the kind of device that the first call drew on
 
     @property
     def differentiated(self) -> bool:
@@ -217,8 +219,8 @@ class Share:
             own, membership = replica.part, part.pool.membership
             if self._join == "mix":
                 own = {**own, "rows": part.rows}
-            if part.drew_on:
-                own = {**own, "drew_on": part.drew_on}
+            if drew_on := part.drew_on or request.drew_on.get(part.pool.uid):
+                own = {**own, "drew_on": drew_on}
             if part.training != request.mode.training:
                 own = {**own, "training": part.training}
             if (
