@@ -150,14 +150,14 @@ class KVCache:
         least, size, extents = (len(rooms) - rooms.count(0), sum(rooms)), self.size, None
         if not tight and all(had <= _SLACK * wanted for had, wanted in zip(size, least, strict=True)):
             extents = _into_gaps(old, rooms, staying, size)
-        if anew := extents is None:
+        anew = extents is None
+        if extents is None:
             # Rows that grow at different times need gaps to move to, or each would move all the others.
             size = (least[0] + len(staying) // 2, least[1] + sum(rooms[row] for row in staying) // 2)
             try:
                 self._grant(*(size := least if tight else size))
             except Busy:
                 self._grant(*(size := least))
-        if extents is None:
             offsets, seats, staying = itertools.accumulate(rooms, initial=0), itertools.count(), set()
             extents = [
                 Extent(offset, room, next(seats)) if room else _NOWHERE

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from experts.client import transfer
+from experts.scalars import differ
 
 _KEPT = 64  # sets of adapters whose latest values are remembered, so that switching sends nothing again
 _SERVERS = 1024  # remembered for each expert: every restart makes a new one
@@ -49,15 +50,16 @@ class AdapterVersion:
 
     def has_values_of(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Bit for bit. It waits once for each device."""
-        differences: dict[torch.device, list[torch.Tensor]] = {}
+        on_devices = []
         for tensor, kept in zip(tensors, self._kept, strict=True):
             if (tensor.shape, tensor.dtype, tensor.device) != (kept.shape, kept.dtype, kept.device):
                 return False
+            new, old = _bits(tensor, kept)
             if not kept.is_cpu:
-                differences.setdefault(kept.device, []).append(torch.ne(*_bits(tensor, kept)).any())
-            elif not torch.equal(*_bits(tensor, kept)):
+                on_devices.append((new, old))
+            elif not torch.equal(new, old):
                 return False
-        return not any(torch.stack(found).any() for found in differences.values())
+        return not any(differ(on_devices))
 
     def is_on(self, server: str, uid: str) -> bool:
         return self.sent.get(uid, {}).get(server) == self.name

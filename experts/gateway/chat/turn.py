@@ -87,9 +87,9 @@ class Turn:
         if self._tokenizer.is_fast and (self._shipped or self._reasoning or self._calls):
             template = self._shipped or formats.response_template(self._reasoning, self._calls)
             begun = self._reasoning.opener if self._reasoning and self._begun else ""
-            tools = list(map(_with_types, self._options.functions))
+            tools: list[Any] = list(map(_with_types, self._options.functions))
             prefix = list(self._prompt) if self._shipped else begun
-            parser = ResponseParser(template, prefix, tools=list(tools), tokenizer=self._tokenizer)
+            parser = ResponseParser(template, prefix, tools=tools, tokenizer=self._tokenizer)
             idle = set(self._template.unread_tokens(template).values())
             marking = set(self._template.special.values()) - idle
             unread = set(ends - marking) | (idle if self._options.skip_special else set())

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from experts.models.kernels.linear import StepLinear
-from experts.models.kernels.rows import RowsForward, rotations_of
+from experts.models.kernels.rows import RowsForward
 from experts.models.kernels.stacks import StackForward, agree
 from experts.models.kernels.token import LAYERS, Rotation, TokenForward, rotation_of
 
@@ -32,7 +32,7 @@ class SessionLayer:
         with suppress(Exception):
             rows = RowsForward(self._twin)
             if self._agrees(
-                lambda x, tables, cache: rows(x, rotations_of(*tables), None, cache), 2, width, dtype
+                lambda x, tables, cache: rows(x, rotation_of(*tables), None, cache), 2, width, dtype
             ):
                 self._rows = rows
         if dtype is torch.bfloat16:
@@ -55,9 +55,9 @@ class SessionLayer:
         if tokens == 1 and (self._token or self._rows) and not any(self._hooks):
             mask, tables, cache = kwargs["attention_mask"], kwargs["position_embeddings"], kwargs["cache"]
             if self._token and rows == 1 and mask is None:
-                return self._token(x.contiguous(), _once(shared, rotation_of, tables), cache)
+                return self._token(x.contiguous(), _rotation(shared, tables), cache)
             if self._rows:
-                return self._rows(x, _once(shared, rotations_of, tables), mask, cache)
+                return self._rows(x, _rotation(shared, tables), mask, cache)
         return self._twin(x, *args, **kwargs)
 
     def _agrees(
@@ -80,10 +80,10 @@ class SessionLayer:
         return 2 * agreed > _TRIAL_TOKENS
 
 
-def _once(shared: dict[Any, Any], make: Callable[[Tensor, Tensor], Rotation], tables: Rotation) -> Rotation:
-    """For each step. That keeps its tables, so their id stays theirs."""
-    if (key := (make, id(tables))) not in shared:
-        shared[key] = make(*tables)
+def _rotation(shared: dict[Any, Any], tables: Rotation) -> Rotation:
+    """Once for each step. That keeps its tables, so their id stays theirs."""
+    if (key := ("rotation", id(tables))) not in shared:
+        shared[key] = rotation_of(*tables)
     rotation: Rotation = shared[key]
     return rotation
 

@@ -13,12 +13,6 @@ from torch.nn import functional
 from experts.models.kernels.token import Rotation
 
 
-def rotations_of(cos: Tensor, sin: Tensor) -> Rotation:
-    """As `rotation_of`, for each row: [B, 1, 1, E]."""
-    first, second = sin.chunk(2, -1)
-    return cos.unsqueeze(1), torch.cat([-first, second], -1).unsqueeze(1)
-
-
 class RowsForward:
     """For one of `LAYERS`, without hooks. Its projections and its MLP run as they are."""
 

@@ -22,9 +22,9 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def rotation_of(cos: Tensor, sin: Tensor) -> Rotation:
-    """From transformers' tables. The sine has the sign that each feature's partner takes."""
-    first, second = sin.flatten().chunk(2)
-    return cos.flatten(), torch.cat([-first, second])
+    """[rows, 1, 1, E], from transformers' tables. The sine has the sign that each feature's partner takes."""
+    first, second = sin.chunk(2, -1)
+    return cos.unsqueeze(1), torch.cat([-first, second], -1).unsqueeze(1)
 
 
 class TokenForward:
