@@ -1,6 +1,7 @@
 """A new client's first tokens, in a swarm that has a slow server and a distant one beside a good one."""
 
 import copy
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 from benchmarks.distant import distant_server
 from experts import RemoteMoE, RemoteSequential
+from experts.client.pool.distance import Distances
 from experts.dashboard.monitor import Monitor
 from experts.server.schedule.capacity import Speed
 from experts_cli.status import _as_json
@@ -71,3 +73,11 @@ def test_status_says_why(swarm):
     assert reasons[swarm.good.id] == ""
     assert reasons[swarm.slow.id].endswith("times slower")
     assert reasons[swarm.far.id].endswith("ms farther away")
+
+
+def test_a_call_made_before_the_first_lookup_ends_is_planned_like_any_other(swarm, monkeypatch):
+    measure = Distances.measure
+    monkeypatch.setattr(Distances, "measure", lambda *arguments: (time.sleep(0.2), measure(*arguments)))
+    with remote(swarm, "b.") as expert, torch.no_grad():
+        expert(sample(2000, 1))
+        assert len(used(expert)) > 1

@@ -19,7 +19,7 @@ from experts.client.call import recompute
 from experts.client.call.adapters import CallAdapters
 from experts.client.call.compression import Compression
 from experts.client.call.info import ledger_of
-from experts.client.call.retry import Timeouts, train_modes
+from experts.client.call.retry import Timeouts, await_lookups, train_modes
 from experts.client.call.runner import Steps, run
 from experts.client.call.share import NO_TRAINING, BackwardPass, CallPart, Grads, Request, Result, Tensors
 from experts.client.observe.stopwatch import CLIENT, timed
@@ -98,6 +98,7 @@ class Call:
         random_modes: set[TrainingMode],
         plan: Callable[[Request, Tensors], Planner],
     ) -> None:
+        await_lookups(pools, request.timeouts)
         # Whether they train decides what autograd must record, so it has to be known first.
         if request.mode.grad and [pool for pool in pools if pool.membership.train != "frozen"]:
             request = request._replace(trains=self._find_weights(pools, request.timeouts))

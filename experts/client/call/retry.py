@@ -166,6 +166,12 @@ def count_retry(pools: Sequence[Pool], cause: Failure | None) -> None:
         pool.tally.failovers += isinstance(cause, ReplicaFault)
 
 
+def await_lookups(pools: Sequence[Pool], timeouts: Timeouts) -> None:
+    """A plan made before the DHT's first answer sees no replica, and its work would go whole to any one."""
+    if new := [pool for pool in pools if pool.membership.awaits_first_lookup()]:
+        Retries(timeouts).search(new, lambda pool, _: pool.membership.looked_up)
+
+
 def train_modes(pools: Sequence[Pool], timeouts: Timeouts) -> list[str]:
     """Their servers' `--train`. Waits for a replica of each that has had none. Raises NoReplicaError."""
     modes = [pool.membership.train or "" for pool in pools]

@@ -55,7 +55,7 @@ class Membership:
         self.train: str | None = None  # the servers' mode, once one has been seen
         self.unit = "rows"  # of its capacity
         self.description: frames.Header = {}  # a replica's reply to INFO
-        self.closed = self._looked_up = False
+        self.closed = self.looked_up = False
         self._seen = self._newest = Version()  # in replies, and in the records
         self._files: dict[str, object] = {}  # the digests of those that its replicas have read, by name
         self._chosen: set[str] | None = None  # the members that the trainer named
@@ -150,7 +150,7 @@ class Membership:
         return any(not replica.link.down for replica in self.members.values())
 
     def awaits_first_lookup(self) -> bool:
-        return not self._looked_up and time.monotonic() < self._first_lookup_by
+        return not self.looked_up and time.monotonic() < self._first_lookup_by
 
     def await_alive(self) -> bool:
         """Whether it has a replica. Waits only for the DHT's first answer."""
@@ -216,7 +216,7 @@ class Membership:
         with self._lock:
             if self.closed:
                 return
-            self._records, self._looked_up = records, True
+            self._records, self.looked_up = records, True
             # Another thread may have admitted meanwhile, or found a voter to be dead.
             if update and self.published is basis and (settled or not self.down):
                 self._install(update)

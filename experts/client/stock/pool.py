@@ -53,7 +53,7 @@ class _MixedMembership(Membership):
         with self._lock:
             if records and not self._ours:
                 self.description = {}  # it may be a stock server's
-            self._ours, self._looked_up = records, True
+            self._ours, self.looked_up = records, True
             self._exact |= any(record.train == "sync" for record in records)
             self._merge()
 
@@ -68,7 +68,7 @@ class _MixedMembership(Membership):
         if self.closed:
             return
         # Until ours have been looked up, the pool may yet turn out to be `sync`.
-        stock = self.stock if self._looked_up else {}
+        stock = self.stock if self.looked_up else {}
         theirs = [dataclasses.replace(_STOCK, uid=link.listing.uid, id=key) for key, link in stock.items()]
         self._records = [*theirs, *self._ours]  # the last one admitted sets the mode
         if self.identity is None:  # calls on stock servers must not settle that there is none
