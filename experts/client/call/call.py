@@ -98,7 +98,8 @@ class Call:
         random_modes: set[TrainingMode],
         plan: Callable[[Request, Tensors], Planner],
     ) -> None:
-        await_lookups(pools, request.timeouts)
+        if new := [pool for pool in pools if not pool.membership.looked_up]:
+            await_lookups(new, request.timeouts)
         # Whether they train decides what autograd must record, so it has to be known first.
         if request.mode.grad and [pool for pool in pools if pool.membership.train != "frozen"]:
             request = request._replace(trains=self._find_weights(pools, request.timeouts))
