@@ -32,20 +32,22 @@ class Engine:
 
     def check(self) -> None:
         """Raises Unavailable if a job would be turned away now."""
-        if missing := self._decoder.missing():
-            raise Unavailable(f"no server has {few(missing)}")
-        if (count := sum(self.load())) >= self._limits.max_batch * self._routes() + self._limits.max_queue:
-            raise Unavailable(f"the queue is full: {count} requests fill --max-batch and --max-queue")
+        self._check_servers()
+        if sum(self.load()) >= self._capacity(1):  # until then the routes need not be counted
+            self._check_room(self._routes())
 
-    def submit(self, job: GenerationJob) -> None:
+    def submit(self, *jobs: GenerationJob) -> None:
+        """Raises Unavailable. It may have taken the first of them by then."""
         with self._lock:
             if self._stopped:
                 raise Unavailable("the gateway is shutting down")
-            self.check()
+            self._check_servers()
             routes = self._routes()
-            if len(self._batches) < routes and all(any(batch.load()) for batch in self._batches):
-                self._add_batch(self._decoder.another())
-            self._choose(job, routes).submit(job)
+            for job in jobs:
+                self._check_room(routes)
+                if len(self._batches) < routes and all(any(batch.load()) for batch in self._batches):
+                    self._add_batch(self._decoder.another())
+                self._choose(job, routes).submit(job)
 
     def close(self) -> None:
         with self._lock:
@@ -55,6 +57,17 @@ class Engine:
         deadline = time.monotonic() + _JOIN_S
         for batch in self._batches:
             batch.join(max(0.0, deadline - time.monotonic()))
+
+    def _check_servers(self) -> None:
+        if missing := self._decoder.missing():
+            raise Unavailable(f"no server has {few(missing)}")
+
+    def _check_room(self, routes: int) -> None:
+        if (count := sum(self.load())) >= self._capacity(routes):
+            raise Unavailable(f"the queue is full: {count} requests fill --max-batch and --max-queue")
+
+    def _capacity(self, routes: int) -> int:
+        return self._limits.max_batch * routes + self._limits.max_queue
 
     def _routes(self) -> int:
         return min(self._decoder.count_routes(), _MAX_BATCHES)

@@ -92,8 +92,7 @@ class Gateway:
         )
         self._watchers.add(watcher := asyncio.create_task(_end_with(request, jobs)))
         watcher.add_done_callback(self._watchers.discard)
-        for job in jobs:
-            self.engine.submit(job)
+        self.engine.submit(*jobs)
         unseen = set(range(0, count, spec.copies))
 
         async def take() -> tuple[int, Token]:

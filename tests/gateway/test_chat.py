@@ -175,16 +175,24 @@ def test_a_strict_call_fits_its_schema_once_the_model_begins_one(family, opener)
     assert (message["content"], set(call)) == ("Wait.", {"city", "days"})
 
 
-def test_a_broken_call_is_an_error_unless_it_was_cut_short():
-    tokenizer = tokenizer_like("qwen2_5")
+def test_an_answer_with_a_broken_call_is_text_unless_it_was_cut_short_or_forced():
+    tokenizer, good = tokenizer_like("qwen3"), '<tool_call>{"name": "weather"}</tool_call>'
     for call in [
         '{"name": "weather", "argu',
         '{"name": 1}',
         "[]",
         '{"name": "weather", "arguments": {"a": NaN}}',
     ]:
-        with pytest.raises(Problem, match="cannot be read"):
-            answer(tokenizer, f"<tool_call>{call}</tool_call>", [WEATHER])
+        for text in (f"<tool_call>{call}", f"So.\n{good} And\n<tool_call>{call}</tool_call>\n{good} Done."):
+            message, _, reason = answer(tokenizer, THOUGHTS["qwen3"] + text, [WEATHER])
+            assert (message, reason) == (
+                {"role": "assistant", "reasoning_content": "Hm.", "content": text},
+                "stop",
+            )
+    message, calls, reason = answer(tokenizer, f"So. {good}", [WEATHER], stops=["weather"])
+    assert (message["content"], calls, reason) == ('So. <tool_call>{"name": "', [], "stop")
+    with pytest.raises(Problem, match="cannot be read"):
+        answer(tokenizer, "</think>", [WEATHER], stops=["weather"], choice="required")
     message, calls, reason = answer(tokenizer, 'So.<tool_call>{"name": "weather"}', [WEATHER], count=9)
     assert (message["content"], calls, reason) == ("So.", [], "length")
 
@@ -222,3 +230,4 @@ def test_calls_in_an_unknown_format_are_forced_or_refused_or_read_by_the_models_
     field = {"open_pattern": r"<\|do\|>(?P<name>\w+)", "content": "json", "transform": call, "repeats": True}
     tokenizer.response_template = {"start_anchor": "<|bot|>", "fields": {"content": {}, "tool_calls": field}}
     assert answer(tokenizer, f"<|do|>weather{json.dumps(FIRST)}", [WEATHER])[1] == [FIRST]
+    assert answer(tokenizer, "So: <|do|>weather{", [WEATHER])[0]["content"] == "So: weather{"

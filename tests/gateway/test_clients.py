@@ -125,6 +125,22 @@ def test_tool_choice_forces_or_bars_a_call(http, say):
         assert message["tool_calls"][0]["function"]["arguments"] == arguments
 
 
+def test_a_call_that_the_model_wrote_badly_comes_as_content_streamed_or_not(client, say):
+    say('Well. <|tool_call|>[{"name": now}]')
+    ask, text = {"model": "", "messages": HELLO, "tools": TOOLS}, 'Well. [{"name": now}]'
+    (whole,) = client.chat.completions.create(**ask).choices
+    assert (whole.message.content, whole.message.tool_calls, whole.finish_reason) == (text, None, "stop")
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**ask, stream=True)]
+    assert ("".join(chunk.delta.content for chunk in chunks), chunks[-1].finish_reason) == (text, "stop")
+
+
+def test_a_request_counts_the_routes_once(http, monkeypatch):
+    counted = []
+    monkeypatch.setattr(http.gateway.decoder, "count_routes", lambda: counted.append(1) or 1)
+    chat(http, max_tokens=1, n=3)
+    assert len(counted) == 1
+
+
 def test_special_tokens_stop_mark_reasoning_or_are_shown(http, say):
     say("<think>Hm.</think>a<|role|>b")
     assert chat(http)["message"] == {"role": "assistant", "reasoning_content": "Hm.", "content": "ab"}

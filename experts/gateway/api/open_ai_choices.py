@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from experts.gateway.chat.reader import TurnReader
+from experts.gateway.chat.reader import LenientReader, TurnReader
 from experts.gateway.job import Token
 
 Json = dict[str, Any]
@@ -40,7 +40,7 @@ class TextChoice:
 
 
 class ChatChoice:
-    def __init__(self, reader: TurnReader, bytes_of: BytesOf | None) -> None:
+    def __init__(self, reader: TurnReader | LenientReader, bytes_of: BytesOf | None) -> None:
         self._reader, self._bytes_of, self._begun = reader, bytes_of, False
 
     def chunk(self, token: Token) -> Json | None:

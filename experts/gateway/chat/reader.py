@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,11 @@ class Delta:
     content: str = ""
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI streams them, each whole
+
+    def extend(self, later: "Delta") -> None:
+        self.content += later.content
+        self.reasoning += later.reasoning
+        self.calls += later.calls
 
 
 class TurnReader:
@@ -50,8 +55,7 @@ class TurnReader:
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             if token.finish != "length":  # which tells the client why the call is missing
                 raise Problem(
-                    f"the model wrote a tool call that cannot be read: {one_line(error):.300}. "
-                    'Try again, or give the tools "strict": true'
+                    f"the model wrote a tool call that cannot be read: {one_line(error):.300}"
                 ) from None
         return delta
 
@@ -90,3 +94,34 @@ class TurnReader:
             "type": "function",
             "function": {"name": name, "arguments": text.decode()},
         }
+
+
+class LenientReader:
+    """Reads a turn anew as plain text if one of its calls cannot be read. So its calls wait for its end."""
+
+    def __init__(self, reader: TurnReader, make_plain: Callable[[], TurnReader]) -> None:
+        self._reader, self._make_plain = reader, make_plain
+        self._tokens: list[Token] = []
+        self._sent, self._held = Delta(), Delta()
+
+    @property
+    def call_count(self) -> int:
+        return self._reader.call_count
+
+    def add(self, token: Token) -> Delta:
+        self._tokens.append(token)
+        try:
+            delta = self._reader.add(token)
+        except Problem:
+            return self._read_anew()
+        if not self.call_count:
+            self._sent.extend(delta)
+            return delta
+        self._held.extend(delta)
+        return self._held if token.finish else Delta()
+
+    def _read_anew(self) -> Delta:
+        self._reader, whole, sent = self._make_plain(), Delta(), self._sent
+        for token in self._tokens:
+            whole.extend(self._reader.add(token))
+        return Delta(whole.content.removeprefix(sent.content), whole.reasoning.removeprefix(sent.reasoning))

@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from experts.gateway.chat import formats
 from experts.gateway.chat.formats import CallFormat
 from experts.gateway.chat.grammar import Grammar
-from experts.gateway.chat.reader import TurnReader
+from experts.gateway.chat.reader import LenientReader, TurnReader
 from experts.gateway.chat.template import ChatTemplate
 from experts.gateway.problems import Invalid
 from experts.gateway.structured_output.constraint import Constraint, GrammarCompiler
@@ -82,17 +82,23 @@ class Turn:
         first = grammar.reasoning(reasoning, self._begun) if reasoning and not self._closed else ""
         return grammar.finish(f"{first} ({' | '.join(answers)})")
 
-    def reader(self, ends: frozenset[int]) -> TurnReader:
-        parser, unread = None, set[int]()
-        if self._tokenizer.is_fast and (self._shipped or self._reasoning or self._calls):
-            template = self._shipped or formats.response_template(self._reasoning, self._calls)
-            begun = self._reasoning.opener if self._reasoning and self._begun else ""
-            tools: list[Any] = list(map(_with_types, self._options.functions))
-            prefix = list(self._prompt) if self._shipped else begun
-            parser = ResponseParser(template, prefix, tools=tools, tokenizer=self._tokenizer)
-            idle = set(self._template.unread_tokens(template).values())
-            marking = set(self._template.special.values()) - idle
-            unread = set(ends - marking) | (idle if self._options.skip_special else set())
+    def reader(self, ends: frozenset[int]) -> TurnReader | LenientReader:
+        if not (self._tokenizer.is_fast and (self._shipped or self._reasoning or self._calls)):
+            return TurnReader(None, (), self._options.several)
+        reader = self._reader(self._shipped or formats.response_template(self._reasoning, self._calls), ends)
+        if self._forced or self._options.schema is not None:  # the client is promised more than text
+            return reader
+        plain = formats.response_template(self._reasoning, None)
+        return LenientReader(reader, functools.partial(self._reader, plain, ends))
+
+    def _reader(self, template: dict[str, Any], ends: frozenset[int]) -> TurnReader:
+        begun = self._reasoning.opener if self._reasoning and self._begun else ""
+        tools: list[Any] = list(map(_with_types, self._options.functions))
+        prefix = list(self._prompt) if template is self._shipped else begun
+        parser = ResponseParser(template, prefix, tools=tools, tokenizer=self._tokenizer)
+        idle = set(self._template.unread_tokens(template).values())
+        marking = set(self._template.special.values()) - idle
+        unread = set(ends - marking) | (idle if self._options.skip_special else set())
         return TurnReader(parser, unread, self._options.several)
 
     def _call_format(self) -> CallFormat:
