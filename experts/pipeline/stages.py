@@ -101,7 +101,6 @@ class Stages:
         self._store, self._history = KVCache(), AdapterHistory()
         self._stages = [_Stage(0, len(pools))] if pools else []
         self._idle = 0
-        self._seen: set[str] = set()  # the servers that `spread` has considered
         self.rivals: Sequence[Stages] = ()  # sessions whose servers it leaves to them, if there are others
 
     @property
@@ -167,12 +166,11 @@ class Stages:
 
     def spread(self) -> None:
         """Leaves a server that it shares with a rival, if one has come since that no rival uses."""
-        crowding, seen, live = self._crowding(), self._seen, list(map(_live, self._pools))
-        self._seen = set().union(*live)
+        crowding, live = self._crowding(), list(map(_live, self._pools))
         for stage in self._stages:
-            if stage.cache and all(
-                crowding[block, stage.cache.span.replicas[0].id]
-                and any(not crowding[block, server] for server in live[block] - seen)
+            if (cache := stage.cache) and all(
+                crowding[block, cache.span.replicas[0].id]
+                and any(not crowding[block, server] for server in live[block] - cache.passed_over)
                 for block in range(stage.start, stage.stop)
             ):
                 stage.drop()

@@ -3,6 +3,7 @@
 import copy
 import queue
 import random
+import time
 from contextlib import ExitStack, closing, contextmanager
 
 import peft
@@ -11,6 +12,7 @@ import torch
 
 from balancer.calls import choose
 from experts import RemoteModelForCausalLM
+from experts.client.pool.distance import Distances
 from experts.gateway import batch
 from experts.gateway.adapter import DEFAULT, ServedAdapters
 from experts.gateway.decoders import decoder_for
@@ -235,6 +237,7 @@ def test_a_batch_that_lost_its_server_keeps_its_prefixes_and_moves_to_the_next_o
         jobs = gateway.ask_at_once([TEXT[:600], TEXT[1:601]])
         lost.close()
         eventually(lambda: rows_on(other) == [603, 603])
+        monkeypatch.setattr(Distances, "measure", lambda *_: time.sleep(0.1))  # its blocks hear of it in turn
         new = swarm.add_server(blocks(dense))
         eventually(lambda: rows_on(other) == rows_on(new) == [603], 30)
         eventually(lambda: all(one._decoder.ready(0) == 603 for one in gateway.engine._batches))
