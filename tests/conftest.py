@@ -12,7 +12,9 @@ import psutil
 import pytest
 import torch
 
+from experts.client.pool import distance
 from experts.importing import importing
+from experts.swarm.dial import ping
 from tests.helpers import eventually, spare_nodes
 
 # Several servers share the cores, and results are compared bit for bit with this process's.
@@ -147,6 +149,15 @@ def no_process_outlives_a_test_file():
         return [child for child in children if _runs_on(child)]
 
     eventually(lambda: not running(), 10)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def loopback_is_near():
+    """Or a ping that a crowded machine holds up would decide which replicas get a new client's work."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distance, "_UNANSWERED_S", 1e-9)
+        patch.setattr(ping, "_NEAR_S", 60.0)
+        yield
 
 
 @pytest.fixture(scope="module")

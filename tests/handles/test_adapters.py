@@ -1,7 +1,7 @@
 """Low-rank terms that the client holds reach frozen experts in every kind of call."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
@@ -274,7 +274,7 @@ class Watched(Paced):
 def test_a_chat_goes_on_within_another_clients_forward_and_backward(monkeypatch):
     blocks, x = [Watched(one, 500) for one in modules(Mlp, 4)], draw(16, 2, DIM)
     with swarm_in_this_process() as swarm, ThreadPoolExecutor(1) as thread:
-        swarm.add_server({f"paced.{at}": block for at, block in enumerate(blocks)})
+        server = swarm.add_server({f"paced.{at}": block for at, block in enumerate(blocks)})
         tuned, plain = (RemoteSequential({"n_layer": 4}, swarm.dht, "paced", micro_batches=1) for _ in "ab")
         lora, session = Lora(4), plain.inference_session()
         adapter = CarriedAdapter(lambda: [lora.terms()[0]._replace(weight="inner.up.weight")])
@@ -287,16 +287,19 @@ def test_a_chat_goes_on_within_another_clients_forward_and_backward(monkeypatch)
             return torch.autograd.grad(tuned.train()(x).square().sum(), list(lora.parameters()))
 
         def chat():
-            if not steps or steps[-1].done():
+            """A step comes within the first block of each pass, and must be answered by the last."""
+            if len(answered) % 4 == 0:
                 steps.append(thread.submit(session.step, x[:1]))
+                eventually(server._worker.has_quick)
+            elif len(answered) % 4 == 3:
+                wait(steps, 15)
             answered.append(sum(step.done() for step in steps))
 
         alone = grads()
         monkeypatch.setattr(Watched, "on_training", staticmethod(chat))
         assert_close(grads(), alone, rtol=0, atol=0)
         assert_close([step.result() for step in steps], [token] * len(steps), rtol=0, atol=0)
-        assert answered[0] < answered[3]
-        assert answered[4] < answered[7]
+        assert (answered[3], answered[7]) == (1, 2)
 
 
 def test_the_calls_in_a_pause_get_no_cast_of_each_others():

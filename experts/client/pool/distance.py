@@ -66,9 +66,12 @@ class Distances:
                         device.observe_distance(_UNANSWERED_S)
                     device.pinged_at = now
                 thread.start()
+        waited_s, step_s = 0.0, _WAIT_S[0] / 10
         for thread in new:
-            while thread.is_alive() and time.monotonic() - now < self._patience_s():
-                thread.join(_WAIT_S[0] / 10)
+            while thread.is_alive() and waited_s < self._patience_s():
+                began = time.monotonic()
+                thread.join(step_s)
+                waited_s += min(step_s, time.monotonic() - began)  # a stall here holds up the pings too
 
     def _patience_s(self) -> float:
         return _WAIT_S[all(device.distance_s == _UNANSWERED_S for device in self._devices.values())]
