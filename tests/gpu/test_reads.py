@@ -77,8 +77,22 @@ def test_the_drift_digest_sees_any_one_bit_and_is_the_same_on_every_device(devic
         assert drift_digest([changed.to(device), *others]) != digest
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(8, 251), (1004, 502), (512, 512)])
+def test_the_drift_digest_sees_signs_and_places(device, dtype, shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    changed = [-weight, weight.flip(0), weight.flip(1), weight.roll(1, 0), weight.roll(4, 1)]
+    for places in (slice(2), (slice(None), 0), (slice(None), slice(2))):
+        changed.append(one := weight.clone())
+        one[places] *= -1
+    for apart in (1, 4, 251, 1004):
+        changed.append(one := weight.flatten().clone())
+        one[[0, apart]] = one[[apart, 0]]
+    assert len({drift_digest([one]) for one in (weight, *changed)}) == 1 + len(changed)
+
+
 def test_the_drift_check_brings_a_few_sums_to_the_host_and_not_the_weights(device, monkeypatch):
     hashed = []
     monkeypatch.setattr("experts.server.hosting.identity.checksum", hashed.extend)
     drift_digest([torch.ones(1 << 20, device=device)])
-    assert 0 < sum(one.nbytes for one in hashed) <= 4096
+    assert 0 < sum(one.nbytes for one in hashed) <= 8192

@@ -1,7 +1,8 @@
 """A digest by which replicas compare their weights, cheap enough for the turn of the step that made them.
 
-The device adds up the weights' bits as integers, which is exact in any order and on any hardware, and reads
-them once. Only those sums come to the host.
+The device lays a tensor's 64-bit words out in a table, and adds up each column and each row as integers,
+which is exact in any order and on any hardware. The rows' sums make the next table, and only a few sums come
+to the host. No two words share all their sums, so a swap of two elements shows as well.
 """
 
 from collections.abc import Iterable
@@ -10,7 +11,8 @@ import torch
 
 from experts.server.hosting import identity
 
-_SUMS = 251  # for each tensor: two differences hide each other only if they fall into one sum, and cancel
+_COLUMNS = 251  # prime, so that it matches no layer's width
+_CPU_ROWS, _GPU_ROWS = 512, 32_768  # at a time: 1 MB stays in a cache for both sums, and 64 MB fills a GPU
 
 
 def drift_digest(tensors: Iterable[torch.Tensor]) -> str:
@@ -23,6 +25,13 @@ def _bit_sums(tensor: torch.Tensor) -> torch.Tensor:
     raw = dense.resolve_conj().resolve_neg().contiguous().as_strided([dense.numel()], [1]).view(torch.uint8)
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    whole = len(raw) - len(raw) % (8 * _SUMS)
-    sums = raw[:whole].view(torch.int64).view(_SUMS, whole // (8 * _SUMS)).sum(1)  # which wrap around
-    return torch.cat([sums.view(torch.uint8), raw[whole:]])
+    parts = []
+    while whole := len(raw) - len(raw) % (8 * _COLUMNS):
+        table = raw[:whole].view(torch.int64).view(-1, _COLUMNS)
+        blocks: Iterable[torch.Tensor] = table.split(_CPU_ROWS if table.is_cpu else _GPU_ROWS)
+        if dense.dtype in (torch.float64, torch.complex128):  # a sign is the top bit, where two would cancel
+            blocks = (block ^ (block >> 32 & 0xFFFF_FFFF) for block in blocks)
+        columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)  # which wrap
+        parts += [torch.stack(columns).sum(0).view(torch.uint8), raw[whole:]]
+        raw = torch.cat(rows).view(torch.uint8)
+    return torch.cat([*parts, raw])
