@@ -257,6 +257,29 @@ def test_the_last_replicas_step_is_repeated_only_if_it_changed_nothing(swarm, tm
     assert_alike(model, trained_locally(1, range(2)))
 
 
+def test_half_stepped_weights_are_neither_saved_nor_made_whole_by_loading_moments(swarm, tmp_path):
+    server = swarm.serve("half.0", checkpoint_dir=tmp_path)
+    model = swarm.client("half.", replicas=1)
+    optimizer = RemoteOptimizer(model)
+    train(model, optimizer, [0])
+    weights, moments = model.state_dict(), optimizer.state_dict()
+    server._training.save()
+    saved = (tmp_path / "half.0.safetensors").read_bytes()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    fail_once(optimizer_on(server, "half.0"), midway=True)
+    with pytest.raises(ExpertsError, match="failed midway"):
+        train(model, optimizer, [1])
+    with pytest.raises(ExpertsError, match="load the model's state_dict first"):
+        optimizer.load_state_dict(moments)
+    server._training.save()
+    assert (tmp_path / "half.0.safetensors").read_bytes() == saved
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    train(model, optimizer, [1])
+    assert_alike(model, trained_locally(1, range(2)))
+
+
 @pytest.mark.parametrize("fault", ["ctrl-c", "before", "midway"])
 def test_the_local_optimizers_step_is_never_applied_twice(swarm, fault):
     swarm.serve(f"{fault}.0")

@@ -198,6 +198,7 @@ class Coordinator:
         spared = {uid for uid, key in commands if (uid, key) not in causes}
         for (uid, _), cause in causes.items():
             if uid not in spared:
+                self.pools[uid].loaded = False  # or the next load would wait for a replica that has the last
                 raise OutOfStepError.spoiled(uid, cause)
 
     def _open(self) -> list[str]:

@@ -325,6 +325,8 @@ class SyncReplica(TrainedReplica):
         return {**super().snapshot(), "order": self.order}
 
     def restore(self, state: State) -> None:
+        if self.version == SPOILED and state["weights"] is None:
+            raise ValueError("a step or a load has left it half changed: load the model's state_dict first")
         with self.changed, self._changing():
             super().restore(state)
             self._orders.note(state.get("order"))
