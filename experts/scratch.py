@@ -35,6 +35,7 @@ def folder() -> str:
             # After multiprocessing has closed its sockets. Unlike atexit, this also runs in its children.
             multiprocessing.util.Finalize(None, remove, exitpriority=-100)
             # hivemind's futures pass descriptors through a socket in multiprocessing's own folder.
+            # The only public way to choose that is `tempfile.tempdir`, which would move the user's files too.
             # One of ours that is named there is gone, or is a parent's, which may end first.
             config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
             if Path(config.get("tempdir") or _PREFIX).name.startswith(_PREFIX):
