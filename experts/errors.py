@@ -77,6 +77,10 @@ class DeviceKilled(ReplicaFault):
     """The request made a kernel fail in a way that no device survives, and its server is ending."""
 
 
+class BatchKilled(DeviceKilled):
+    """The same, but the request ran in a batch, so another may be the cause."""
+
+
 class Refusal(ExpertsError):
     """The replica did not take the request, through no fault of its own."""
 

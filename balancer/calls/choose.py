@@ -135,7 +135,7 @@ class Balancer:
         replica = self._replicas.get(replica_id)
         return self._book(replica, work, now) if replica else None
 
-    def split(self, work: Work, now: float) -> list[Ticket]:
+    def split(self, work: Work, now: float, most: int = MAX_PARTS) -> list[Ticket]:
         """Books parts that should finish together: one if more would not pay, none if nobody is usable."""
         if not (first := self._choose(work, now, ()) or self._last_resort(work, now, ())):
             return []
@@ -147,7 +147,8 @@ class Balancer:
         if len(replicas) > 2 * MAX_PARTS:
             replicas = list(dict.fromkeys([first, *self._draw(2 * MAX_PARTS, now)]))
         replicas = [r for r in replicas if r.out_until <= now]
-        counts = divide(rows, [lane(r, work, now, self._crowd.present) for r in replicas]) if replicas else {}
+        lanes = [lane(r, work, now, self._crowd.present) for r in replicas]
+        counts = divide(rows, lanes, most) if lanes else {}
         if not counts or (len(counts) == 1 and self._informed):  # until then `first` is only whose turn it is
             return [self._book(first, work, now)]
         return [

@@ -19,8 +19,8 @@ class Lane(NamedTuple):
     fixed_s: float = 0.0  # of `start_s`, what the part itself costs the device
 
 
-def divide(rows: int, lanes: Sequence[Lane]) -> dict[int, int]:
-    """Positive row counts that sum to `rows`, by the lane's position."""
+def divide(rows: int, lanes: Sequence[Lane], most: int = MAX_PARTS) -> dict[int, int]:
+    """At most `most` positive row counts that sum to `rows`, by the lane's position."""
     chosen: list[int] = []
     speed = head_start = 0.0
     finish_s = float("inf")
@@ -30,7 +30,7 @@ def divide(rows: int, lanes: Sequence[Lane]) -> dict[int, int]:
         if not chosen or (finish_s - level_s > price_s and start_s + row_s < finish_s):
             chosen.append(at)
             speed, head_start, finish_s = speed + 1 / row_s, head_start + start_s / row_s, level_s
-            if len(chosen) == MAX_PARTS:
+            if len(chosen) == most:
                 break
     # An early choice may start after the level that later ones brought the finish down to.
     while len(chosen) > 1 and lanes[late := max(chosen, key=lambda at: lanes[at].start_s)].start_s > finish_s:

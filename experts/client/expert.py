@@ -20,7 +20,7 @@ from experts.client.call.info import ExpertInfo, describe
 from experts.client.call.retry import Timeouts, duration
 from experts.client.call.runner import Steps, until_served
 from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Result, Share, Tensors
-from experts.client.call.split import SplitCall, per_row_tensors, slices
+from experts.client.call.split import SplitCall, may_kill, most_pieces, per_row_tensors, slices
 from experts.client.load_balancer import LoadBalancer
 from experts.client.pool.pool import Booking, Pool
 from experts.client.training.trainer import trainer_of
@@ -209,7 +209,7 @@ class _ExpertCall:
     def forward(self, tensors: Tensors) -> Steps[Result]:
         share, work = self._share, self._work
         attempt_on = partial(share.forward, tensors=tensors)
-        hedge = not work.owes_backward
+        hedge = not (work.owes_backward or may_kill(self._pool, tensors))
         return until_served(self._pool, share.request.timeouts, work, attempt_on, self._booking, hedge)
 
     def backward(self, grads: Grads, inputs: Callable[[], Tensors], backward: BackwardPass) -> Steps[Grads]:
@@ -229,7 +229,7 @@ def _plan(pool: Pool, request: Request, tensors: Tensors) -> Planner:
     work = Work(count_rows(tensors), nbytes, owes_backward=request.differentiated)
     if not pool.membership.splittable or not (per_row := per_row_tensors(request, [pool], tensors)):
         return _ExpertCall(pool, request, work)
-    reserved = pool.split(work)
+    reserved = pool.split(work, most_pieces(request, pool, tensors))
     bookings = [Booking([reservation]) for reservation in reserved]
     if len(bookings) < 2:
         return _ExpertCall(pool, request, work, bookings[0] if bookings else None)

@@ -17,6 +17,7 @@ import torch
 
 from experts.errors import (
     AlreadyTrained,
+    BatchKilled,
     Behind,
     Busy,
     DeviceKilled,
@@ -61,6 +62,7 @@ _KINDS: dict[str, type[ExpertsError]] = {
     "conflict": TrainerConflict,
     "lost": GraphLost,
     "random": NeedsRandomness,
+    "batch_killed": BatchKilled,
     "killed": DeviceKilled,
     "fault": ReplicaFault,
 }

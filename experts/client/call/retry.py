@@ -15,6 +15,7 @@ from experts.client.pool.choice import served_models
 from experts.client.pool.membership import Membership
 from experts.client.pool.pool import Pool, Reservation, outcome_of
 from experts.errors import (
+    BatchKilled,
     Behind,
     Busy,
     DeviceKilled,
@@ -38,6 +39,7 @@ Failure = ReplicaFault | Busy | GraphLost  # what another attempt may get past
 
 _POLL_S = 0.05  # a server that answers pings again is noticed this soon
 _LISTING_S = 2.0  # spent naming the other pools in an error
+_SPARED = "this call's batch has killed a server's device, so it spares the last replica, and no other came"
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,12 @@ class Retries:
         self.crashed = self._attempts.crashed
         self._not_before = 0.0  # the budget's pause
         self.failures: dict[str, Failure] = {}  # the latest of each server
+        self.suspected = False  # its batch has killed a device, so it runs alone and never on a last replica
 
     def note(self, pools: Sequence[Pool], server: str, failure: Failure, crashed: Set[str]) -> None:
         """A request for these experts has failed there. Copies of it were on the servers that `crashed`."""
         self.crashed |= crashed
+        self.suspected |= isinstance(failure, BatchKilled)
         count_retry(pools, failure)
         known, self.failures[server] = server in self.failures, failure
         if isinstance(failure, ReplicaFault) and not known:
@@ -105,7 +109,7 @@ class Retries:
         Raises NoReplicaError.
         """
         attempts, taken = self._attempts, self.spare.avoid if self.spare else set()
-        if any(isinstance(failure, DeviceKilled) for failure in self.failures.values()):
+        if any(type(failure) is DeviceKilled for failure in self.failures.values()):
             raise self._give_up(pools, "this call has killed a server's device, so it is not sent to more")
         if taken and self.crashed and len(self.crashed | taken) >= self._timeouts.max_crashes:
             raise NoSpare  # those that have it already may be dying of it too
@@ -120,12 +124,13 @@ class Retries:
             unknown = {pool for pool in pools if pool.membership.awaits_first_lookup()}
             now = time.monotonic()
             avoid = attempts.avoid(now) | taken
-            found = {pool: one for pool in pools if (one := look(pool, avoid))}
+            spared = [pool for pool in pools if self.suspected and len(_live(pool) - self.crashed) < 2]
+            found = {pool: one for pool in pools if pool not in spared and (one := look(pool, avoid))}
             if not (blocked := [pool for pool in pools if pool not in found]):
                 return [found[pool] for pool in pools]
             membership, wait_s = blocked[0].membership, _POLL_S
             membership.check_open()
-            live = {key for key, replica in membership.members.items() if not replica.link.down}
+            live = _live(blocked[0])
             if self.spare and (
                 self.spare.not_finite is None or live <= taken
             ):  # only an opinion is waited for
@@ -136,9 +141,10 @@ class Retries:
                 if not live and not wait_if_empty:
                     raise NoReplicaError(f"{membership.uid} has no replica")
                 if now >= attempts.deadline:
-                    raise self._give_up(blocked, f"none took the call within {self._timeouts.wait_s:g} s")
+                    why = _SPARED if blocked[0] in spared else "none took the call"
+                    raise self._give_up(blocked, f"{why} within {self._timeouts.wait_s:g} s")
                 wait_s = min(wait_s, attempts.next_chance(now) - now)
-            if not live:
+            if not live or spared:
                 membership.directory.hurry()
             with timed("queue"):
                 membership.wait(wait_s)
@@ -157,6 +163,10 @@ class Retries:
         if stories := {**down, **self.failures, **membership.left_out()}:
             message += f" Replicas: {few([f'{key}: {story}' for key, story in stories.items()], '; ')}."
         return NoReplicaError(message + ("" if membership.alive else _other_pools(membership)))
+
+
+def _live(pool: Pool) -> set[str]:
+    return {key for key, replica in pool.membership.members.items() if not replica.link.down}
 
 
 def count_retry(pools: Sequence[Pool], cause: Failure | None) -> None:

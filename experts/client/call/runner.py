@@ -99,6 +99,9 @@ class Attempt(Generic[T]):
                 if not self._fail(error):
                     raise
 
+    def forbid_batching(self) -> None:
+        self._header["alone"] = True
+
     def cancel(self) -> None:
         if not self.done:
             self._end(InterruptedError())
@@ -237,7 +240,11 @@ def until_served(
                 reservation = retries.pick(pool, work)
             booking = Booking([reservation])
         with booking:
-            instead = yield from send(attempt := attempt_on(booking), timeouts, elsewhere, retries, hedge)
+            attempt = attempt_on(booking)
+            if retries and retries.suspected:
+                attempt.forbid_batching()
+                hedge = False
+            instead = yield from send(attempt, timeouts, elsewhere, retries, hedge)
         if instead is not None or not attempt.failure:
             return attempt.value if instead is None else instead
         booking, retries = None, retries or Retries(timeouts)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from balancer.calls.split import MAX_PARTS
 from experts.client.call.call import Planner
 from experts.client.call.info import describe
 from experts.client.call.runner import Steps, together
@@ -14,6 +15,8 @@ from experts.client.call.share import BackwardPass, CallPart, Grads, Request, Re
 from experts.client.pool.pool import Booking, Pool
 from experts.wire.messages import count_rows
 from experts.wire.schema import per_row_inputs
+
+_INDEX_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 
 
 def may_cut(request: Request, pools: Sequence[Pool]) -> bool:
@@ -35,6 +38,19 @@ def per_row_tensors(
     description = describe(pools[0], request.timeouts)
     schema = description["inputs"] if description.get("examples") else [None, []]
     return per_row_inputs(schema, request.tree, tensors, vouched)
+
+
+def may_kill(pool: Pool, tensors: Tensors) -> bool:
+    """Integers may be indices, and one out of range ends each GPU that gets it."""
+    return pool.membership.accelerated and any(tensor.dtype in _INDEX_DTYPES for tensor in tensors)
+
+
+def most_pieces(request: Request, pool: Pool, tensors: Tensors) -> int:
+    """Pieces run at once, so the first death comes too late to stop the others. One replica gets none."""
+    if not may_kill(pool, tensors):
+        return MAX_PARTS
+    live = sum(not replica.link.down for replica in pool.membership.members.values())
+    return max(1, min(live - 1, request.timeouts.max_crashes, MAX_PARTS))
 
 
 def even_sizes(rows: int, count: int) -> list[int]:

@@ -37,6 +37,7 @@ class _Update(NamedTuple):
     news: list[str]  # the members that have come or gone, or whose offers have changed
     newest: Version
     splittable: bool
+    accelerated: bool
 
 
 class Membership:
@@ -51,6 +52,7 @@ class Membership:
         self.untrained = False  # calls insist on a checkpoint's own weights
         self.settled = False  # a call has succeeded, so the identity can no longer change
         self.splittable = False  # there are several members, and all say that rows are independent
+        self.accelerated = False  # some member's device is not a CPU
         self.batch_norm = False  # its rows are known to depend on each other
         self.train: str | None = None  # the servers' mode, once one has been seen
         self.unit = "rows"  # of its capacity
@@ -261,6 +263,7 @@ class Membership:
             [key for key, offer in offers.items() if offer != old.get(key)] + [*old.keys() - offers.keys()],
             Version(*max((r.record.version for r in published.values()), default=Version())),
             len(members) > 1 and all(replica.record.rowwise for replica in members.values()),
+            any(replica.record.device != "cpu" for replica in members.values()),
         )
 
     def _install(self, update: _Update) -> None:
@@ -269,7 +272,7 @@ class Membership:
             self.batch_norm = last.record.batch_norm
         self._offers, self.members = update.offers, update.members
         self.published = update.published  # after those: an update that was read before this is thrown away
-        self._newest, self.splittable = update.newest, update.splittable
+        self._newest, self.splittable, self.accelerated = update.newest, update.splittable, update.accelerated
         for replica in [one for one in self.down if update.members.get(one.id) is not one]:
             self.down.remove(replica)
             self._balancer.set_reachable(replica.id, True)  # it may be back at another address

@@ -114,11 +114,11 @@ class Pool:
                     return reserved[0]
             return None
 
-    def split(self, work: Work) -> list[Reservation]:
+    def split(self, work: Work, most: int) -> list[Reservation]:
         """The rows on as many replicas as pays: possibly one, or none if there is none right now."""
         with _shared.lock:
             now = self._review()
-            while tickets := self._balancer.split(work, now):
+            while tickets := self._balancer.split(work, now, most):
                 if reserved := self._reserve(tickets, now):
                     return reserved
             return []

@@ -119,7 +119,7 @@ class RequestHandler:
     def _forward(self, request: Frame, program: Program, connection: Caller) -> Task:
         inputs, first = _read_inputs(request.header, request.tensors), program.parts[0].replica
         rows, batchable = first.size_of(inputs.tensors), None
-        if first.rowwise and (key := _batch_key(program, inputs)):
+        if first.rowwise and "alone" not in request.header and (key := _batch_key(program, inputs)):
             extra_s = rows * first.speed.forward.row_s
             batchable = Batchable(key, rows, extra_s, (request, program, inputs), _forward_batch)
         upload = None if batchable else self._send_ahead(inputs.tensors)  # a batch is copied as one

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from experts import cores
-from experts.errors import Busy, ReplicaFault
+from experts.errors import BatchKilled, Busy, ReplicaFault
 from experts.limits import CEILING_S
 from experts.server.schedule.queue import Caller, FairQueue, QueuedTask, Task
 
@@ -35,7 +35,8 @@ class _Turn(NamedTuple):
 class Worker:
     """`prepare` is called once on each thread, before it first computes.
 
-    `after_error` is called in the turn of a job that has failed, and may return a better error for it.
+    `after_error` is called in the turn of a job that has failed, and returns an error if that job has killed
+    the device.
     """
 
     def __init__(self, prepare: Callable[[], None], thread_safe: bool = True) -> None:
@@ -195,7 +196,10 @@ class Worker:
         if len(live) > 1:
             if _run_together(live):
                 return
-            self.after_error()  # none of them can be told that it alone is to blame
+            if killed := self.after_error():
+                for job in live:
+                    job.error = BatchKilled(*killed.args)
+                return
         for job in live:
             self._run_alone(job)
 
