@@ -79,7 +79,8 @@ def test_the_drift_digest_sees_any_one_bit_and_is_the_same_on_every_device(devic
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(8, 251), (1004, 502), (512, 512)])
-def test_the_drift_digest_sees_signs_and_places(device, dtype, shape):
+def test_the_drift_digest_sees_signs_and_places(device, dtype, shape, monkeypatch):
+    monkeypatch.setattr("experts.server.training.sync.drift._BLOCK_ROWS", 500)
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     changed = [-weight, weight.flip(0), weight.flip(1), weight.roll(1, 0), weight.roll(4, 1)]
     for places in (slice(2), (slice(None), 0), (slice(None), slice(2))):

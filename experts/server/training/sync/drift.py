@@ -12,7 +12,7 @@ import torch
 from experts.server.hosting import identity
 
 _COLUMNS = 251  # prime, so that it matches no layer's width
-_CPU_ROWS, _GPU_ROWS = 512, 32_768  # at a time: 1 MB stays in a cache for both sums, and 64 MB fills a GPU
+_BLOCK_ROWS = 8192  # 16 MB, which bounds the scratch memory that float64 needs
 
 
 def drift_digest(tensors: Iterable[torch.Tensor]) -> str:
@@ -28,7 +28,7 @@ def _bit_sums(tensor: torch.Tensor) -> torch.Tensor:
     parts = []
     while whole := len(raw) - len(raw) % (8 * _COLUMNS):
         table = raw[:whole].view(torch.int64).view(-1, _COLUMNS)
-        blocks: Iterable[torch.Tensor] = table.split(_CPU_ROWS if table.is_cpu else _GPU_ROWS)
+        blocks: Iterable[torch.Tensor] = table.split(_BLOCK_ROWS)
         if dense.dtype in (torch.float64, torch.complex128):  # a sign is the top bit, where two would cancel
             blocks = (block ^ (block >> 32 & 0xFFFF_FFFF) for block in blocks)
         columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)  # which wrap
