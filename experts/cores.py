@@ -2,7 +2,7 @@
 
 Between two operations they spin, by default for milliseconds. That suits a process that has the cores to
 itself, and makes those that share them many times slower. We change how they wait, and their number only
-to fit a CPU quota, or for a kernel whose last bits do not depend on it. A user's own settings are left alone.
+to fit a CPU quota. A user's own settings are left alone.
 
 Importing this does not import torch, whose runtime reads the environment as it loads.
 """
@@ -11,8 +11,8 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -65,22 +65,6 @@ def take_charge() -> None:
             _read("stat").rpartition(")")[2].split()[6]
         ) & _FORKED:
             rest = partial(_libraries.omp_pause_resource_all, _SOFT_PAUSE)
-
-
-@contextmanager
-def divided(servers: int) -> Iterator[None]:
-    """This thread's operations take one server's part of the cores, since so many are at work at once."""
-    if servers < 2 or rest is int:
-        yield
-        return
-    import torch
-
-    threads = torch.get_num_threads()  # not OpenMP's, which torch replaces when a thread first computes
-    _libraries.omp_set_num_threads(max(1, min(threads, limits.CORES // servers)))  # torch's empties caches
-    try:
-        yield
-    finally:
-        _libraries.omp_set_num_threads(threads)
 
 
 def _stand_down() -> None:

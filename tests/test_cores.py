@@ -62,17 +62,6 @@ finally:
         rival.terminate()
         rival.wait()
 until(lambda: not others(), 0.05)
-
-from concurrent.futures import ThreadPoolExecutor
-from experts import cores
-
-def first_work_of_a_thread():
-    with cores.divided(os.cpu_count() + 1):
-        x.sum()
-        within = torch.get_num_threads()
-    return within, torch.get_num_threads()
-
-assert ThreadPoolExecutor(1).submit(first_work_of_a_thread).result() == (1, 3)
 """
 
 LEFT_ALONE = """

@@ -39,7 +39,7 @@ def project(x: torch.Tensor, layout: Layout, parts: Parts) -> torch.Tensor:
 
 def suits_kernel(x: torch.Tensor, layout: Layout) -> bool:
     """Without instructions for bfloat16 the kernels are slower, and unpacking pays from half the rows."""
-    return 0 < x.shape[0] * (1 if _has_bfloat16() else 2) <= layout.kernel_rows
+    return 0 < x.shape[0] * (1 if has_bfloat16() else 2) <= layout.kernel_rows
 
 
 def by_kernel(x: torch.Tensor, kernel: Kernel) -> torch.Tensor:
@@ -59,11 +59,11 @@ def project_back(x: torch.Tensor, layout: Layout, parts: Parts, columns: int) ->
 
 def _working_dtype(x: torch.Tensor) -> torch.dtype:
     """A processor without instructions for 16 bits multiplies float32 several times faster."""
-    native = not x.is_cpu or (x.dtype is torch.bfloat16 and _has_bfloat16())
+    native = not x.is_cpu or (x.dtype is torch.bfloat16 and has_bfloat16())
     return x.dtype if native else torch.promote_types(x.dtype, torch.float32)
 
 
 @functools.cache
-def _has_bfloat16() -> bool:
+def has_bfloat16() -> bool:
     found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
     return any(found.get(name) for name in ("avx512_bf16", "amx_bf16"))

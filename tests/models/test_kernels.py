@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 from experts import RemoteModelForCausalLM
 from experts.kv_cache import KVCache
 from experts.models.blocks.loading import BlockLoader, CheckpointBlocks
+from experts.models.kernels import compiled
 from experts.models.kernels.linear import StepLinear, linear
 from experts.models.kernels.stacks import StackForward
 from experts.models.kernels.token import LAYERS
@@ -23,9 +24,10 @@ from tests.helpers import reused_node, serve_here
 from tests.models import tiny
 
 X = torch.randn(1, 16, 64, generator=torch.Generator().manual_seed(0)).mul(0.05).bfloat16()
+HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 USUAL = {
     "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.1},
-    "granitemoe": {"residual_multiplier": 0.3, "intermediate_size": 64},
+    "granitemoe": {"residual_multiplier": 0.3, "intermediate_size": 64, "num_key_value_heads": 4},
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {},  # its window ends halfway
     "mixtral": {},
@@ -66,8 +68,23 @@ def test_each_usual_layer_takes_the_short_way_and_keeps_its_identity(tmp_path, k
     assert len(USUAL) == len(LAYERS)
     before = identity.examine(block := block_of(tmp_path, kind, packing)).identity
     assert_decodes_as_its_forward(block)
-    assert block._session_layer()._token
+    assert block._session_layer()._token or not HAS_AVX2
     assert identity.examine(block).identity == before
+
+
+@pytest.mark.parametrize("packing", ["", "int8", "int4"])
+def test_a_host_without_a_compiler_decodes_with_torchs_kernels(tmp_path, monkeypatch, packing):
+    monkeypatch.setattr(compiled, "library", lambda: None)
+    assert_decodes_as_its_forward(block := block_of(tmp_path, "granitemoe", packing))
+    assert block._session_layer()._rows and not block._session_layer()._token
+
+
+def test_a_step_follows_weights_that_have_moved_or_been_replaced(tmp_path):
+    assert_decodes_as_its_forward(block := block_of(tmp_path, "granitemoe"))
+    block.share_memory()
+    for weight in block.parameters():
+        weight.data = -weight.data
+    assert_decodes_as_its_forward(block)
 
 
 @pytest.mark.parametrize(("kind", "packing"), [("gpt_oss", ""), ("gpt_oss", "int8"), ("olmoe", "")])
@@ -148,7 +165,7 @@ def test_a_packed_weight_that_has_run_can_be_pickled_and_replaced():
 def test_a_product_is_the_exact_one_to_rounding_on_any_processor(monkeypatch, shape, widens):
     if widens:
         monkeypatch.setattr("experts.models.kernels.linear._LACKS_ONEDNN", True)
-        monkeypatch.setattr("experts.models.kernels.linear._HAS_OWN_KERNEL", True)
+        monkeypatch.setattr(compiled, "library", lambda: None)
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(one).bfloat16() for one in (shape, (6000, 96), (6000,)))  # two pieces
     exact = torch.nn.functional.linear(x.double(), weight.double(), bias.double())

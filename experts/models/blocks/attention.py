@@ -117,6 +117,15 @@ class StepCache(transformers.Cache):
             ("values", layer_idx), value_states
         )
 
+    def in_place(self, layer_idx: int, entry: torch.Size, like: Tensor) -> tuple[Tensor, Tensor, range]:
+        """For a lone row, instead of `update`: all keys and values, [N, *entry], and which are its own."""
+        store, names = self._step.store, (("keys", layer_idx), ("values", layer_idx))
+        if names[1] not in store.buffers:
+            for name in names:
+                store.buffer(name, like.new_empty(0, 0, *entry))
+        first = self._step.extents[self._own[0]].offset
+        return store.buffers[names[0]], store.buffers[names[1]], range(first, first + self._length)
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.was_measured = True
         return self._past

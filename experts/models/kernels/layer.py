@@ -1,18 +1,21 @@
 """A block's layer as sessions run it. The hosted module stays as it is, and so does its identity."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from experts.models.kernels.linear import StepLinear
-from experts.models.kernels.rows import RowsForward
+from experts.models.kernels.rows import Rotation, RowsForward, rotation_of
 from experts.models.kernels.stacks import StackForward, agree
-from experts.models.kernels.token import LAYERS, Rotation, TokenForward, rotation_of
+from experts.models.kernels.token import LAYERS, TokenForward
+
+T = TypeVar("T")
 
 _TRIAL_TOKENS = 5
 
@@ -37,9 +40,13 @@ class SessionLayer:
                 self._rows = rows
         if dtype is torch.bfloat16:
             with suppress(Exception):
-                token = TokenForward(layer)
+                token, lengths = TokenForward(layer), itertools.count(1)
+                keys, values = torch.zeros(2, _TRIAL_TOKENS, *token.entry, dtype=dtype)
                 if self._agrees(
-                    lambda x, tables, cache: token(x, rotation_of(*tables), cache), 1, width, dtype
+                    lambda x, tables, _: token(x, _stacked(*tables), keys, values, range(next(lengths))),
+                    1,
+                    width,
+                    dtype,
                 ):
                     self._token = token
 
@@ -54,10 +61,12 @@ class SessionLayer:
             return self._layer(x, *args, **kwargs)
         if tokens == 1 and (self._token or self._rows) and not any(self._hooks):
             mask, tables, cache = kwargs["attention_mask"], kwargs["position_embeddings"], kwargs["cache"]
-            if self._token and rows == 1 and mask is None:
-                return self._token(x.contiguous(), _rotation(shared, tables), cache)
+            if (token := self._token) and rows == 1 and mask is None and token.addresses.hold():
+                keys, values, slots = cache.in_place(token.index, token.entry, x)
+                if keys.dtype is values.dtype is x.dtype:  # or an earlier step was autocast
+                    return token(x.contiguous(), _once(shared, _stacked, tables), keys, values, slots)
             if self._rows:
-                return self._rows(x, _rotation(shared, tables), mask, cache)
+                return self._rows(x, _once(shared, rotation_of, tables), mask, cache)
         return self._twin(x, *args, **kwargs)
 
     def _agrees(
@@ -80,12 +89,16 @@ class SessionLayer:
         return 2 * agreed > _TRIAL_TOKENS
 
 
-def _rotation(shared: dict[Any, Any], tables: Rotation) -> Rotation:
-    """Once for each step. That keeps its tables, so their id stays theirs."""
-    if (key := ("rotation", id(tables))) not in shared:
-        shared[key] = rotation_of(*tables)
-    rotation: Rotation = shared[key]
-    return rotation
+def _once(shared: dict[Any, Any], convert: Callable[[Tensor, Tensor], T], tables: Rotation) -> T:
+    """For each step. That keeps its tables, so their id stays theirs."""
+    if (key := (convert, id(tables))) not in shared:
+        shared[key] = convert(*tables)
+    converted: T = shared[key]
+    return converted
+
+
+def _stacked(cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.stack([cos, sin]).float()
 
 
 def _is_rotary(module: nn.Module) -> bool:

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from experts.models.kernels.token import Rotation
+Rotation = tuple[Tensor, Tensor]
+
+
+def rotation_of(cos: Tensor, sin: Tensor) -> Rotation:
+    """[B, 1, 1, E], from transformers' tables. The sine has the sign that each feature's partner takes."""
+    first, second = sin.chunk(2, -1)
+    return cos.unsqueeze(1), torch.cat([-first, second], -1).unsqueeze(1)
 
 
 class RowsForward:

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from experts.models.kernels.linear import Matrices, by_own_kernel
+from experts.models.kernels.linear import linear
+from experts.models.kernels.matrices import Addresses, Matrices
+from experts.packed.products import has_bfloat16
 
 _TOLERANCE = 0.04  # of a result's norm. Rounding to 16 bits makes under a quarter of it
+_TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
+_TURNS = has_bfloat16()
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -26,8 +31,13 @@ class StackForward:
         self._stack, self._gate = stack, stack._apply_gate if stack.has_gate else stack.act_fn
         self._names = ("gate_up_proj" if stack.has_gate else "up_proj", "down_proj")
         self._weights = [stack._parameters[name] for name in self._names]
-        self._up, self._down = (Matrices(one.mT if stack.is_transposed else one) for one in self._weights)
-        self._up_bias, self._down_bias = (stack._parameters.get(f"{name}_bias") for name in self._names)
+        self._biases = [stack._parameters.get(f"{name}_bias") for name in self._names]
+        self._addresses = Addresses(stack.parameters(recurse=False))
+        weights = [one.detach().mT if stack.is_transposed else one.detach() for one in self._weights]
+        self._each = [one.unbind() for one in weights]
+        self._up, self._down = (
+            Matrices.of([one], [bias]) for one, bias in zip(weights, self._biases, strict=True)
+        )
 
     @classmethod
     def of(cls, module: Any) -> "StackForward | None":
@@ -53,35 +63,33 @@ class StackForward:
             or stack._parameters[down] is not self._weights[1]
             or x.dtype is not torch.bfloat16
             or not len(x)
+            or not self._addresses.hold()
         ):
             return type(stack).forward(stack, x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-        if len(x) == 1:
-            rows = by_own_kernel(self.of_token, x.clone(), top_k_index.flatten().tolist())[None]
+        experts, order = top_k_index.flatten().sort(stable=True)
+        counts, sources = (
+            experts.bincount(minlength=stack.num_experts).tolist(),
+            order // top_k_index.shape[-1],
+        )
+        if self._up and self._down and len(order) <= self._up.max_rows * (len(counts) - counts.count(0)):
+            threads = torch.get_num_threads()
+            inner = self._gate(self._up.times(x.float().index_select(0, sources), counts, threads))
+            rows = self._down.times(inner, counts, threads)
         else:
-            rows = self._of_tokens(x, top_k_index)
+            pieces = x.index_select(0, sources).split(counts)
+            rows = torch.cat([self._run(own, expert) for expert, own in enumerate(pieces) if own.shape[0]])
+        rows = rows.index_select(0, order.argsort()).view(len(x), top_k_index.shape[-1], -1)
         return (rows * top_k_weights.reshape(len(x), -1, 1)).sum(1).to(x.dtype)
 
-    def of_token(self, x: Tensor, chosen: list[int]) -> Tensor:
-        """[K, D]: what each chosen expert makes of `x`, which is dense and aligned. For `by_own_kernel`."""
-        count, up, down = len(chosen), self._up.row, self._down.row
-        x = x.view(self._up.shape)
-        inner = torch.cat([up[expert](x) for expert in chosen]).view(count, -1)
-        inner = self._gate(inner if self._up_bias is None else inner + self._up_bias[chosen])
-        each = inner.contiguous().view(count, *self._down.shape).unbind()
-        rows = torch.cat([down[expert](own) for expert, own in zip(chosen, each, strict=True)]).view(
-            count, -1
-        )
-        return rows if self._down_bias is None else rows + self._down_bias[chosen]
-
-    def _of_tokens(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """[T, K, D]."""
-        experts, order = chosen.flatten().sort(stable=True)
-        pieces = x.index_select(0, order // chosen.shape[-1]).split(experts.bincount().tolist())
-        rows = torch.cat([self._run(own, expert) for expert, own in enumerate(pieces) if own.shape[0]])
-        return rows.index_select(0, order.argsort()).view(len(x), chosen.shape[-1], -1)
-
     def _run(self, x: Tensor, expert: int) -> Tensor:
-        inner = self._up.times(self._up.padded(x), expert)
-        inner = self._gate(inner if self._up_bias is None else inner + self._up_bias[expert])
-        y = self._down.times(inner, expert)[: x.shape[0]]
-        return y if self._down_bias is None else y + self._down_bias[expert]
+        (up, down), (up_bias, down_bias), rows = self._each, self._biases, len(x)
+        turns = _TURNS and type(up[expert]) is Tensor and up[expert].is_contiguous() and 2 * rows > _TILE_ROWS
+        times = _turned if turns else linear
+        inner = times(functional.pad(x, (0, 0, 0, -rows % _TILE_ROWS)) if turns else x, up[expert])
+        y = times(self._gate(inner if up_bias is None else inner + up_bias[expert]), down[expert])[:rows]
+        return y if down_bias is None else y + down_bias[expert]
+
+
+def _turned(x: Tensor, weight: Tensor) -> Tensor:
+    """So oneDNN rearranges the rows, and not the weight."""
+    return weight.mm(x.T).T

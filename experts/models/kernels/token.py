@@ -1,113 +1,137 @@
-"""One token through a Llama-like layer, in under half of the torch calls that transformers makes.
+"""One token through a Llama-like layer, in one call of token.c.
 
-The weights push all else out of the processor's caches, so a call costs several times what it usually does.
-Shapes: D features; H heads of size E share G heads of keys and values; a token chooses K experts.
+The weights push all else out of the processor's caches, so each torch call costs several times the usual.
+Shapes: D features; L tokens; H heads of size E share G heads of keys and values.
 """
 
-from collections.abc import Callable
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from experts.models.kernels.linear import Matrices, by_own_kernel
-from experts.models.kernels.stacks import StackForward
+from experts.models.kernels import compiled
+from experts.models.kernels.matrices import Addresses, Matrices, is_plain
 
 # By name, since a trial would miss what only some inputs show, such as a cap.
 _FAMILIES = ("Granite", "GraniteMoe", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
 LAYERS = frozenset(f"{family}DecoderLayer" for family in _FAMILIES)
 
-Rotation = tuple[Tensor, Tensor]
+_MATRICES = ("query", "key", "value", "output", "router", "gate", "up", "down")
+_NORMS = ("input_norm", "mlp_norm", "query_norm", "key_norm")
 
 
-def rotation_of(cos: Tensor, sin: Tensor) -> Rotation:
-    """[rows, 1, 1, E], from transformers' tables. The sine has the sign that each feature's partner takes."""
-    first, second = sin.chunk(2, -1)
-    return cos.unsqueeze(1), torch.cat([-first, second], -1).unsqueeze(1)
+class _Layer(ctypes.Structure):
+    """As in token.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in (*_MATRICES, *_NORMS)),
+        *((name, ctypes.c_int64) for name in ("head_size", "top_k", "among_chosen")),
+        *((name, ctypes.c_double) for name in ("epsilon", "scale", "multiplier")),
+    )
 
 
 class TokenForward:
-    """For one of `LAYERS`, on a token that attends to all before it."""
+    """For one of `LAYERS` in bfloat16, on a token that attends to all before it.
+
+    Raises ValueError unless the kernels can run the layer.
+    """
 
     def __init__(self, layer: Any) -> None:
-        attention = layer.self_attn
-        self._norms = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
-        self._projections = [_projection(attention._modules[f"{name}_proj"]) for name in "qkv"]
-        self._output = _projection(attention.o_proj)
-        self._size, self._scale, self._index = attention.head_dim, attention.scaling, attention.layer_idx
-        self._heads, self._groups = (
-            len(one.weight) // self._size for one in (attention.q_proj, attention.k_proj)
+        attention, mlp = layer.self_attn, layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+        router = getattr(mlp, "router", getattr(mlp, "gate", None))
+        modules = {name: attention._modules[f"{name[0]}_proj"] for name in _MATRICES[:4]}
+        modules |= (
+            {"router": router} if router else {name: mlp._modules[f"{name}_proj"] for name in _MATRICES[5:]}
         )
-        self._head_norms = [
-            attention._modules[name] for name in ("q_norm", "k_norm") if hasattr(attention, name)
-        ]
-        self._multiplier: float | None = getattr(layer, "residual_multiplier", None)
-        mlp = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        self._mlp = _mixture(mlp) if hasattr(mlp, "experts") else _dense(mlp)
+        self._matrices = {
+            name: _matrices(one.weight, getattr(one, "bias", None)) for name, one in modules.items()
+        }
+        if router:
+            self._matrices |= {
+                "up": _matrices(mlp.experts.gate_up_proj),
+                "down": _matrices(mlp.experts.down_proj),
+            }
+        found = (
+            layer.input_layernorm,
+            layer.post_attention_layernorm,
+            *map(attention._modules.get, ("q_norm", "k_norm")),
+        )
+        norms = {name: one for name, one in zip(_NORMS, found, strict=True) if one}
+        self._layer = _Layer(
+            **{name: one.address for name, one in self._matrices.items()},
+            **{name: one.weight.data_ptr() for name, one in norms.items()},
+            head_size=attention.head_dim,
+            top_k=router.top_k if router else 1,
+            among_chosen=getattr(router, "norm_topk_prob", True),
+            epsilon=layer.input_layernorm.variance_epsilon,
+            scale=attention.scaling,
+            multiplier=getattr(layer, "residual_multiplier", 1),
+        )
+        self.index: int = attention.layer_idx
+        self._width, self._address = self._matrices["output"].rows, ctypes.addressof(self._layer)
+        self.entry = torch.Size([self._matrices["key"].rows // attention.head_dim, attention.head_dim])
+        self.addresses, self._kernels = Addresses(layer.parameters()), compiled.library()
+        if attention.config.hidden_act != "silu" or not self._fits(norms):
+            raise ValueError("its activation or its shapes are not the usual ones")
 
-    def __call__(self, hidden: Tensor, rotation: Rotation, cache: Any) -> Tensor:
-        """[1, 1, D] to [1, 1, D]."""
-        return by_own_kernel(self._run, hidden.view(-1), rotation, cache).view(1, 1, -1)
+    def __call__(self, x: Tensor, tables: Tensor, keys: Tensor, values: Tensor, slots: range) -> Tensor:
+        """[1, 1, D] to [1, 1, D]. Its key and value go to the last of the `slots` in `keys` and `values`.
 
-    def _run(self, x: Tensor, rotation: Rotation, cache: Any) -> Tensor:
-        x = self._plus(x, self._attend(self._norms[0](x), rotation, cache))
-        return self._plus(x, self._mlp(self._norms[1](x)))
-
-    def _plus(self, x: Tensor, y: Tensor) -> Tensor:
-        return (y if self._multiplier is None else y.mul_(self._multiplier)).add_(x)
-
-    def _attend(self, x: Tensor, rotation: Rotation, cache: Any) -> Tensor:
-        size, heads, groups, (cos, sin) = self._size, self._heads, self._groups, rotation
-        query, key, value = [project(x) for project in self._projections]
-        if self._head_norms:
-            query, key = (
-                norm(one.view(-1, size)) for norm, one in zip(self._head_norms, (query, key), strict=True)
+        Those are [L, G, E]. `tables` is [2, E] in float32: the cosines and the sines of its position.
+        """
+        if not (
+            self._kernels
+            and is_plain(x)
+            and is_plain(keys)
+            and is_plain(values)
+            and x.numel() == self._width
+            and tables.nbytes == 8 * self.entry[1]
+            and keys.shape == values.shape
+            and keys.shape[1:] == self.entry
+            and 0 <= slots.start < slots.stop <= keys.shape[0]
+        ):
+            raise ValueError(
+                f"{x.dtype} {list(x.shape)} and {slots} of {keys.dtype} {list(keys.shape)} do not fit"
             )
-        both = torch.cat([query, key]).view(1, -1, 1, size)
-        query, key = (
-            both.roll(size // 2, 3).mul_(sin).add_(both.mul_(cos)).split_with_sizes((heads, groups), 1)
+        y, skipped = torch.empty_like(x), 2 * slots.start * self.entry.numel()
+        inputs = x.data_ptr(), tables.data_ptr(), keys.data_ptr() + skipped, values.data_ptr() + skipped
+        if not self._kernels.run_token(
+            self._address, *inputs, len(slots), y.data_ptr(), torch.get_num_threads()
+        ):
+            raise MemoryError
+        return y
+
+    def _fits(self, norms: dict[str, Any]) -> bool:
+        """Whether token.c would stay within every tensor."""
+        shapes = {name: (one.count, one.rows, one.columns) for name, one in self._matrices.items()}
+        width, (groups, size), (experts, _, inner) = self._width, self.entry, shapes["down"]
+        sharing = shapes["query"][1] // (groups * size)
+        due = {
+            "query": (1, sharing * groups * size, width),
+            "key": (1, groups * size, width),
+            "value": (1, groups * size, width),
+            "output": (1, width, sharing * groups * size),
+            "down": (experts, width, inner),
+        }
+        if "router" in shapes:
+            due |= {"router": (1, experts, width), "up": (experts, 2 * inner, width)}
+        else:
+            due |= {"gate": (1, inner, width), "up": (1, inner, width)}
+        return (
+            shapes == due
+            and not size % 8
+            and 0 < self._layer.top_k <= experts
+            and all(
+                is_plain(one.weight)
+                and one.weight.shape == (width if name in _NORMS[:2] else size,)
+                and one.variance_epsilon == self._layer.epsilon
+                for name, one in norms.items()
+            )
         )
-        keys, values = cache.update(key, value.view(1, groups, 1, size), self._index)
-        # The heads that share their keys stand as the tokens of one head.
-        mixed = functional.scaled_dot_product_attention(
-            query.view(1, groups, -1, size), keys, values, scale=self._scale
-        )
-        return self._output(mixed.reshape(-1))
 
 
-def _norm(module: Any) -> Callable[[Tensor], Tensor]:
-    weight, epsilon, width = module.weight.detach(), module.variance_epsilon, len(module.weight)
-
-    def norm(x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
-        return x.mul((length * length / width + epsilon) ** -0.5).mul_(weight)
-
-    return norm
-
-
-def _projection(module: Any) -> Callable[[Tensor], Tensor]:
-    """Of a vector."""
-    matrices, bias = Matrices(module.weight), getattr(module, "bias", None)
-    (kernel,) = matrices.row
-    product = kernel if len(matrices.shape) == 1 else lambda x: kernel(x.view(1, -1)).view(-1)
-    return product if bias is None else lambda x: product(x).add_(bias)
-
-
-def _dense(mlp: Any) -> Callable[[Tensor], Tensor]:
-    gate, up, down = map(_projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-    activation = mlp.act_fn.forward
-    return lambda x: down(activation(gate(x)).mul_(up(x)))
-
-
-def _mixture(mlp: Any) -> Callable[[Tensor], Tensor]:
-    router = mlp.router if hasattr(mlp, "router") else mlp.gate
-    score, count, experts = _projection(router), router.top_k, StackForward(mlp.experts)
-    among_chosen = getattr(router, "norm_topk_prob", True)
-
-    def mix(x: Tensor) -> Tensor:
-        best, chosen = (scores := score(x)).topk(count)
-        gates = best.softmax(0) if among_chosen else scores.softmax(0)[chosen]
-        return experts.of_token(x, chosen.tolist()).mul_(gates.unsqueeze(1)).sum(0)
-
-    return mix
+def _matrices(weight: Tensor, bias: Tensor | None = None) -> Matrices:
+    if not (found := Matrices.of([weight], [bias])):
+        raise ValueError(f"there is no kernel for a weight of shape {list(weight.shape)}")
+    return found

@@ -50,15 +50,14 @@ class GatedExpert(nn.Module):
         first = experts[0]
         stack, dtype = first._stack, first._weight("down_proj").dtype
 
-        def project(name: str, xs: Sequence[Tensor]) -> Tensor:
+        def project(name: str, x: Tensor) -> Tensor:
             weights, bias = [one._weight(name) for one in experts], f"{name}_bias"
             weights = [one.t() for one in weights] if stack.is_transposed else weights
-            ys = linears(xs, weights, [one._parameters.get(bias) for one in experts], servers)
-            return torch.cat(ys) if len(ys) > 1 else ys[0]
+            return linears(x, counts, weights, [one._parameters.get(bias) for one in experts], servers)
 
-        inner = project(first._up, [x if x.dtype is dtype else x.to(dtype) for x in xs])
-        inner = stack._apply_gate(inner) if stack.has_gate else stack.act_fn(inner)
-        return project("down_proj", inner.split_with_sizes([x.shape[0] for x in xs]) if xs[1:] else [inner])
+        counts, x = [x.shape[0] for x in xs], torch.cat(list(xs)) if xs[1:] else xs[0]
+        inner = project(first._up, x if x.dtype is dtype else x.to(dtype))
+        return project("down_proj", stack._apply_gate(inner) if stack.has_gate else stack.act_fn(inner))
 
     def _weight(self, name: str) -> Tensor:
         weight = self._parameters.get(name)
