@@ -7,6 +7,7 @@ enum {
     TASK_ROWS = 64,       /* of a matrix, for one thread: whole tiles */
     TASK_INPUTS = 1 << 16, /* numbers of x that a task reads again and again, from the second cache */
     PANEL_COLUMNS = 256,  /* of int4 that are unpacked at a time, into the first cache: whole groups */
+    RUNS = 16,            /* of tasks, for each thread */
     UNPACK_FROM = 3,      /* rows of x: for fewer, unpacking int4 costs more than it saves */
 };
 
@@ -55,6 +56,14 @@ TEMPLATE void by_rows(int layout, Product product, int64_t first, int64_t stop) 
             }
         }
     }
+}
+
+static __attribute__((noinline)) void by_bfloat16(Product product, int64_t first, int64_t stop) {
+    by_rows(BFLOAT16, product, first, stop);
+}
+
+static __attribute__((noinline)) void by_int8(Product product, int64_t first, int64_t stop) {
+    by_rows(INT8, product, first, stop);
 }
 
 /* int4, in tiles. A tile lies column by column, and a byte holds a row of its first half and one of its second.
@@ -148,6 +157,23 @@ TEMPLATE void add_panel(int count, const Panel *panel, const Matrix *matrix, con
     }
 }
 
+/* Apart, or its caller's constants would take the registers that the sums need. */
+static __attribute__((noinline)) void by_panel(const Panel *panel, Product part, int adds) {
+    const Matrix *matrix = part.matrix;
+    for (int64_t own = 0; own < part.count; own += 6) {
+        const float *x = part.x + own * matrix->columns;
+        float *y = part.y + own * matrix->rows;
+        switch (part.count - own) {
+        case 1: add_panel(1, panel, matrix, x, y, adds); break;
+        case 2: add_panel(2, panel, matrix, x, y, adds); break;
+        case 3: add_panel(3, panel, matrix, x, y, adds); break;
+        case 4: add_panel(4, panel, matrix, x, y, adds); break;
+        case 5: add_panel(5, panel, matrix, x, y, adds); break;
+        default: add_panel(6, panel, matrix, x, y, adds);
+        }
+    }
+}
+
 static void by_tile(Product product, int64_t first) {
     const Matrix *matrix = product.matrix;
     if (product.count < UNPACK_FROM) {
@@ -160,18 +186,7 @@ static void by_tile(Product product, int64_t first) {
     for (int64_t start = 0; start < matrix->columns; start += PANEL_COLUMNS) {
         for (int64_t strip = 0; strip < matrix->tile / 2; strip += 8) {
             unpack_panel(&panel, matrix, first, strip, start);
-            for (int64_t own = 0; own < product.count; own += 6) {
-                const float *x = product.x + own * matrix->columns + start;
-                float *y = product.y + own * matrix->rows + first + strip;
-                switch (product.count - own) {
-                case 1: add_panel(1, &panel, matrix, x, y, start > 0); break;
-                case 2: add_panel(2, &panel, matrix, x, y, start > 0); break;
-                case 3: add_panel(3, &panel, matrix, x, y, start > 0); break;
-                case 4: add_panel(4, &panel, matrix, x, y, start > 0); break;
-                case 5: add_panel(5, &panel, matrix, x, y, start > 0); break;
-                default: add_panel(6, &panel, matrix, x, y, start > 0);
-                }
-            }
+            by_panel(&panel, (Product){matrix, product.count, product.x + start, product.y + first + strip}, start > 0);
         }
     }
 }
@@ -181,25 +196,42 @@ static void by_tile(Product product, int64_t first) {
 static void run_task(Product product, int64_t first) {
     const Matrix *matrix = product.matrix;
     const int64_t stop = least(first + TASK_ROWS, matrix->rows);
-    if (matrix->layout == BFLOAT16) by_rows(BFLOAT16, product, first, stop);
-    else if (matrix->layout == INT8) by_rows(INT8, product, first, stop);
+    if (matrix->layout == BFLOAT16) by_bfloat16(product, first, stop);
+    else if (matrix->layout == INT8) by_int8(product, first, stop);
     else for (int64_t row = first; row < stop; row += matrix->tile) by_tile(product, row);
     for (int64_t own = 0; matrix->bias && own < product.count; own++)
         for (int64_t row = first; row < stop; row++) product.y[own * matrix->rows + row] += widened(matrix->bias[row]);
 }
 
+static int64_t pieces(int64_t whole, int64_t piece) { return (whole + piece - 1) / piece; }
+
+/* Rows of x. Every kernel takes a multiple of six without a rest. */
+static int64_t task_count(const Matrix *matrix) { return 6 * pieces(TASK_INPUTS, 6 * matrix->columns); }
+
+static int64_t tasks_of(Product product) {
+    return pieces(product.count, task_count(product.matrix)) * pieces(product.matrix->rows, TASK_ROWS);
+}
+
 void run_products(const Product *products, int64_t count, int threads) {
-    int64_t work = 0;
-    for (int64_t at = 0; at < count; at++) work += products[at].count * products[at].matrix->rows * products[at].matrix->columns;
-#pragma omp parallel num_threads(threads) if (work > PARALLEL_WORK)
+    int64_t work = 0, tasks = 0;
     for (int64_t at = 0; at < count; at++) {
-        const Product whole = products[at];
-        const Matrix *matrix = whole.matrix;
-        const int64_t step = (TASK_INPUTS / matrix->columns / 6 + 1) * 6;
-#pragma omp for collapse(2) schedule(dynamic) nowait
-        for (int64_t own = 0; own < whole.count; own += step)
-            for (int64_t row = 0; row < matrix->rows; row += TASK_ROWS)
-                run_task((Product){matrix, least(step, whole.count - own), whole.x + own * matrix->columns, whole.y + own * matrix->rows}, row);
+        work += products[at].count * products[at].matrix->rows * products[at].matrix->columns;
+        tasks += tasks_of(products[at]);
+    }
+#pragma omp parallel num_threads(threads) if (work > PARALLEL_WORK)
+    {
+        const Product *whole = products;
+        int64_t before = 0;
+        /* Runs of tasks, since memory is read fastest in order. Several each, since a thread may be held up. */
+#pragma omp for schedule(monotonic : dynamic, pieces(tasks, RUNS * threads)) nowait
+        for (int64_t task = 0; task < tasks; task++) {
+            while (task - before >= tasks_of(*whole)) before += tasks_of(*whole++);
+            const Matrix *matrix = whole->matrix;
+            const int64_t strips = pieces(matrix->rows, TASK_ROWS), step = task_count(matrix);
+            const int64_t own = (task - before) / strips * step;
+            Product part = {matrix, least(step, whole->count - own), whole->x + own * matrix->columns, whole->y + own * matrix->rows};
+            run_task(part, (task - before) % strips * TASK_ROWS);
+        }
     }
 }
 
