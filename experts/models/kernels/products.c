@@ -1,3 +1,7 @@
+#define _GNU_SOURCE
+#include <omp.h>
+#include <sched.h>
+
 #include "products.h"
 
 /* Its callers give constants, so that its loops unroll and its sums stay in registers. */
@@ -212,14 +216,26 @@ static int64_t tasks_of(Product product) {
     return pieces(product.count, task_count(product.matrix)) * pieces(product.matrix->rows, TASK_ROWS);
 }
 
+/* A thread that wakes while the last process of a chain is still finishing is put on its waker's core. The two
+ * would then spin in turns, at a sixth of the speed, for the milliseconds that Linux takes to part them. */
+static void leave_core(int core) {
+    cpu_set_t allowed, others;
+    if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 void run_products(const Product *products, int64_t count, int threads) {
     int64_t work = 0, tasks = 0;
     for (int64_t at = 0; at < count; at++) {
         work += products[at].count * products[at].matrix->rows * products[at].matrix->columns;
         tasks += tasks_of(products[at]);
     }
+    const int core = sched_getcpu();
 #pragma omp parallel num_threads(threads) if (work > PARALLEL_WORK)
     {
+        if (omp_get_thread_num()) leave_core(core);
         const Product *whole = products;
         int64_t before = 0;
         /* Runs of tasks, since memory is read fastest in order. Several each, since a thread may be held up. */
