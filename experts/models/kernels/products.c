@@ -11,7 +11,7 @@ enum {
     TASK_ROWS = 64,       /* of a matrix, for one thread: whole tiles */
     TASK_INPUTS = 1 << 16, /* numbers of x that a task reads again and again, from the second cache */
     PANEL_COLUMNS = 256,  /* of int4 that are unpacked at a time, into the first cache: whole groups */
-    RUNS = 16,            /* of tasks, for each thread */
+    RUN_TASKS = 16,       /* that a thread takes at once, since memory is read fastest in order */
     UNPACK_FROM = 3,      /* rows of x: for fewer, unpacking int4 costs more than it saves */
 };
 
@@ -238,8 +238,7 @@ void run_products(const Product *products, int64_t count, int threads) {
         if (omp_get_thread_num()) leave_core(core);
         const Product *whole = products;
         int64_t before = 0;
-        /* Runs of tasks, since memory is read fastest in order. Several each, since a thread may be held up. */
-#pragma omp for schedule(monotonic : dynamic, pieces(tasks, RUNS * threads)) nowait
+#pragma omp for schedule(monotonic : dynamic, least(RUN_TASKS, pieces(tasks, threads))) nowait
         for (int64_t task = 0; task < tasks; task++) {
             while (task - before >= tasks_of(*whole)) before += tasks_of(*whole++);
             const Matrix *matrix = whole->matrix;
