@@ -64,6 +64,11 @@ def _working_dtype(x: torch.Tensor) -> torch.dtype:
 
 
 @functools.cache
-def has_bfloat16() -> bool:
+def cpu_has(*features: str) -> bool:
+    """Any of them."""
     found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
-    return any(found.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return any(map(found.get, features))
+
+
+def has_bfloat16() -> bool:
+    return cpu_has("avx512_bf16", "amx_bf16")

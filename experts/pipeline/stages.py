@@ -65,7 +65,9 @@ class _Cache:
         self.span = span
         self.held = [0] * rows  # the tokens of each row that the server has. It gets the rest when needed
         self.parts = [CallPart(pool, training=False, rows=0) for pool in pools[span.start : span.stop]]
-        self.passed_over = set().union(*map(_live, pools[span.start : span.stop]))  # when it was chosen
+        self.passed_over = set().union(
+            *(part.pool.membership.live() for part in self.parts)
+        )  # when it was chosen
         self.id = new_id()
         self.order: list[int] | None = None  # by which the server has yet to arrange its rows
         self.serial, self.lost = 0, False
@@ -166,7 +168,7 @@ class Stages:
 
     def spread(self) -> None:
         """Leaves a server that it shares with a rival, if one has come since that no rival uses."""
-        crowding, live = self._crowding(), list(map(_live, self._pools))
+        crowding, live = self._crowding(), [pool.membership.live() for pool in self._pools]
         for stage in self._stages:
             if (cache := stage.cache) and all(
                 crowding[block, cache.span.replicas[0].id]
@@ -187,7 +189,7 @@ class Stages:
             (block, server)
             for cache in self._caches()
             for block in range(cache.span.start, cache.span.stop)
-            for server in _live(self._pools[block]) - cache.passed_over
+            for server in self._pools[block].membership.live() - cache.passed_over
         }
         taken = self._crowding().keys()
         if not come - taken or not (step_s := self.step_s()):
@@ -518,10 +520,6 @@ class Stages:
 
     def _work(self, hidden: torch.Tensor) -> Work:
         return Work(size_of(self._pools, [hidden]), hidden.nbytes)
-
-
-def _live(pool: Pool) -> set[str]:
-    return {key for key, replica in pool.membership.members.items() if not replica.link.down}
 
 
 def _places(route: Sequence[ServerSpan]) -> set[tuple[int, str]]:

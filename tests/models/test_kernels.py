@@ -79,6 +79,17 @@ def test_a_host_without_a_compiler_decodes_with_torchs_kernels(tmp_path, monkeyp
     assert block._session_layer()._rows and not block._session_layer()._token
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("max_rows", "turns"), [(256, False), (8, False), (8, True)])
+def test_a_prompts_experts_are_transformers_on_any_processor(monkeypatch, max_rows, turns):
+    monkeypatch.setattr("experts.models.kernels.matrices._MAX_ROWS", (max_rows,) * 3)
+    monkeypatch.setattr("experts.models.kernels.stacks._TURNS", turns)
+    stack = tiny.model("mixtral", num_hidden_layers=1).model.layers[0].mlp.experts.bfloat16()
+    x, (gates, chosen) = torch.randn(45, 64).bfloat16(), (torch.rand(45, 4) + torch.arange(4) / 4).topk(2)
+    y, due = StackForward(stack)(x, chosen, gates), stack(x, chosen, gates)
+    assert ((y - due).norm(dim=1) / due.norm(dim=1)).max() < 0.02
+
+
 def test_a_step_follows_weights_that_have_moved_or_been_replaced(tmp_path):
     assert_decodes_as_its_forward(block := block_of(tmp_path, "granitemoe"))
     block.share_memory()

@@ -124,13 +124,15 @@ class Retries:
             unknown = {pool for pool in pools if pool.membership.awaits_first_lookup()}
             now = time.monotonic()
             avoid = attempts.avoid(now) | taken
-            spared = [pool for pool in pools if self.suspected and len(_live(pool) - self.crashed) < 2]
+            spared = [
+                pool for pool in pools if self.suspected and len(pool.membership.live() - self.crashed) < 2
+            ]
             found = {pool: one for pool in pools if pool not in spared and (one := look(pool, avoid))}
             if not (blocked := [pool for pool in pools if pool not in found]):
                 return [found[pool] for pool in pools]
             membership, wait_s = blocked[0].membership, _POLL_S
             membership.check_open()
-            live = _live(blocked[0])
+            live = membership.live()
             if self.spare and (
                 self.spare.not_finite is None or live <= taken
             ):  # only an opinion is waited for
@@ -163,10 +165,6 @@ class Retries:
         if stories := {**down, **self.failures, **membership.left_out()}:
             message += f" Replicas: {few([f'{key}: {story}' for key, story in stories.items()], '; ')}."
         return NoReplicaError(message + ("" if membership.alive else _other_pools(membership)))
-
-
-def _live(pool: Pool) -> set[str]:
-    return {key for key, replica in pool.membership.members.items() if not replica.link.down}
 
 
 def count_retry(pools: Sequence[Pool], cause: Failure | None) -> None:

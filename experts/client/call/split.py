@@ -49,8 +49,7 @@ def most_pieces(request: Request, pool: Pool, tensors: Tensors) -> int:
     """Pieces run at once, so the first death comes too late to stop the others. One replica gets none."""
     if not may_kill(pool, tensors):
         return MAX_PARTS
-    live = sum(not replica.link.down for replica in pool.membership.members.values())
-    return max(1, min(live - 1, request.timeouts.max_crashes, MAX_PARTS))
+    return max(1, min(len(pool.membership.live()) - 1, request.timeouts.max_crashes, MAX_PARTS))
 
 
 def even_sizes(rows: int, count: int) -> list[int]:

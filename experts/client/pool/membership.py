@@ -151,6 +151,10 @@ class Membership:
     def alive(self) -> bool:
         return any(not replica.link.down for replica in self.members.values())
 
+    def live(self) -> set[str]:
+        """The ids of the members that are not known to be unreachable."""
+        return {key for key, replica in self.members.items() if not replica.link.down}
+
     def awaits_first_lookup(self) -> bool:
         return not self.looked_up and time.monotonic() < self._first_lookup_by
 

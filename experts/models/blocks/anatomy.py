@@ -216,10 +216,16 @@ class Anatomy:
             end[path.replace(".", "_") if usual in end else usual] = path
         if "tokens" not in self.embedding or "linear" not in self.head:
             raise UsageError("it does not run its embedding before its layers, and its head after them")
+        self.scales = [
+            getattr(model.config, key, None) or 1 for key in ("embedding_multiplier", "logits_scaling")
+        ]
         self.is_plain = self._has_plain_ends(probe)
 
     def _has_plain_ends(self, probe: _Probe) -> bool:
-        """Whether in eval mode the model only calls its embedding, its layers, a norm and its head."""
+        """Whether in eval mode the model only calls its embedding, its layers, a norm and its head.
+
+        It may multiply the embeddings by the first of `scales`, and divide the logits by the second.
+        """
         if [*self.embedding, *self.head] != ["tokens", "norm", "linear"] or self.chain_width > self.width:
             return False
         tokens, norm, linear = *self.embedding.values(), *self.head.values()
@@ -228,7 +234,8 @@ class Anatomy:
             *(one for path in (norm, linear) for one in probe.used[path][1]),
             probe.made[""],
         ]
-        given = [probe.made[tokens], probe.outputs[-1], probe.made.get(norm), probe.made[linear]]
+        first, last = probe.made[tokens] * self.scales[0], probe.made[linear] / self.scales[1]
+        given = [first, probe.outputs[-1], probe.made.get(norm), last]
         return len(taken) == len(given) and _same(tuple(taken), tuple(given))
 
 

@@ -161,10 +161,12 @@ class ChainForCausalLM(Resettable, transformers.PreTrainedModel, transformers.Ge
         if self.is_thin:
             return cross(x)[:, kept]
         anatomy = self._anatomy
-        if anatomy.is_plain and not self.training:  # transformers' wrappers cost as much as a small layer
+        # transformers' wrappers cost as much as a small layer. Only some scale embeddings that are given.
+        if anatomy.is_plain and not (self.training or x.is_floating_point()):
             tokens, norm, linear = map(self._part, (*anatomy.embedding.values(), *anatomy.head.values()))
-            logits: Tensor = linear(norm(cross(x if x.is_floating_point() else tokens(x))[:, kept]))
-            return logits
+            (multiplier, divisor), x = anatomy.scales, tokens(x)
+            logits: Tensor = linear(norm(cross(x if multiplier == 1 else x * multiplier)[:, kept]))
+            return logits if divisor == 1 else logits / divisor
 
         def layers(calls: list[LayerCall]) -> Tensor:
             y = cross(anatomy.pack(calls))[..., : anatomy.width]

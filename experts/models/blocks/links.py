@@ -146,9 +146,23 @@ class Block(nn.Module):
         for cache in step_caches(step, self._anatomy.needs, unpadded):
             inputs = {"attention_mask": cache.attention_mask, "position_ids": cache.position_ids}
             with nullcontext() if step.reach is None else cache.reaching():
-                runs.append((cache, self._record(cache.take(hidden), cache=cache, **inputs)))
+                x = cache.take(hidden)
+                runs.append(
+                    (cache, self._lone_calls(x, step, cache) or self._record(x, cache=cache, **inputs))
+                )
             cache.was_measured = False
         return runs
+
+    def _lone_calls(self, x: Tensor, step: Step, cache: StepCache) -> list[LayerCall] | None:
+        """For a token that sees all before it. Recording them would take as long as a compiled layer does."""
+        quick, window = _session_layers.get(self), getattr(self._config, "sliding_window", None)
+        if not (quick and quick.is_compiled and x.shape[:2] == (1, 1)) or step.length > (
+            window or step.length
+        ):
+            return None
+        tables = isolated(self.rotary)(x, cache.position_ids)
+        call = LayerCall(x, (), {"attention_mask": None, "position_embeddings": tables, "cache": cache})
+        return [call] * self._anatomy.shell.count
 
     def _session_layer(self) -> SessionLayer | None:
         """None where transformers' own kernels are the ones to use."""

@@ -50,13 +50,17 @@ class SessionLayer:
                 ):
                     self._token = token
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._token is not None
+
     def __call__(self, shared: dict[Any, Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`shared` is the step's. An adapter comes as hooks, or as a module's own `forward`."""
         rows, tokens, _ = x.shape
         if (
             (rows == 1 and x.dtype is torch.float32)  # little would be gained for losing transformers' bits
             or torch.is_autocast_enabled("cpu")
-            or any("forward" in own for own in self._unpatched)
+            or any(map(dict.__contains__, self._unpatched, itertools.repeat("forward")))
         ):
             return self._layer(x, *args, **kwargs)
         if tokens == 1 and (self._token or self._rows) and not any(self._hooks):

@@ -13,18 +13,15 @@ from experts import limits
 from experts.models.kernels import compiled
 from experts.models.kernels.matrices import Matrices
 from experts.packed.layouts import Plain
-from experts.packed.products import project
+from experts.packed.products import cpu_has, project
 
 _NARROW_ROWS = 2  # up to here, reading a weight once for each row is faster than widening it
 _FEW_ROWS = 64  # in float32: up to here, MKL is faster with the weight on the left
 _MKL_ROWS = 8  # and then it takes longer for 11 or 15 rows than for the next multiple of this
 _HAS_MKL = torch.backends.mkl.is_available()
 
-_features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say
 # Here torch has only its own kernel for bfloat16, which takes one row at a time.
-_LACKS_ONEDNN = bool(_features.get("avx2")) and not (
-    _features.get("avx512_f") or _features.get("avx_ne_convert")
-)
+_LACKS_ONEDNN = cpu_has("avx2") and not cpu_has("avx512_f", "avx_ne_convert")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -66,7 +63,8 @@ def _may_take_kernels(x: Tensor) -> bool:
     return (
         x.dtype is torch.bfloat16
         and x.is_cpu
-        and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         and type(x) is Tensor
         and x.ndim > 0
         and x.numel() > 0
@@ -136,5 +134,10 @@ def use_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
-            if module.weight.dtype is torch.bfloat16 and module.weight.is_cpu:
-                compiled.library()  # now, so that no token waits for it
+            prepare_for(module.weight)
+
+
+def prepare_for(weight: Tensor) -> None:
+    """Compiles now, so that no call waits for it. Beside a GPU, a weight is probably on its way there."""
+    if weight.dtype is torch.bfloat16 and weight.is_cpu and not torch.cuda.device_count():
+        compiled.library()

@@ -5,7 +5,7 @@ Shapes: a matrix takes C features to R, and a stack has E of them.
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -86,17 +86,17 @@ class Matrices:
 class Addresses:
     """Where some tensors lay. `to` and `share_memory_` move them, and assigning to `data` replaces them."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = list(tensors)
-        self._kept = [one.detach() for one in self._tensors]  # or another could come to lie in their place
-        self._addresses = list(map(_address, self._tensors))
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._plain = [one for one in tensors if not isinstance(one, PackedWeight)]
+        self._packed = [one for one in tensors if isinstance(one, PackedWeight)]
+        self._kept = [one.detach() for one in tensors]  # or another could come to lie in their place
+        self._addresses = self._read()
 
     def hold(self) -> bool:
-        return self._addresses == list(map(_address, self._tensors))
+        return self._addresses == self._read()
 
-
-def _address(tensor: Tensor) -> int:
-    return (tensor.parts[0] if isinstance(tensor, PackedWeight) else tensor).data_ptr()
+    def _read(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._plain + [part for one in self._packed for part in one.parts]))
 
 
 def is_plain(tensor: Tensor) -> bool:

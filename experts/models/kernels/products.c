@@ -8,11 +8,11 @@
 #define TEMPLATE static inline __attribute__((always_inline))
 
 enum {
-    TASK_ROWS = 64,       /* of a matrix, for one thread: whole tiles */
+    TASK_ROWS = 64,        /* of a matrix, for one thread: whole tiles */
     TASK_INPUTS = 1 << 16, /* numbers of x that a task reads again and again, from the second cache */
-    PANEL_COLUMNS = 256,  /* of int4 that are unpacked at a time, into the first cache: whole groups */
-    RUN_TASKS = 16,       /* that a thread takes at once, since memory is read fastest in order */
-    UNPACK_FROM = 3,      /* rows of x: for fewer, unpacking int4 costs more than it saves */
+    PANEL_COLUMNS = 256,   /* of int4 that are unpacked at a time, into the first cache: whole groups */
+    RUN_TASKS = 16,        /* that a thread takes at once, since memory is read fastest in order */
+    UNPACK_FROM = 3,       /* rows of x: for fewer, unpacking int4 costs more than it saves */
 };
 
 /* bfloat16 and int8, which lie row by row */
@@ -26,7 +26,8 @@ TEMPLATE __m256 load_weights(int layout, const uint8_t *row, int64_t column) {
 TEMPLATE void dot_rows(int layout, int count, const Matrix *matrix, int64_t first, const float *x, float *y) {
     const int64_t columns = matrix->columns, size = layout == BFLOAT16 ? 2 : 1;
     const uint8_t *rows[4];
-    for (int at = 0; at < 4; at++) rows[at] = matrix->values + least(first + at, matrix->rows - 1) * columns * size;
+    for (int at = 0; at < 4; at++)
+        rows[at] = matrix->values + least(first + at, matrix->rows - 1) * columns * size;
     const uint8_t *ahead = rows[0] + 4 * columns * size;
     __m256 sums[3][4] = {0};
     for (int64_t column = 0; column < columns; column += 8) {
@@ -35,7 +36,8 @@ TEMPLATE void dot_rows(int layout, int count, const Matrix *matrix, int64_t firs
         for (int own = 0; own < count; own++) inputs[own] = _mm256_loadu_ps(x + own * columns + column);
         for (int at = 0; at < 4; at++) {
             __m256 weights = load_weights(layout, rows[at], column);
-            for (int own = 0; own < count; own++) sums[own][at] = _mm256_fmadd_ps(weights, inputs[own], sums[own][at]);
+            for (int own = 0; own < count; own++)
+                sums[own][at] = _mm256_fmadd_ps(weights, inputs[own], sums[own][at]);
         }
     }
     for (int own = 0; own < count; own++) {
@@ -70,15 +72,17 @@ static __attribute__((noinline)) void by_int8(Product product, int64_t first, in
     by_rows(INT8, product, first, stop);
 }
 
-/* int4, in tiles. A tile lies column by column, and a byte holds a row of its first half and one of its second.
- * The scales and offsets lie group by group. */
+/* int4, in tiles. A tile lies column by column, and a byte holds a row of its first half and one of its
+ * second. The scales and offsets lie group by group. */
 
 TEMPLATE __m256i load_bytes(const uint8_t *eight) {
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)eight));
 }
 
 /* Of eight rows: a weight is its code times `scale`, plus `zero`. */
-typedef struct { __m256 scale, zero; } Affine;
+typedef struct {
+    __m256 scale, zero;
+} Affine;
 
 TEMPLATE Affine load_affine(const Matrix *matrix, int64_t group, int64_t row) {
     const uint32_t *first = (const uint32_t *)matrix->scales + group * matrix->rows + row;
@@ -105,7 +109,8 @@ static void stream_strip(const Matrix *matrix, int64_t first, int64_t strip, con
                 for (int at = 0; at < 2; at++) {
                     __m256i bytes = load_bytes(codes + next * half + 8 * at);
                     whole[next][at] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(bytes), input, whole[next][at]);
-                    low[next][at] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(bytes & low_bits), input, low[next][at]);
+                    low[next][at] =
+                        _mm256_fmadd_ps(_mm256_cvtepi32_ps(bytes & low_bits), input, low[next][at]);
                 }
             }
         }
@@ -143,13 +148,15 @@ static void unpack_panel(Panel *panel, const Matrix *matrix, int64_t first, int6
 }
 
 /* With one to six rows of x. It adds to y unless it is the first. */
-TEMPLATE void add_panel(int count, const Panel *panel, const Matrix *matrix, const float *x, float *y, int adds) {
+TEMPLATE void add_panel(int count, const Panel *panel, const Matrix *matrix, const float *x, float *y,
+                        int adds) {
     const int64_t half = matrix->tile / 2, columns = matrix->columns, rows = matrix->rows;
     __m256 sums[6][2] = {0};
     for (int64_t column = 0; column < panel->columns; column++) {
         for (int own = 0; own < count; own++) {
             __m256 input = _mm256_set1_ps(x[own * columns + column]);
-            for (int at = 0; at < 2; at++) sums[own][at] = _mm256_fmadd_ps(panel->weights[column][at], input, sums[own][at]);
+            for (int at = 0; at < 2; at++)
+                sums[own][at] = _mm256_fmadd_ps(panel->weights[column][at], input, sums[own][at]);
         }
     }
     for (int own = 0; own < count; own++) {
@@ -183,14 +190,16 @@ static void by_tile(Product product, int64_t first) {
     if (product.count < UNPACK_FROM) {
         for (int64_t own = 0; own < product.count; own++)
             for (int64_t strip = 0; strip < matrix->tile / 2; strip += 16)
-                stream_strip(matrix, first, strip, product.x + own * matrix->columns, product.y + own * matrix->rows);
+                stream_strip(matrix, first, strip, product.x + own * matrix->columns,
+                             product.y + own * matrix->rows);
         return;
     }
     Panel panel;
     for (int64_t start = 0; start < matrix->columns; start += PANEL_COLUMNS) {
         for (int64_t strip = 0; strip < matrix->tile / 2; strip += 8) {
             unpack_panel(&panel, matrix, first, strip, start);
-            by_panel(&panel, (Product){matrix, product.count, product.x + start, product.y + first + strip}, start > 0);
+            by_panel(&panel, (Product){matrix, product.count, product.x + start, product.y + first + strip},
+                     start > 0);
         }
     }
 }
@@ -200,11 +209,15 @@ static void by_tile(Product product, int64_t first) {
 static void run_task(Product product, int64_t first) {
     const Matrix *matrix = product.matrix;
     const int64_t stop = least(first + TASK_ROWS, matrix->rows);
-    if (matrix->layout == BFLOAT16) by_bfloat16(product, first, stop);
-    else if (matrix->layout == INT8) by_int8(product, first, stop);
-    else for (int64_t row = first; row < stop; row += matrix->tile) by_tile(product, row);
+    if (matrix->layout == BFLOAT16)
+        by_bfloat16(product, first, stop);
+    else if (matrix->layout == INT8)
+        by_int8(product, first, stop);
+    else
+        for (int64_t row = first; row < stop; row += matrix->tile) by_tile(product, row);
     for (int64_t own = 0; matrix->bias && own < product.count; own++)
-        for (int64_t row = first; row < stop; row++) product.y[own * matrix->rows + row] += widened(matrix->bias[row]);
+        for (int64_t row = first; row < stop; row++)
+            product.y[own * matrix->rows + row] += widened(matrix->bias[row]);
 }
 
 static int64_t pieces(int64_t whole, int64_t piece) { return (whole + piece - 1) / piece; }
@@ -216,8 +229,8 @@ static int64_t tasks_of(Product product) {
     return pieces(product.count, task_count(product.matrix)) * pieces(product.matrix->rows, TASK_ROWS);
 }
 
-/* A thread that wakes while the last process of a chain is still finishing is put on its waker's core. The two
- * would then spin in turns, at a sixth of the speed, for the milliseconds that Linux takes to part them. */
+/* A thread that wakes while the last process of a chain is still finishing is put on its waker's core. The
+ * two would then spin in turns, at a sixth of the speed, until Linux parts them milliseconds later. */
 static void leave_core(int core) {
     cpu_set_t allowed, others;
     if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
@@ -244,14 +257,16 @@ void run_products(const Product *products, int64_t count, int threads) {
             const Matrix *matrix = whole->matrix;
             const int64_t strips = pieces(matrix->rows, TASK_ROWS), step = task_count(matrix);
             const int64_t own = (task - before) / strips * step;
-            Product part = {matrix, least(step, whole->count - own), whole->x + own * matrix->columns, whole->y + own * matrix->rows};
+            Product part = {matrix, least(step, whole->count - own), whole->x + own * matrix->columns,
+                            whole->y + own * matrix->rows};
             run_task(part, (task - before) % strips * TASK_ROWS);
         }
     }
 }
 
 /* Each of some matrices of one shape takes its count of x's rows, in turn. Returns 0 if memory ran out. */
-int multiply(const Matrix *matrices, const int64_t *counts, int64_t count, const float *x, float *y, int threads) {
+int multiply(const Matrix *matrices, const int64_t *counts, int64_t count, const float *x, float *y,
+             int threads) {
     Product *products = malloc(count * sizeof(Product));
     if (!products) return 0;
     int64_t used = 0;

@@ -1,6 +1,6 @@
 /* Products with weights as they lie in memory, for processors with AVX2. All sums are in float32.
  *
- * Each output is summed by one thread in a fixed order, so neither the threads nor the processor change a bit.
+ * One thread sums each output, in a fixed order, so neither the threads nor the processor change a bit.
  */
 #include <immintrin.h>
 #include <stdint.h>
@@ -11,7 +11,7 @@ typedef uint16_t bfloat16;
 
 enum { BFLOAT16, INT8, INT4 };
 
-/* Takes `columns` features to `rows`. matrices.py fills it in, and experts/packed/layouts.py has the layouts. */
+/* Takes `columns` features to `rows`. matrices.py fills it in. See also experts/packed/layouts.py. */
 typedef struct {
     int64_t layout, rows, columns, group, tile;
     const uint8_t *values;
@@ -35,19 +35,25 @@ void run_products(const Product *products, int64_t count, int threads);
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline float widened(bfloat16 value) {
-    union { uint32_t bits; float value; } wide = {(uint32_t)value << 16};
+    union {
+        uint32_t bits;
+        float value;
+    } wide = {(uint32_t)value << 16};
     return wide.value;
 }
 
 /* To the nearest, and to the even one of two. */
 static inline bfloat16 rounded(float value) {
-    union { float value; uint32_t bits; } wide = {value};
+    union {
+        float value;
+        uint32_t bits;
+    } wide = {value};
     return value != value ? 0x7FC0 : (wide.bits + 0x7FFF + (wide.bits >> 16 & 1)) >> 16;
 }
 
 static inline __m256 load_bfloat16(const void *eight) {
-    const __m256i upper_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,
-                                                  -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+    const __m256i upper_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1,
+                                                  -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
     return (__m256)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(eight)), upper_halves);
 }
 

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from experts.models.kernels.linear import linear
 from experts.models.kernels.matrices import Addresses, Matrices
-from experts.packed.products import has_bfloat16
+from experts.packed.products import cpu_has
 
 _TOLERANCE = 0.04  # of a result's norm. Rounding to 16 bits makes under a quarter of it
 _TILE_ROWS = 16  # oneDNN is fastest on multiples of this, and compiles a kernel for each size
-_TURNS = has_bfloat16()
+_TURNS = cpu_has("avx512_f") and not cpu_has("amx_bf16")  # where `_turned` is known to be faster
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -32,7 +32,7 @@ class StackForward:
         self._names = ("gate_up_proj" if stack.has_gate else "up_proj", "down_proj")
         self._weights = [stack._parameters[name] for name in self._names]
         self._biases = [stack._parameters.get(f"{name}_bias") for name in self._names]
-        self._addresses = Addresses(stack.parameters(recurse=False))
+        self._addresses = Addresses(list(stack.parameters(recurse=False)))
         weights = [one.detach().mT if stack.is_transposed else one.detach() for one in self._weights]
         self._each = [one.unbind() for one in weights]
         self._up, self._down = (
@@ -67,10 +67,8 @@ class StackForward:
         ):
             return type(stack).forward(stack, x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         experts, order = top_k_index.flatten().sort(stable=True)
-        counts, sources = (
-            experts.bincount(minlength=stack.num_experts).tolist(),
-            order // top_k_index.shape[-1],
-        )
+        counts = experts.bincount(minlength=stack.num_experts).tolist()
+        sources = order // top_k_index.shape[-1]
         if self._up and self._down and len(order) <= self._up.max_rows * (len(counts) - counts.count(0)):
             threads = torch.get_num_threads()
             inner = self._gate(self._up.times(x.float().index_select(0, sources), counts, threads))

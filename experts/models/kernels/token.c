@@ -1,6 +1,7 @@
 /* One token through a Llama-like layer. Only its key, its value and its output are rounded to bfloat16.
  *
- * Shapes: D features; H heads of size E share G heads of keys and values; a token chooses K experts of I features.
+ * Shapes: D features; H heads of size E share G heads of keys and values; a token chooses K experts of I
+ * features.
  */
 #include <math.h>
 
@@ -9,8 +10,8 @@
 /* token.py fills it in, and has checked that the shapes fit each other. */
 typedef struct {
     const Matrix *query, *key, *value, *output;
-    const Matrix *router;             /* NULL in a dense layer */
-    const Matrix *gate, *up, *down;   /* of each expert. Without `gate`, it is the first half of `up` */
+    const Matrix *router;           /* NULL in a dense layer */
+    const Matrix *gate, *up, *down; /* of each expert. Without `gate`, it is the first half of `up` */
     const bfloat16 *input_norm, *mlp_norm;
     const bfloat16 *query_norm, *key_norm; /* of a head, or NULL */
     int64_t head_size, top_k, among_chosen;
@@ -18,31 +19,37 @@ typedef struct {
 } Layer;
 
 /* Keys that one thread attends to. It is fixed, so that the number of threads changes no sum. */
-enum { CHUNK = 256 };
+enum { CHUNK = 64 };
 
 /* What one head made of one chunk, besides its weighted values. */
-typedef struct { float peak, total; } Softmax;
+typedef struct {
+    float peak, total;
+} Softmax;
 
 static void normalize(const float *x, const bfloat16 *weight, int64_t size, float epsilon, float *y) {
     __m256 squares = {0};
-    for (int64_t at = 0; at < size; at += 8) squares = _mm256_fmadd_ps(_mm256_loadu_ps(x + at), _mm256_loadu_ps(x + at), squares);
+    for (int64_t at = 0; at < size; at += 8)
+        squares = _mm256_fmadd_ps(_mm256_loadu_ps(x + at), _mm256_loadu_ps(x + at), squares);
     float factor = 1 / sqrtf(totals(squares, squares, squares, squares)[0] / size + epsilon);
     for (int64_t at = 0; at < size; at++) y[at] = x[at] * factor * widened(weight[at]);
 }
 
-/* exp of each, to a few parts in ten million: 2 to a whole power, times a Taylor series of the rest. NaN stays. */
+/* exp of each, to a few parts in ten million: 2 to a whole power, times a Taylor series of the rest. NaN
+ * stays. */
 static inline __m256 exponential(__m256 x) {
     __m256 underflows = _mm256_cmp_ps(x, _mm256_set1_ps(-87), _CMP_LT_OQ);
     x = _mm256_min_ps(_mm256_set1_ps(88), x);
     __m256 power = _mm256_round_ps(x * (float)M_LOG2E, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     __m256 rest = _mm256_fnmadd_ps(power, _mm256_set1_ps(M_LN2), x), series = _mm256_set1_ps(1);
-    for (int term = 6; term; term--) series = _mm256_fmadd_ps(series, rest * (1.0f / term), _mm256_set1_ps(1));
+    for (int term = 6; term; term--)
+        series = _mm256_fmadd_ps(series, rest * (1.0f / term), _mm256_set1_ps(1));
     __m256i exponent = _mm256_add_epi32(_mm256_cvtps_epi32(power), _mm256_set1_epi32(127));
     return _mm256_andnot_ps(underflows, series * (__m256)_mm256_slli_epi32(exponent, 23));
 }
 
 /* In place. `tables` has the cosines, then the sines. */
-static void rotate(const Layer *layer, float *heads, int64_t count, const bfloat16 *norm, const float *tables) {
+static void rotate(const Layer *layer, float *heads, int64_t count, const bfloat16 *norm,
+                   const float *tables) {
     const int64_t size = layer->head_size, half = size / 2;
     for (float *head = heads; head < heads + count * size; head += size) {
         if (norm) normalize(head, norm, size, layer->epsilon, head);
@@ -55,8 +62,8 @@ static void rotate(const Layer *layer, float *heads, int64_t count, const bfloat
 }
 
 /* One head, over `length` keys and values that lie `stride` apart. */
-static Softmax attend_chunk(const Layer *layer, const float *query, const bfloat16 *keys, const bfloat16 *values,
-                            int64_t length, float *mixed) {
+static Softmax attend_chunk(const Layer *layer, const float *query, const bfloat16 *keys,
+                            const bfloat16 *values, int64_t length, float *mixed) {
     const int64_t size = layer->head_size, stride = layer->key->rows;
     float scores[CHUNK + 8], peak = -INFINITY;
     for (int64_t token = 0; token < length; token += 4) {
@@ -89,7 +96,8 @@ static Softmax attend_chunk(const Layer *layer, const float *query, const bfloat
 }
 
 /* Turns the queries [H, E] into what they find. Returns 0 if memory ran out. */
-static int attend(const Layer *layer, float *queries, const bfloat16 *keys, const bfloat16 *values, int64_t length, int threads) {
+static int attend(const Layer *layer, float *queries, const bfloat16 *keys, const bfloat16 *values,
+                  int64_t length, int threads) {
     const int64_t size = layer->head_size, stride = layer->key->rows, heads = layer->query->rows / size;
     const int64_t sharing = layer->query->rows / stride, chunks = (length + CHUNK - 1) / CHUNK;
     Softmax *found = malloc(chunks * heads * (sizeof(Softmax) + size * sizeof(float)));
@@ -98,8 +106,10 @@ static int attend(const Layer *layer, float *queries, const bfloat16 *keys, cons
     /* Neighbouring heads share their keys, and so should share a thread's cache. */
 #pragma omp parallel for num_threads(threads) if (2 * length * heads * size > PARALLEL_WORK)
     for (int64_t task = 0; task < chunks * heads; task++) {
-        const int64_t head = task % heads, first = task / heads * CHUNK, offset = first * stride + head / sharing * size;
-        found[task] = attend_chunk(layer, queries + head * size, keys + offset, values + offset, least(CHUNK, length - first), mixed + task * size);
+        const int64_t head = task % heads, first = task / heads * CHUNK,
+                      offset = first * stride + head / sharing * size;
+        found[task] = attend_chunk(layer, queries + head * size, keys + offset, values + offset,
+                                   least(CHUNK, length - first), mixed + task * size);
     }
     for (int64_t head = 0; head < heads; head++) {
         float *own = memset(queries + head * size, 0, size * sizeof(float)), peak = -INFINITY, total = 0;
@@ -123,7 +133,8 @@ static void route(const Layer *layer, const float *scores, int64_t *chosen, floa
     for (int64_t rank = 0; rank < layer->top_k; rank++) {
         int64_t best = -1;
         for (int64_t expert = 0; expert < count; expert++)
-            if (!taken[expert] && (best < 0 || scores[expert] > scores[best] || isnan(scores[expert]))) best = expert;
+            if (!taken[expert] && (best < 0 || scores[expert] > scores[best] || isnan(scores[expert])))
+                best = expert;
         taken[chosen[rank] = best] = 1;
     }
     float weights[count], total = 0;
@@ -135,8 +146,8 @@ static void route(const Layer *layer, const float *scores, int64_t *chosen, floa
 }
 
 /* Adds the experts' gated sum to `stream`. `inner` has room for [K, 2 I], and `outputs` for [K, D]. */
-static void add_experts(const Layer *layer, const float *x, const int64_t *chosen, const float *gates, float *inner,
-                        float *outputs, float *stream, int threads) {
+static void add_experts(const Layer *layer, const float *x, const int64_t *chosen, const float *gates,
+                        float *inner, float *outputs, float *stream, int threads) {
     const int64_t count = layer->top_k, width = layer->down->rows, features = layer->down->columns;
     Product products[2 * count], *next = products;
     for (int64_t rank = 0; rank < count; rank++) {
@@ -149,7 +160,8 @@ static void add_experts(const Layer *layer, const float *x, const int64_t *chose
         float *own = inner + 2 * rank * features;
         for (int64_t at = 0; at < features; at += 8) {
             __m256 gate = _mm256_loadu_ps(own + at);
-            _mm256_storeu_ps(own + at, gate / (1 + exponential(-gate)) * _mm256_loadu_ps(own + features + at));
+            _mm256_storeu_ps(own + at,
+                             gate / (1 + exponential(-gate)) * _mm256_loadu_ps(own + features + at));
         }
         products[rank] = (Product){layer->down + chosen[rank], 1, own, outputs + rank * width};
     }
@@ -160,19 +172,26 @@ static void add_experts(const Layer *layer, const float *x, const int64_t *chose
     }
 }
 
-/* x [D] to y [D]. Keys and values are [length, G, E], and it writes the last of each. Returns 0 if memory ran out. */
+/* x [D] to y [D]. Keys and values are [length, G, E], and it writes the last of each. Returns 0 if memory ran
+ * out. */
 int run_token(const Layer *layer, const bfloat16 *x, const float *tables, bfloat16 *keys, bfloat16 *values,
               int64_t length, bfloat16 *y, int threads) {
     const int64_t width = layer->output->rows, shared = layer->key->rows, count = layer->top_k;
-    const int64_t experts = layer->router ? layer->router->rows : 0, features = 2 * count * layer->down->columns;
-    float *stream = malloc(((2 + count) * width + layer->query->rows + 2 * shared + features + experts) * sizeof(float));
+    const int64_t experts = layer->router ? layer->router->rows : 0,
+                  features = 2 * count * layer->down->columns;
+    float *stream =
+        malloc(((2 + count) * width + layer->query->rows + 2 * shared + features + experts) * sizeof(float));
     if (!stream) return 0;
     float *normed = stream + width, *outputs = normed + width, *query = outputs + count * width;
-    float *key = query + layer->query->rows, *value = key + shared, *inner = value + shared, *scores = inner + features;
+    float *key = query + layer->query->rows, *value = key + shared, *inner = value + shared,
+          *scores = inner + features;
 
     for (int64_t at = 0; at < width; at++) stream[at] = widened(x[at]);
     normalize(stream, layer->input_norm, width, layer->epsilon, normed);
-    run_products((Product[]){{layer->query, 1, normed, query}, {layer->key, 1, normed, key}, {layer->value, 1, normed, value}}, 3, threads);
+    run_products((Product[]){{layer->query, 1, normed, query},
+                             {layer->key, 1, normed, key},
+                             {layer->value, 1, normed, value}},
+                 3, threads);
     rotate(layer, query, layer->query->rows / layer->head_size, layer->query_norm, tables);
     rotate(layer, key, shared / layer->head_size, layer->key_norm, tables);
     for (int64_t at = 0; at < shared; at++) {

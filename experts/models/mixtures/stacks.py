@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import use_experts_implementation
 
 from experts.errors import UsageError, few, one_line
-from experts.models.kernels.linear import linears
+from experts.models.kernels.linear import linears, prepare_for
 from experts.server.parallel.plan import Cut, ShardPlan
 
 _PLAIN = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
@@ -37,6 +37,7 @@ class GatedExpert(nn.Module):
             self.register_parameter(name, nn.Parameter(weight, type(weight) is Tensor))  # not if packed
         if isinstance(activation := getattr(stack, "act_fn", None), nn.Module):
             self.act_fn = activation
+        prepare_for(weights["down_proj"])
         self._up = "gate_up_proj" if stack.has_gate else "up_proj"
         self._stack: Any
         vars(self)["_stack"] = _without_weights(stack)

@@ -36,6 +36,7 @@ _MACHINERY = (
     "torch._inductor",
     "triton",
     "numba",
+    "experts.models.kernels.compiled",
 )
 _SYSTEM = ("/proc/", "/sys/", "/dev/", *(f"{one.__path__[0]}/" for one in (torch, numpy)))
 _ENTRIES = ("_call_impl", "forward_cached")  # torch's way into a module, and a session's
