@@ -231,3 +231,13 @@ def test_calls_in_an_unknown_format_are_forced_or_refused_or_read_by_the_models_
     tokenizer.response_template = {"start_anchor": "<|bot|>", "fields": {"content": {}, "tool_calls": field}}
     assert answer(tokenizer, f"<|do|>weather{json.dumps(FIRST)}", [WEATHER])[1] == [FIRST]
     assert answer(tokenizer, "So: <|do|>weather{", [WEATHER])[0]["content"] == "So: weather{"
+
+
+@pytest.mark.parametrize("tags", [("<think>", "</think>"), ("<|muse|>", "<|done|>")])
+def test_nothing_comes_twice_when_a_call_breaks_under_the_models_own_response_template(tags):
+    tokenizer = tokenizer_with(f"{{{{ tools | tojson }}}}{{# {' '.join(tags)} <tool_call> #}}<|bot|>")
+    call = {"open": "<tool_call>", "content": "json", "transform": {"function": "{content}"}}
+    fields = {"content": {}, "thinking": {"open": tags[0], "close": tags[1]}, "tool_calls": call}
+    tokenizer.response_template = {"start_anchor": "<|bot|>", "fields": fields}
+    message = answer(tokenizer, "\nHm.\n".join(tags) + "\n\nSo: <tool_call>{", [WEATHER])[0]
+    assert (message["reasoning_content"].strip(), message["content"].strip()) == ("Hm.", "So: <tool_call>{")

@@ -124,4 +124,12 @@ class LenientReader:
         self._reader, whole, sent = self._make_plain(), Delta(), self._sent
         for token in self._tokens:
             whole.extend(self._reader.add(token))
-        return Delta(whole.content.removeprefix(sent.content), whole.reasoning.removeprefix(sent.reasoning))
+        if not whole.reasoning:  # only the model's own template may know its tags
+            whole.content = _after(sent.reasoning, whole.content)
+        return Delta(_after(sent.content, whole.content), _after(sent.reasoning, whole.reasoning))
+
+
+def _after(sent: str, whole: str) -> str:
+    """The model's own template may have left other whitespace around what was sent."""
+    rest = whole.split(sent.strip(), 1)[-1] if sent.strip() else whole
+    return rest.removeprefix(sent[len(sent.rstrip()) :])
