@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 
 import pytest
 import torch
@@ -156,3 +157,17 @@ def test_they_are_compiled_once_and_without_a_compiler_torch_takes_over(tmp_path
         assert library()
     monkeypatch.setenv("XDG_CACHE_HOME", str(kept))  # which cannot be written to
     assert library()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", ".")  # as "~" is for a user without a home
+    assert not library()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kept.parent.chmod(0o777)
+    assert not library()
+
+
+def test_an_install_that_lacks_a_source_is_left_to_torch(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compiled, "__file__", shutil.copy(compiled.__file__, tmp_path))
+    assert not compiled.library.__wrapped__()
+    assert "undefined symbol" in caplog.text

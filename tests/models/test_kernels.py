@@ -50,14 +50,19 @@ def block_of(folder, kind, packing=""):
 
 
 @torch.inference_mode()
-def assert_decodes_as_its_forward(block):
+def decoded(block):
     store, outputs = KVCache(), []
     for start, stop in [(0, 4), *((at, at + 1) for at in range(4, X.shape[1]))]:
         step = store.begin(1, 0, [start], torch.arange(start, stop)[None])
         outputs.append(block.forward_cached(X[:, start:stop], step))
         step.finish()
+    return torch.cat(outputs, 1)
+
+
+@torch.inference_mode()
+def assert_decodes_as_its_forward(block):
     expected = block(X).float()
-    errors = (torch.cat(outputs, 1) - expected).norm(dim=2) / expected.norm(dim=2)
+    errors = (decoded(block) - expected).norm(dim=2) / expected.norm(dim=2)
     assert (errors > 0.03).sum() <= 1, errors  # rounding may give one token other experts
 
 
@@ -96,6 +101,27 @@ def test_a_step_follows_weights_that_have_moved_or_been_replaced(tmp_path):
     for weight in block.parameters():
         weight.data = -weight.data
     assert_decodes_as_its_forward(block)
+
+
+def test_a_step_follows_weights_that_were_assigned(tmp_path):
+    assert_decodes_as_its_forward(block := block_of(tmp_path, "granitemoe"))
+    block.load_state_dict({key: -one for key, one in block.state_dict().items()}, assign=True)
+    assert_decodes_as_its_forward(block)
+
+
+def test_a_tokens_bits_are_the_same_whichever_block_plans_its_step(tmp_path, monkeypatch):
+    """One that is not compiled has transformers make the masks, and it may be another after a failover."""
+    (block := block_of(tmp_path, "mistral"))._session_layer()
+    own = decoded(block)
+    monkeypatch.setattr(type(block), "_lone_calls", lambda *_: None)
+    assert torch.equal(decoded(block), own)
+
+
+def test_any_bfloat16_block_compiles_before_its_first_step(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(compiled, "library", lambda: asked.append(True))
+    monkeypatch.setattr(torch.cuda, "device_count", int)
+    assert block_of(tmp_path, "phi3").token_bytes and asked
 
 
 @pytest.mark.parametrize(("kind", "packing"), [("gpt_oss", ""), ("gpt_oss", "int8"), ("olmoe", "")])

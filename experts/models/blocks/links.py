@@ -156,9 +156,8 @@ class Block(nn.Module):
     def _lone_calls(self, x: Tensor, step: Step, cache: StepCache) -> list[LayerCall] | None:
         """For a token that sees all before it. Recording them would take as long as a compiled layer does."""
         quick, window = _session_layers.get(self), getattr(self._config, "sliding_window", None)
-        if not (quick and quick.is_compiled and x.shape[:2] == (1, 1)) or step.length > (
-            window or step.length
-        ):
+        is_masked = window and step.length >= window  # as transformers has it, since a mask picks the kernel
+        if is_masked or not (quick and quick.is_compiled and x.shape[:2] == (1, 1)):
             return None
         tables = isolated(self.rotary)(x, cache.position_ids)
         call = LayerCall(x, (), {"attention_mask": None, "position_embeddings": tables, "cache": cache})

@@ -28,30 +28,38 @@ def library() -> ctypes.CDLL | None:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     files = sorted(Path(__file__).parent.glob("*.[ch]"))
-    name = hashlib.sha256(repr([_COMMAND, *map(Path.read_bytes, files)]).encode()).hexdigest()[:16]
-    # Not in the hub's cache, which users often share: this is code.
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    kept = Path(home, "balanced-experts", f"kernels-{name}.so")
-    with suppress(OSError):
-        return _load(kept)
+    digest = hashlib.sha256(repr([_COMMAND, *map(Path.read_bytes, files)]).encode()).hexdigest()[:16]
+    name = f"kernels-{digest}.so"
+    with suppress(OSError, AttributeError):
+        return _load(_own_folder() / name)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            built, sources = Path(folder, kept.name), [file for file in files if file.suffix == ".c"]
+            built, sources = Path(folder, name), [file for file in files if file.suffix == ".c"]
             command = [*_COMMAND, *map(str, sources), "-o", str(built), "-lm"]
-            subprocess.run(command, check=True, capture_output=True, text=True, timeout=_COMPILE_S)
+            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_S)
             with suppress(OSError):  # a read-only home costs only time
-                _keep(built, kept)
+                _keep(built, kept := _own_folder() / name)
                 return _load(kept)
             return _load(built)
-    except (OSError, subprocess.SubprocessError) as error:
-        why = " ".join((getattr(error, "stderr", None) or one_line(error)).split())
+    except (OSError, AttributeError, subprocess.SubprocessError) as error:  # the second: a source is missing
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace")
+        why = " ".join(said.split()) or one_line(error)
         logger.warning("bfloat16 is several times slower on this CPU without a working gcc: %.300s", why)
         return None
 
 
+def _own_folder() -> Path:
+    """Raises OSError if another user could put code there. So it is not in the hub's cache, either."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "balanced-experts")
+    if folder.is_absolute():  # "~" stays as it is for a user without a home
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if (found := folder.stat()).st_uid in (0, os.geteuid()) and not found.st_mode & 0o022:
+            return folder
+    raise PermissionError(folder)
+
+
 def _keep(built: Path, kept: Path) -> None:
     """Whole or not at all: loading a part of a library ends the process."""
-    kept.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
         with open(shutil.copy(built, folder), "rb") as copy:
             os.fsync(copy.fileno())

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from experts.models.kernels.linear import StepLinear
+from experts.models.kernels.linear import StepLinear, prepare_for
 from experts.models.kernels.rows import Rotation, RowsForward, rotation_of
 from experts.models.kernels.stacks import StackForward, agree
 from experts.models.kernels.token import LAYERS, TokenForward
@@ -118,6 +118,7 @@ def _twin(module: nn.Module) -> nn.Module:
         vars(twin).pop("forward", None)
     if type(twin) is nn.Linear:
         twin.__class__ = StepLinear
+        prepare_for(twin.weight)
     with suppress(Exception):  # a stack may have weights or arguments of its own
         if forward := StackForward.of(twin):
             vars(twin)["forward"] = forward

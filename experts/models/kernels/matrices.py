@@ -84,16 +84,20 @@ class Matrices:
 
 
 class Addresses:
-    """Where some tensors lay. `to` and `share_memory_` move them, and assigning to `data` replaces them."""
+    """Where a module's weights lay. `to` and `share_memory_` move them, and an assignment replaces them."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        self._slots = [
+            (one._parameters, *item) for one in module.modules() for item in one._parameters.items()
+        ]
+        tensors = list(module.parameters())
         self._plain = [one for one in tensors if not isinstance(one, PackedWeight)]
         self._packed = [one for one in tensors if isinstance(one, PackedWeight)]
         self._kept = [one.detach() for one in tensors]  # or another could come to lie in their place
         self._addresses = self._read()
 
     def hold(self) -> bool:
-        return self._addresses == self._read()
+        return all(own.get(name) is one for own, name, one in self._slots) and self._addresses == self._read()
 
     def _read(self) -> list[int]:
         return list(map(Tensor.data_ptr, self._plain + [part for one in self._packed for part in one.parts]))

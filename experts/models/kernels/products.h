@@ -1,6 +1,6 @@
 /* Products with weights as they lie in memory, for processors with AVX2. All sums are in float32.
  *
- * One thread sums each output, in a fixed order, so neither the threads nor the processor change a bit.
+ * One thread sums each output, in a fixed order, so the number of threads changes no bit.
  */
 #include <immintrin.h>
 #include <stdint.h>

@@ -29,11 +29,10 @@ class StackForward:
     def __init__(self, stack: Any) -> None:
         stack = copy.copy(stack)  # it will hold this, and a cycle would keep its weights
         self._stack, self._gate = stack, stack._apply_gate if stack.has_gate else stack.act_fn
-        self._names = ("gate_up_proj" if stack.has_gate else "up_proj", "down_proj")
-        self._weights = [stack._parameters[name] for name in self._names]
-        self._biases = [stack._parameters.get(f"{name}_bias") for name in self._names]
-        self._addresses = Addresses(list(stack.parameters(recurse=False)))
-        weights = [one.detach().mT if stack.is_transposed else one.detach() for one in self._weights]
+        names = ("gate_up_proj" if stack.has_gate else "up_proj", "down_proj")
+        self._biases = [stack._parameters.get(f"{name}_bias") for name in names]
+        self._addresses, weights = Addresses(stack), [stack._parameters[name].detach() for name in names]
+        weights = [one.mT for one in weights] if stack.is_transposed else weights
         self._each = [one.unbind() for one in weights]
         self._up, self._down = (
             Matrices.of([one], [bias]) for one, bias in zip(weights, self._biases, strict=True)
@@ -57,14 +56,8 @@ class StackForward:
         return own if all(agree(one, theirs[: len(one)]) for one in ours) else None
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, stack, (up, down) = hidden_states, self._stack, self._names
-        if (
-            stack._parameters[up] is not self._weights[0]
-            or stack._parameters[down] is not self._weights[1]
-            or x.dtype is not torch.bfloat16
-            or not len(x)
-            or not self._addresses.hold()
-        ):
+        x, stack = hidden_states, self._stack
+        if x.dtype is not torch.bfloat16 or not len(x) or not self._addresses.hold():
             return type(stack).forward(stack, x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         experts, order = top_k_index.flatten().sort(stable=True)
         counts = experts.bincount(minlength=stack.num_experts).tolist()

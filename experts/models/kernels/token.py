@@ -71,7 +71,7 @@ class TokenForward:
         self.index: int = attention.layer_idx
         self._width, self._address = self._matrices["output"].rows, ctypes.addressof(self._layer)
         self.entry = torch.Size([self._matrices["key"].rows // attention.head_dim, attention.head_dim])
-        self.addresses, self._kernels = Addresses(list(layer.parameters())), compiled.library()
+        self.addresses, self._kernels = Addresses(layer), compiled.library()
         if attention.config.hidden_act != "silu" or not self._fits(norms):
             raise ValueError("its activation or its shapes are not the usual ones")
 
