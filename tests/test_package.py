@@ -24,7 +24,8 @@ def test_the_wheel_has_three_typed_packages_the_command_and_the_licence(tmp_path
     }
     markers = {f"{package.name}/py.typed" for package in PACKAGES}
     page = {str(file.relative_to(ROOT)) for file in (ROOT / "experts/dashboard/static").iterdir()}
-    assert {name for name in names if ".dist-info/" not in name} == sources | markers | page
+    kernels = {str(file.relative_to(ROOT)) for file in (ROOT / "experts/models/kernels").glob("*.[ch]")}
+    assert {name for name in names if ".dist-info/" not in name} == sources | markers | page | kernels
     assert b"experts = experts_cli.main:main" in metadata["entry_points.txt"]
     assert "licenses/LICENSE" in metadata
 
