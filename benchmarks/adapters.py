@@ -161,7 +161,7 @@ def kills(options: argparse.Namespace, split: str, folder: Path) -> Checks:
     settings = settings_of(options, split, model=str(folder), steps=10**6)
     paced = [sys.executable, str(Path(__file__).with_name("tuning") / "paced.py"), str(options.pace)]
     with ExitStack() as stack:
-        common, parts = serving(settings, 2, 1)
+        common, parts = serving(settings, 2)
         swarm = Swarm(stack, common, parts * 2, paced)
         ours = stack.enter_context(job(settings._replace(peers=swarm.peers)))
         ours.ready()
