@@ -219,7 +219,7 @@ def test_an_idle_prefix_of_12000_tokens_is_rebuilt_on_two_servers_before_it_is_n
 def test_replicas_with_cores_of_their_own_share_the_requests(swarm, dense, monkeypatch, whole_host, counts):
     monkeypatch.setattr(routes, "_WHOLE_HOST", whole_host)
     monkeypatch.setattr(Stages, "step_s", lambda _: 0.01)  # or a busy machine would decide
-    monkeypatch.setattr(Load, "_note_cpu", lambda load, *_: setattr(load, "cpu_share", 1.0))
+    monkeypatch.setattr(Load, "_share_since_mark", lambda *_: 1.0)
     servers = [swarm.add_server(blocks(dense)) for _ in range(2)]
     with served(swarm, dense) as gateway:
         eventually(lambda: all(len(pool.membership.members) == 2 for pool in gateway.engine._decoder._pools))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 _MEMORY_S = 1.0  # of busy time: a slowdown shows within a couple of announcements
 _MAX_SURPRISE = 4.0  # one stalled call (a page-in, a debugger) must not wreck the estimate
@@ -100,46 +101,59 @@ def _best(
 
 
 class Load:
-    """How busy the device has lately been, and how much of the host's processor its work takes."""
+    """How busy the device has lately been, and how much of the host's processor its work takes.
+
+    Time spent waiting for a core counts as wanted. Or servers that compete would each seem to need so little
+    that they should overlap, and would never have the cores to themselves to learn better.
+    """
 
     def __init__(self) -> None:
         self.ratio = 0.0
-        # The most yet seen, since a server that has to share the cores gets fewer than it would use.
         self.cpu_share = 0.0
-        self._mark = (time.monotonic(), time.process_time(), 0.0)
-        self._waited_s = _waited_s()
+        self._calls_share = 0.0  # the most yet seen, since the waits of a thread that has ended are lost
+        self._mark = (time.monotonic(), 0.0)
+        self._cpu_mark: _CpuTimes | None = _cpu_times()
 
     def end_trials(self) -> None:
-        """The device has been busy since construction, with no calls to count."""
-        then, cpu_then_s, _ = self._mark
-        # Servers that start together compete. Each would seem to need so little that they should overlap,
-        # and would then never have the cores to itself to learn better.
-        waited_s = max(0.0, _waited_s() - self._waited_s)
-        self._note_cpu(time.process_time() - cpu_then_s + waited_s, time.monotonic() - then)
-        self._mark = (time.monotonic(), time.process_time(), 0.0)
+        """The device has been busy since construction. Trials are small, so calls overrule what they show."""
+        self.cpu_share = self._share_since_mark(time.monotonic() - self._mark[0])
+        self._mark, self._cpu_mark = (time.monotonic(), 0.0), None
 
     def update(self, busy_s: float) -> None:
         """`busy_s` is the device's time on calls since the start."""
-        (then, cpu_then_s, busy_then_s), now, cpu_s = self._mark, time.monotonic(), time.process_time()
-        if now - then >= _PERIOD_S:
-            self._mark = (now, cpu_s, busy_s)
-            ratio = min(1.0, (busy_s - busy_then_s) / (now - then))
-            self.ratio = round(ratio, 2) if ratio >= _IDLE else 0.0
-            if self.ratio >= _TELLING:
-                self._note_cpu(cpu_s - cpu_then_s, busy_s - busy_then_s)
+        (then, busy_then_s), now = self._mark, time.monotonic()
+        if now - then < _PERIOD_S:
+            return
+        self._mark = (now, busy_s)
+        ratio = min(1.0, (busy_s - busy_then_s) / (now - then))
+        self.ratio = round(ratio, 2) if ratio >= _IDLE else 0.0
+        if self.ratio < _TELLING:
+            self._cpu_mark = None  # reading it costs by the thread, which an idle server is spared
+        elif self._cpu_mark is None:
+            self._cpu_mark = _cpu_times()
+        else:
+            share = self._share_since_mark(busy_s - busy_then_s)
+            self.cpu_share = self._calls_share = max(self._calls_share, share)
 
-    def _note_cpu(self, cpu_s: float, busy_s: float) -> None:
-        share = cpu_s / max(busy_s, 1e-3) / (os.cpu_count() or 1)
-        self.cpu_share = max(self.cpu_share, round(min(1.0, share), 2))
+    def _share_since_mark(self, busy_s: float) -> float:
+        then, now = self._cpu_mark, _cpu_times()
+        assert then
+        self._cpu_mark = now
+        wanted_s = now.ran_s - then.ran_s + max(0.0, now.waited_s - then.waited_s)
+        return round(min(1.0, wanted_s / max(busy_s, 1e-3) / (os.cpu_count() or 1)), 2)
 
 
-def _waited_s() -> float:
-    """How long this process's threads have waited for a core. Only Linux tells."""
-    total_ns = 0
+class _CpuTimes(NamedTuple):
+    ran_s: float
+    waited_s: float  # for a core. Only Linux tells
+
+
+def _cpu_times() -> _CpuTimes:
+    waited_ns = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):  # the thread has ended
-            total_ns += int(path.read_text().split()[1])
-    return total_ns / 1e9
+            waited_ns += int(path.read_text().split()[1])
+    return _CpuTimes(time.process_time(), waited_ns / 1e9)
 
 
 class Demand:
