@@ -105,11 +105,11 @@ def expected_bytes(settings: Settings, servers: int, adapter_bytes: int) -> floa
     value = 4 if settings.dtype == "float32" else 2
     row, adapter = config.hidden_size * value, adapter_bytes / 4 * value  # peft keeps it in float32
     if settings.split == "blocks":
-        token, gradients = 4 * servers * row, settings.batch  # if each row is a micro-batch
+        token = 4 * servers * row
     else:
         reached = servers * (1 - (1 - 1 / servers) ** config.num_experts_per_tok)
-        token, gradients = 6 * config.num_hidden_layers * reached * row, 1
-    return settings.batch * settings.length * token + (1 + gradients) * adapter
+        token = 6 * config.num_hidden_layers * reached * row
+    return settings.batch * settings.length * token + 2 * adapter  # on one host, batches travel whole
 
 
 def speed(options: argparse.Namespace) -> Checks:
@@ -162,7 +162,8 @@ def kills(options: argparse.Namespace, split: str, folder: Path) -> Checks:
     paced = [sys.executable, str(Path(__file__).with_name("tuning") / "paced.py"), str(options.pace)]
     with ExitStack() as stack:
         common, parts = serving(settings, 2)
-        swarm = Swarm(stack, common, parts * 2, paced)
+        # In turns, each times itself alone, as on a host of its own. An idle spare would hide a kill's cost.
+        swarm = Swarm(stack, common, parts * 2, paced, in_turns=True)
         ours = stack.enter_context(job(settings._replace(peers=swarm.peers)))
         ours.ready()
 

@@ -44,13 +44,16 @@ class Swarm:
         common: Sequence[str],
         servers: Sequence[Sequence[str]],
         command: Sequence[str] = EXPERTS,
+        in_turns: bool = False,
     ) -> None:
         self.peers = await_ready(stack.enter_context(running(*EXPERTS, "dht")))["peers"]
         serve = [*command, "serve", "--peers", self.peers, "--metrics-port", "0", *common]
-        self.hosts = [Host(stack, [*serve, *own]) for own in servers]
+        starting = (Host(stack, [*serve, *own]) for own in servers)
+        self.hosts: list[Host] = []
         self.restarts_s: list[float] = []
-        for host in self.hosts:
+        for host in starting if in_turns else list(starting):
             host.ready()
+            self.hosts.append(host)
 
     @contextmanager
     def killing(self, every_s: float) -> Iterator[None]:
