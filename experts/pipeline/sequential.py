@@ -39,6 +39,7 @@ class Chain(Resettable):
         for index, block in enumerate(blocks):
             self.add_module(str(index), block)
         self._random_modes: set[TrainingMode] = set()  # the modes in which some block draws
+        self._random_step_modes: set[TrainingMode] = set()  # the same for sessions, which run other code
 
     def forward(self, hidden: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Passes `hidden` from block to block. Each is also given the other arguments.
@@ -53,7 +54,7 @@ class Chain(Resettable):
         return InferenceSession(self.stages(), max_length, self.context)
 
     def stages(self) -> Stages:
-        return Stages(self._pools, *self._settings, self.micro_batches)
+        return Stages(self._pools, *self._settings, self.micro_batches, self._random_step_modes)
 
     def missing(self) -> list[str]:
         """The blocks that no reachable server has right now."""

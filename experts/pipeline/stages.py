@@ -96,10 +96,10 @@ class Stages:
         timeouts: Timeouts,
         compression: Compression | None,
         micro_batches: int | None,
+        random_modes: set[TrainingMode],
     ) -> None:
-        self._pools, self._micro_batches = pools, micro_batches
+        self._pools, self._micro_batches, self._random_modes = pools, micro_batches, random_modes
         self._request = Request(None, Mode(False, False, None), [], timeouts, compression)
-        self._random_modes: set[TrainingMode] = set()
         self._store, self._history = KVCache(), AdapterHistory()
         self._stages = [_Stage(0, len(pools))] if pools else []
         self._idle = 0
@@ -485,7 +485,7 @@ class Stages:
 
         If that overtakes the request, its span is rebuilt like any that has failed.
         """
-        other = Stages(self._pools[span.start : span.stop], request.timeouts, request.compression, 1)
+        other = Stages(self._pools[span.start : span.stop], request.timeouts, request.compression, 1, set())
         rows, length = len(starts), max(starts)
         other.arrange([-1] * rows)
         if length:

@@ -511,6 +511,15 @@ def test_a_forward_that_hangs_past_its_timeout_goes_elsewhere_with_the_same_mask
     assert fails_over() or fails_over()
 
 
+def test_only_a_clients_first_session_spends_a_pass_to_find_that_its_blocks_draw(swarm, script):
+    remote, passes = SESSION.remote(swarm, Noisy), []  # it has no spares, so nothing is done twice
+    for _ in range(2):
+        with script.watch() as seen:
+            SESSION.run(remote)
+        passes.append(sum(rows_of(seen, experts_of(remote)[0].uid)) / ROWS)
+    assert passes[0] > passes[1] == 4
+
+
 @pytest.fixture(scope="module")
 def timed_out(swarm, script):
     """What came of each kind's passes while both sides hung."""
