@@ -260,8 +260,11 @@ def test_a_server_that_cannot_make_the_first_weights_again_copies_them_or_else_s
         with pytest.raises(ExpertsError, match="other weights"):
             reset(copy.deepcopy(model))
         assert_alike(run(model, [1]), local([0], [1], count=1))
-        with swarm.add_server({"once.0": FIRST}):
+        with swarm.add_server({"once.0": FIRST}) as newcomer:
             eventually(lambda: len(model[0]._pool.membership.published) == 2)
+            # A reset goes to the replicas that are up to date, and it may still be copying.
+            old, new = (one.replicas["once.0"].training for one in (server, newcomer))
+            eventually(lambda: new.version == old.version, 60)
             reset(model)
             eventually(lambda: server.replicas["once.0"].training.version.is_first)
         assert_alike(model, local(count=1))
